@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace tandem::detail {
+
+enum class DType : std::uint8_t { kUInt8, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class Reduction : std::uint8_t { kSum, kMax, kMin };
+
+constexpr std::size_t size_of(DType type) {
+  constexpr std::size_t kSizes[] = {1, 4, 8, 2, 2, 4, 8};
+  return kSizes[static_cast<int>(type)];
+}
+
+/// A queue of work: a cudaStream_t, or on the CPU the worker thread. Null is CUDA's default stream,
+/// or the calling thread.
+struct Stream {
+  void* handle = nullptr;
+};
+
+/// Orders one stream after another.
+class Event {
+ public:
+  virtual ~Event() = default;
+  /// Marks the work queued on `stream` so far.
+  virtual void record(Stream stream) = 0;
+  /// Holds later work on `stream` back until the latest mark is reached. Throws if there is none.
+  virtual void block(Stream stream) = 0;
+  /// Holds the host back likewise.
+  virtual void synchronize() = 0;
+};
+
+/// Collectives, queued on the communication stream. Counts are elements per rank. Operands lie
+/// apart or in place: the part of `rank` starts at `rank * count` of the whole.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+  virtual void all_gather(const void* part, void* whole, std::size_t count, DType type) = 0;
+  virtual void reduce_scatter(const float* whole, float* part, std::size_t count) = 0;
+  /// Takes no half-precision type: such sums would round at every hop.
+  virtual void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) = 0;
+  virtual void broadcast(void* data, std::size_t bytes, int root) = 0;
+  /// The number of collectives that have finished. Throws if one failed on its own. Thread-safe,
+  /// and never blocks.
+  virtual std::uint64_t poll() = 0;
+};
+
+/// One rank's device.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual int device_index() const = 0;
+  virtual std::string device_name() const = 0;
+  virtual bool has_fast_bf16() const = 0;
+  /// Must precede other calls on each new thread.
+  virtual void enter_thread() = 0;
+
+  virtual Communicator& communicator() = 0;
+  virtual Stream communication_stream() = 0;
+  /// A stream for copies from the host.
+  virtual Stream copy_stream() = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+  /// Queues `function`, which must not use the device.
+  virtual void call(Stream stream, std::function<void()> function) = 0;
+
+  /// Host memory that `copy` can read and write asynchronously.
+  virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) = 0;
+  /// Queues a copy between pinned and device memory, in either direction.
+  virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+
+  /// Waits until the communication stream is idle.
+  virtual void drain() = 0;
+  /// Ends communication cleanly. All ranks call it, after `drain`.
+  virtual void close() = 0;
+  /// Ends communication without waiting for other ranks.
+  virtual void abandon() noexcept = 0;
+};
+
+}  // namespace tandem::detail

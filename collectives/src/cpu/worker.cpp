@@ -1,0 +1,66 @@
+#include "cpu/worker.h"
+
+#include <utility>
+
+#include "tandem/error.h"
+
+namespace tandem::detail {
+
+Worker::Worker() : thread_([this] { run(); }) {}
+
+Worker::~Worker() { stop(); }
+
+void Worker::submit(std::function<void()> task) {
+  {
+    const std::scoped_lock lock(mutex_);
+    tasks_.push_back(std::move(task));
+    ++submitted_;
+  }
+  has_work_.notify_one();
+}
+
+std::uint64_t Worker::submitted() const {
+  const std::scoped_lock lock(mutex_);
+  return submitted_;
+}
+
+void Worker::wait(std::uint64_t count) {
+  std::unique_lock lock(mutex_);
+  progressed_.wait(lock, [&] { return finished_ >= count || error_ || stopping_; });
+  if (finished_ >= count) return;
+  if (error_) std::rethrow_exception(error_);
+  throw Error("[World] the communication stream has been stopped");
+}
+
+void Worker::stop() noexcept {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  has_work_.notify_one();
+  progressed_.notify_all();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Worker::run() {
+  std::unique_lock lock(mutex_);
+  while (!error_) {
+    has_work_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    if (stopping_) return;
+    const auto task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    std::exception_ptr error;
+    try {
+      task();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    lock.lock();
+    error_ = error;
+    if (!error_) ++finished_;
+    progressed_.notify_all();
+  }
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,100 @@
+#include <optional>
+#include <utility>
+
+#include "cuda/communicator.h"
+#include "cuda/handles.h"
+#include "devices.h"
+
+namespace tandem::detail {
+namespace {
+
+// A launcher that shows each rank a single GPU has already made the choice.
+int select_device(const Placement& placement) {
+  const int count = find_gpus().count;
+  if (count > 1 && placement.local_size > count) {
+    throw Error("[World] ", placement.local_size, " ranks share a host with ", count,
+                " GPUs; start at most one rank per GPU");
+  }
+  const int device = count == 1 ? 0 : placement.local_rank;
+  check_cuda(cudaSetDevice(device), "cudaSetDevice");
+  return device;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(HostChannel& host, Journal& journal, Watchdog& watchdog, const Placement& placement)
+      : device_(select_device(placement)) {
+    check_cuda(cudaGetDeviceProperties(&properties_, device_), "cudaGetDeviceProperties");
+    const auto id = NcclCommunicator::share_id(host);
+    const Watchdog::Wait wait(watchdog, journal.add("starting NCCL"));
+    communicator_ = std::make_unique<NcclCommunicator>(id, host.rank(), host.size(), device_,
+                                                       communication_.get());
+  }
+
+  int device_index() const override { return device_; }
+  std::string device_name() const override { return properties_.name; }
+  bool has_fast_bf16() const override { return properties_.major >= 8; }
+  void enter_thread() override { check_cuda(cudaSetDevice(device_), "cudaSetDevice"); }
+
+  Communicator& communicator() override { return *communicator_; }
+  Stream communication_stream() override { return communication_.get(); }
+  Stream copy_stream() override { return copy_.get(); }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(); }
+  void call(Stream stream, std::function<void()> function) override {
+    using Function = std::function<void()>;
+    const auto run = [](void* data) { (*std::unique_ptr<Function>(static_cast<Function*>(data)))(); };
+    check_cuda(cudaLaunchHostFunc(native(stream), run, new Function(std::move(function))),
+               "cudaLaunchHostFunc");
+  }
+
+  std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
+    void* data = nullptr;
+    check_cuda(cudaHostAlloc(&data, bytes, cudaHostAllocDefault), "cudaHostAlloc");
+    return {data, [](void* pinned) {
+              // Freeing waits for the device, which may be waiting for a rank that has failed.
+              if (std::uncaught_exceptions() == 0) cudaFreeHost(pinned);
+            }};
+  }
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "cudaMemcpyAsync");
+  }
+
+  void drain() override {
+    CudaEvent idle;
+    idle.record(communication_.get());
+    idle.synchronize();
+  }
+  void close() override { communicator_->close(); }
+  // Aborting a blocking communicator is unsafe; its kernels end with the process.
+  void abandon() noexcept override {}
+
+ private:
+  int device_;
+  cudaDeviceProp properties_{};
+  CudaStream communication_{true};
+  CudaStream copy_{false};
+  std::unique_ptr<NcclCommunicator> communicator_;
+};
+
+}  // namespace
+
+Gpus find_gpus() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return {.count = count, .problem = "CUDA sees no device"};
+  cudaGetLastError();
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return {.problem = "no NVIDIA driver is loaded"};
+  if (status != cudaErrorInsufficientDriver) return {.problem = cudaGetErrorString(status)};
+  return {.problem = concat("the driver supports CUDA ", driver / 1000, ".", driver % 1000 / 10,
+                            ", but this libtorch needs CUDA ", CUDART_VERSION / 1000,
+                            "; update the driver, or build against a libtorch that matches it")};
+}
+
+std::unique_ptr<Backend> make_cuda_backend(HostChannel& host, Journal& journal, Watchdog& watchdog,
+                                           const Placement& placement) {
+  return std::make_unique<CudaBackend>(host, journal, watchdog, placement);
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,124 @@
+#include "cuda/communicator.h"
+
+#include <cstring>
+#include <string>
+#include <thread>
+
+#include "tandem/error.h"
+
+namespace tandem::detail {
+namespace {
+
+void check_nccl(ncclResult_t result, const char* call) {
+  if (result == ncclSuccess) return;
+  throw Error("[NCCL] ", call, " failed: ", ncclGetErrorString(result), ". ",
+              ncclGetLastError(nullptr));
+}
+
+ncclDataType_t nccl_type(DType type) {
+  constexpr ncclDataType_t kTypes[] = {ncclUint8,    ncclInt32,   ncclInt64,  ncclFloat16,
+                                       ncclBfloat16, ncclFloat32, ncclFloat64};
+  return kTypes[static_cast<int>(type)];
+}
+
+ncclRedOp_t nccl_op(Reduction reduction) {
+  if (reduction == Reduction::kSum) return ncclSum;
+  return reduction == Reduction::kMax ? ncclMax : ncclMin;
+}
+
+}  // namespace
+
+ncclUniqueId NcclCommunicator::share_id(HostChannel& host) {
+  int version = 0;
+  check_nccl(ncclGetVersion(&version), "ncclGetVersion");
+  if (version / 100 < NCCL_VERSION_CODE / 100) {
+    throw Error("[NCCL] version ", version, " was loaded, but Tandem was built for ",
+                NCCL_VERSION_CODE, "; look for an older libnccl.so.2 in LD_LIBRARY_PATH");
+  }
+  host.require_same("World", {concat("NCCL version ", version)});
+
+  ncclUniqueId id{};
+  if (host.rank() == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+  const auto bytes = host.broadcast("sharing NCCL's id", std::string(id.internal, sizeof(id)));
+  std::memcpy(&id, bytes.data(), sizeof(id));
+  return id;
+}
+
+NcclCommunicator::NcclCommunicator(const ncclUniqueId& id, int rank, int size, int device,
+                                   Stream stream)
+    : device_(device), stream_(stream) {
+  settle(ncclCommInitRank(&comm_, size, id, rank), "ncclCommInitRank");
+}
+
+void NcclCommunicator::all_gather(const void* part, void* whole, std::size_t count, DType type) {
+  issue("ncclAllGather",
+        [&] { return ncclAllGather(part, whole, count, nccl_type(type), comm_, native(stream_)); });
+}
+
+void NcclCommunicator::reduce_scatter(const float* whole, float* part, std::size_t count) {
+  issue("ncclReduceScatter", [&] {
+    return ncclReduceScatter(whole, part, count, ncclFloat32, ncclSum, comm_, native(stream_));
+  });
+}
+
+void NcclCommunicator::all_reduce(void* data, std::size_t count, DType type, Reduction reduction) {
+  if (size_of(type) == 2) throw Error("[all_reduce] half-precision values must be widened first");
+  issue("ncclAllReduce", [&] {
+    return ncclAllReduce(data, data, count, nccl_type(type), nccl_op(reduction), comm_,
+                         native(stream_));
+  });
+}
+
+void NcclCommunicator::broadcast(void* data, std::size_t bytes, int root) {
+  issue("ncclBroadcast",
+        [&] { return ncclBroadcast(data, data, bytes, ncclUint8, root, comm_, native(stream_)); });
+}
+
+template <typename Call>
+void NcclCommunicator::issue(const char* name, const Call& call) {
+  const std::scoped_lock lock(mutex_);
+  settle(call(), name);
+  retire_finished();
+  if (spare_.empty()) spare_.emplace_back();
+  spare_.front().record(stream_);
+  pending_.splice(pending_.end(), spare_, spare_.begin());
+}
+
+// NCCL_COMM_BLOCKING=0 in the environment makes any call return early, and an event recorded at
+// that moment would miss the collective.
+void NcclCommunicator::settle(ncclResult_t result, const char* name) {
+  if (result != ncclSuccess && result != ncclInProgress) check_nccl(result, name);
+  while (true) {
+    check_nccl(ncclCommGetAsyncError(comm_, &result), "ncclCommGetAsyncError");
+    if (result != ncclInProgress) break;
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  check_nccl(result, name);
+}
+
+void NcclCommunicator::retire_finished() {
+  for (; !pending_.empty() && pending_.front().reached(); ++finished_) {
+    spare_.splice(spare_.end(), pending_, pending_.begin());
+  }
+}
+
+std::uint64_t NcclCommunicator::poll() {
+  // The main thread may be stuck inside NCCL, connecting to a rank that is gone.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return finished_;
+  check_cuda(cudaSetDevice(device_), "cudaSetDevice");
+  ncclResult_t result = ncclSuccess;
+  check_nccl(ncclCommGetAsyncError(comm_, &result), "ncclCommGetAsyncError");
+  if (result != ncclInProgress) check_nccl(result, "a collective");
+  retire_finished();
+  return finished_;
+}
+
+void NcclCommunicator::close() {
+  const std::scoped_lock lock(mutex_);
+  settle(ncclCommFinalize(comm_), "ncclCommFinalize");
+  check_nccl(ncclCommDestroy(comm_), "ncclCommDestroy");
+  comm_ = nullptr;
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <atomic>
+#include <list>
+#include <mutex>
+
+#include "cuda/handles.h"
+#include "host_channel.h"
+
+namespace tandem::detail {
+
+/// Collectives over NCCL, in its blocking mode: a stall is left to the watchdog, which ends the
+/// process. The destructor does not touch NCCL, whose clean-up waits for other ranks.
+class NcclCommunicator final : public Communicator {
+ public:
+  /// The id that all ranks pass to the constructor. All ranks call it.
+  static ncclUniqueId share_id(HostChannel& host);
+
+  NcclCommunicator(const ncclUniqueId& id, int rank, int size, int device, Stream stream);
+
+  void all_gather(const void* part, void* whole, std::size_t count, DType type) override;
+  void reduce_scatter(const float* whole, float* part, std::size_t count) override;
+  void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) override;
+  void broadcast(void* data, std::size_t bytes, int root) override;
+  std::uint64_t poll() override;
+
+  /// All ranks call it, with the stream idle.
+  void close();
+
+ private:
+  template <typename Call>
+  void issue(const char* name, const Call& call);
+  /// Checks a call's result, once NCCL has finished queueing it.
+  void settle(ncclResult_t result, const char* name);
+  void retire_finished();
+
+  const int device_;
+  const Stream stream_;
+  std::mutex mutex_;  // one thread at a time inside NCCL, and the lists
+  ncclComm_t comm_ = nullptr;
+  std::list<CudaEvent> pending_;  // one after each collective under way
+  std::list<CudaEvent> spare_;
+  std::atomic<std::uint64_t> finished_ = 0;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,87 @@
+#include "failure.h"
+
+#include <array>
+#include <atomic>
+
+#include "hash.h"
+#include "mpi_calls.h"
+#include "tandem/log.h"
+#include "tandem/world.h"
+
+namespace tandem {
+namespace detail {
+namespace {
+
+std::atomic<bool> inside_run = false;
+
+std::string with_rank(const std::string& cause) {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return concat("rank ", rank, ": ", cause);
+}
+
+// Whether every rank fails with this cause at about this time.
+bool shared_by_all(const MpiGroup& group, const std::string& cause) {
+  static std::array<std::uint64_t, 2> bits;  // MPI may write here after we have given up
+  bits = {hash_bytes(cause), ~hash_bytes(cause)};
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR, group.comm(), &request),
+            "MPI_Iallreduce");
+  const auto deadline = Clock::now() + std::chrono::seconds(2);
+  return await({&request, 1}, [&] { return Clock::now() > deadline; }) && (bits[0] & bits[1]) == 0;
+}
+
+}  // namespace
+
+std::string cause_of(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const std::exception& error) {
+    const std::string message = error.what();
+    return message.substr(0, message.find("\nException raised from "));
+  } catch (...) {
+    return "an exception that is no std::exception";
+  }
+}
+
+void report_uncaught_exceptions() {
+  static const std::terminate_handler previous = std::set_terminate([] {
+    int ended = 0;
+    MPI_Finalized(&ended);
+    if (ended == 0 && std::current_exception()) {
+      log::error(with_rank(cause_of(std::current_exception())));
+    }
+    previous();
+  });
+}
+
+void report_leaving(int rank) {
+  if (!inside_run) log::error(concat("rank ", rank, " is leaving the job after an error"));
+}
+
+}  // namespace detail
+
+int run(int& argc, char**& argv, const std::function<int()>& body) {
+  using namespace detail;
+  const bool ends_mpi = start_mpi(argc, argv);
+  MpiGroup group(MPI_COMM_WORLD);
+  inside_run = true;
+  std::string cause;
+  try {
+    const int status = body();
+    // Ending MPI waits for all ranks, and those may be waiting for this one elsewhere.
+    if (status != 0) return status;
+    group.close();
+    if (ends_mpi) MPI_Finalize();
+    return 0;
+  } catch (...) {
+    cause = cause_of(std::current_exception());
+  }
+  if (!shared_by_all(group, cause)) abort_job(with_rank(cause));
+  if (group.rank() == 0) log::error(cause);
+  // The first rank to exit has the others killed, so none may before the cause is out.
+  MPI_Barrier(group.comm());
+  return 1;
+}
+
+}  // namespace tandem

@@ -1,0 +1,119 @@
+#include "host_channel.h"
+
+#include <array>
+#include <numeric>
+#include <sstream>
+#include <utility>
+
+#include "hash.h"
+#include "tandem/error.h"
+
+namespace tandem::detail {
+namespace {
+
+// Calls a nonblocking collective and waits for it.
+template <typename Call, typename... Arguments>
+void complete(const char* name, Call call, Arguments... arguments) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(call(arguments..., &request), name);
+  await({&request, 1});
+}
+
+}  // namespace
+
+HostChannel::HostChannel(MPI_Comm parent, Journal& journal, Watchdog& watchdog)
+    : group_(parent), journal_(journal), watchdog_(watchdog) {}
+
+const std::string& HostChannel::begin(std::string_view operation) {
+  if (group_.comm() == MPI_COMM_NULL) {
+    throw Error("[", operation, "] the World has been destroyed; it must outlive what uses it");
+  }
+  const std::string& name = journal_.add(operation);
+  const Watchdog::Wait wait(watchdog_, name);
+  if (same_everywhere(journal_.hash())) {
+    journal_.forget();
+    return name;
+  }
+  diverged_ = true;
+  const auto difference = journal_.compare(broadcast_text(journal_.serialize()));
+  const auto message = first_complaint(difference ? describe(*difference, rank(), 0) : "");
+  if (!message.empty()) throw Error(message);
+  throw Error("[World] the ranks went different ways long before '", name, "'");
+}
+
+void HostChannel::agree(std::string_view operation) { begin(operation); }
+
+std::vector<std::string> HostChannel::all_gather(std::string_view operation,
+                                                 const std::string& text) {
+  const Watchdog::Wait wait(watchdog_, begin(operation));
+  return gather_texts(text);
+}
+
+std::string HostChannel::broadcast(std::string_view operation, std::string text) {
+  const Watchdog::Wait wait(watchdog_, begin(operation));
+  return broadcast_text(std::move(text));
+}
+
+void HostChannel::merge_flags(std::string_view operation, std::span<std::uint8_t> flags) {
+  const Watchdog::Wait wait(watchdog_, begin(operation));
+  if (size() == 1 || flags.empty()) return;
+  complete("MPI_Iallreduce", MPI_Iallreduce, MPI_IN_PLACE, flags.data(),
+           static_cast<int>(flags.size()), MPI_UINT8_T, MPI_BOR, group_.comm());
+}
+
+void HostChannel::require_same(std::string_view operation, const std::vector<std::string>& lines) {
+  const Watchdog::Wait wait(watchdog_, begin(operation));
+  std::string text;
+  for (const auto& line : lines) text.append(line).push_back('\0');
+  if (same_everywhere(hash_bytes(text))) return;
+
+  std::istringstream first_rank(broadcast_text(text));
+  std::string complaint;
+  for (std::size_t i = 0; i <= lines.size() && complaint.empty(); ++i) {
+    std::string theirs;
+    if (!std::getline(first_rank, theirs, '\0')) theirs = "nothing more";
+    const std::string ours = i < lines.size() ? lines[i] : "nothing more";
+    if (ours != theirs) complaint = concat("rank 0 has ", theirs, ", but rank ", rank(), " has ", ours);
+  }
+  throw Error("[", operation, "] the ranks differ: ", first_complaint(complaint));
+}
+
+bool HostChannel::same_everywhere(std::uint64_t value) {
+  if (size() == 1) return true;
+  std::array bits = {value, ~value};
+  complete("MPI_Iallreduce", MPI_Iallreduce, MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR,
+           group_.comm());
+  return (bits[0] & bits[1]) == 0;
+}
+
+std::vector<std::string> HostChannel::gather_texts(const std::string& text) {
+  const int length = static_cast<int>(text.size());
+  std::vector<int> lengths(size());
+  complete("MPI_Iallgather", MPI_Iallgather, &length, 1, MPI_INT, lengths.data(), 1, MPI_INT,
+           group_.comm());
+  std::vector<int> starts(size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
+  std::string joined(starts.back() + lengths.back(), '\0');
+  complete("MPI_Iallgatherv", MPI_Iallgatherv, text.data(), length, MPI_BYTE, joined.data(),
+           lengths.data(), starts.data(), MPI_BYTE, group_.comm());
+  std::vector<std::string> texts(size());
+  for (int i = 0; i < size(); ++i) texts[i] = joined.substr(starts[i], lengths[i]);
+  return texts;
+}
+
+std::string HostChannel::broadcast_text(std::string text) {
+  int length = static_cast<int>(text.size());
+  complete("MPI_Ibcast", MPI_Ibcast, &length, 1, MPI_INT, 0, group_.comm());
+  text.resize(length);
+  complete("MPI_Ibcast", MPI_Ibcast, text.data(), length, MPI_BYTE, 0, group_.comm());
+  return text;
+}
+
+std::string HostChannel::first_complaint(const std::string& text) {
+  for (auto& complaint : gather_texts(text)) {
+    if (!complaint.empty()) return complaint;
+  }
+  return "";
+}
+
+}  // namespace tandem::detail

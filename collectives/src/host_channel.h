@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "journal.h"
+#include "mpi_calls.h"
+#include "watchdog.h"
+
+namespace tandem::detail {
+
+/// Small exchanges between the hosts' main threads; they do not involve the device.
+///
+/// All ranks make every call. Each call first proves that all ranks have made the same operations
+/// so far, this one included, and otherwise throws the first difference on all of them.
+class HostChannel {
+ public:
+  HostChannel(MPI_Comm parent, Journal& journal, Watchdog& watchdog);
+
+  int rank() const { return group_.rank(); }
+  int size() const { return group_.size(); }
+  /// Whether the ranks were found to have gone different ways, from which there is no way back.
+  bool diverged() const { return diverged_; }
+
+  /// Only the proof, which makes it a barrier.
+  void agree(std::string_view operation);
+  /// Every rank's text, by rank.
+  std::vector<std::string> all_gather(std::string_view operation, const std::string& text);
+  /// Rank 0's text.
+  std::string broadcast(std::string_view operation, std::string text);
+  /// The bitwise or over all ranks, in place.
+  void merge_flags(std::string_view operation, std::span<std::uint8_t> flags);
+  /// Throws on all ranks, naming the first line that differs from rank 0's, unless none does.
+  void require_same(std::string_view operation, const std::vector<std::string>& lines);
+
+  void close() { group_.close(); }
+
+ private:
+  const std::string& begin(std::string_view operation);
+  bool same_everywhere(std::uint64_t value);
+  std::vector<std::string> gather_texts(const std::string& text);
+  std::string broadcast_text(std::string text);
+  /// The first text that is not empty.
+  std::string first_complaint(const std::string& text);
+
+  MpiGroup group_;
+  Journal& journal_;
+  Watchdog& watchdog_;
+  bool diverged_ = false;
+};
+
+}  // namespace tandem::detail

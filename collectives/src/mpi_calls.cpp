@@ -1,0 +1,88 @@
+#include "mpi_calls.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "tandem/error.h"
+#include "tandem/log.h"
+
+namespace tandem::detail {
+
+using namespace std::chrono_literals;
+
+void check_mpi(int status, const char* call) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING] = {};
+  int length = 0;
+  MPI_Error_string(status, text, &length);
+  throw Error("[MPI] ", call, " failed: ", text);
+}
+
+bool start_mpi(int& argc, char**& argv) {
+  int flag = 0;
+  MPI_Finalized(&flag);
+  if (flag != 0) {
+    throw Error(
+        "[World] MPI has ended and cannot start again; for several worlds in turn, "
+        "put them inside tandem::run");
+  }
+  MPI_Initialized(&flag);
+  if (flag != 0) return false;
+  // Without mpirun, Open MPI would fork a daemon that needs ssh.
+  setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+  check_mpi(MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &flag), "MPI_Init_thread");
+  return true;
+}
+
+void abort_job(const std::string& cause) noexcept {
+  log::error(cause);
+  std::fflush(nullptr);
+  MPI_Abort(MPI_COMM_WORLD, 1);
+  std::_Exit(1);
+}
+
+bool poll_until(const std::function<bool()>& done, const std::function<bool()>& give_up) {
+  // MPI moves data inside the test. A test that took this long did so, and more may be ready.
+  constexpr auto kBusy = 15us;
+  auto idle_since = Clock::now();
+  while (true) {
+    const auto before = Clock::now();
+    // Open MPI's tests look first and progress afterwards, so only a second one sees the result.
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      if (done()) return true;
+    }
+    if (give_up && give_up()) return false;
+    const auto after = Clock::now();
+    if (after - before > kBusy) {
+      idle_since += (after - idle_since) / 2;
+      continue;
+    }
+    // Sleeping for a fraction of the wait so far bounds both the delay and the wake-ups.
+    std::this_thread::sleep_for(std::clamp<Clock::duration>((after - idle_since) / 4, 10us, 2ms));
+  }
+}
+
+bool await(std::span<MPI_Request> requests, const std::function<bool()>& give_up) {
+  const auto complete = [&] {
+    int done = 0;
+    check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+              "MPI_Testall");
+    return done != 0;
+  };
+  return poll_until(complete, give_up);
+}
+
+MpiGroup::MpiGroup(MPI_Comm parent) {
+  check_mpi(MPI_Comm_dup(parent, &comm_), "MPI_Comm_dup");
+  MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(comm_, &rank_);
+  MPI_Comm_size(comm_, &size_);
+}
+
+void MpiGroup::close() {
+  if (comm_ != MPI_COMM_NULL) check_mpi(MPI_Comm_free(&comm_), "MPI_Comm_free");
+}
+
+}  // namespace tandem::detail

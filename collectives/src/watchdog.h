@@ -1,0 +1,97 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "backend.h"
+#include "journal.h"
+#include "mpi_calls.h"
+
+namespace tandem::detail {
+
+/// A thread that ends the job when it can no longer make progress, and says why.
+///
+/// A rank that has waited for a second shows its journal to the next rank, so that ranks that went
+/// different ways stop at once. Shortly before the timeout it asks all ranks what they are doing.
+class Watchdog {
+ public:
+  /// While one exists, the host is waiting for other ranks in `operation`.
+  class Wait {
+   public:
+    Wait(Watchdog& watchdog, const std::string& operation);
+    ~Wait();
+    Wait(const Wait&) = delete;
+    Wait& operator=(const Wait&) = delete;
+
+   private:
+    Watchdog& watchdog_;
+  };
+
+  Watchdog(MPI_Comm parent, const Journal& journal, Seconds timeout);
+  ~Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+  /// Starts, or with null stops, to follow a communicator's progress.
+  void watch(Communicator* communicator);
+  /// Announces the communicator's next collective. `operation` must outlive the watchdog.
+  void expect(const std::string& operation);
+
+  /// Stops, together with all other ranks.
+  void close();
+  /// Stops alone, and tells the next rank that this one has failed.
+  void abandon() noexcept;
+
+ private:
+  enum class Tag : std::uint8_t { kJournal, kQuestion, kAnswer, kFarewell };
+  struct Waiting {
+    const std::string* operation = nullptr;
+    Clock::time_point since{};
+  };
+  struct Message {
+    std::string text;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  void run();
+  void stop();
+  std::optional<Waiting> longest_wait();
+  void act_on(const Waiting& waiting);
+  void on_message(Tag tag, int source, const std::string& text);
+  std::string verdict(const Waiting& waiting) const;
+  void send(Tag tag, int rank, std::string text);
+  void exchange_messages(bool react);
+  int next_rank() const { return (group_.rank() + 1) % group_.size(); }
+
+  MpiGroup group_;
+  const Journal& journal_;
+  const Seconds timeout_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  Communicator* communicator_ = nullptr;
+  std::deque<const std::string*> collectives_;
+  std::uint64_t finished_ = 0;
+  Clock::time_point collective_since_;
+  Waiting host_;
+
+  // The thread's own.
+  std::list<Message> outbox_;
+  Clock::time_point next_journal_;
+  std::optional<Clock::time_point> asked_about_;  // the start of the wait under inquiry
+  std::map<int, std::string> answers_;
+  std::optional<Clock::time_point> questioned_at_;
+  int lowest_asker_ = 0;
+  std::optional<std::pair<int, Clock::time_point>> farewell_;
+  std::thread thread_;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,85 @@
+#include "tandem/world.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <exception>
+#include <list>
+#include <mutex>
+
+#include "failure.h"
+#include "tandem/log.h"
+#include "world_state.h"
+
+namespace tandem {
+namespace {
+
+std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptions& options) {
+  if (options.threads < 0) {
+    throw Error("[World] threads is ", options.threads, "; use 1 or more, or 0 to follow the cores");
+  }
+  if (std::isnan(options.timeout.count()) || options.timeout < std::chrono::seconds(1)) {
+    throw Error("[World] timeout is ", options.timeout.count(), " s; use 1 s or more");
+  }
+  int level = 0;
+  MPI_Initialized(&level);
+  if (level != 0) MPI_Query_thread(&level);
+  if (level < MPI_THREAD_MULTIPLE) {
+    throw Error(
+        "[World] MPI is not running with MPI_THREAD_MULTIPLE, which the communication thread "
+        "needs; start it with MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided)");
+  }
+  if (communicator == MPI_COMM_NULL) throw Error("[World] the communicator is MPI_COMM_NULL");
+  detail::report_uncaught_exceptions();
+  return std::make_shared<detail::WorldState>(communicator, options);
+}
+
+void keep_forever(std::shared_ptr<detail::WorldState> state) {
+  static std::mutex mutex;
+  static auto* const abandoned = new std::list<std::shared_ptr<detail::WorldState>>;
+  const std::scoped_lock lock(mutex);
+  abandoned->push_back(std::move(state));
+}
+
+}  // namespace
+
+World::World(int& argc, char**& argv, const WorldOptions& options)
+    : ends_mpi_(detail::start_mpi(argc, argv)) {
+  state_ = open(MPI_COMM_WORLD, options);
+}
+
+World::World(MPI_Comm communicator, const WorldOptions& options)
+    : state_(open(communicator, options)) {}
+
+World::~World() {
+  try {
+    int ended = 0;
+    MPI_Finalized(&ended);
+    if (ended != 0) {
+      log::error("[World] MPI_Finalize was called while a World existed; destroy the World first");
+      std::_Exit(1);
+    }
+    if (std::uncaught_exceptions() > exceptions_at_start_ || state_->host().diverged()) {
+      detail::report_leaving(rank());
+      state_->abandon();
+      keep_forever(state_);
+      return;
+    }
+    state_->close();
+    if (ends_mpi_) MPI_Finalize();
+  } catch (const std::exception& error) {
+    detail::abort_job(error.what());
+  }
+}
+
+int World::rank() const { return state_->rank(); }
+int World::size() const { return state_->size(); }
+int World::local_rank() const { return state_->placement().local_rank; }
+int World::local_size() const { return state_->placement().local_size; }
+DeviceKind World::device_kind() const { return state_->device_kind(); }
+int World::device_index() const { return state_->backend().device_index(); }
+std::string World::device_name() const { return state_->backend().device_name(); }
+bool World::has_fast_bf16() const { return state_->has_fast_bf16(); }
+int World::threads() const { return state_->threads(); }
+void World::barrier() { state_->host().agree("World::barrier"); }
+
+}  // namespace tandem

@@ -1,0 +1,86 @@
+#include "world_state.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+#include <string>
+
+#include "devices.h"
+
+namespace tandem::detail {
+namespace {
+
+int choose_threads(int wanted, int cores) {
+  if (wanted > 0) return wanted;
+  const char* setting = std::getenv("OMP_NUM_THREADS");
+  const auto from_environment = setting != nullptr ? std::strtol(setting, nullptr, 10) : 0;
+  return from_environment > 0 ? static_cast<int>(from_environment) : cores;
+}
+
+// By default glibc returns every large block to the system, which zeroes it again on the next use.
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT_MAX);
+}
+
+// An empty list is how users and schedulers say that the GPUs are not ours.
+bool gpus_are_hidden() {
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+  return list != nullptr && (*list == '\0' || std::string_view(list) == "-1");
+}
+
+}  // namespace
+
+WorldState::WorldState(MPI_Comm communicator, const WorldOptions& options)
+    : placement_(find_placement(communicator)),
+      threads_(choose_threads(options.threads, placement_.cores)),
+      watchdog_(communicator, journal_, options.timeout),
+      host_(communicator, journal_, watchdog_) {
+  open_device(communicator, options.device);
+  if (device_kind_ == DeviceKind::kCpu && options.keep_freed_memory) keep_freed_memory();
+}
+
+void WorldState::open_device(MPI_Comm communicator, DeviceKind wanted) {
+  const Gpus gpus = wanted == DeviceKind::kCpu ? Gpus{} : find_gpus();
+  device_kind_ = choose_device(wanted, gpus, !gpus_are_hidden() && has_nvidia_hardware());
+  const bool cuda = device_kind_ == DeviceKind::kCuda;
+  host_.require_same("World", {cuda ? "device cuda" : "device cpu"});
+  backend_ = cuda ? make_cuda_backend(host_, journal_, watchdog_, placement_)
+                  : make_cpu_backend(communicator);
+  watchdog_.watch(&backend_->communicator());
+  std::uint8_t lacks_bf16 = backend_->has_fast_bf16() ? 0 : 1;
+  host_.merge_flags("World", {&lacks_bf16, 1});
+  has_fast_bf16_ = lacks_bf16 == 0;
+}
+
+Communicator& WorldState::collective(std::string_view operation) {
+  if (!open_) {
+    throw Error("[", operation, "] the World has been destroyed; it must outlive what uses it");
+  }
+  watchdog_.expect(journal_.add(operation));
+  return backend_->communicator();
+}
+
+void WorldState::close() {
+  host_.agree("the end of its World");
+  backend_->drain();
+  watchdog_.watch(nullptr);
+  {
+    const Watchdog::Wait wait(watchdog_, journal_.add("closing the communicator"));
+    backend_->close();
+  }
+  open_ = false;
+  watchdog_.close();
+  host_.close();
+  retired_.clear();
+}
+
+void WorldState::abandon() noexcept {
+  open_ = false;
+  watchdog_.abandon();
+  backend_->abandon();
+}
+
+}  // namespace tandem::detail
