@@ -32,8 +32,9 @@ function(tandem_torch_target target)
     file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/pch.cpp" CONTENT "")
     add_library(tandem_pch OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
     tandem_torch_target(tandem_pch)
-    target_precompile_headers(tandem_pch PRIVATE <torch/nn.h> <torch/optim.h> <torch/autograd.h>
-                              <torch/utils.h>)
+    # Only what nearly every file needs: GCC instantiates the header's templates anew in each.
+    target_precompile_headers(tandem_pch PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>
+                              <torch/types.h>)
   endif()
   if(NOT target STREQUAL tandem_pch)
     target_precompile_headers(${target} REUSE_FROM tandem_pch)

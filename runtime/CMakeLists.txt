@@ -1,0 +1,54 @@
+# The part that needs no libtorch.
+add_library(
+  tandem_plain STATIC
+  src/checkpoint/safetensors.cpp
+  src/data/sampler.cpp
+  src/data/token_files.cpp
+  src/engine/step_record.cpp
+  src/file.cpp
+  src/schedule/call_order.cpp
+  src/schedule/layout.cpp
+  src/schedule/schedule.cpp)
+tandem_own_target(tandem_plain)
+target_include_directories(tandem_plain PRIVATE include src)
+target_link_libraries(tandem_plain PRIVATE tandem_collectives_internal nlohmann_json::nlohmann_json)
+
+add_library(
+  tandem_runtime STATIC
+  src/checkpoint/import.cpp
+  src/data/data_loader.cpp
+  src/data/prefetcher.cpp
+  src/data/slot.cpp
+  src/data/token_dataset.cpp
+  src/device/collectives.cpp
+  src/engine/binding.cpp
+  src/engine/call.cpp
+  src/engine/edit.cpp
+  src/engine/engine.cpp
+  src/engine/engine_state.cpp
+  src/engine/executor.cpp
+  src/engine/gate.cpp
+  src/engine/gradients.cpp
+  src/engine/graph.cpp
+  src/engine/model.cpp
+  src/engine/module_tree.cpp
+  src/engine/optimizers.cpp
+  src/engine/random_state.cpp
+  src/engine/replay.cpp
+  src/engine/sharing.cpp
+  src/engine/step_totals.cpp
+  src/engine/unit.cpp
+  src/engine/verify.cpp
+  src/optim/adamw.cpp
+  src/optim/fused.cpp
+  src/optim/sgd.cpp)
+add_library(tandem::runtime ALIAS tandem_runtime)
+tandem_torch_target(tandem_runtime)
+target_include_directories(tandem_runtime PUBLIC include PRIVATE src)
+target_link_libraries(tandem_runtime PUBLIC tandem_collectives PRIVATE tandem_collectives_internal tandem_plain)
+if(TANDEM_HAS_CUDA)
+  target_sources(tandem_runtime PRIVATE src/device/cuda.cpp)
+  target_link_libraries(tandem_runtime PRIVATE tandem::torch_cuda)
+else()
+  target_sources(tandem_runtime PRIVATE src/device/cpu.cpp)
+endif()

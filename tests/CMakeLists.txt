@@ -1,0 +1,102 @@
+# Tests that run under mpirun are compiled once and linked twice: with the real CUDA libraries, and
+# with the doubles.
+
+add_library(test_base INTERFACE)
+target_include_directories(test_base INTERFACE . "${PROJECT_SOURCE_DIR}/runtime/src"
+                                               "${PROJECT_SOURCE_DIR}/runtime/include")
+target_link_libraries(test_base INTERFACE tandem_collectives_internal GTest::gmock)
+
+# test_objects(NAME [TORCH] SOURCE...)
+function(test_objects name)
+  cmake_parse_arguments(ARG TORCH "" "" ${ARGN})
+  add_library(${name} OBJECT ${ARG_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PUBLIC test_base)
+  if(ARG_TORCH)
+    tandem_torch_target(${name})
+    target_link_libraries(${name} PUBLIC llama)
+  else()
+    tandem_own_target(${name})
+  endif()
+  target_compile_options(${name} PRIVATE -Og)
+endfunction()
+
+function(test_program name)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+# mpi_test(NAME RANKS LABEL PROGRAM [ARGUMENT...])
+function(mpi_test name ranks label program)
+  add_test(NAME ${name}.${ranks} COMMAND "${PROJECT_SOURCE_DIR}/launch/mpirun" -n ${ranks}
+                                         $<TARGET_FILE:${program}> --gtest_brief=1 ${ARGN})
+  set_tests_properties(${name}.${ranks} PROPERTIES LABELS ${label} PROCESSORS ${ranks} TIMEOUT 900
+                       SKIP_RETURN_CODE 77 ENVIRONMENT "TANDEM_MPIRUN=${MPIEXEC_EXECUTABLE}")
+endfunction()
+
+set(schedule_tests runtime/schedule/race_checker.cpp runtime/schedule/schedule_test.cpp)
+test_objects(local_tests ${schedule_tests} collectives/local_test.cpp examples/settings_test.cpp
+             runtime/checkpoint/safetensors_test.cpp runtime/data/sampler_test.cpp
+             runtime/data/token_files_test.cpp)
+target_link_libraries(local_tests PUBLIC tandem_plain llama_settings GTest::gtest_main)
+target_compile_options(local_tests PRIVATE -O1)
+test_program(test-local local_tests)
+add_test(NAME local COMMAND test-local --gtest_brief=1)
+
+test_objects(job_main support/job.cpp)
+test_objects(no_doubles support/no_doubles.cpp)
+test_objects(collectives_tests collectives/communicator_test.cpp)
+test_objects(test_net TORCH support/net.cpp)
+test_objects(faulty_job TORCH runtime/faulty_job.cpp)
+test_objects(
+  runtime_tests TORCH
+  examples/llama_test.cpp
+  runtime/checkpoint/import_test.cpp
+  runtime/data/data_loader_test.cpp
+  runtime/engine/binding_test.cpp
+  runtime/engine/buffers_test.cpp
+  runtime/engine/calls_test.cpp
+  runtime/engine/edit_test.cpp
+  runtime/engine/interface_test.cpp
+  runtime/engine/parameters_test.cpp
+  runtime/engine/precision_test.cpp
+  runtime/engine/property_test.cpp
+  runtime/engine/recompute_test.cpp
+  runtime/engine/update_test.cpp
+  support/tensor_memory.cpp
+  support/twins.cpp
+  support/watch.cpp)
+
+test_program(test-collectives collectives_tests job_main no_doubles)
+test_program(test-runtime runtime_tests test_net job_main no_doubles)
+test_program(faulty-job faulty_job test_net no_doubles)
+foreach(ranks 1 2 3)
+  mpi_test(collectives ${ranks} cpu test-collectives)
+  mpi_test(runtime ${ranks} cpu test-runtime)
+endforeach()
+mpi_test(property-long 3 full test-runtime --gtest_filter=Property.* --cases=2000)
+
+if(TANDEM_HAS_CUDA)
+  test_objects(gpu_tests TORCH runtime/engine/gpu_test.cpp)
+  target_link_libraries(gpu_tests PUBLIC tandem::torch_cuda)
+  target_link_libraries(test-runtime PRIVATE gpu_tests)
+  foreach(ranks 1 2)
+    mpi_test(collectives-gpu ${ranks} gpu test-collectives --device=cuda)
+    mpi_test(runtime-gpu ${ranks} gpu test-runtime --device=cuda)
+  endforeach()
+  include(doubles/Doubles.cmake)
+endif()
+
+include(Sanitizers.cmake)
+
+find_program(TANDEM_TEST_PYTHON python HINTS "${PROJECT_SOURCE_DIR}/.venv/bin" NO_DEFAULT_PATH)
+if(TANDEM_TEST_PYTHON)
+  foreach(suite examples/test_tandem_lm examples/test_hugging_face runtime/test_fail_stop launch/test_launch)
+    cmake_path(GET suite FILENAME name)
+    add_test(NAME ${name} COMMAND "${TANDEM_TEST_PYTHON}" -m pytest -q -p no:cacheprovider
+                                  "${CMAKE_CURRENT_SOURCE_DIR}/${suite}.py")
+    set_tests_properties(${name} PROPERTIES LABELS end-to-end RUN_SERIAL ON TIMEOUT 1800 ENVIRONMENT
+                         "TANDEM_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};TANDEM_MPIRUN=${MPIEXEC_EXECUTABLE}")
+  endforeach()
+else()
+  message(STATUS "Tandem: the end-to-end tests are left out; they need launch/setup --test")
+endif()

@@ -32,6 +32,8 @@ class Event {
   virtual void block(Stream stream) = 0;
   /// Holds the host back likewise.
   virtual void synchronize() = 0;
+  /// Whether `synchronize` would return at once.
+  virtual bool reached() const = 0;
 };
 
 /// Collectives, queued on the communication stream. Counts are elements per rank. Operands lie

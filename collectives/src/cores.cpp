@@ -50,7 +50,8 @@ Placement find_placement(MPI_Comm communicator) {
   for (int core = 0; core < CPU_SETSIZE; ++core) {
     if (CPU_ISSET(core, &mask)) ranks_per_core.push_back(ranks[core]);
   }
-  placement.cores = share_of_cores(ranks_per_core, cpu_quota("/sys/fs/cgroup"), placement.local_size);
+  placement.cores =
+      share_of_cores(ranks_per_core, cpu_quota("/sys/fs/cgroup"), placement.local_size);
   return placement;
 }
 

@@ -25,8 +25,9 @@ bool shared_by_all(const MpiGroup& group, const std::string& cause) {
   static std::array<std::uint64_t, 2> bits;  // MPI may write here after we have given up
   bits = {hash_bytes(cause), ~hash_bytes(cause)};
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR, group.comm(), &request),
-            "MPI_Iallreduce");
+  check_mpi(
+      MPI_Iallreduce(MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR, group.comm(), &request),
+      "MPI_Iallreduce");
   const auto deadline = Clock::now() + std::chrono::seconds(2);
   return await({&request, 1}, [&] { return Clock::now() > deadline; }) && (bits[0] & bits[1]) == 0;
 }

@@ -73,7 +73,8 @@ void HostChannel::require_same(std::string_view operation, const std::vector<std
     std::string theirs;
     if (!std::getline(first_rank, theirs, '\0')) theirs = "nothing more";
     const std::string ours = i < lines.size() ? lines[i] : "nothing more";
-    if (ours != theirs) complaint = concat("rank 0 has ", theirs, ", but rank ", rank(), " has ", ours);
+    if (ours != theirs)
+      complaint = concat("rank 0 has ", theirs, ", but rank ", rank(), " has ", ours);
   }
   throw Error("[", operation, "] the ranks differ: ", first_complaint(complaint));
 }

@@ -12,7 +12,8 @@ namespace {
 // Never destroyed, so that the watchdog can still report while the process exits.
 spdlog::logger& logger() {
   static auto* const instance = [] {
-    auto* made = new spdlog::logger("tandem", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+    auto* made =
+        new spdlog::logger("tandem", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
     made->set_pattern("tandem %^%l%$: %v");
     if (const char* name = std::getenv("TANDEM_LOG")) {
       // An unknown name reads as "off", which would hide the cause of a failure.

@@ -67,8 +67,9 @@ bool poll_until(const std::function<bool()>& done, const std::function<bool()>& 
 bool await(std::span<MPI_Request> requests, const std::function<bool()>& give_up) {
   const auto complete = [&] {
     int done = 0;
-    check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
-              "MPI_Testall");
+    check_mpi(
+        MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+        "MPI_Testall");
     return done != 0;
   };
   return poll_until(complete, give_up);

@@ -21,8 +21,8 @@ bool start_mpi(int& argc, char**& argv);
 /// Prints `cause` and ends every rank of the job with status 1.
 [[noreturn]] void abort_job(const std::string& cause) noexcept;
 
-/// Calls `done`, which makes MPI progress, until it says yes, and sleeps in between, where MPI's own
-/// waits would spin. Returns false once `give_up` says so.
+/// Calls `done`, which makes MPI progress, until it says yes, and sleeps in between, where MPI's
+/// own waits would spin. Returns false once `give_up` says so.
 bool poll_until(const std::function<bool()>& done, const std::function<bool()>& give_up = {});
 
 /// Polls until `requests` are complete.

@@ -95,7 +95,8 @@ void Watchdog::run() {
       exchange_messages(true);
       if (const auto waiting = longest_wait()) act_on(*waiting);
       if (farewell_ && Clock::now() - farewell_->second > kFarewellGrace) {
-        abort_job(concat("rank ", farewell_->first, " left the job after an error; see its output"));
+        abort_job(
+            concat("rank ", farewell_->first, " left the job after an error; see its output"));
       }
     }
   } catch (const std::exception& error) {
@@ -128,7 +129,8 @@ void Watchdog::act_on(const Waiting& waiting) {
 
   // One report is enough: leave it to a rank that asked first, or at the same time and is lower.
   const bool asking = asked_about_ == waiting.since;
-  if (questioned_at_ && now - *questioned_at_ > 2 * inquiry_time(timeout_) + 1s) questioned_at_.reset();
+  if (questioned_at_ && now - *questioned_at_ > 2 * inquiry_time(timeout_) + 1s)
+    questioned_at_.reset();
   if (questioned_at_ && (!asking || lowest_asker_ < group_.rank())) return;
 
   if (!asking && waited > timeout_ - inquiry_time(timeout_)) {
@@ -160,12 +162,8 @@ void Watchdog::on_message(Tag tag, int source, const std::string& text) {
       send(Tag::kAnswer, source, longest_wait() ? "" : journal_.last(1));
       break;
     }
-    case Tag::kAnswer:
-      answers_[source] = text;
-      break;
-    case Tag::kFarewell:
-      farewell_.emplace(source, Clock::now());
-      break;
+    case Tag::kAnswer: answers_[source] = text; break;
+    case Tag::kFarewell: farewell_.emplace(source, Clock::now()); break;
   }
 }
 

@@ -15,7 +15,8 @@ namespace {
 
 std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptions& options) {
   if (options.threads < 0) {
-    throw Error("[World] threads is ", options.threads, "; use 1 or more, or 0 to follow the cores");
+    throw Error("[World] threads is ", options.threads,
+                "; use 1 or more, or 0 to follow the cores");
   }
   if (std::isnan(options.timeout.count()) || options.timeout < std::chrono::seconds(1)) {
     throw Error("[World] timeout is ", options.timeout.count(), " s; use 1 s or more");

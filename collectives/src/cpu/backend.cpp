@@ -16,12 +16,15 @@ class CpuEvent final : public Event {
  public:
   explicit CpuEvent(Worker& worker) : worker_(worker) {}
 
-  void record(Stream stream) override { tasks_ = stream.handle != nullptr ? worker_.submitted() : 0; }
+  void record(Stream stream) override {
+    tasks_ = stream.handle != nullptr ? worker_.submitted() : 0;
+  }
   void block(Stream stream) override {
     if (!tasks_) throw Error("[Event] waited for before it was recorded");
     if (stream.handle == nullptr) worker_.wait(*tasks_);
   }
   void synchronize() override { block({}); }
+  bool reached() const override { return tasks_ && worker_.finished() >= *tasks_; }
 
  private:
   Worker& worker_;

@@ -24,6 +24,11 @@ std::uint64_t Worker::submitted() const {
   return submitted_;
 }
 
+std::uint64_t Worker::finished() const {
+  const std::scoped_lock lock(mutex_);
+  return finished_;
+}
+
 void Worker::wait(std::uint64_t count) {
   std::unique_lock lock(mutex_);
   progressed_.wait(lock, [&] { return finished_ >= count || error_ || stopping_; });

@@ -23,6 +23,7 @@ class Worker {
   void submit(std::function<void()> task);
   /// The number of tasks submitted so far.
   std::uint64_t submitted() const;
+  std::uint64_t finished() const;
   /// Returns when the first `count` tasks have run.
   void wait(std::uint64_t count);
 

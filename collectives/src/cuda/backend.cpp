@@ -42,7 +42,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(); }
   void call(Stream stream, std::function<void()> function) override {
     using Function = std::function<void()>;
-    const auto run = [](void* data) { (*std::unique_ptr<Function>(static_cast<Function*>(data)))(); };
+    const auto run = [](void* data) {
+      (*std::unique_ptr<Function>(static_cast<Function*>(data)))();
+    };
     check_cuda(cudaLaunchHostFunc(native(stream), run, new Function(std::move(function))),
                "cudaLaunchHostFunc");
   }
@@ -56,7 +58,8 @@ class CudaBackend final : public Backend {
             }};
   }
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
-    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "cudaMemcpyAsync");
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)),
+               "cudaMemcpyAsync");
   }
 
   void drain() override {

@@ -11,9 +11,11 @@ void check_cuda(cudaError_t status, const char* call) {
 CudaStream::CudaStream(bool urgent) {
   int least = 0;
   int greatest = 0;
-  check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
-  check_cuda(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, urgent ? greatest : least),
-             "cudaStreamCreateWithPriority");
+  check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest),
+             "cudaDeviceGetStreamPriorityRange");
+  check_cuda(
+      cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, urgent ? greatest : least),
+      "cudaStreamCreateWithPriority");
 }
 
 CudaStream::~CudaStream() { cudaStreamDestroy(stream_); }

@@ -38,7 +38,7 @@ class CudaEvent final : public Event {
   void record(Stream stream) override;
   void block(Stream stream) override;
   void synchronize() override;
-  bool reached() const;
+  bool reached() const override;
 
  private:
   /// CUDA lets a wait that precedes the first record pass without a word.

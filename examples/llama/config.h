@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace llama {
+
+/// Slows the long rotary waves down by `factor`, as Llama 3.1 does.
+struct RopeScaling {
+  double factor = 8;
+  double low_freq_factor = 1;
+  double high_freq_factor = 4;
+  double original_max_position_embeddings = 8192;
+};
+
+/// A Llama's shape, under Hugging Face's names.
+struct Config {
+  std::int64_t vocab_size = 0;
+  std::int64_t hidden_size = 0;
+  std::int64_t intermediate_size = 0;
+  std::int64_t num_hidden_layers = 0;
+  std::int64_t num_attention_heads = 0;
+  std::int64_t num_key_value_heads = 0;
+  std::int64_t head_dim = 0;
+  double rms_norm_eps = 1e-5;
+  double rope_theta = 10000;
+  std::optional<RopeScaling> rope_scaling;
+  bool tie_word_embeddings = false;
+  bool attention_bias = false;
+  bool mlp_bias = false;
+  double initializer_range = 0.02;
+  /// This token's embedding starts as zeros, and its lookups get no gradient.
+  std::optional<std::int64_t> pad_token_id;
+};
+
+struct ModelSource {
+  Config config;
+  /// The folder with its weights, unless it starts from random ones.
+  std::optional<std::filesystem::path> weights;
+};
+
+std::string preset_names();
+
+/// `name` is a preset, a config.json, or a folder with that and weights.
+ModelSource find_model(const std::string& name);
+
+/// Reads the text of a config.json. Refuses a field that would change the result and is
+/// unsupported.
+Config parse_config(const std::string& json);
+
+/// The angle per position of each rotary pair.
+std::vector<float> rotary_frequencies(const Config& config);
+
+}  // namespace llama

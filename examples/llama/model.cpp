@@ -1,0 +1,135 @@
+#include "model.h"
+
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/types.h>
+
+namespace llama {
+namespace {
+
+Tensor random_matrix(const Config& config, torch::Device device, std::int64_t in,
+                     std::int64_t out) {
+  return torch::empty({out, in}, device).normal_(0, config.initializer_range);
+}
+
+// Pairs element i with element i + half, as Hugging Face does.
+Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  const auto halves = x.chunk(2, -1);
+  return x * cos + torch::cat({-halves[1], halves[0]}, -1) * sin;
+}
+
+}  // namespace
+
+ProjectionImpl::ProjectionImpl(const Tensor& matrix, bool has_bias)
+    : weight(register_parameter("weight", matrix)) {
+  if (has_bias) bias = register_parameter("bias", torch::zeros({matrix.size(0)}, matrix.device()));
+}
+
+Tensor ProjectionImpl::forward(const Tensor& x) const { return torch::linear(x, weight, bias); }
+
+NormImpl::NormImpl(const Config& config, torch::Device device)
+    : weight(register_parameter("weight", torch::ones({config.hidden_size}, device))),
+      eps(config.rms_norm_eps) {}
+
+Tensor NormImpl::forward(const Tensor& x) const {
+  return torch::rms_norm(x, {x.size(-1)}, weight, eps);
+}
+
+RotaryImpl::RotaryImpl(const Config& config)
+    : inv_freq(register_buffer("inv_freq", torch::tensor(rotary_frequencies(config)))) {}
+
+std::pair<Tensor, Tensor> RotaryImpl::forward(std::int64_t length, torch::Dtype dtype) const {
+  const auto angles =
+      (torch::arange(length, inv_freq.options()).unsqueeze(1) * inv_freq).repeat({1, 2});
+  return {angles.cos().to(dtype), angles.sin().to(dtype)};
+}
+
+AttentionImpl::AttentionImpl(const Config& config, torch::Device device)
+    : head_dim(config.head_dim) {
+  const auto make = [&](const char* name, std::int64_t in, std::int64_t out) {
+    return register_module(
+        name, Projection(random_matrix(config, device, in, out), config.attention_bias));
+  };
+  q_proj = make("q_proj", config.hidden_size, config.num_attention_heads * head_dim);
+  k_proj = make("k_proj", config.hidden_size, config.num_key_value_heads * head_dim);
+  v_proj = make("v_proj", config.hidden_size, config.num_key_value_heads * head_dim);
+  o_proj = make("o_proj", config.num_attention_heads * head_dim, config.hidden_size);
+}
+
+Tensor AttentionImpl::forward(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  const auto by_head = [&](const Tensor& y) {
+    return y.unflatten(-1, {-1, head_dim}).transpose(1, 2);
+  };
+  const auto query = rotate(by_head(q_proj(x)), cos, sin);
+  auto key = rotate(by_head(k_proj(x)), cos, sin);
+  auto value = by_head(v_proj(x));
+  // CUDA's fused kernel for fp32 knows no groups, and the fallback is quadratic in memory.
+  if (x.is_cuda() && x.scalar_type() == torch::kFloat && key.size(1) != query.size(1)) {
+    const auto group = query.size(1) / key.size(1);
+    key = key.repeat_interleave(group, 1);
+    value = value.repeat_interleave(group, 1);
+  }
+  const auto mixed =
+      torch::scaled_dot_product_attention(query, key, value, {}, 0, /*is_causal=*/true, {},
+                                          /*enable_gqa=*/key.size(1) != query.size(1));
+  return o_proj(mixed.transpose(1, 2).flatten(2));
+}
+
+FeedForwardImpl::FeedForwardImpl(const Config& config, torch::Device device) {
+  const auto make = [&](const char* name, std::int64_t in, std::int64_t out) {
+    return register_module(name,
+                           Projection(random_matrix(config, device, in, out), config.mlp_bias));
+  };
+  gate_proj = make("gate_proj", config.hidden_size, config.intermediate_size);
+  up_proj = make("up_proj", config.hidden_size, config.intermediate_size);
+  down_proj = make("down_proj", config.intermediate_size, config.hidden_size);
+}
+
+Tensor FeedForwardImpl::forward(const Tensor& x) {
+  return down_proj(torch::silu(gate_proj(x)) * up_proj(x));
+}
+
+BlockImpl::BlockImpl(const Config& config, torch::Device device)
+    : self_attn(register_module("self_attn", Attention(config, device))),
+      mlp(register_module("mlp", FeedForward(config, device))),
+      input_layernorm(register_module("input_layernorm", Norm(config, device))),
+      post_attention_layernorm(register_module("post_attention_layernorm", Norm(config, device))) {}
+
+Tensor BlockImpl::forward(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  const auto attended = x + self_attn(input_layernorm(x), cos, sin);
+  return attended + mlp(post_attention_layernorm(attended));
+}
+
+LlamaImpl::LlamaImpl(const Config& config, torch::Device device, const PlaceBlock& place)
+    : pad_token_id(config.pad_token_id.value_or(-1)), rotary_emb(config), norm(config, device) {
+  const auto model = register_module("model", std::make_shared<torch::nn::Module>("LlamaModel"));
+  const auto table = [&] {
+    return random_matrix(config, device, config.hidden_size, config.vocab_size);
+  };
+  const auto embeddings = table();
+  if (pad_token_id >= 0) embeddings[pad_token_id].zero_();
+  embed_tokens = model->register_module("embed_tokens", Projection(embeddings, false));
+
+  const auto list = model->register_module("layers", torch::nn::ModuleList());
+  for (std::int64_t i = 0; i < config.num_hidden_layers; ++i) {
+    list->push_back(layers.emplace_back(place(Block(config, device), i)).ptr());
+  }
+  model->register_module("norm", norm);
+  model->register_module("rotary_emb", rotary_emb);
+  lm_head = register_module("lm_head",
+                            Projection(config.tie_word_embeddings ? embeddings : table(), false));
+}
+
+Tensor LlamaImpl::forward(const Tensor& tokens) {
+  auto x = torch::embedding(embed_tokens->weight, tokens, pad_token_id);
+  const auto [cos, sin] = rotary_emb(tokens.size(1), x.scalar_type());
+  for (auto& layer : layers) x = layer.forward(x, cos, sin);
+  return lm_head(norm(x));
+}
+
+Tensor token_losses(const Tensor& logits, const Tensor& targets) {
+  const auto log_probabilities = logits.flatten(0, 1).log_softmax(-1, torch::kFloat);
+  return torch::nll_loss(log_probabilities, targets.flatten(), {}, at::Reduction::None)
+      .view_as(targets);
+}
+
+}  // namespace llama

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/modules/container/any.h>
+#include <torch/nn/pimpl.h>
+
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "config.h"
+
+// A plain libtorch Llama, with Hugging Face's parameter names. It knows nothing of sharding.
+namespace llama {
+
+using torch::Tensor;
+
+/// A linear layer. Unlike torch::nn::Linear it is initialised once, and on the device.
+struct ProjectionImpl : torch::nn::Module {
+  ProjectionImpl(const Tensor& matrix, bool has_bias);
+  Tensor forward(const Tensor& x) const;
+
+  Tensor weight;
+  Tensor bias;
+};
+TORCH_MODULE(Projection);
+
+struct NormImpl : torch::nn::Module {
+  NormImpl(const Config& config, torch::Device device);
+  Tensor forward(const Tensor& x) const;
+
+  Tensor weight;
+  double eps;
+};
+TORCH_MODULE(Norm);
+
+struct RotaryImpl : torch::nn::Module {
+  explicit RotaryImpl(const Config& config);
+  /// The cosines and sines for `length` positions. The angles are fp32 whatever `dtype` is.
+  std::pair<Tensor, Tensor> forward(std::int64_t length, torch::Dtype dtype) const;
+
+  Tensor inv_freq;
+};
+TORCH_MODULE(Rotary);
+
+struct AttentionImpl : torch::nn::Module {
+  AttentionImpl(const Config& config, torch::Device device);
+  Tensor forward(const Tensor& x, const Tensor& cos, const Tensor& sin);
+
+  std::int64_t head_dim;
+  Projection q_proj{nullptr}, k_proj{nullptr}, v_proj{nullptr}, o_proj{nullptr};
+};
+TORCH_MODULE(Attention);
+
+struct FeedForwardImpl : torch::nn::Module {
+  FeedForwardImpl(const Config& config, torch::Device device);
+  Tensor forward(const Tensor& x);
+
+  Projection gate_proj{nullptr}, up_proj{nullptr}, down_proj{nullptr};
+};
+TORCH_MODULE(FeedForward);
+
+struct BlockImpl : torch::nn::Module {
+  BlockImpl(const Config& config, torch::Device device);
+  Tensor forward(const Tensor& x, const Tensor& cos, const Tensor& sin);
+
+  Attention self_attn;
+  FeedForward mlp;
+  Norm input_layernorm, post_attention_layernorm;
+};
+TORCH_MODULE(Block);
+
+/// Gets each block as soon as it is built, with its number, and returns what takes its place.
+using PlaceBlock = std::function<torch::nn::AnyModule(Block, std::int64_t)>;
+
+struct LlamaImpl : torch::nn::Module {
+  LlamaImpl(const Config& config, torch::Device device, const PlaceBlock& place);
+  /// The logits, [batch, length, vocabulary], for tokens of shape [batch, length].
+  Tensor forward(const Tensor& tokens);
+
+  std::int64_t pad_token_id;
+  Projection embed_tokens{nullptr};
+  Rotary rotary_emb;
+  std::vector<torch::nn::AnyModule> layers;
+  Norm norm;
+  Projection lm_head{nullptr};
+};
+TORCH_MODULE(Llama);
+
+/// The cross-entropy of each target, in fp32.
+Tensor token_losses(const Tensor& logits, const Tensor& targets);
+
+}  // namespace llama

@@ -1,0 +1,21 @@
+# shellcheck shell=bash
+# Sourced by a bundle's scripts, with $root at its top. TANDEM_PYTHON names the Python that has torch.
+: "${root:?}"
+python=${TANDEM_PYTHON:-python3}
+if [[ -z ${TANDEM_WHEELS:-} ]]; then
+  TANDEM_WHEELS=$("$python" - "$(<"$root/torch-version")" <<'PYTHON'
+import importlib.metadata as metadata, sys
+try:
+    torch = metadata.distribution("torch")
+except metadata.PackageNotFoundError:
+    sys.exit("bundle: this Python has no torch; set TANDEM_PYTHON to one that has")
+if torch.version.split("+")[0] != sys.argv[1]:
+    sys.exit(f"bundle: it was built for torch {sys.argv[1]}, but this Python has {torch.version}")
+print(torch.locate_file(""))
+PYTHON
+  )
+fi
+export TANDEM_WHEELS TANDEM_BIN=$root/bin TANDEM_MPIRUN=$root/bin/mpirun
+export OPAL_PREFIX=$root/mpi OPAL_PKGDATADIR=$root/mpi/share OPAL_SYSCONFDIR=$root/mpi/etc
+export OMPI_MCA_mca_base_component_path=$root/mpi/openmpi PMIX_MCA_mca_base_component_path=$root/mpi/pmix
+export OMPI_MCA_plm_rsh_agent=false

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "tandem/world.h"
+
+namespace tandem {
+
+enum class ReduceOp : std::uint8_t { kSum, kMean, kMax, kMin };
+
+/// The device on which this rank computes. Local.
+at::Device device(const World& world);
+
+/// Replaces `tensor`, which may be on any device, with its reduction over all ranks. Half-precision
+/// values are reduced in fp32. All ranks call it, with the same shape and dtype.
+void all_reduce(World& world, const at::Tensor& tensor, ReduceOp op = ReduceOp::kSum);
+
+/// Replaces `tensor` with that of rank `root`. All ranks call it, with the same shape and dtype.
+void broadcast(World& world, const at::Tensor& tensor, int root = 0);
+
+}  // namespace tandem

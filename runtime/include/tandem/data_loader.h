@@ -1,0 +1,133 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "tandem/dataset.h"
+#include "tandem/last_batch.h"
+#include "tandem/world.h"
+
+namespace tandem {
+namespace detail {
+
+class LoaderState;
+
+/// Iterates over a source whose `advance` gives the next item, or null at the end.
+template <typename Source, typename Item>
+class Cursor {
+ public:
+  explicit Cursor(Source& source) : source_(&source), item_(source.advance()) {}
+  Item& operator*() const { return *item_; }
+  Item* operator->() const { return item_; }
+  Cursor& operator++() {
+    item_ = source_->advance();
+    return *this;
+  }
+  bool operator==(std::default_sentinel_t /*end*/) const { return item_ == nullptr; }
+
+ private:
+  Source* source_;
+  Item* item_;
+};
+
+}  // namespace detail
+
+struct LoaderOptions {
+  /// Samples in a step, over all ranks. A multiple of their number.
+  std::int64_t global_batch = 0;
+  /// The most samples in one of a rank's batches; 0 for its whole share of the step.
+  std::int64_t micro_batch = 0;
+  bool shuffle = true;
+  std::uint64_t seed = 0;
+  /// Threads that read samples; with 0 the calling thread does.
+  int workers = 2;
+  /// Micro-batches that are read ahead.
+  int prefetch = 4;
+  /// Steps in one loop over the loader, through as many epochs as that takes; 0 ends a loop with
+  /// the epoch.
+  std::int64_t steps = 0;
+  LastBatch last_batch = LastBatch::kDrop;
+  /// Delivers floating-point fields in this dtype, such as `engine.compute_dtype()`.
+  std::optional<at::ScalarType> float_dtype;
+};
+
+/// One micro-batch, on the device. Tensors that are kept are never overwritten.
+class Batch {
+ public:
+  /// The field's samples, stacked.
+  const at::Tensor& operator[](std::string_view field) const;
+  std::int64_t size() const { return weights().size(0); }
+  /// For each sample 1, or 0 if it only fills the last batch; fp32.
+  const at::Tensor& weights() const { return tensors_.back(); }
+
+ private:
+  friend class detail::LoaderState;
+  std::shared_ptr<const std::vector<Field>> fields_;
+  std::vector<at::Tensor> tensors_;
+};
+
+/// This rank's micro-batches of one step, to loop over once. All ranks get equally many.
+class Step {
+ public:
+  auto begin() { return detail::Cursor<Step, Batch>(*this); }
+  static std::default_sentinel_t end() { return {}; }
+  /// The epoch of its first sample, from 0.
+  std::int64_t epoch() const { return epoch_; }
+  /// The number of micro-batches.
+  std::int64_t size() const { return size_; }
+
+ private:
+  friend class detail::LoaderState;
+  friend class detail::Cursor<Step, Batch>;
+  Batch* advance();
+
+  detail::LoaderState* loader_ = nullptr;
+  std::int64_t epoch_ = 0;
+  std::int64_t size_ = 0;
+};
+
+/// Reads a data set ahead of training, in an order that does not depend on ranks or threads.
+///
+/// All ranks construct it, with equal sizes and options. Its other calls are local.
+class DataLoader {
+ public:
+  DataLoader(World& world, std::shared_ptr<const Dataset> dataset, const LoaderOptions& options);
+  /// `dataset` must outlive the loader.
+  DataLoader(World& world, const Dataset& dataset, const LoaderOptions& options)
+      : DataLoader(world, std::shared_ptr<const Dataset>(std::shared_ptr<void>(), &dataset),
+                   options) {}
+  /// Takes over a temporary.
+  template <std::derived_from<Dataset> Temporary>
+  DataLoader(World& world, Temporary&& dataset, const LoaderOptions& options)
+      : DataLoader(world, std::make_shared<const Temporary>(std::forward<Temporary>(dataset)),
+                   options) {}
+  DataLoader(DataLoader&&) noexcept;
+  DataLoader& operator=(DataLoader&&) noexcept;
+  ~DataLoader();
+
+  /// A loop goes on from where the last one stopped.
+  detail::Cursor<DataLoader, Step> begin();
+  static std::default_sentinel_t end() { return {}; }
+
+  /// The samples of all steps handed out so far, over all ranks, dropped ones included. It is the
+  /// loader's whole state.
+  std::int64_t position() const;
+  /// Goes on from `position`, without reading what lies before it.
+  void seek(std::int64_t position);
+  /// How long the caller has waited for batches in all.
+  double wait_seconds() const;
+
+ private:
+  friend class detail::Cursor<DataLoader, Step>;
+  Step* advance();
+
+  std::unique_ptr<detail::LoaderState> state_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tandem/sharded.h"
+#include "tandem/step_stats.h"
+#include "tandem/world.h"
+
+namespace tandem {
+namespace detail {
+class EngineState;
+}
+
+struct EngineOptions {
+  /// The dtype of the weights in forward and backward: fp32, bf16 or fp16. All else stays fp32.
+  at::ScalarType compute_dtype = at::kFloat;
+  /// Gradients are clipped to this global norm; 0 for no clipping.
+  double max_grad_norm = 0;
+  /// `step` throws once more steps than this have been skipped in a row.
+  int max_skipped_steps = 32;
+  /// With fp16, the first loss scale. It halves on an overflow,
+  double initial_loss_scale = 1024;
+  /// and doubles after this many steps without one.
+  int loss_scale_interval = 1000;
+};
+
+struct UnitOptions {
+  /// Keep only the unit's inputs, and run it again in backward.
+  bool recompute = false;
+};
+
+/// This rank's part of one parameter.
+struct NamedParameter {
+  /// As in the model's `named_parameters()`. A tied parameter has the first of its names.
+  std::string name;
+  /// Of the whole parameter.
+  std::vector<std::int64_t> shape;
+  /// `slice` holds elements [begin, end) of the flattened parameter, in fp32. It may be empty.
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  at::Tensor slice;
+};
+
+/// The bytes that an engine holds on this rank.
+struct EngineMemory {
+  std::int64_t shards = 0;
+  std::int64_t gradients = 0;
+  /// The two weight and two gradient buffers, which `largest_unit` sizes.
+  std::int64_t buffers = 0;
+  std::int64_t root_buffers = 0;
+  std::string largest_unit;
+};
+
+/// Trains one model whose weights, gradients and optimizer state are sharded over a world's ranks.
+///
+/// All calls come from the thread that constructed it. The world must outlive it.
+class Engine {
+ public:
+  /// Gives every rank the random state of rank 0, so that all build the same model, and sets
+  /// libtorch's thread count to the world's. All ranks call it.
+  explicit Engine(World& world, const EngineOptions& options = {});
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  /// Makes an initialised module a unit, and frees all but this rank's shard of it. The module is
+  /// consumed: register and call the result. All ranks call it, before `attach`.
+  template <typename M>
+    requires requires { typename M::ContainedType; }
+  Sharded<M> shard(M module, const UnitOptions& options = {}) {
+    return make_unit<M>(module.ptr(), options);
+  }
+  template <std::derived_from<torch::nn::Module> Impl>
+  Sharded<Impl> shard(std::shared_ptr<Impl> module, const UnitOptions& options = {}) {
+    return make_unit<Impl>(std::move(module), options);
+  }
+
+  /// Shards what is in no unit, moves the model to the device, allocates the buffers, checks that
+  /// the ranks agree, and gives each rank its own random stream. All ranks call it, once.
+  void attach(torch::nn::Module& model);
+
+  /// Adds the gradient of `loss`. A step's gradient is that of (sum of losses) / (sum of weights)
+  /// over all ranks and calls. All ranks call it equally often, through the same unit calls.
+  void backward(const at::Tensor& loss, double weight = 1);
+  /// The same, with a one-element tensor as the weight, which spares a wait for the device.
+  void backward(const at::Tensor& loss, const at::Tensor& weight);
+
+  /// Completes and normalises the gradients, so that the slices' `grad()` can be read. Optional,
+  /// since `step` does it; no `backward` may come between the two. All ranks call it.
+  void finish_gradients();
+
+  /// Clips, updates unless a value is not finite, and clears the gradients. The optimizers work
+  /// element by element, on slices from `parameters()`. All ranks call it.
+  template <std::derived_from<torch::optim::Optimizer>... More>
+  StepStats step(torch::optim::Optimizer& optimizer, More&... more) {
+    return step({&optimizer, &more...});
+  }
+  StepStats step(const std::vector<torch::optim::Optimizer*>& optimizers);
+
+  /// Runs `function` while the parameters of `module` are whole, fp32 and writable, then keeps what
+  /// it wrote. That takes the memory of every unit that `module` touches, so pass one at a time.
+  /// All ranks call it, and write the same values.
+  void edit(torch::nn::Module& module, const std::function<void()>& function);
+  /// The same for each parameter of `module`, with its full name, holding one unit at a time.
+  void edit(torch::nn::Module& module,
+            const std::function<void(const std::string&, at::Tensor&)>& function);
+  template <typename Impl, typename Function>
+  void edit(const torch::nn::ModuleHolder<Impl>& module, const Function& function) {
+    edit(*module.ptr(), function);
+  }
+
+  // These are local.
+  /// This rank's fp32 slices, one per floating-point parameter, for the optimizer.
+  std::vector<at::Tensor> parameters() const;
+  /// The same slices, in the same order, with what they are parts of.
+  std::vector<NamedParameter> named_parameters() const;
+  at::ScalarType compute_dtype() const;
+  at::Device device() const;
+  EngineMemory memory() const;
+
+  /// For Tandem's own use.
+  detail::EngineState& state() const { return *state_; }
+
+ private:
+  template <typename M, typename Impl>
+  Sharded<M> make_unit(const std::shared_ptr<Impl>& module, const UnitOptions& options) {
+    check_shardable(module.get(), typeid(Impl));
+    auto sharded = std::make_shared<detail::CallableImpl<Impl>>(std::move(*module));
+    sharded->tandem_unit = add_unit(*sharded, module, options);
+    return Sharded<M>(std::move(sharded));
+  }
+  void check_shardable(const torch::nn::Module* module, const std::type_info& type) const;
+  std::shared_ptr<detail::Unit> add_unit(torch::nn::Module& module,
+                                         std::shared_ptr<torch::nn::Module> husk,
+                                         const UnitOptions& options);
+
+  std::unique_ptr<detail::EngineState> state_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,15 @@
+#pragma once
+
+// All of Tandem. Single headers compile faster.
+// IWYU pragma: begin_exports
+#include "tandem/collectives.h"
+#include "tandem/data_loader.h"
+#include "tandem/engine.h"
+#include "tandem/error.h"
+#include "tandem/log.h"
+#include "tandem/optim.h"
+#include "tandem/token_dataset.h"
+#include "tandem/verify.h"
+#include "tandem/weights.h"
+#include "tandem/world.h"
+// IWYU pragma: end_exports

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "tandem/engine.h"
+
+namespace tandem {
+
+struct VerifyOptions {
+  EngineOptions engine;
+  /// The largest error that passes. The default is 1e-4 in fp32 and 3e-2 in half precision.
+  std::optional<double> tolerance;
+};
+
+/// The same on all ranks.
+struct VerifyReport {
+  bool ok = true;
+  /// The first parameter whose gradient differs, or else the one that came closest to it.
+  std::string parameter;
+  /// Its error: the norm of the difference over the norm of the unsharded gradient.
+  double error = 0;
+  /// A sentence for people.
+  std::string message;
+
+  explicit operator bool() const { return ok; }
+};
+
+namespace detail {
+
+struct Subject {
+  std::shared_ptr<torch::nn::Module> model;
+  std::function<at::Tensor()> loss;
+};
+VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
+                    const VerifyOptions& options);
+
+}  // namespace detail
+
+/// Runs a model sharded and unsharded, from the same weights and random state, and compares every
+/// gradient. `build(engine)` returns the model, as a holder or a shared_ptr, and `loss(model)` its
+/// loss on this rank's batch; each is called twice. The whole model must fit on one rank, so give
+/// it few layers. All ranks call it.
+template <typename Build, typename Loss>
+VerifyReport verify(World& world, const Build& build, const Loss& loss,
+                    const VerifyOptions& options = {}) {
+  const auto subject = [&](Engine& engine) -> detail::Subject {
+    auto model = build(engine);
+    const auto run = [&loss, model]() -> at::Tensor {
+      auto handle = model;
+      return loss(handle);
+    };
+    if constexpr (requires { model.ptr(); }) {
+      return {model.ptr(), run};
+    } else {
+      return {model, run};
+    }
+  };
+  return detail::verify(world, subject, options);
+}
+
+}  // namespace tandem

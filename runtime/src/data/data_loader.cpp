@@ -1,0 +1,185 @@
+#include "tandem/data_loader.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "data/prefetcher.h"
+#include "data/sampler.h"
+#include "tandem/log.h"
+
+namespace tandem {
+namespace detail {
+namespace {
+
+std::size_t index_of(const std::vector<Field>& fields, std::string_view name) {
+  const auto field = std::ranges::find(fields, name, &Field::name);
+  if (field != fields.end()) return field - fields.begin();
+  std::string names;
+  for (const auto& each : fields) names += " '" + each.name + "'";
+  throw Error("[DataLoader] there is no field '", name, "'; the data set has", names);
+}
+
+std::vector<std::string> describe(const Dataset& dataset, const LoaderOptions& options) {
+  std::vector<std::string> lines = {concat("a data set of ", dataset.size(), " samples"),
+                                    concat("global_batch ", options.global_batch),
+                                    concat("micro_batch ", options.micro_batch),
+                                    concat("shuffle ", options.shuffle),
+                                    concat("seed ", options.seed),
+                                    concat("steps ", options.steps),
+                                    concat("last_batch ", static_cast<int>(options.last_batch))};
+  for (const auto& field : dataset.fields()) {
+    lines.push_back(concat("field '", field.name, "' of shape ", at::IntArrayRef(field.shape),
+                           " in ", field.dtype));
+  }
+  return lines;
+}
+
+void check(const Dataset& dataset, const LoaderOptions& options, int ranks) {
+  const auto in_range = [](const char* name, std::int64_t value, std::int64_t least,
+                           std::int64_t most) {
+    if (value >= least && value <= most) return;
+    throw Error("[DataLoader] ", name, " is ", value, "; use ", least, " to ", most);
+  };
+  const auto batch = options.global_batch;
+  in_range("global_batch", batch, 1, 1 << 30);
+  in_range("micro_batch", options.micro_batch, 0, 1 << 30);
+  in_range("workers", options.workers, 0, 1024);
+  in_range("prefetch", options.prefetch, 1, 1024);
+  in_range("steps", options.steps, 0, std::int64_t{1} << 50);
+  if (const auto below = batch - (batch % ranks); below != batch) {
+    throw Error("[DataLoader] global_batch ", batch, " is not a multiple of ", ranks,
+                " ranks; use ", below > 0 ? concat(below, " or ") : "", below + ranks);
+  }
+  if (options.float_dtype && !c10::isFloatingType(*options.float_dtype)) {
+    throw Error("[DataLoader] float_dtype is ", *options.float_dtype,
+                "; use a floating-point dtype");
+  }
+  if (dataset.size() <= 0) throw Error("[DataLoader] the data set is empty");
+  if (options.last_batch == LastBatch::kDrop && dataset.size() < batch) {
+    throw Error("[DataLoader] the data set has ", dataset.size(),
+                " samples, fewer than global_batch ", batch,
+                ", so all would be dropped; lower that, or set last_batch to kFill or kWrap");
+  }
+  std::set<std::string> names;
+  for (const auto& field : dataset.fields()) {
+    if (!names.insert(field.name).second)
+      throw Error("[DataLoader] two fields are named '", field.name, "'");
+  }
+}
+
+Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOptions& options) {
+  if (dataset == nullptr) throw Error("[DataLoader] the data set is null");
+  world.host().require_same("DataLoader", describe(*dataset, options));
+  check(*dataset, options, world.size());
+  const auto dropped = dataset->size() % options.global_batch;
+  if (options.last_batch == LastBatch::kDrop && dropped > 0 && world.rank() == 0) {
+    log::info(concat("[DataLoader] each epoch drops its last ", dropped, " of ", dataset->size(),
+                     " samples"));
+  }
+  const auto share = options.global_batch / world.size();
+  return {.size = dataset->size(),
+          .global_batch = options.global_batch,
+          .micro_batch = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share,
+          .shuffle = options.shuffle,
+          .seed = options.seed,
+          .last_batch = options.last_batch,
+          .rank = world.rank(),
+          .ranks = world.size()};
+}
+
+}  // namespace
+
+/// Where the user's loops stand.
+class LoaderState {
+ public:
+  LoaderState(std::shared_ptr<WorldState> world, const std::shared_ptr<const Dataset>& dataset,
+              const LoaderOptions& options)
+      : world_(std::move(world)),
+        sampler_(make_sampler(*world_, dataset.get(), options)),
+        steps_per_loop_(options.steps),
+        prefetcher_(*world_, dataset, sampler_, options) {
+    step_.loader_ = this;
+    batch_.fields_ = std::make_shared<std::vector<Field>>(dataset->fields());
+    prefetcher_.aim({});
+  }
+
+  void begin_loop() {
+    steps_in_loop_ = 0;
+    loop_epoch_ = position_ / sampler_.size;
+  }
+
+  Step* next_step() {
+    const auto epoch = position_ / sampler_.size;
+    if (steps_per_loop_ > 0 ? steps_in_loop_ == steps_per_loop_ : epoch != loop_epoch_)
+      return nullptr;
+    ++steps_in_loop_;
+    step_.epoch_ = epoch;
+    step_.size_ = sampler_.micro_batches(position_);
+    place_ = {.step = position_};
+    position_ = sampler_.next_step(position_);
+    return &step_;
+  }
+
+  Batch* next_batch() {
+    batch_.tensors_.clear();
+    if (place_.number >= step_.size_) return nullptr;
+    const auto start = Clock::now();
+    batch_.tensors_ = prefetcher_.take(place_);
+    waited_ += Clock::now() - start;
+    ++place_.number;
+    return &batch_;
+  }
+
+  void seek(std::int64_t position) {
+    if (position < 0) throw Error("[DataLoader] seek to ", position, "; a position is 0 or more");
+    position_ = sampler_.step_start(position);
+    prefetcher_.aim({.step = position_});
+  }
+  std::int64_t position() const { return position_; }
+  Seconds waited() const { return waited_; }
+
+ private:
+  std::shared_ptr<WorldState> world_;
+  Sampler sampler_;
+  std::int64_t steps_per_loop_;
+  Prefetcher prefetcher_;
+  std::int64_t position_ = 0;
+  std::int64_t steps_in_loop_ = 0;
+  std::int64_t loop_epoch_ = 0;
+  Sampler::Place place_;
+  Step step_;
+  Batch batch_;
+  Seconds waited_{};
+};
+
+}  // namespace detail
+
+const at::Tensor& Sample::operator[](std::string_view field) const {
+  return tensors_[detail::index_of(fields_, field)];
+}
+
+const at::Tensor& Batch::operator[](std::string_view field) const {
+  return tensors_.at(detail::index_of(*fields_, field));
+}
+
+Batch* Step::advance() { return loader_->next_batch(); }
+
+DataLoader::DataLoader(World& world, std::shared_ptr<const Dataset> dataset,
+                       const LoaderOptions& options)
+    : state_(std::make_unique<detail::LoaderState>(world.state(), std::move(dataset), options)) {}
+DataLoader::DataLoader(DataLoader&&) noexcept = default;
+DataLoader& DataLoader::operator=(DataLoader&&) noexcept = default;
+DataLoader::~DataLoader() = default;
+
+detail::Cursor<DataLoader, Step> DataLoader::begin() {
+  state_->begin_loop();
+  return detail::Cursor<DataLoader, Step>(*this);
+}
+
+Step* DataLoader::advance() { return state_->next_step(); }
+std::int64_t DataLoader::position() const { return state_->position(); }
+void DataLoader::seek(std::int64_t position) { state_->seek(position); }
+double DataLoader::wait_seconds() const { return state_->waited().count(); }
+
+}  // namespace tandem

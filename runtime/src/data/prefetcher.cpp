@@ -1,0 +1,174 @@
+#include "data/prefetcher.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "failure.h"
+
+// Weak, since it comes from whichever OpenMP runtime libtorch has loaded, if any.
+extern "C" [[gnu::weak]] void omp_set_num_threads(int);
+
+namespace tandem::detail {
+namespace {
+
+// Slots that the user holds beyond this many are left to the user.
+constexpr std::size_t kMostHeld = 16;
+
+// Without this, every worker would start a team of threads as large as compute's.
+void compute_on_this_thread_alone() {
+  at::get_num_threads();  // lets libtorch set its default first
+  if (omp_set_num_threads != nullptr) omp_set_num_threads(1);
+}
+
+}  // namespace
+
+Prefetcher::Prefetcher(WorldState& world, std::shared_ptr<const Dataset> dataset,
+                       const Sampler& sampler, const LoaderOptions& options)
+    : world_(world),
+      dataset_(std::move(dataset)),
+      sampler_(sampler),
+      depth_(options.workers > 0 ? options.prefetch : 1),
+      rows_per_claim_(std::max<std::int64_t>(1, sampler.micro_batch / (2 * options.workers + 1))),
+      fields_(dataset_->fields()),
+      slot_fields_(fields_) {
+  for (auto& field : slot_fields_) {
+    if (c10::isFloatingType(field.dtype)) field.dtype = options.float_dtype.value_or(field.dtype);
+  }
+  slot_fields_.push_back({.name = "weights"});
+  // Two more than are being filled: the batch in use, and the last one, which may still be held.
+  while (delivered_.size() < depth_ + 2) {
+    delivered_.push_back(std::make_unique<Slot>(world_, slot_fields_, sampler_.micro_batch));
+  }
+  try {
+    for (int i = 0; i < options.workers; ++i) workers_.emplace_back([this] { work(); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Prefetcher::~Prefetcher() { stop(); }
+
+void Prefetcher::stop() noexcept {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  has_work_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void Prefetcher::aim(Sampler::Place place) {
+  std::unique_lock lock(mutex_);
+  const auto is_wanted = [&](const Job& job) {
+    return job.place.step == place.step && job.place.number == place.number;
+  };
+  const auto wanted = std::ranges::find_if(jobs_, is_wanted);
+  if (wanted == jobs_.end()) next_place_ = place;
+  for (auto job = jobs_.begin(); job != wanted; ++job) job->rows = job->claimed;
+  while (jobs_.begin() != wanted) {
+    progressed_.wait(lock, [&] { return jobs_.front().done == jobs_.front().rows; });
+    delivered_.push_front(std::move(jobs_.front().slot));
+    jobs_.pop_front();
+  }
+  lock.unlock();
+  top_up();
+}
+
+void Prefetcher::top_up() {
+  while (jobs_.size() < depth_) {  // only this thread adds and removes jobs
+    Job job{.place = next_place_, .rows = sampler_.rows(next_place_), .slot = free_slot()};
+    next_place_ = sampler_.next(next_place_);
+    const std::scoped_lock lock(mutex_);
+    jobs_.push_back(std::move(job));
+    has_work_.notify_all();
+  }
+}
+
+std::unique_ptr<Slot> Prefetcher::free_slot() {
+  const auto idle =
+      std::ranges::find_if(delivered_, [](const auto& slot) { return !slot->is_held(); });
+  if (idle == delivered_.end()) {
+    if (delivered_.size() > kMostHeld) delivered_.pop_front();
+    return std::make_unique<Slot>(world_, slot_fields_, sampler_.micro_batch);
+  }
+  auto slot = std::move(*idle);
+  delivered_.erase(idle);
+  slot->release();
+  return slot;
+}
+
+std::vector<at::Tensor> Prefetcher::take(Sampler::Place place) {
+  aim(place);
+  std::unique_lock lock(mutex_);
+  while (workers_.empty() && read_some(lock)) {
+  }
+  progressed_.wait(lock, [&] { return jobs_.front().done == jobs_.front().rows; });
+  Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  lock.unlock();
+
+  auto& slot = *delivered_.emplace_back(std::move(job.slot));
+  if (job.error) std::rethrow_exception(job.error);
+  auto batch = slot.deliver(job.rows);
+  top_up();
+  return batch;
+}
+
+void Prefetcher::work() {
+  compute_on_this_thread_alone();
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    if (!read_some(lock)) has_work_.wait(lock);
+  }
+}
+
+bool Prefetcher::read_some(std::unique_lock<std::mutex>& lock) {
+  const auto job =
+      std::ranges::find_if(jobs_, [](const Job& each) { return each.claimed < each.rows; });
+  if (job == jobs_.end()) return false;
+  const std::int64_t begin = job->claimed;
+  const std::int64_t end = job->claimed = std::min(job->rows, begin + rows_per_claim_);
+  lock.unlock();
+  std::exception_ptr error;
+  try {
+    world_.backend().enter_thread();
+    // Polled, so that a device that is stuck cannot keep the loader from stopping.
+    while (!stopping_ && !job->slot->is_writable())
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    for (auto row = begin; row < end && !stopping_; ++row) read(*job, row);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  if (!job->error) job->error = error;
+  job->done += end - begin;
+  if (job->done == job->rows) progressed_.notify_all();
+  return true;
+}
+
+void Prefetcher::read(const Job& job, std::int64_t row) const {
+  const at::NoGradGuard no_grad;
+  const auto pick = sampler_.pick(job.place, row);
+  const auto& host = job.slot->host();
+  std::vector<at::Tensor> places;
+  for (std::size_t i = 0; i < fields_.size(); ++i) {
+    const bool converted = fields_[i].dtype != slot_fields_[i].dtype;
+    places.push_back(converted ? at::zeros(fields_[i].shape, fields_[i].dtype) : host[i][row]);
+  }
+  try {
+    dataset_->read(pick.index, Sample(fields_, places, pick.seed));
+  } catch (...) {
+    std::throw_with_nested(
+        Error("[DataLoader] sample ", pick.index, ": ", cause_of(std::current_exception())));
+  }
+  for (std::size_t i = 0; i < fields_.size(); ++i) {
+    if (fields_[i].dtype != slot_fields_[i].dtype) host[i][row].copy_(places[i]);
+  }
+  host.back().data_ptr<float>()[row] = pick.filler ? 0 : 1;
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,69 @@
+#include "data/sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "hash.h"
+
+namespace tandem::detail {
+namespace {
+
+std::int64_t divide_up(std::int64_t count, std::int64_t part) { return (count + part - 1) / part; }
+
+}  // namespace
+
+// A Feistel network permutes the next power of four; following its cycle leads back into range.
+std::int64_t permute(std::int64_t index, std::int64_t size, std::uint64_t key) {
+  constexpr int kRounds = 8;
+  // Halves of fewer bits would reach only some of the permutations of a small set.
+  const int half = std::max(3, (static_cast<int>(std::bit_width<std::uint64_t>(size - 1)) + 1) / 2);
+  const std::uint64_t mask = (std::uint64_t{1} << half) - 1;
+  do {
+    std::uint64_t left = static_cast<std::uint64_t>(index) >> half;
+    std::uint64_t right = index & mask;
+    for (int round = 0; round < kRounds; ++round) {
+      left = std::exchange(right, left ^ (combine(key + round, right) & mask));
+    }
+    index = static_cast<std::int64_t>((left << half) | right);
+  } while (index >= size);
+  return index;
+}
+
+std::int64_t Sampler::step_start(std::int64_t position) const {
+  const std::int64_t left = size - (position % size);
+  return last_batch == LastBatch::kDrop && left < global_batch ? position + left : position;
+}
+
+std::int64_t Sampler::samples(std::int64_t step) const {
+  return last_batch == LastBatch::kFill ? std::min(global_batch, size - (step % size))
+                                        : global_batch;
+}
+
+std::int64_t Sampler::next_step(std::int64_t step) const {
+  return step_start(step + samples(step));
+}
+
+std::int64_t Sampler::micro_batches(std::int64_t step) const {
+  return divide_up(samples(step), micro_batch * ranks);
+}
+
+Sampler::Place Sampler::next(Place place) const {
+  if (place.number + 1 < micro_batches(place.step)) return {place.step, place.number + 1};
+  return {next_step(place.step), 0};
+}
+
+std::int64_t Sampler::rows(Place place) const {
+  return std::min(micro_batch, (global_batch / ranks) - (place.number * micro_batch));
+}
+
+Sampler::Pick Sampler::pick(Place place, std::int64_t row) const {
+  const std::int64_t offset = (place.number * micro_batch * ranks) + (rank * rows(place)) + row;
+  const std::int64_t real = samples(place.step);
+  const std::int64_t position = place.step + (offset % real);
+  const std::uint64_t key = combine(seed, position / size);
+  const std::int64_t index = shuffle ? permute(position % size, size, key) : position % size;
+  return {.index = index, .seed = combine(~key, index), .filler = offset >= real};
+}
+
+}  // namespace tandem::detail

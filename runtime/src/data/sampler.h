@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tandem/last_batch.h"
+
+namespace tandem::detail {
+
+/// The element at `index` of a permutation of [0, size) that `key` chooses. It needs no table.
+std::int64_t permute(std::int64_t index, std::int64_t size, std::uint64_t key);
+
+/// Which sample goes where, as a pure function of the position: the count of samples consumed.
+struct Sampler {
+  /// A rank's micro-batch: number `number` of the step that starts at `step`.
+  struct Place {
+    std::int64_t step = 0;
+    std::int64_t number = 0;
+  };
+  struct Pick {
+    std::int64_t index;
+    std::uint64_t seed;
+    bool filler;
+  };
+
+  /// `position`, or the next epoch's start if the samples from there on are dropped.
+  std::int64_t step_start(std::int64_t position) const;
+  /// The start of the step after the one that starts at `step`.
+  std::int64_t next_step(std::int64_t step) const;
+  std::int64_t micro_batches(std::int64_t step) const;
+  Place next(Place place) const;
+  /// The samples in a micro-batch, the same on all ranks.
+  std::int64_t rows(Place place) const;
+  Pick pick(Place place, std::int64_t row) const;
+
+  std::int64_t size;
+  std::int64_t global_batch;
+  std::int64_t micro_batch;
+  bool shuffle;
+  std::uint64_t seed;
+  LastBatch last_batch;
+  int rank;
+  int ranks;
+
+ private:
+  /// The samples of a step that are no filler.
+  std::int64_t samples(std::int64_t step) const;
+};
+
+}  // namespace tandem::detail

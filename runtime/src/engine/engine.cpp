@@ -1,0 +1,181 @@
+#include "tandem/engine.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "engine/edit.h"
+#include "engine/engine_state.h"
+#include "engine/module_tree.h"
+#include "engine/random_state.h"
+
+namespace tandem {
+namespace {
+
+const EngineOptions& checked(const EngineOptions& options) {
+  const auto require = [](bool holds, const char* name, const auto& value, const char* rule) {
+    if (!holds) throw Error("[Engine] ", name, " is ", value, "; use ", rule);
+  };
+  const auto dtype = options.compute_dtype;
+  require(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf, "compute_dtype",
+          dtype, "kFloat32, kBFloat16 or kFloat16");
+  require(options.max_grad_norm >= 0, "max_grad_norm", options.max_grad_norm,
+          "a positive norm, or 0 for no clipping");
+  require(options.max_skipped_steps >= 0, "max_skipped_steps", options.max_skipped_steps,
+          "0 or more");
+  require(options.initial_loss_scale > 0 && std::isfinite(options.initial_loss_scale),
+          "initial_loss_scale", options.initial_loss_scale, "a positive number");
+  require(options.loss_scale_interval > 0, "loss_scale_interval", options.loss_scale_interval,
+          "1 or more");
+  return options;
+}
+
+void check_scalar(const char* what, const at::Tensor& tensor, at::Device device) {
+  if (!tensor.defined()) throw Error("[backward] the ", what, " is undefined");
+  if (tensor.numel() != 1 || tensor.is_complex()) {
+    throw Error("[backward] the ", what, " has shape ", tensor.sizes(),
+                "; sum it to one real number");
+  }
+  if (tensor.device() != device && !tensor.is_cpu()) {
+    throw Error("[backward] the ", what, " is on ", tensor.device(), ", not on ", device);
+  }
+}
+
+std::int64_t bytes_of(const at::Tensor& tensor) {
+  return tensor.defined() ? static_cast<std::int64_t>(tensor.nbytes()) : 0;
+}
+
+}  // namespace
+
+Engine::Engine(World& world, const EngineOptions& options) {
+  world.state()->backend().enter_thread();
+  state_ = std::make_unique<detail::EngineState>(world.state(), checked(options));
+  at::set_num_threads(world.threads());
+  detail::RandomState::share(*world.state());
+}
+
+Engine::~Engine() = default;
+
+void Engine::check_shardable(const torch::nn::Module* module, const std::type_info& type) const {
+  state_->check_building("shard");
+  if (module == nullptr) throw Error("[shard] the module is null");
+  // This also fixes the name, which would otherwise become that of the subclass.
+  const auto& name = module->name();
+  detail::walk_modules(*module, [&](const detail::Visit& visit) {
+    if (!visit.is_unit) return;
+    throw Error("[shard] this ", name,
+                " is or contains a unit, but units do not nest; shard either "
+                "the whole or its parts");
+  });
+  if (typeid(*module) != type) {
+    throw Error("[shard] this ", name,
+                " is held as a base class, which would cut off the rest; "
+                "pass it as its own type");
+  }
+  detail::free_parameters(*module, compute_dtype());  // refuses while the module is still whole
+}
+
+std::shared_ptr<detail::Unit> Engine::add_unit(torch::nn::Module& module,
+                                               std::shared_ptr<torch::nn::Module> husk,
+                                               const UnitOptions& options) {
+  return state_->shards() ? state_->model().add_unit(module, std::move(husk), options) : nullptr;
+}
+
+void Engine::attach(torch::nn::Module& model) {
+  if (state_->shards()) state_->attach(model);
+}
+
+void Engine::backward(const at::Tensor& loss, double weight) {
+  if (!std::isfinite(weight) || weight < 0) {
+    throw Error("[backward] the weight is ", weight, "; use a finite number, 0 or more");
+  }
+  backward(loss, at::scalar_tensor(weight, at::kDouble));
+}
+
+void Engine::backward(const at::Tensor& loss, const at::Tensor& weight) {
+  check_scalar("loss", loss, device());
+  check_scalar("weight", weight, device());
+  if (!loss.requires_grad()) {
+    throw Error(
+        "[backward] the loss does not require a gradient: it was detached or computed "
+        "under NoGradGuard, or all parameters are frozen");
+  }
+  state_->backward(loss, weight);
+}
+
+void Engine::finish_gradients() { state_->finish_gradients(); }
+
+StepStats Engine::step(const std::vector<torch::optim::Optimizer*>& optimizers) {
+  return state_->step(optimizers);
+}
+
+void Engine::edit(torch::nn::Module& module, const std::function<void()>& function) {
+  state_->check_idle("edit");
+  detail::edit_units(*state_, detail::units_under(module, *state_), function);
+}
+
+void Engine::edit(torch::nn::Module& module,
+                  const std::function<void(const std::string&, at::Tensor&)>& function) {
+  state_->check_idle("edit");
+  const auto wanted = module.parameters();
+  for (auto* unit : detail::units_under(module, *state_)) {
+    detail::edit_units(*state_, {unit}, [&] {
+      for (const auto& parameter : unit->parameters()) {
+        const auto is_this = [&](const at::Tensor& tensor) {
+          return tensor.is_same(parameter.tensor);
+        };
+        if (std::ranges::none_of(wanted, is_this)) continue;
+        at::Tensor tensor = parameter.tensor;
+        function(parameter.name(), tensor);
+        if (!is_this(tensor)) parameter.tensor.set_data(tensor.detach());  // it was assigned to
+      }
+    });
+  }
+}
+
+std::vector<at::Tensor> Engine::parameters() const {
+  std::vector<at::Tensor> slices;
+  for (auto& parameter : named_parameters()) slices.push_back(std::move(parameter.slice));
+  return slices;
+}
+
+std::vector<NamedParameter> Engine::named_parameters() const {
+  if (!state_->is_attached()) throw Error("[parameters] call engine.attach(model) first");
+  std::vector<NamedParameter> named;
+  for (const auto* parameter : state_->model().parameters()) {
+    named.push_back({.name = parameter->name(),
+                     .shape = parameter->shape,
+                     .begin = parameter->slot.begin,
+                     .end = parameter->slot.end,
+                     .slice = parameter->slice});
+  }
+  return named;
+}
+
+at::ScalarType Engine::compute_dtype() const { return state_->options().compute_dtype; }
+
+at::Device Engine::device() const { return state_->device(); }
+
+EngineMemory Engine::memory() const {
+  if (!state_->is_attached()) throw Error("[memory] call engine.attach(model) first");
+  EngineMemory memory;
+  std::int64_t largest = 0;
+  for (auto* unit : state_->model().scheduled_units()) {
+    memory.shards += bytes_of(unit->shard());
+    memory.gradients += bytes_of(unit->gradients().home());
+    if (unit == &state_->model().root() || unit->layout().length <= largest) continue;
+    largest = unit->layout().length;
+    memory.largest_unit = unit->name();
+  }
+  const auto& executor = state_->executor();
+  for (int buffer = 0; buffer < detail::kBuffers; ++buffer) {
+    (buffer == detail::kRootBuffer ? memory.root_buffers : memory.buffers) +=
+        bytes_of(executor.weight_buffer(buffer)) + bytes_of(executor.gradient_buffer(buffer));
+  }
+  return memory;
+}
+
+}  // namespace tandem

@@ -1,0 +1,348 @@
+#include "engine/engine_state.h"
+
+#include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+
+#include "device/device.h"
+#include "engine/random_state.h"
+#include "failure.h"
+
+namespace tandem::detail {
+namespace {
+
+// On the calling thread, autograd runs nodes strictly in the reverse of their creation.
+void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& seed) {
+  auto& state = c10::AutogradState::get_tls_state();
+  const bool threaded = state.get_multithreading_enabled();
+  const auto restore = c10::make_scope_exit([&] { state.set_multithreading_enabled(threaded); });
+  state.set_multithreading_enabled(false);
+  loss.backward(seed);
+  at::autocast::clear_cache();
+}
+
+}  // namespace
+
+EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions& options)
+    : world_(std::move(world)),
+      options_(options),
+      device_(tensor_device(*world_)),
+      model_(*this),
+      totals_(*world_, options) {}
+
+EngineState::~EngineState() {
+  if (!executor_ || !world_->is_open()) return;
+  try {
+    if (std::uncaught_exceptions() == exceptions_at_start_ && failure_.empty() &&
+        !world_->host().diverged()) {
+      world_->backend().drain();
+      return;
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the world meets the same error when it closes
+  }
+  world_->retire(executor_);
+  for (const auto& unit : model_.units()) world_->retire(unit);
+}
+
+void EngineState::check_alive(const char* call) const {
+  if (std::this_thread::get_id() != thread_) {
+    throw Error("[", call,
+                "] called from a second thread; use an Engine and its units only on the "
+                "thread that constructed it");
+  }
+  if (!world_->is_open())
+    throw Error("[", call, "] the World has been destroyed; it must outlive the Engine");
+  if (!failure_.empty())
+    throw Error("[", call, "] the engine stopped at an earlier error: ", failure_);
+}
+
+void EngineState::check_building(const char* call) const {
+  check_alive(call);
+  if (is_attached()) throw Error("[", call, "] the engine has been attached to its model already");
+}
+
+void EngineState::check_idle(const char* call) const {
+  check_alive(call);
+  if (!is_attached()) throw Error("[", call, "] call engine.attach(model) first");
+  if (phase_ == Phase::kCall) {
+    throw Error("[", call, "] called from inside unit '", active_unit_->name(),
+                "'; units do not nest");
+  }
+  if (phase_ != Phase::kIdle) {
+    throw Error("[", call, "] called from inside ",
+                phase_ == Phase::kEdit ? "engine.edit" : "backward");
+  }
+}
+
+void EngineState::check_undisturbed() const {
+  for (const auto& unit : model_.units()) {
+    unit->check_parameters();
+    unit->check_slices();
+  }
+}
+
+void EngineState::guarded(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (...) {
+    if (failure_.empty()) failure_ = cause_of(std::current_exception());
+    throw;
+  }
+}
+
+void EngineState::execute() {
+  guarded([&] { executor_->run(schedule_->take()); });
+}
+
+void EngineState::attach(torch::nn::Module& model) {
+  check_building("attach");
+  guarded([&] {
+    model_.attach(model);
+    auto description = model_.describe();
+    description.insert(description.begin(),
+                       {concat("compute_dtype ", options_.compute_dtype),
+                        concat("max_grad_norm ", options_.max_grad_norm),
+                        concat("max_skipped_steps ", options_.max_skipped_steps),
+                        concat("initial_loss_scale ", options_.initial_loss_scale),
+                        concat("loss_scale_interval ", options_.loss_scale_interval)});
+    world_->host().require_same("attach", description);
+
+    schedule_ =
+        std::make_unique<Schedule>(model_.root().index(), options_.compute_dtype != at::kFloat);
+    executor_ =
+        std::make_shared<Executor>(*world_, model_.scheduled_units(), options_.compute_dtype);
+    check_undisturbed();
+    follow_requires_grad();
+    publish_weights();
+    RandomState::split(*world_);
+  });
+}
+
+void EngineState::follow_requires_grad() {
+  for (auto* unit : model_.scheduled_units()) {
+    bool changed = !unit->gradients().home().defined();
+    for (auto& parameter : unit->parameters()) {
+      const bool wanted = parameter.tensor.requires_grad();
+      if (parameter.slice.requires_grad() != parameter.trained && wanted == parameter.trained) {
+        throw Error("[backward] requires_grad was set on the slice of '", parameter.name(),
+                    "', where it has no effect; set it on the model's own parameter");
+      }
+      if (wanted == parameter.trained || (accumulating_ && !wanted)) continue;
+      if (accumulating_) {
+        throw Error("[backward] '", parameter.name(),
+                    "' was unfrozen between two backward calls of "
+                    "one step; do that between steps");
+      }
+      world_->note(concat(wanted ? "unfreezing " : "freezing ", parameter.name()));
+      parameter.slice.set_requires_grad(parameter.trained = wanted);
+      changed = true;
+    }
+    if (!changed) continue;
+    unit->gradients().allocate();
+    schedule_->set_trained(unit->index(), unit->gradients().trained());
+    executor_->allocate_gradient_buffers();
+  }
+}
+
+void EngineState::begin_call(Unit& unit) {
+  check_idle("forward");
+  world_->note(unit.labels().call);
+  if (unit.index() >= 0) schedule_->begin_call(unit.index(), at::GradMode::is_enabled());
+  execute();
+  phase_ = Phase::kCall;
+  active_unit_ = &unit;
+}
+
+void EngineState::end_call(const CallSpan& span) {
+  phase_ = Phase::kIdle;
+  active_unit_ = nullptr;
+  if (span.begin < span.end) call_spans_.push_back(span);
+  schedule_->end_call();
+  execute();
+}
+
+void EngineState::begin_backward(const std::vector<Unit*>& gates, Phase phase) {
+  std::vector<int> own;
+  for (const auto* unit : gates) {
+    if (unit->belongs_to(*this) && unit->index() >= 0) own.push_back(unit->index());
+  }
+  phase_ = phase;
+  schedule_->begin_backward(std::move(own), phase == Phase::kBackward);
+  execute();
+}
+
+void EngineState::backward(const at::Tensor& loss, const at::Tensor& weight) {
+  check_idle("backward");
+  if (gradients_finished_) throw Error("[backward] after finish_gradients, call step first");
+  const auto gates = plan_backward(loss, *this);
+  // The gradient may pass through other engines' units, such as those of a frozen critic.
+  std::vector<EngineState*> engines = {this};
+  for (const auto* unit : gates) {
+    if (std::ranges::count(engines, &unit->engine()) == 0) engines.push_back(&unit->engine());
+  }
+  for (auto* engine : engines) {
+    engine->check_idle("backward");
+    engine->check_undisturbed();
+  }
+  follow_requires_grad();
+
+  world_->note("engine.backward");
+  accumulating_ = true;
+  try {
+    for (auto* engine : engines) {
+      engine->begin_backward(gates, engine == this ? Phase::kBackward : Phase::kOthersBackward);
+    }
+    totals_.add(loss, weight);
+    backward_on_this_thread(loss, totals_.seed(loss));
+    for (auto* engine : engines) {
+      engine->schedule_->end_backward();
+      engine->execute();
+      engine->phase_ = Phase::kIdle;
+      engine->active_unit_ = nullptr;
+    }
+  } catch (...) {
+    const auto cause = cause_of(std::current_exception());
+    const auto place = active_unit_ != nullptr
+                           ? concat("in or after unit '", active_unit_->name(), "'")
+                           : "before the first unit";
+    const auto message =
+        cause.starts_with("[backward]") ? cause : concat("[backward] ", place, ": ", cause);
+    for (auto* engine : engines) engine->failure_ = message;
+    std::throw_with_nested(Error(message));
+  }
+}
+
+void EngineState::enter_gate(Unit& unit) {
+  if (std::this_thread::get_id() != thread_ ||
+      (phase_ != Phase::kBackward && phase_ != Phase::kOthersBackward)) {
+    throw Error(
+        "[backward] autograd reached unit '", unit.name(),
+        "' outside engine.backward. Write "
+        "engine.backward(loss) for loss.backward(); torch::autograd::grad cannot pass a unit");
+  }
+  world_->note(unit.labels().gate);
+  active_unit_ = &unit;
+  if (unit.index() >= 0) schedule_->next_gate(unit.index());
+  execute();
+}
+
+void EngineState::check_gradient_is_due(Unit& unit, const Parameter& parameter) const {
+  if (phase_ != Phase::kBackward) {
+    throw Error("[backward] parameter '", parameter.name(),
+                "' got a gradient outside its engine's "
+                "backward. Write engine.backward(loss) for loss.backward(); and freeze a model "
+                "while another engine's loss passes through it");
+  }
+  if (!unit.gradients().is_open() || !parameter.trained) {
+    throw Error("[backward] parameter '", parameter.name(),
+                "' got a gradient from outside a call "
+                "of unit '",
+                unit.name(), "'. Use it only inside forward, and return what the loss needs");
+  }
+}
+
+void EngineState::complete_gradients(const char* call) {
+  std::vector<std::uint8_t> used;
+  for (const auto* parameter : model_.parameters()) used.push_back(parameter->used ? 1 : 0);
+  // The root's reduction travels while the hosts compare notes.
+  schedule_->reduce_root();
+  execute();
+  world_->host().merge_flags(call, used);
+  schedule_->drain();
+  execute();
+  for (std::size_t i = 0; i < used.size(); ++i) {
+    auto& parameter = *model_.parameters()[i];
+    parameter.slice.mutable_grad() =
+        used[i] != 0 ? parameter.slice_gradient.detach() : at::Tensor();
+  }
+}
+
+std::vector<at::Tensor> EngineState::reduced_gradients() {
+  std::vector<at::Tensor> gradients;
+  for (auto* unit : model_.scheduled_units()) {
+    if (schedule_->has_gradient(unit->index())) gradients.push_back(unit->gradients().home());
+  }
+  return gradients;
+}
+
+void EngineState::finish_gradients() {
+  check_idle("finish_gradients");
+  if (gradients_finished_) return;
+  guarded([&] {
+    const at::NoGradGuard no_grad;
+    complete_gradients("engine.finish_gradients");
+    totals_.normalise(reduced_gradients());
+    gradients_finished_ = true;
+  });
+}
+
+StepStats EngineState::step(const Optimizers& optimizers) {
+  check_idle("step");
+  check_optimizers(optimizers, model_);
+  check_undisturbed();
+  std::shared_ptr<StepRecord> record;
+  guarded([&] {
+    const at::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    if (std::exchange(gradients_finished_, false)) {
+      world_->host().agree("engine.step");
+      schedule_->drain();
+      execute();
+    } else {
+      complete_gradients("engine.step");
+    }
+    const auto decision =
+        totals_.decide(reduced_gradients(), root_checksum() != gathered_root_checksum_);
+    record = decision.record;
+    run_optimizers(optimizers, decision);
+
+    for (auto* parameter : model_.parameters()) {
+      parameter->used = false;
+      parameter->slice.mutable_grad().reset();
+    }
+    accumulating_ = false;
+    schedule_->end_step();
+    publish_weights();
+    totals_.judge();
+  });
+  return StepStats(std::move(record));
+}
+
+void EngineState::change_weights(const char* call, const std::function<bool()>& change) {
+  check_idle(call);
+  check_undisturbed();
+  world_->host().agree(call);
+  schedule_->drain();
+  execute();
+  const at::NoGradGuard no_grad;
+  phase_ = Phase::kEdit;
+  const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
+  if (change()) publish_weights();
+}
+
+void EngineState::publish_weights() {
+  ++weights_version_;
+  call_spans_.clear();
+  at::autocast::clear_cache();
+  for (const auto& unit : model_.units()) unit->weights_changed();
+  schedule_->weights_changed();
+  execute();
+  gathered_root_checksum_ = root_checksum();
+}
+
+// The root is always present, so a write through data() meets no refusal and leaves no version.
+at::Tensor EngineState::root_checksum() {
+  auto sum = at::zeros({}, at::dtype(at::kInt).device(device_));
+  for (const auto& segment : model_.root().layout().segments) {
+    const auto bytes = model_.root().own_bytes(executor_->weight_buffer(kRootBuffer), segment);
+    sum += bytes.view(at::kInt).sum(at::kInt);
+  }
+  return sum;
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "engine/executor.h"
+#include "engine/graph.h"
+#include "engine/model.h"
+#include "engine/optimizers.h"
+#include "engine/step_totals.h"
+#include "schedule/schedule.h"
+#include "tandem/engine.h"
+#include "world_state.h"
+
+namespace tandem::detail {
+
+/// What an Engine is made of. It checks that calls come in a possible order, tells the schedule of
+/// them, and has the executor carry out what follows.
+class EngineState {
+ public:
+  EngineState(std::shared_ptr<WorldState> world, const EngineOptions& options);
+  ~EngineState();
+  EngineState(const EngineState&) = delete;
+  EngineState& operator=(const EngineState&) = delete;
+
+  WorldState& world() const { return *world_; }
+  const EngineOptions& options() const { return options_; }
+  at::Device device() const { return device_; }
+  Model& model() { return model_; }
+  Executor& executor() { return *executor_; }
+  bool is_attached() const { return executor_ != nullptr; }
+  /// Counts updates, edits and loads.
+  std::uint64_t weights_version() const { return weights_version_; }
+  /// The calls since then that made autograd nodes.
+  const std::vector<CallSpan>& call_spans() const { return call_spans_; }
+
+  /// Makes `shard` and `attach` leave the model as it is, for the plain run of `verify`.
+  void disable_sharding() { shards_ = false; }
+  bool shards() const { return shards_; }
+
+  /// Throws unless `attach` is yet to come.
+  void check_building(const char* call) const;
+  /// Throws unless the engine is attached, whole, and not in the middle of something.
+  void check_idle(const char* call) const;
+
+  void attach(torch::nn::Module& model);
+  void begin_call(Unit& unit);
+  void end_call(const CallSpan& span);
+  void backward(const at::Tensor& loss, const at::Tensor& weight);
+  void enter_gate(Unit& unit);
+  void check_gradient_is_due(Unit& unit, const Parameter& parameter) const;
+  void finish_gradients();
+  StepStats step(const Optimizers& optimizers);
+  /// Runs `change` while nothing else uses the shards. It says whether any rank wrote to them.
+  void change_weights(const char* call, const std::function<bool()>& change);
+
+ private:
+  enum class Phase : std::uint8_t { kIdle, kCall, kBackward, kOthersBackward, kEdit };
+
+  void check_alive(const char* call) const;
+  void check_undisturbed() const;
+  /// Runs `work`, which must not be left half done: if it throws, the engine is unusable.
+  void guarded(const std::function<void()>& work);
+  void execute();
+  void follow_requires_grad();
+  void begin_backward(const std::vector<Unit*>& gates, Phase phase);
+  void complete_gradients(const char* call);
+  std::vector<at::Tensor> reduced_gradients();
+  void publish_weights();
+  at::Tensor root_checksum();
+
+  std::shared_ptr<WorldState> world_;
+  EngineOptions options_;
+  at::Device device_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  int exceptions_at_start_ = std::uncaught_exceptions();
+  bool shards_ = true;
+
+  Model model_;
+  std::unique_ptr<Schedule> schedule_;
+  std::shared_ptr<Executor> executor_;
+  StepTotals totals_;
+
+  Phase phase_ = Phase::kIdle;
+  const Unit* active_unit_ = nullptr;
+  bool accumulating_ = false;
+  bool gradients_finished_ = false;
+  std::uint64_t weights_version_ = 0;
+  std::vector<CallSpan> call_spans_;
+  at::Tensor gathered_root_checksum_;
+  std::string failure_;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/unit.h"
+#include "schedule/operation.h"
+#include "world_state.h"
+
+namespace tandem::detail {
+
+/// Owns the buffers and events, and carries out the schedule's operations on them.
+class Executor {
+ public:
+  using Observer = std::function<void(const Operation&)>;
+
+  /// `units` are in the schedule's order, the root last.
+  Executor(WorldState& world, std::vector<Unit*> units, at::ScalarType compute_dtype);
+
+  /// Allocates the gradient buffers that trained units need and that do not exist yet.
+  void allocate_gradient_buffers();
+  void run(const std::vector<Operation>& operations);
+  /// The caller's current stream, ordered after the one that it used before.
+  Stream compute();
+
+  /// `observer` sees each operation just before it is carried out.
+  void observe(Observer observer) { observer_ = std::move(observer); }
+  Unit& unit(int index) const { return *units_[index]; }
+  const at::Tensor& weight_buffer(int index) const { return weights_[index]; }
+  /// Undefined while nothing that would use it is trained.
+  const at::Tensor& gradient_buffer(int index) const { return gradients_[index]; }
+
+ private:
+  void run(const Operation& operation, Stream stream);
+  std::int64_t largest(int buffer, std::int64_t Layout::* size) const;
+
+  WorldState& world_;
+  std::vector<Unit*> units_;
+  at::ScalarType compute_dtype_;
+  std::array<at::Tensor, kBuffers> weights_;
+  std::array<at::Tensor, kBuffers> gradients_;
+  std::array<std::array<std::unique_ptr<Event>, kBuffers>, kSignals> events_;
+  Stream compute_;
+  std::unique_ptr<Event> hand_over_;
+  Observer observer_;
+};
+
+}  // namespace tandem::detail

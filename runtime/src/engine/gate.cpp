@@ -1,0 +1,106 @@
+#include "engine/gate.h"
+
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/engine_state.h"
+
+namespace tandem::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// libtorch holds nodes by shared_ptr in some versions and by intrusive_ptr in others.
+template <typename Handle = decltype(autograd::Edge::function), typename... Arguments>
+auto make_gate(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Handle, std::shared_ptr<autograd::Node>>) {
+    return std::make_shared<Gate>(std::forward<Arguments>(arguments)...);
+  } else {
+    using Dependent = std::conditional_t<sizeof(Handle) != 0, Gate, void>;
+    return c10::make_intrusive<Dependent>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+bool overlap(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && b.has_storage() && a.is_alias_of(b);
+}
+
+}  // namespace
+
+void Gate::install(const std::shared_ptr<Unit>& unit, const Tensors& inputs,
+                   const std::vector<at::Tensor*>& outputs, std::unique_ptr<Replay> replay) {
+  autograd::edge_list edges;
+  if (replay) {
+    for (const auto& input : inputs) {
+      edges.push_back(input.requires_grad() ? autograd::impl::gradient_edge(input)
+                                            : autograd::Edge());
+    }
+  } else {
+    for (const auto* output : outputs) {
+      if (output->requires_grad()) edges.push_back(autograd::impl::gradient_edge(*output));
+    }
+  }
+  const auto gate = make_gate(unit, std::move(edges), std::move(replay));
+
+  const at::NoGradGuard no_grad;
+  for (auto* output : outputs) {
+    gate->gated_.push_back(output->requires_grad());
+    if (!output->requires_grad()) continue;
+    const bool shared =
+        std::ranges::any_of(inputs, [&](const auto& input) { return overlap(input, *output); }) ||
+        std::ranges::any_of(
+            outputs, [&](auto* other) { return other != output && overlap(*other, *output); });
+    // A detached tensor may be edited in place. If it shares memory, though, the other tensor's
+    // history would miss the edit; as a view made by a custom node, autograd refuses it.
+    *output = shared ? output->detach().alias() : output->detach();
+    autograd::set_history(*output, gate);
+    if (shared) {
+      autograd::impl::get_view_autograd_meta(*output)->set_creation_meta(
+          autograd::CreationMeta::IN_CUSTOM_FUNCTION);
+    }
+  }
+}
+
+Gate::Gate(std::shared_ptr<Unit> unit, autograd::edge_list edges, std::unique_ptr<Replay> replay)
+    : Node(std::move(edges)),
+      unit_(std::move(unit)),
+      weights_version_(unit_->engine().weights_version()),
+      replay_(std::move(replay)) {}
+
+std::string Gate::name() const { return "tandem::Gate[" + unit_->name() + "]"; }
+
+void Gate::check_usable() const {
+  const auto refuse = [&](const char* reason) {
+    throw Error("[backward] the loss depends on a call of unit '", unit_->name(), "' ", reason);
+  };
+  if (spent_) {
+    refuse(
+        "that an earlier backward has been through. Add the losses and call backward once, or "
+        "run forward again; detach what is carried over");
+  }
+  if (weights_version_ != unit_->engine().weights_version()) {
+    refuse(
+        "from before its weights last changed. Run forward again after a step, edit or load; "
+        "detach what is carried over");
+  }
+  if (replay_ && replay_->inputs_changed()) {
+    refuse(
+        "whose input was later edited in place, so that it cannot be recomputed. Write x = x + "
+        "y for x += y, or turn recompute off for this unit");
+  }
+}
+
+autograd::variable_list Gate::apply(autograd::variable_list&& gradients) {
+  unit_->engine().enter_gate(*unit_);
+  spent_ = true;
+  if (!replay_) return std::move(gradients);
+
+  Tensors all;
+  auto gradient = gradients.begin();
+  for (const bool gated : gated_) all.push_back(gated ? std::move(*gradient++) : at::Tensor());
+  return std::exchange(replay_, nullptr)->backward(*unit_, all);
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,109 @@
+#include "engine/gradients.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+namespace tandem::detail {
+
+Gradients::Gradients(std::vector<Parameter>& parameters, const Layout& layout, at::Device device)
+    : parameters_(parameters), layout_(layout), device_(device) {}
+
+void Gradients::allocate() {
+  by_position_.clear();
+  for (auto& parameter : parameters_) {
+    parameter.slice_gradient.reset();
+    if (parameter.trained) by_position_.push_back(&parameter);
+  }
+  std::ranges::stable_sort(by_position_, {},
+                           [](const Parameter* each) { return each->slot.start; });
+  trained_ = by_position_.size() == parameters_.size() ? Trained::kAll : Trained::kSome;
+  if (by_position_.empty()) trained_ = Trained::kNone;
+
+  // If all are trained, the gradient mirrors the shard. Otherwise the trained slices are packed.
+  const bool mirrors = trained_ == Trained::kAll;
+  runs_.clear();
+  std::int64_t length = mirrors ? layout_.shard_length : 0;
+  std::vector<std::int64_t> starts;
+  for (const auto& parameter : parameters_) {
+    const auto& slot = parameter.slot;
+    starts.push_back(mirrors ? slot.shard_start : length);
+    if (mirrors || !parameter.trained || slot.begin == slot.end) continue;
+    runs_.push_back({slot.start + slot.begin, length, slot.end - slot.begin});
+    length += round_up(slot.end - slot.begin, kAlignment);
+  }
+  for (const auto& segment : layout_.segments) {
+    if (mirrors) runs_.push_back({segment.own_start, segment.shard_start, segment.part});
+  }
+
+  home_.reset();
+  home_ = at::zeros({length}, at::dtype(at::kFloat).device(device_));
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    auto& parameter = parameters_[i];
+    if (!parameter.trained) continue;
+    parameter.slice_gradient = home_.narrow(0, starts[i], parameter.slice.numel()).variable_data();
+  }
+}
+
+void Gradients::open(const at::Tensor& buffer) {
+  buffer_ = buffer;
+  for (auto& parameter : parameters_) parameter.written = false;
+}
+
+void Gradients::add(Parameter& parameter, const at::Tensor& gradient) {
+  const auto place =
+      buffer_.narrow(0, parameter.slot.start, parameter.slot.count).view(parameter.shape);
+  const auto dense = gradient.is_sparse() ? gradient.to_dense() : gradient;
+  if (parameter.written) {
+    place.add_(dense);
+  } else {
+    place.copy_(dense);
+  }
+  parameter.written = parameter.used = true;
+}
+
+void Gradients::close() {
+  const auto zero = [&](std::int64_t begin, std::int64_t end) {
+    if (begin < end) buffer_.slice(0, begin, end).zero_();
+  };
+  if (trained_ == Trained::kAll) {
+    // Padding goes home with the rest and counts in the norm, so it is zeroed too.
+    std::int64_t done = 0;
+    for (const auto* parameter : by_position_) {
+      if (!parameter->written) continue;
+      zero(done, parameter->slot.start);
+      done = std::max(done, parameter->slot.start + parameter->slot.count);
+    }
+    zero(done, layout_.length);
+  } else {
+    for (const auto* parameter : by_position_) {
+      const auto& slot = parameter->slot;
+      if (!parameter->written) zero(slot.start, slot.start + slot.count);
+    }
+  }
+  buffer_.reset();
+}
+
+void Gradients::reduce(WorldState& world, const std::string& label, const at::Tensor& buffer,
+                       bool straight_home) const {
+  auto* data = buffer.data_ptr<float>();
+  for (const auto& segment : layout_.segments) {
+    float* part =
+        straight_home ? home_.data_ptr<float>() + segment.shard_start : data + segment.own_start;
+    world.collective(label).reduce_scatter(data + segment.start, part, segment.part);
+  }
+}
+
+void Gradients::bring_home(const at::Tensor& buffer, bool add) const {
+  for (const auto& run : runs_) {
+    const auto from = buffer.narrow(0, run.buffer_start, run.length);
+    const auto to = home_.narrow(0, run.home_start, run.length);
+    if (add) {
+      to.add_(from);
+    } else {
+      to.copy_(from);
+    }
+  }
+}
+
+}  // namespace tandem::detail

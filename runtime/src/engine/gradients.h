@@ -1,0 +1,54 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+#include "engine/parameter.h"
+#include "schedule/layout.h"
+#include "schedule/schedule.h"
+#include "world_state.h"
+
+namespace tandem::detail {
+
+/// A unit's gradients on their way from autograd, through a buffer, to the shard's gradient.
+class Gradients {
+ public:
+  Gradients(std::vector<Parameter>& parameters, const Layout& layout, at::Device device);
+
+  /// Keeps storage for exactly the parameters marked as trained.
+  void allocate();
+  Trained trained() const { return trained_; }
+  /// The gradient of this rank's trained slices, with zeros between them.
+  const at::Tensor& home() const { return home_; }
+
+  void open(const at::Tensor& buffer);
+  bool is_open() const { return buffer_.defined(); }
+  void add(Parameter& parameter, const at::Tensor& gradient);
+  void close();
+
+  /// Queues the sum over ranks, into `home` or else in place.
+  void reduce(WorldState& world, const std::string& label, const at::Tensor& buffer,
+              bool straight_home) const;
+  /// Copies or adds what was reduced in place.
+  void bring_home(const at::Tensor& buffer, bool add) const;
+
+ private:
+  struct Run {
+    std::int64_t buffer_start;
+    std::int64_t home_start;
+    std::int64_t length;
+  };
+
+  std::vector<Parameter>& parameters_;
+  const Layout& layout_;
+  at::Device device_;
+  std::vector<const Parameter*> by_position_;
+  Trained trained_ = Trained::kNone;
+  std::vector<Run> runs_;
+  at::Tensor home_;
+  at::Tensor buffer_;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,96 @@
+#include "engine/graph.h"
+
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <algorithm>
+#include <functional>
+#include <set>
+#include <unordered_set>
+
+#include "engine/engine_state.h"
+#include "engine/gate.h"
+
+namespace tandem::detail {
+namespace {
+
+using torch::autograd::Edge;
+using torch::autograd::Node;
+
+// Visits each node below `roots` once, following only the edges that `follow` accepts.
+void walk(std::vector<Edge> roots, const std::function<bool(const Edge&)>& follow,
+          const std::function<void(Node&)>& visit) {
+  std::unordered_set<const Node*> seen;
+  std::vector<Node*> open;
+  const auto reach = [&](const std::vector<Edge>& edges) {
+    for (const auto& edge : edges) {
+      Node* node = edge.function.get();
+      if (node != nullptr && follow(edge) && seen.insert(node).second) open.push_back(node);
+    }
+  };
+  for (reach(roots); !open.empty();) {
+    Node* node = open.back();
+    open.pop_back();
+    visit(*node);
+    reach(node->next_edges());
+  }
+}
+
+void check_entered_by_gates(const std::vector<CallSpan>& spans,
+                            const std::vector<std::uint64_t>& nodes) {
+  for (const auto& span : spans) {
+    const auto first = std::ranges::lower_bound(nodes, span.begin);
+    if (first == nodes.end() || *first >= span.end) continue;
+    if (span.gated && std::ranges::binary_search(nodes, span.end - 1)) continue;
+    throw Error("[backward] the loss uses a tensor from inside unit '", span.unit->name(),
+                "', but none that this call returned. Return that tensor from forward, alone or in "
+                "a tuple, container or optional");
+  }
+}
+
+}  // namespace
+
+std::vector<Unit*> plan_backward(const at::Tensor& loss, EngineState& engine) {
+  std::vector<Gate*> gates;
+  std::vector<std::uint64_t> nodes;
+  walk(
+      {torch::autograd::impl::gradient_edge(loss)}, [](const Edge&) { return true; },
+      [&](Node& node) {
+        nodes.push_back(node.sequence_nr());
+        if (auto* gate = dynamic_cast<Gate*>(&node)) gates.push_back(gate);
+      });
+  std::ranges::sort(nodes);
+  std::ranges::sort(gates, std::greater<>(), [](const Gate* gate) { return gate->sequence_nr(); });
+
+  std::vector<Unit*> units;
+  std::set<const EngineState*> engines = {&engine};
+  for (const auto* gate : gates) {
+    gate->check_usable();
+    units.push_back(&gate->unit());
+    engines.insert(&gate->unit().engine());
+  }
+  for (const auto* each : engines) check_entered_by_gates(each->call_spans(), nodes);
+  return units;
+}
+
+bool has_hidden_inputs(const Unit& unit, const Tensors& inputs,
+                       const std::vector<at::Tensor*>& outputs, std::uint64_t first_node) {
+  std::unordered_set<Edge> known;
+  for (const auto& input : inputs) {
+    if (input.requires_grad()) known.insert(torch::autograd::impl::gradient_edge(input));
+  }
+  std::vector<Edge> roots;
+  for (const auto* output : outputs) {
+    if (output->requires_grad()) roots.push_back(torch::autograd::impl::gradient_edge(*output));
+  }
+  bool found = false;
+  walk(
+      roots, [&](const Edge& edge) { return !found && !known.contains(edge); },
+      [&](Node& node) {
+        const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
+        found = found || (leaf != nullptr ? Unit::owner_of(leaf->variable).get() != &unit
+                                          : node.sequence_nr() < first_node);
+      });
+  return found;
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "tandem/detail/call.h"
+
+// What the engine learns by reading an autograd graph before it runs.
+namespace tandem::detail {
+
+class EngineState;
+
+/// The sequence numbers of the autograd nodes that a call made; the last is its gate, if it has
+/// one.
+struct CallSpan {
+  std::uint64_t begin;
+  std::uint64_t end;
+  bool gated;
+  const Unit* unit;
+};
+
+/// The units of the gates that a backward from `loss` will run, in that order, of whatever engine.
+/// Throws if one of them is unusable, or if backward would enter a call without passing its gate.
+std::vector<Unit*> plan_backward(const at::Tensor& loss, EngineState& engine);
+
+/// Whether gradients from `outputs` can reach anything but `inputs` and the parameters of `unit`.
+/// `first_node` is the sequence number at which the call began.
+bool has_hidden_inputs(const Unit& unit, const Tensors& inputs,
+                       const std::vector<at::Tensor*>& outputs, std::uint64_t first_node);
+
+}  // namespace tandem::detail

@@ -1,0 +1,82 @@
+#include "engine/module_tree.h"
+
+#include <unordered_map>
+
+#include "engine/unit.h"
+
+namespace tandem::detail {
+namespace {
+
+void walk(const torch::nn::Module& module, const std::string& prefix,
+          const std::shared_ptr<Unit>& outer, const std::function<void(const Visit&)>& visit) {
+  const auto* sharded = dynamic_cast<const UnitModule*>(&module);
+  const bool is_unit = sharded != nullptr && sharded->tandem_unit;
+  const Visit here{module, prefix, is_unit ? sharded->tandem_unit : outer, is_unit};
+  visit(here);
+  for (const auto& child : module.named_children()) {
+    walk(*child.value(), prefix + child.key() + ".", here.unit, visit);
+  }
+}
+
+void check_trainable(const Member& member) {
+  const auto& tensor = member.tensor;
+  const auto refuse = [&](const auto&... reason) {
+    throw Error("[Engine] parameter '", member.name, "' of ", member.owner.module.name(), " ",
+                reason...);
+  };
+  if (tensor.is_complex() || tensor.scalar_type() == at::kDouble) {
+    refuse("is ", tensor.scalar_type(), ", but master weights are fp32; make it fp32");
+  }
+  if (tensor.layout() != at::kStrided || tensor.is_meta())
+    refuse("is not a dense tensor with values");
+  if (!tensor.is_leaf()) {
+    refuse("is computed from another tensor; register that one, and compute this in forward");
+  }
+}
+
+}  // namespace
+
+void walk_modules(const torch::nn::Module& module, const std::function<void(const Visit&)>& visit) {
+  walk(module, "", nullptr, visit);
+}
+
+void walk_tensors(const torch::nn::Module& module,
+                  const std::function<void(const Member&)>& visit) {
+  walk_modules(module, [&](const Visit& owner) {
+    for (const auto& item : owner.module.named_parameters(false)) {
+      visit({owner, owner.prefix + item.key(), *item,
+             item->is_floating_point() || item->is_complex()});
+    }
+    for (const auto& item : owner.module.named_buffers(false)) {
+      visit({owner, owner.prefix + item.key(), *item, false});
+    }
+  });
+}
+
+std::vector<Parameter> free_parameters(const torch::nn::Module& module,
+                                       at::ScalarType compute_dtype) {
+  std::vector<Parameter> parameters;
+  std::unordered_map<const void*, std::size_t> places;
+  walk_tensors(module, [&](const Member& member) {
+    if (!member.shardable || Unit::owner_of(member.tensor)) return;
+    check_trainable(member);
+    const auto [place, is_new] =
+        places.emplace(member.tensor.unsafeGetTensorImpl(), parameters.size());
+    if (is_new) parameters.push_back({.tensor = member.tensor, .dtype = compute_dtype});
+    // Normalisation kernels want parameters in the dtype of the running statistics.
+    if (member.owner.module.named_buffers(false).contains("running_mean")) {
+      parameters[place->second].dtype = at::kFloat;
+    }
+  });
+  return parameters;
+}
+
+void move_unsharded(const torch::nn::Module& module, at::Device device) {
+  walk_tensors(module, [&](const Member& member) {
+    if (!member.shardable && member.tensor.device() != device) {
+      member.tensor.set_data(member.tensor.detach().to(device));
+    }
+  });
+}
+
+}  // namespace tandem::detail

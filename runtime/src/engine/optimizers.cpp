@@ -1,0 +1,65 @@
+#include "engine/optimizers.h"
+
+#include <torch/optim/lbfgs.h>
+
+#include <unordered_map>
+
+#include "tandem/optim.h"
+
+namespace tandem::detail {
+
+void check_optimizers(const Optimizers& optimizers, const Model& model) {
+  std::unordered_map<const void*, int> uses;
+  for (const auto* parameter : model.parameters()) uses[parameter->slice.unsafeGetTensorImpl()] = 0;
+  const auto name_of = [&](const at::Tensor& tensor) {
+    for (const auto* parameter : model.parameters()) {
+      if (parameter->tensor.is_same(tensor) || parameter->slice.is_same(tensor)) {
+        return concat("parameter '", parameter->name(), "'");
+      }
+    }
+    return concat("a tensor of shape ", tensor.sizes());
+  };
+
+  if (optimizers.empty()) throw Error("[step] there is no optimizer");
+  for (auto* optimizer : optimizers) {
+    if (optimizer == nullptr) throw Error("[step] an optimizer is null");
+    if (dynamic_cast<torch::optim::LBFGS*>(optimizer) != nullptr) {
+      throw Error(
+          "[step] LBFGS needs the whole gradient; use an optimizer that works element by element");
+    }
+    for (const auto& group : optimizer->param_groups()) {
+      for (const auto& tensor : group.params()) {
+        const auto use = uses.find(tensor.unsafeGetTensorImpl());
+        if (use == uses.end()) {
+          throw Error("[step] the optimizer holds ", name_of(tensor),
+                      ", which is not one of this "
+                      "engine's slices and would never be updated. Build it from "
+                      "engine.parameters(), not from the model's parameters()");
+        }
+        if (++use->second > 1) {
+          throw Error("[step] ", name_of(tensor),
+                      " would be updated twice; put each slice in one "
+                      "group of one optimizer");
+        }
+      }
+    }
+  }
+}
+
+void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision) {
+  for (auto* optimizer : optimizers) {
+    if (auto* fused = dynamic_cast<FusedOptimizer*>(optimizer)) {
+      fused->update(decision.divisor, decision.skip);
+      continue;
+    }
+    if (decision.record->figures().skipped()) continue;
+    for (const auto& group : optimizer->param_groups()) {
+      for (const auto& slice : group.params()) {
+        if (slice.grad().defined()) slice.grad().div_(decision.divisor);
+      }
+    }
+    optimizer->step();
+  }
+}
+
+}  // namespace tandem::detail

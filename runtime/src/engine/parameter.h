@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "schedule/layout.h"
+
+namespace tandem::detail {
+
+/// A floating-point parameter of a unit.
+struct Parameter {
+  /// The module's own tensor.
+  at::Tensor tensor;
+  /// Its dtype in forward and backward.
+  at::ScalarType dtype = at::kFloat;
+  /// Its paths from the model; several if it is tied. Known from `attach` on.
+  std::vector<std::string> names;
+  std::vector<std::int64_t> shape;
+  /// A hash of some starting values, for the ranks to compare.
+  std::uint64_t probe = 0;
+  Layout::Slot slot{};
+
+  /// This rank's part of the shard, and the version of it that the engine knows.
+  at::Tensor slice;
+  std::int64_t slice_version = 0;
+
+  /// Whether it required a gradient when this step began.
+  bool trained = false;
+  /// Where the slice's gradient lives, if trained.
+  at::Tensor slice_gradient;
+  /// Whether the open gradient buffer holds a gradient for it.
+  bool written = false;
+  /// Whether it got a gradient in this step: on this rank, and after `finish_gradients` on any.
+  bool used = false;
+
+  const std::string& name() const { return names.front(); }
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <torch/nn/module.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "engine/random_state.h"
+#include "tandem/detail/call.h"
+
+namespace tandem::detail {
+
+/// All that is needed to run a call again and get the same values, without repeating its effects.
+class Replay {
+ public:
+  /// Made just before the first run.
+  Replay(const torch::nn::Module& module, Tensors inputs, Rerun rerun, at::Device device);
+
+  const Tensors& inputs() const { return inputs_; }
+  /// Whether an input has been edited in place since.
+  bool inputs_changed() const;
+  /// After the first run: forgets the copies of large buffers that it left alone.
+  void drop_constant_buffers();
+
+  /// Runs the call and its backward. `gradients` has an entry for each output tensor, undefined
+  /// where there is none. Returns one for each input, likewise.
+  Tensors backward(Unit& unit, const Tensors& gradients);
+
+ private:
+  struct Buffer {
+    at::Tensor tensor;
+    at::Tensor other_value;
+    std::int64_t version;
+  };
+
+  /// Exchanges the module's state with that kept here.
+  void swap_state();
+
+  Tensors inputs_;
+  std::vector<std::int64_t> input_versions_;
+  Rerun rerun_;
+  at::Device device_;
+  RandomState random_;
+  at::ThreadLocalState settings_;  // autocast, and grad mode
+  std::vector<Buffer> buffers_;
+  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes_;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,45 @@
+#include "schedule/call_order.h"
+
+#include <numeric>
+
+namespace tandem::detail {
+namespace {
+
+// Bounds the memory of a pass that never ends.
+constexpr std::size_t kLongestPass = 1 << 16;
+
+}  // namespace
+
+CallOrder::CallOrder(int units, bool cyclic) : units_(units), cyclic_(cyclic), expected_(units) {
+  std::iota(expected_.begin(), expected_.end(), 0);
+}
+
+void CallOrder::observe(int unit) {
+  if (!seen_.empty() && seen_.back() == unit) return;
+  if (seen_.size() == kLongestPass || (cyclic_ && !seen_.empty() && seen_.front() == unit)) {
+    end_pass();
+  }
+  seen_.push_back(unit);
+  const std::size_t start = cursor_.value_or(0);
+  cursor_.reset();
+  for (std::size_t i = 0; i < expected_.size() && !cursor_; ++i) {
+    const std::size_t place = (start + i) % expected_.size();
+    if (expected_[place] == unit) cursor_ = place + 1;
+  }
+}
+
+void CallOrder::end_pass() {
+  if (seen_.empty()) return;
+  expected_.swap(seen_);
+  seen_.clear();
+  cursor_ = 0;
+}
+
+std::optional<int> CallOrder::next() const {
+  if (!cursor_) return seen_.back() + 1 < units_ ? std::optional(seen_.back() + 1) : std::nullopt;
+  if (*cursor_ < expected_.size()) return expected_[*cursor_];
+  if (cyclic_ && expected_.size() > 1) return expected_.front();
+  return std::nullopt;
+}
+
+}  // namespace tandem::detail

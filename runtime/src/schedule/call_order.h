@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+namespace tandem::detail {
+
+/// Guesses the next unit to be called from the previous pass; at first, from the units' numbers.
+class CallOrder {
+ public:
+  /// In a `cyclic` order nothing marks the end of a pass but the return of its first unit.
+  CallOrder(int units, bool cyclic);
+
+  void observe(int unit);
+  void end_pass();
+  /// Never the unit just observed.
+  std::optional<int> next() const;
+
+ private:
+  int units_;
+  bool cyclic_;
+  std::vector<int> expected_;
+  std::vector<int> seen_;
+  /// The place in `expected_` of the next call; none after a unit that is not in it.
+  std::optional<std::size_t> cursor_ = 0;
+};
+
+}  // namespace tandem::detail

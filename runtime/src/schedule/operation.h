@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tandem::detail {
+
+/// Buffers 0 and 1 are the pair that units take turns in, for weights and for gradients alike.
+constexpr int kRootBuffer = 2;
+constexpr int kBuffers = 3;
+
+enum class Lane : std::uint8_t { kCompute, kCommunication };
+
+/// Each buffer has one event of each kind.
+enum class Signal : std::uint8_t {
+  kReady,    // a gather has filled the weight buffer
+  kFree,     // compute is done with the weight buffer, and with the shard that is to be gathered
+  kFilled,   // compute has written the gradient buffer
+  kReduced,  // the reduction is done with the gradient buffer
+};
+constexpr int kSignals = 4;
+
+/// One thing for the engine to do.
+struct Operation {
+  enum class Kind : std::uint8_t {
+    kCast,        // convert the shard into this rank's part of the weight buffer
+    kGather,      // fill the weight buffer from all ranks' cast parts, or else their shards
+    kBind,        // from here on, compute reads the weight buffer
+    kUnbind,      // up to here
+    kOpen,        // from here on, compute writes the gradient buffer
+    kClose,       // up to here, and zeroes what got no gradient
+    kReduce,      // sum the gradient buffer over ranks, into this rank's part of it
+    kReduceHome,  // the same, but straight into the shard's gradient
+    kStore,       // copy this rank's part of the gradient buffer to the shard's gradient
+    kAccumulate,  // add it instead
+    kUpdate,      // compute has read the shards' gradients and written the shards
+    kRecord,
+    kWait,
+  };
+
+  Kind kind{};
+  Lane lane = Lane::kCompute;
+  int unit = -1;
+  int buffer = -1;
+  Signal signal{};
+
+  bool operator==(const Operation&) const = default;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,182 @@
+#include "schedule/schedule.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tandem/error.h"
+
+namespace tandem::detail {
+
+Schedule::Schedule(int units, bool casts)
+    : units_(units),
+      casts_(casts),
+      trained_(units + 1, Trained::kAll),
+      has_gradient_(units + 1),
+      training_order_(units, false),
+      evaluation_order_(units, true) {}
+
+void Schedule::begin_call(int unit, bool training) {
+  auto& order = training ? training_order_ : evaluation_order_;
+  order.observe(unit);
+  const auto next = order.next();
+  const int buffer = fetch(unit, next);
+  if (next) fetch(*next, unit);
+  bind({unit, buffer});
+}
+
+void Schedule::end_call() { unbind(); }
+
+void Schedule::begin_backward(std::vector<int> gates, bool trains) {
+  training_order_.end_pass();
+  gates_ = std::move(gates);
+  next_gate_ = 0;
+  trains_ = trains;
+  if (trains && !root_open_ && trained_[root()] != Trained::kNone) {
+    open({root(), kRootBuffer});
+    root_open_ = true;
+  }
+  // The first gate's weights can travel while the root's part of backward runs.
+  if (!gates_.empty()) fetch(gates_.front(), std::nullopt);
+}
+
+void Schedule::next_gate(int unit) {
+  if (next_gate_ == gates_.size() || gates_[next_gate_++] != unit) {
+    throw Error("autograd did not run its nodes in the reverse of their creation");
+  }
+  if (bound_ && bound_->unit == unit) return;  // consecutive calls share a gather and a reduction
+
+  const auto closed = std::exchange(open_, std::nullopt);
+  if (closed) emit(Kind::kClose, *closed);
+  unbind();
+
+  const auto rest = gates_.begin() + static_cast<std::ptrdiff_t>(next_gate_);
+  const auto other = std::find_if(rest, gates_.end(), [&](int later) { return later != unit; });
+  const auto next = other != gates_.end() ? std::optional(*other) : std::nullopt;
+  const int buffer = fetch(unit, next);
+  // The gather goes first: compute needs it at the next gate's start, the reduction's buffer later.
+  if (next) fetch(*next, unit);
+  if (closed) reduce(*closed);
+  bind({unit, buffer});
+
+  if (!trains_ || trained_[unit] == Trained::kNone) return;
+  last_gradients_ = 1 - last_gradients_;
+  open_ = Place{unit, last_gradients_};
+  open(*open_);
+}
+
+void Schedule::end_backward() {
+  const auto closed = std::exchange(open_, std::nullopt);
+  if (closed) emit(Kind::kClose, *closed);
+  unbind();
+  if (closed) reduce(*closed);
+}
+
+void Schedule::reduce_root() {
+  if (std::exchange(root_open_, false)) {
+    emit(Kind::kClose, {root(), kRootBuffer});
+    reduce({root(), kRootBuffer});
+  }
+}
+
+void Schedule::drain() {
+  // Oldest first, so that a unit's sums are made in the order of its reductions.
+  for (const int buffer : {1 - last_gradients_, last_gradients_, kRootBuffer}) settle(buffer);
+  for (int buffer = 0; buffer < kBuffers; ++buffer) await_weights(buffer);
+}
+
+void Schedule::weights_changed() {
+  const Place root_place{root(), kRootBuffer};
+  if (weights_[kRootBuffer].unit) emit(Kind::kUnbind, root_place);
+  operations_.push_back({.kind = Kind::kUpdate});
+  for (auto& buffer : weights_) buffer.unit.reset();
+  last_weights_ = 1;
+  training_order_.end_pass();
+
+  gather(root_place);
+  if (const auto first = training_order_.next()) fetch(*first, std::nullopt);
+  await_weights(kRootBuffer);
+  emit(Kind::kBind, root_place);
+}
+
+void Schedule::end_step() { has_gradient_.assign(has_gradient_.size(), false); }
+
+std::vector<Operation> Schedule::take() { return std::exchange(operations_, {}); }
+
+std::optional<int> Schedule::find(std::optional<int> unit) const {
+  for (int buffer = 0; unit && buffer < kRootBuffer; ++buffer) {
+    if (weights_[buffer].unit == unit) return buffer;
+  }
+  return std::nullopt;
+}
+
+int Schedule::fetch(int unit, std::optional<int> keep) {
+  if (const auto buffer = find(unit)) return *buffer;
+  last_weights_ = 1 - find(keep).value_or(last_weights_);
+  gather({unit, last_weights_});
+  return last_weights_;
+}
+
+void Schedule::gather(Place place) {
+  if (casts_) {
+    await_weights(place.buffer);  // a wrong guess may still be arriving
+    emit(Kind::kCast, place);
+  }
+  emit(Kind::kRecord, Signal::kFree, place.buffer, Lane::kCompute);
+  emit(Kind::kWait, Signal::kFree, place.buffer, Lane::kCommunication);
+  emit(Kind::kGather, place, Lane::kCommunication);
+  emit(Kind::kRecord, Signal::kReady, place.buffer, Lane::kCommunication);
+  weights_[place.buffer] = {.unit = place.unit, .in_flight = true};
+}
+
+void Schedule::await_weights(int buffer) {
+  if (std::exchange(weights_[buffer].in_flight, false)) {
+    emit(Kind::kWait, Signal::kReady, buffer, Lane::kCompute);
+  }
+}
+
+void Schedule::bind(Place place) {
+  await_weights(place.buffer);
+  emit(Kind::kBind, place);
+  bound_ = place;
+}
+
+void Schedule::unbind() {
+  if (const auto place = std::exchange(bound_, std::nullopt)) emit(Kind::kUnbind, *place);
+}
+
+void Schedule::open(Place place) {
+  settle(place.buffer);
+  emit(Kind::kOpen, place);
+}
+
+void Schedule::reduce(Place place) {
+  const bool first = !has_gradient_[place.unit];
+  const bool home = first && trained_[place.unit] == Trained::kAll;
+  has_gradient_[place.unit] = true;
+  emit(Kind::kRecord, Signal::kFilled, place.buffer, Lane::kCompute);
+  emit(Kind::kWait, Signal::kFilled, place.buffer, Lane::kCommunication);
+  emit(home ? Kind::kReduceHome : Kind::kReduce, place, Lane::kCommunication);
+  emit(Kind::kRecord, Signal::kReduced, place.buffer, Lane::kCommunication);
+
+  auto& buffer = gradients_[place.buffer];
+  buffer.in_flight = true;
+  if (home) return;
+  buffer.to_do = {
+      .kind = first ? Kind::kStore : Kind::kAccumulate, .unit = place.unit, .buffer = place.buffer};
+}
+
+void Schedule::settle(int buffer) {
+  const auto state = std::exchange(gradients_[buffer], {});
+  if (state.in_flight) emit(Kind::kWait, Signal::kReduced, buffer, Lane::kCompute);
+  if (state.to_do) operations_.push_back(*state.to_do);
+}
+
+void Schedule::emit(Kind kind, Place place, Lane lane) {
+  operations_.push_back({.kind = kind, .lane = lane, .unit = place.unit, .buffer = place.buffer});
+}
+
+void Schedule::emit(Kind kind, Signal signal, int buffer, Lane lane) {
+  operations_.push_back({.kind = kind, .lane = lane, .buffer = buffer, .signal = signal});
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "schedule/call_order.h"
+#include "schedule/operation.h"
+
+namespace tandem::detail {
+
+/// How many of a unit's parameters are trained.
+enum class Trained : std::uint8_t { kNone, kSome, kAll };
+
+/// Decides which unit is in which buffer when. Unit calls go in; operations come out of `take`.
+///
+/// It knows no tensors, ranks or devices, so equal calls give equal operations on every rank.
+/// Units are numbered from 0, and the root comes last.
+class Schedule {
+ public:
+  /// With `casts`, weights are gathered in another dtype than the shards have.
+  Schedule(int units, bool casts);
+
+  int root() const { return units_; }
+  /// May change only between steps.
+  void set_trained(int unit, Trained trained) { trained_[unit] = trained; }
+  /// Whether this step has reduced a gradient for the unit.
+  bool has_gradient(int unit) const { return has_gradient_[unit]; }
+
+  /// `training` says whether a backward may follow.
+  void begin_call(int unit, bool training);
+  void end_call();
+
+  /// `gates` lists the unit of each gate, in the order in which they will run.
+  /// Unless it `trains`, the backward only passes through the units.
+  void begin_backward(std::vector<int> gates, bool trains);
+  /// Throws if that is not the next gate.
+  void next_gate(int unit);
+  void end_backward();
+
+  /// Follows the step's last backward.
+  void reduce_root();
+  /// Orders compute after all communication.
+  void drain();
+  /// Follows a drain and the first or any later write to the shards. Gathers the root.
+  void weights_changed();
+  /// Forgets the step's gradients.
+  void end_step();
+
+  /// The operations decided since the last call.
+  std::vector<Operation> take();
+
+ private:
+  using Kind = Operation::Kind;
+  struct WeightBuffer {
+    std::optional<int> unit;
+    bool in_flight = false;  // compute has not waited for its latest gather
+  };
+  struct GradientBuffer {
+    bool in_flight = false;
+    std::optional<Operation> to_do;  // what brings the reduced part home
+  };
+  struct Place {
+    int unit;
+    int buffer;
+  };
+
+  std::optional<int> find(std::optional<int> unit) const;
+  /// Starts to gather `unit` unless it is in a buffer, without evicting `keep`.
+  int fetch(int unit, std::optional<int> keep);
+  void gather(Place place);
+  void await_weights(int buffer);
+  void bind(Place place);
+  void unbind();
+  void open(Place place);
+  void reduce(Place place);
+  void settle(int buffer);
+  void emit(Kind kind, Place place, Lane lane = Lane::kCompute);
+  void emit(Kind kind, Signal signal, int buffer, Lane lane);
+
+  int units_;
+  bool casts_;
+  std::vector<Trained> trained_;
+  std::vector<bool> has_gradient_;
+  CallOrder training_order_;
+  CallOrder evaluation_order_;
+
+  std::array<WeightBuffer, kBuffers> weights_;
+  std::array<GradientBuffer, kBuffers> gradients_;
+  int last_weights_ = 1;
+  int last_gradients_ = 1;
+  std::optional<Place> bound_;
+  std::optional<Place> open_;
+  bool root_open_ = false;
+  std::vector<int> gates_;
+  std::size_t next_gate_ = 0;
+  bool trains_ = true;
+  std::vector<Operation> operations_;
+};
+
+}  // namespace tandem::detail

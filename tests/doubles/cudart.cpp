@@ -1,0 +1,178 @@
+#include <cuda_runtime_api.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "doubles/device_model.h"
+
+using namespace tandem::test;           // NOLINT(google-build-using-namespace)
+using namespace tandem::test::doubles;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+constexpr int kDevices = 4;
+
+std::map<const char*, std::size_t>& pinned() {
+  static std::map<const char*, std::size_t> blocks;
+  return blocks;
+}
+
+bool is_pinned(const void* data, std::size_t bytes) {
+  const auto* begin = static_cast<const char*>(data);
+  auto block = pinned().upper_bound(begin);
+  if (block == pinned().begin()) return false;
+  --block;
+  return begin + bytes <= block->first + block->second;
+}
+
+Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
+
+// CUDA would let the wait pass, having waited for nothing.
+const Snapshot* recorded(cudaEvent_t handle, const char* call) {
+  const auto& snapshot = event_of(handle).snapshot;
+  if (!snapshot) object(std::string(call) + " before the event was recorded");
+  return snapshot ? &*snapshot : nullptr;
+}
+
+}  // namespace
+
+extern "C" {
+
+cudaError_t TANDEM_DOUBLE(cudaGetLastError)() { return cudaSuccess; }
+
+cudaError_t TANDEM_DOUBLE(cudaDriverGetVersion)(int* version) {
+  *version = 11040;
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaGetDeviceCount)(int* count) {
+  const auto lock = lock_model();
+  *count = kDevices;
+  return is_to_fail("cudaGetDeviceCount") ? cudaErrorInsufficientDriver : cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaSetDevice)(int device) {
+  if (device < 0 || device >= kDevices) return cudaErrorInvalidDevice;
+  current_device() = device;
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaGetDeviceProperties)(cudaDeviceProp* properties, int /*device*/) {
+  *properties = {.name = "CUDA double"};
+  properties->major = 9;
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaDeviceGetStreamPriorityRange)(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaStreamCreateWithPriority)(cudaStream_t* stream, unsigned flags,
+                                                        int /*priority*/) {
+  const auto lock = lock_model();
+  if (flags != cudaStreamNonBlocking) object("a blocking stream cannot overlap the default one");
+  *stream = reinterpret_cast<cudaStream_t>(new_stream());
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaStreamDestroy)(cudaStream_t /*stream*/) { return cudaSuccess; }
+
+cudaError_t TANDEM_DOUBLE(cudaEventCreateWithFlags)(cudaEvent_t* event, unsigned flags) {
+  const auto lock = lock_model();
+  if (flags != (cudaEventDisableTiming | cudaEventBlockingSync))
+    object("an event is timed, or spins");
+  *event = reinterpret_cast<cudaEvent_t>(new Event{.device = current_device()});
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaEventDestroy)(cudaEvent_t event) {
+  delete &event_of(event);
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaEventRecord)(cudaEvent_t event, cudaStream_t handle) {
+  const auto lock = lock_model();
+  if (is_to_fail("cudaEventRecord")) return cudaErrorIllegalAddress;
+  Stream& stream = use_stream(handle, "cudaEventRecord");
+  if (event_of(event).device != stream.device) return cudaErrorInvalidResourceHandle;
+  event_of(event) = {stream.device, Snapshot{&stream, stream.queued, stream.clock}};
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaStreamWaitEvent)(cudaStream_t handle, cudaEvent_t event,
+                                               unsigned /*flags*/) {
+  auto lock = lock_model();
+  Stream& stream = use_stream(handle, "cudaStreamWaitEvent");
+  const auto* snapshot = recorded(event, "cudaStreamWaitEvent");
+  if (snapshot == nullptr || is_wait_forgotten(handle)) return cudaSuccess;
+  merge(stream.clock, snapshot->clock);
+  enqueue(lock, stream, [goal = *snapshot] {
+    auto inner = lock_model();
+    force(inner, goal);
+  });
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaEventSynchronize)(cudaEvent_t event) {
+  auto lock = lock_model();
+  if (const auto* snapshot = recorded(event, "cudaEventSynchronize")) {
+    merge(host_clock(), snapshot->clock);
+    force(lock, *snapshot);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaEventQuery)(cudaEvent_t event) {
+  const auto lock = lock_model();
+  if (event_of(event).device != current_device())
+    object("cudaEventQuery on a thread with another current device");
+  const auto* snapshot = recorded(event, "cudaEventQuery");
+  if (snapshot == nullptr) return cudaSuccess;
+  // Nothing is ever ready when first asked.
+  if (!std::exchange(event_of(event).queried, true) || snapshot->stream->done < snapshot->queued) {
+    return cudaErrorNotReady;
+  }
+  merge(host_clock(), snapshot->clock);
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaLaunchHostFunc)(cudaStream_t handle, cudaHostFn_t function,
+                                              void* data) {
+  auto lock = lock_model();
+  enqueue(lock, use_stream(handle, "cudaLaunchHostFunc"), [=] { function(data); });
+  return cudaSuccess;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaHostAlloc)(void** data, std::size_t bytes, unsigned /*flags*/) {
+  const auto lock = lock_model();
+  if (is_to_fail("cudaHostAlloc")) return cudaErrorMemoryAllocation;
+  *data = std::aligned_alloc(64, (bytes + 63) / 64 * 64);
+  pinned()[static_cast<const char*>(*data)] = bytes;
+  return cudaSuccess;
+}
+
+// The memory is never used again, since the wait for the device that this implies is not modelled.
+cudaError_t TANDEM_DOUBLE(cudaFreeHost)(void* data) {
+  const auto lock = lock_model();
+  return std::exchange(pinned().at(static_cast<const char*>(data)), 0) > 0 ? cudaSuccess
+                                                                           : cudaErrorInvalidValue;
+}
+
+cudaError_t TANDEM_DOUBLE(cudaMemcpyAsync)(void* to, const void* from, std::size_t bytes,
+                                           cudaMemcpyKind /*kind*/, cudaStream_t handle) {
+  auto lock = lock_model();
+  Stream& stream = use_stream(handle, "cudaMemcpyAsync");
+  if (is_pinned(to, bytes) == is_pinned(from, bytes))
+    object("a copy is not between pinned and device memory");
+  touch(stream, {from, bytes, false}, "a copy's source");
+  touch(stream, {to, bytes, true}, "a copy's destination");
+  std::memset(to, 0xff, bytes);
+  enqueue(lock, stream, [=] { std::memcpy(to, from, bytes); });
+  return cudaSuccess;
+}
+
+}  // extern "C"

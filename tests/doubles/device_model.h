@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/ordering.h"
+
+// A strict model of a CUDA device, with host memory for device memory.
+//
+// The default stream stands for libtorch's compute stream, and runs its work at once, as CPU
+// tensors do. Every other stream runs its work as late as CUDA would be allowed to. Since that
+// cannot show every missing wait in the numbers, each access is also checked against vector clocks.
+namespace tandem::test::doubles {
+
+struct Stream {
+  int id = 0;
+  int device = 0;
+  VectorClock clock;
+  std::deque<std::function<void()>> queue;
+  std::uint64_t queued = 0;
+  std::uint64_t done = 0;
+};
+
+/// What a stream had queued when an event was recorded.
+struct Snapshot {
+  Stream* stream;
+  std::uint64_t queued;
+  VectorClock clock;
+};
+
+struct Event {
+  int device = 0;
+  std::optional<Snapshot> snapshot;
+  bool queried = false;
+};
+
+struct Range {
+  const void* data;
+  std::size_t bytes;
+  bool writes;
+};
+
+using Lock = std::unique_lock<std::mutex>;
+/// Every call below needs this.
+Lock lock_model();
+
+/// The calling thread's current device, 0 until it sets one.
+int& current_device();
+/// What the calling thread knows to have happened.
+VectorClock& host_clock();
+
+Stream* new_stream();
+/// Null is the default stream. Objects unless the stream is the current device's.
+Stream& use_stream(void* handle, const char* call);
+void enqueue(Lock& lock, Stream& stream, std::function<void()> work);
+/// Declares what the stream's next operation touches.
+void touch(Stream& stream, const Range& range, const std::string& what);
+/// Runs the snapshot's stream up to it.
+void force(Lock& lock, const Snapshot& snapshot);
+void object(const std::string& violation);
+
+/// Whether this call is to fail. TANDEM_DOUBLES_FAIL=name:n makes it so from the n-th call on.
+bool is_to_fail(const char* call);
+/// Makes the next cudaStreamWaitEvent do nothing, as if it had been forgotten. Needs no lock.
+void forget_next_wait();
+/// Likewise for every wait on a stream, or with null for none.
+void forget_waits_of(void* stream);
+bool is_wait_forgotten(void* stream);
+
+}  // namespace tandem::test::doubles
+
+// The linker's --wrap sends calls of `name` here. The extra step lets CUDA's headers rename it
+// first.
+#define TANDEM_DOUBLE_OF(name) __wrap_##name
+#define TANDEM_DOUBLE(name) TANDEM_DOUBLE_OF(name)

@@ -1,0 +1,57 @@
+// What only real hardware can show.
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include "setup.h"
+#include "support/twins.h"
+
+namespace tandem::test {
+namespace {
+
+class Gpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (world().device_kind() != DeviceKind::kCuda) GTEST_SKIP() << "needs a GPU";
+  }
+};
+
+TEST_F(Gpu, AStepNeverMakesTheHostWait) {
+  for (const auto dtype : {torch::kFloat, torch::kBFloat16, torch::kFloat16}) {
+    Engine engine(world(), {.compute_dtype = dtype, .max_grad_norm = 1, .initial_loss_scale = 1});
+    auto model = llama::build_sharded(engine, llama::find_model("tiny"), {.recompute = 2});
+    auto optimizer = llama::make_optimizer(engine, 0.1);
+    const auto tokens = torch::randint(256, {2, 64}).to(engine.device());
+    const auto step = [&] {
+      engine.backward(llama::token_losses(model(tokens), tokens).sum(), 128);
+      engine.backward(llama::token_losses(model(tokens), tokens).sum(), (tokens >= 0).sum());
+      return engine.step(optimizer);
+    };
+    const double first = step().loss();
+    const auto later = [&] {
+      auto& state = c10::cuda::warning_state();
+      const auto restore = c10::make_scope_exit(
+          [&] { state.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_DISABLED); });
+      state.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_ERROR);
+      EXPECT_THROW(tokens.sum().item<int>(), c10::Error) << "the mode is on";
+      step();
+      return step();
+    }();
+    EXPECT_LT(later.loss(), first);
+  }
+}
+
+TEST_F(Gpu, FollowsTheCallerToAnotherStream) {
+  Twins twins;
+  twins.train(straight_through, 1);
+  c10::cuda::device_synchronize();  // for the reference, which orders nothing itself
+  {
+    const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+    twins.train(straight_through, 2);
+    c10::cuda::device_synchronize();
+  }
+  twins.train(straight_through, 1);
+}
+
+}  // namespace
+}  // namespace tandem::test

@@ -1,0 +1,213 @@
+// The public interface as a user's program meets it, mistakes included.
+#include <torch/nn.h>
+#include <torch/utils.h>
+
+#include <map>
+
+#include "support/twins.h"
+#include "tandem/tandem.h"
+
+namespace tandem::test {
+namespace {
+
+namespace nn = torch::nn;
+
+struct Settings {
+  double scale = 1;
+};
+
+struct BlockImpl : nn::Module {
+  using Output = std::tuple<Tensor, std::map<std::string, Tensor>, std::optional<Tensor>, int>;
+
+  Output forward(const Tensor& x, const std::optional<Tensor>& extra = {},
+                 const Settings& settings = {}, at::IntArrayRef shape = {-1, kWidth},
+                 const int* pointer = nullptr) {
+    const auto y = linear(x.reshape(shape)).tanh() * settings.scale + extra.value_or(x);
+    return {y, {{"auxiliary", y.square().mean()}}, std::nullopt, pointer != nullptr ? *pointer : 7};
+  }
+
+  nn::Linear linear = register_module("linear", nn::Linear(kWidth, kWidth));
+};
+TORCH_MODULE(Block);
+
+struct ModelImpl : nn::Module {
+  ModelImpl(Engine& engine, bool recompute) {
+    const UnitOptions options{.recompute = recompute};
+    first = register_module("first", engine.shard(Block(), options));
+    stack->push_back(engine.shard(nn::Linear(kWidth, kWidth), options));
+    stack->push_back(nn::GELU());
+    stack->push_back(engine.shard(nn::LayerNorm(nn::LayerNormOptions({kWidth})), options));
+    list->push_back(engine.shard(Block(), options));
+    inner = register_module(
+        "inner", engine.shard(nn::Sequential(nn::Linear(kWidth, kWidth), nn::Tanh()), options));
+    recurrent = register_module("recurrent", engine.shard(nn::GRU(kWidth, kWidth), options));
+    encoder = register_module(
+        "encoder",
+        engine.shard(nn::TransformerEncoderLayer(
+                         nn::TransformerEncoderLayerOptions(kWidth, 1).dim_feedforward(8)),
+                     options));
+  }
+
+  Tensor loss(const Tensor& input) {
+    auto [x, extras, nothing, seven] = first(input);
+    x = std::get<0>(first->forward(x, x * 2, Settings{3}, at::IntArrayRef({4, kWidth})));
+    x = std::get<0>(
+        list[0]->as<Sharded<Block>>()->forward(stack->forward(x), {}, {}, {-1, kWidth}, nullptr));
+    x = encoder(std::get<0>(recurrent(inner(x).unsqueeze(1))));
+    return score(x) + (extras.at("auxiliary") * seven);
+  }
+
+  Sharded<Block> first;
+  nn::Sequential stack = register_module("stack", nn::Sequential());
+  nn::ModuleList list = register_module("list", nn::ModuleList());
+  Sharded<nn::Sequential> inner;
+  Sharded<nn::GRU> recurrent;
+  Sharded<nn::TransformerEncoderLayer> encoder;
+};
+TORCH_MODULE(Model);
+
+Tensor rows() { return torch::randn({4, kWidth}).to(device(world())); }
+
+TEST(Sharded, WorksInContainersWithStockModulesAndAnyArguments) {
+  for (const bool recompute : {false, true}) {
+    const auto report = verify(
+        world(), [&](Engine& engine) { return Model(engine, recompute); },
+        [](Model& model) { return model->loss(rows()); }, {.tolerance = 1e-5});
+    EXPECT_TRUE(report) << report.message;
+  }
+}
+
+TEST(Sharded, AddsNoLevelToNamesAndRefusesABypass) {
+  Engine engine(world());
+  Model model(engine, true);
+  EXPECT_TRUE(refuses([&] { model->first(rows()); }, {"engine.attach(model) first"}));
+  engine.attach(*model);
+  EXPECT_TRUE(model->named_parameters().contains("list.0.linear.weight"));
+  EXPECT_EQ(model->stack[0]->name(), "torch::nn::LinearImpl");
+
+  EXPECT_TRUE(refuses<c10::Error>([&] { model->first->linear(rows()); },
+                                  {"unit 'first'", "Call the Sharded module"}));
+  EXPECT_TRUE(refuses<c10::Error>([&] { model->list[0]->as<Block>()->forward(rows()); },
+                                  {"unit 'list.0'"}));
+  EXPECT_TRUE(refuses<c10::Error>([&] { model->first->to(torch::kDouble); },
+                                  {"leave the device and dtype"}));
+  const int number = 1;
+  EXPECT_TRUE(refuses([&] { model->first->forward(rows(), {}, {}, {-1, kWidth}, &number); },
+                      {"'first'", "pointer"}));
+}
+
+TEST(Sharded, MistakesInBuildingAreNamed) {
+  Engine engine(world());
+  const auto unit = engine.shard(Block());
+  EXPECT_TRUE(refuses([&] { engine.shard(nn::Sequential(engine.shard(nn::Linear(2, 2)))); },
+                      {"do not nest"}));
+  EXPECT_TRUE(refuses<c10::Error>([&] { nn::init::zeros_(unit->linear->weight); },
+                                  {"Initialise a module before"}));
+  const nn::Linear wide(2, 2);
+  wide->weight.set_data(wide->weight.to(torch::kDouble));
+  EXPECT_TRUE(refuses([&] { engine.shard(wide); }, {"'weight'", "Double"}));
+  EXPECT_TRUE(refuses([&] { engine.parameters(); }, {"attach"}));
+  nn::Module forgetful;
+  EXPECT_TRUE(refuses([&] { engine.attach(forgetful); }, {"Register what shard returns"}));
+  EXPECT_TRUE(refuses([] { Engine(world(), {.compute_dtype = torch::kDouble}); },
+                      {"compute_dtype is Double"}));
+  EXPECT_TRUE(refuses([] { Engine(world(), {.max_grad_norm = -1}); }, {"max_grad_norm is -1"}));
+}
+
+TEST(Sharded, MistakesInTheLoopAreNamed) {
+  auto twins = std::make_unique<Twins>();
+  auto& engine = twins->engine;
+  const auto net = twins->sharded;
+  const auto output = net->through(net->input());
+  EXPECT_TRUE(refuses([&] { engine.attach(*net); }, {"already"}));
+  EXPECT_TRUE(refuses([&] { engine.shard(Block()); }, {"already"}));
+  EXPECT_TRUE(refuses([&] { engine.backward(output); }, {"shape [4, 13]"}));
+  EXPECT_TRUE(
+      refuses([&] { engine.backward(output.sum().detach()); }, {"does not require a gradient"}));
+  EXPECT_TRUE(refuses([&] { engine.backward(output.sum(), -1); }, {"weight is -1"}));
+  engine.backward(net->through(net->input()).sum());
+  engine.finish_gradients();
+  EXPECT_TRUE(refuses([&] { engine.backward(output.sum()); }, {"call step first"}));
+  twins.reset();
+  EXPECT_TRUE(refuses([&] { net->through(net->input()); }, {"after its Engine was destroyed"}));
+}
+
+TEST(TwoEngines, AFrozenOneGivesTargetsAndPassesGradientsOn) {
+  Twins critic(with_head);
+  Twins twins;
+  const auto run = [&](const Pass& pass) {
+    auto& other = &pass.net == twins.sharded.get() ? *critic.sharded : *critic.plain;
+    const auto x = pass.net.input();
+    const auto target = [&] {
+      const torch::NoGradGuard no_grad;
+      return other.through(x);
+    }();
+    const auto judged = other.through(pass.net.through(x, {0, 1, 2})).mm(other["head"]);
+    pass.backward(score(pass.net.through(judged, {3, 4}) - target));
+  };
+  const auto set_trained = [&](bool trained) {
+    critic.both([&](Net& net) {
+      for (const auto& parameter : net.parameters()) parameter.set_requires_grad(trained);
+    });
+  };
+  for (int round = 0; round < 2; ++round) {
+    set_trained(false);
+    twins.train(run);
+    set_trained(true);
+    critic.train(through_head);
+  }
+  EXPECT_TRUE(refuses([&] { twins.accumulate(run); }, {"'head'", "freeze a model"}));
+}
+
+TEST(Verify, NamesTheFirstParameterWhoseGradientDiffers) {
+  const auto build = [](Engine& engine) {
+    auto net = std::make_shared<Net>(&engine, true, torch::kFloat);
+    net->add("head", {kWidth, kWidth});
+    // State that is no registered buffer has moved on by the time of the recomputation.
+    net->push(dense_layer([calls = 0](LayerImpl& self, const Tensors& in) mutable {
+      return Tensors{dense(self, in[0]) * ++calls};
+    }));
+    net->fill(3);
+    return net;
+  };
+  const auto report = verify(world(), build, [](const auto& net) {
+    return score(net->through(net->input()).mm((*net)["head"]));
+  });
+  EXPECT_FALSE(report);
+  EXPECT_EQ(report.parameter, "layer0.weight");
+  EXPECT_NEAR(report.error, 1, 1e-4);
+  EXPECT_THAT(report.message, testing::HasSubstr("'layer0.weight' differs"));
+}
+
+TEST(Collectives, WorkOnUsersTensors) {
+  const int ranks = world().size();
+  for (const auto dtype :
+       {torch::kBFloat16, torch::kFloat, torch::kDouble, torch::kInt, torch::kLong}) {
+    for (const auto where : {at::Device(torch::kCPU), device(world())}) {
+      const auto reduced = [&](ReduceOp op) {
+        const auto whole =
+            torch::full({2, 3}, world().rank() + 1, torch::dtype(dtype).device(where));
+        all_reduce(world(), whole.select(1, 1), op);
+        EXPECT_EQ(whole[1][0].item<int>(), world().rank() + 1) << "outside the view";
+        return whole[1][1].item<double>();
+      };
+      EXPECT_EQ(reduced(ReduceOp::kSum), ranks * (ranks + 1) / 2);
+      EXPECT_EQ(reduced(ReduceOp::kMax), ranks);
+      EXPECT_EQ(reduced(ReduceOp::kMin), 1);
+      if (c10::isFloatingType(dtype)) {
+        EXPECT_EQ(reduced(ReduceOp::kMean), (ranks + 1) / 2.0);
+      }
+    }
+  }
+  const auto flags = torch::tensor({is_last_rank(), false});
+  broadcast(world(), flags, ranks - 1);
+  EXPECT_TRUE(flags.equal(torch::tensor({true, false})));
+  EXPECT_TRUE(refuses([&] { broadcast(world(), flags, ranks); }, {"root is"}));
+  if (ranks > 1) {
+    EXPECT_TRUE(refuses([] { all_reduce(world(), torch::zeros({is_last_rank() ? 3 : 2})); },
+                        {"shape [2]", "shape [3]"}));
+  }
+}
+
+}  // namespace
+}  // namespace tandem::test

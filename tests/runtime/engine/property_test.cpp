@@ -1,0 +1,127 @@
+#include <torch/utils.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "support/twins.h"
+
+namespace tandem::test {
+namespace {
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : random_(seed) {}
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+  bool one_in(int count) { return below(count) == 0; }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+// A residual layer of random width, with a second output, an optional branch, and perhaps dropout.
+Layer random_layer(Dice& dice) {
+  if (dice.one_in(8)) {
+    return make_layer(
+        [](LayerImpl&, const Tensors& in) { return Tensors{in[0].sin(), in[0].square().sum()}; });
+  }
+  const double dropout = dice.one_in(3) ? 0.3 : 0;
+  auto layer = make_layer([dropout](LayerImpl& self, const Tensors& in) {
+    const auto hidden =
+        torch::dropout(torch::linear(in[0], self["up"], self["bias"]).tanh(), dropout, true);
+    const auto y = in[0] + (hidden.mm(self["down"]) / 3);
+    return Tensors{in[1].item<bool>() ? y + (y.sin() * self["branch"]) : y, score(hidden)};
+  });
+  const int hidden = 2 + dice.below(30);
+  layer->add("up", {hidden, kWidth});
+  layer->add("bias", {hidden});
+  layer->add("branch", {kWidth});
+  const auto down = dice.one_in(5) ? (*layer)["up"] : torch::randn({hidden, kWidth}) * 0.3;
+  layer->register_parameter("down", down);
+  return layer;
+}
+
+void freeze_at_random(Net& net, Dice dice) {
+  for (int i = 0; i < net.size(); ++i) {
+    const int mode = dice.below(5);
+    for (const auto& parameter : net.layer(i).parameters())
+      parameter.set_requires_grad(mode > 1 || (mode == 1 && dice.one_in(2)));
+  }
+  net["entry"].set_requires_grad(dice.one_in(2));
+}
+
+// `shared` decides what all ranks must do alike, and `own` the rest.
+Tensor random_loss(Net& net, Dice& shared, Dice& own) {
+  std::vector<int> order(shared.one_in(2) ? net.size() : 1 + shared.below(net.size() + 2));
+  std::iota(order.begin(), order.end(), 0);
+  if (std::ssize(order) != net.size())
+    std::ranges::generate(order, [&] { return shared.below(net.size()); });
+
+  Tensors states = {net.input(1 + own.below(5)).mm(net["entry"])};
+  Tensors losses;
+  for (const int index : order) {
+    // Whether a call has a gate must not depend on the rank, as it would if only its branch
+    // trained.
+    const auto parameters = net.layer(index).named_parameters();
+    const bool free_choice = parameters.contains("up") && parameters["up"].requires_grad();
+    const auto out =
+        net.call(index, {states.back(), torch::tensor((free_choice ? own : shared).one_in(2))});
+    if (shared.one_in(4)) losses.push_back(out[1]);
+    if (shared.one_in(6)) continue;  // thrown away, or used for its second output alone
+    states.push_back(
+        shared.one_in(4) ? out[0] + states[shared.below(static_cast<int>(states.size()))] : out[0]);
+  }
+  losses.push_back(score(states.back().mm(net["exit"])));
+  return torch::stack(losses).sum();
+}
+
+void random_pass(const Pass& pass, std::uint64_t seed) {
+  Dice shared(seed + (100 * pass.step) + pass.micro);
+  Dice own(shared.below(1 << 30) + pass.rank);
+  Tensors losses;
+  for (int count = shared.one_in(3) ? 2 : 1; count > 0; --count)
+    losses.push_back(random_loss(pass.net, shared, own));
+  if (shared.one_in(4)) {
+    const torch::NoGradGuard evaluation;
+    random_loss(pass.net, shared, own);
+  }
+  if (shared.one_in(2)) losses = {torch::stack(losses).sum()};
+  if (shared.one_in(2)) std::ranges::reverse(losses);
+  for (const auto& loss : losses) pass.backward(loss, 1 + own.below(9));
+}
+
+void run_case(std::uint64_t seed) {
+  const auto build = [&](Net& net) {
+    Dice dice(seed + 1);
+    net.add("entry", {kWidth, kWidth});
+    net.add("exit", {kWidth, 1 + dice.below(9)});
+    for (int count = 1 + dice.below(7); count > 0; --count) {
+      const auto layer = random_layer(dice);
+      net.push(layer, dice.one_in(2));
+    }
+  };
+  Dice dice(seed);
+  Dice delays(seed + world().rank());
+  Twins twins(build, {.engine = {.max_grad_norm = dice.one_in(2) ? 1.0 : 0.0}});
+  twins.watch->before = [&](const detail::Operation& operation) {
+    if (operation.lane == detail::Lane::kCommunication && delays.one_in(8))
+      twins.watch->pause(operation.lane, delays.below(600));
+  };
+  for (int step = 0; step < 3; ++step) {
+    if (dice.one_in(2)) twins.both([&](Net& net) { freeze_at_random(net, Dice(seed + 2 + step)); });
+    for (int micro = 1 + dice.below(3); micro > 0; --micro) {
+      twins.accumulate([&](const Pass& pass) { random_pass(pass, seed); });
+    }
+    twins.step(!dice.one_in(3));
+  }
+}
+
+TEST(Property, RandomModelsMatchTheReference) {
+  for (int number = 0; number < case_count(100); ++number) {
+    SCOPED_TRACE("case " + std::to_string(number));
+    run_case(1000 * (static_cast<std::uint64_t>(number) * 8 + world().size()));
+  }
+}
+
+}  // namespace
+}  // namespace tandem::test

@@ -1,0 +1,105 @@
+// A small training job in which the last rank commits the fault that is named on the command line.
+// The end-to-end tests check how the job ends.
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "support/numbers.h"
+#include "tandem/tandem.h"
+
+namespace tandem::test {
+namespace {
+
+World* the_world = nullptr;
+
+class Job {
+ public:
+  Job(World& world, std::string fault)
+      : fault_(std::move(fault)), engine_(world), net_(&engine_, false, torch::kFloat) {
+    net_.fill(2);
+    net_.push(dense_layer(
+        [this](LayerImpl& self, const Tensors& in) { return Tensors{third_layer(self, in[0])}; }));
+    net_.fill(5);
+    if (fault_ == "order-and-size") net_.push(widened(dense_layer()));
+    engine_.attach(net_);
+  }
+
+  void train() {
+    AdamW optimizer(engine_.parameters());
+    const Numbers dataset(600, fault_ == "loader" ? 17 : -1);
+    DataLoader loader(world(), dataset, {.global_batch = 6, .shuffle = false, .steps = 5});
+    for (auto& step : loader) {
+      ++step_;
+      if (strikes("return")) return;
+      if (strikes("lone-collective")) all_reduce(world(), torch::ones({1}));
+      if (strikes("unfreeze")) net_["layer1.bias"].set_requires_grad(false);
+      for (auto& batch : step) engine_.backward(score(net_.through(batch["row"], order())));
+      engine_.step(optimizer);
+      if (world().rank() == 0) std::cout << "updated " << step_ << '\n' << std::flush;
+    }
+    if (fault_ == "lone-edit" && world().rank() == 0) engine_.edit(net_, [] {});
+  }
+
+ private:
+  static Layer widened(Layer layer) {
+    layer->add("padding", {100'000});
+    return layer;
+  }
+
+  bool strikes(const char* fault) const { return fault_ == fault && step_ == 3 && is_last_rank(); }
+
+  std::vector<int> order() const {
+    if (step_ < 3 || !fault_.starts_with("order")) return {};
+    if (fault_ == "order")
+      return is_last_rank() ? std::vector{0, 1, 3, 4} : std::vector{0, 2, 3, 4};
+    return is_last_rank() ? std::vector{0, 5, 3, 4} : std::vector{0, 4, 3, 4};
+  }
+
+  Tensor third_layer(LayerImpl& self, const Tensor& x) const {
+    if (strikes("forward")) throw std::runtime_error("the first cause");
+    if (strikes("kill")) kill(getpid(), SIGKILL);
+    if (strikes("stop")) kill(getpid(), SIGSTOP);
+    if (strikes("sleep")) std::this_thread::sleep_for(std::chrono::hours(1));
+    if (strikes("pause")) std::this_thread::sleep_for(std::chrono::milliseconds(2500));
+    const auto y = dense(self, x);
+    if (strikes("backward"))
+      y.register_hook([](const Tensor&) { throw std::runtime_error("the first cause"); });
+    return y * 1;
+  }
+
+  std::string fault_;
+  int step_ = 0;
+  Engine engine_;
+  Net net_;
+};
+
+}  // namespace
+
+World& world() { return *the_world; }
+
+}  // namespace tandem::test
+
+// usage: FAULT TIMEOUT run|bare|catch, the last being how main deals with exceptions.
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is one of the cases
+  using namespace tandem;          // NOLINT(google-build-using-namespace)
+  if (argc != 4) return 2;
+  const auto train = [&] {
+    World world(argc, argv,
+                {.device = test::uses_doubles() ? DeviceKind::kCuda : DeviceKind::kCpu,
+                 .timeout = std::chrono::seconds(std::stoi(argv[2]))});
+    test::the_world = &world;
+    test::Job(world, argv[1]).train();
+    return 0;
+  };
+  const std::string style = argv[3];
+  if (style == "run") return run(argc, argv, train);
+  if (style == "bare") return train();
+  try {
+    return train();
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    std::this_thread::sleep_for(std::chrono::hours(1));  // a host program that lives on
+  }
+}

@@ -1,0 +1,150 @@
+#include "runtime/schedule/race_checker.h"
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <map>
+#include <utility>
+
+#include "support/ordering.h"
+#include "tandem/error.h"
+
+namespace tandem::test {
+namespace {
+
+using detail::concat;
+using detail::Operation;
+using Kind = Operation::Kind;
+
+enum Memory : std::uint8_t { kWeights, kGradients, kShard, kHome };
+
+class Checker {
+ public:
+  Checker(int units, bool casts) : casts_(casts), made_(units + 1), home_(units + 1) {}
+
+  // Throws the fault.
+  void run(const Operation& operation) {
+    now_ = operation;
+    const auto [kind, lane, unit, buffer, signal] = operation;
+    switch (kind) {
+      case Kind::kCast:
+        touch(kShard, unit, false);
+        fill_weights();
+        break;
+      case Kind::kGather:
+        if (casts_) expect_weights();
+        if (!casts_) touch(kShard, unit, false);
+        fill_weights();
+        break;
+      case Kind::kBind:
+      case Kind::kUnbind:
+        expect_weights();
+        bound_[buffer] = kind == Kind::kBind;
+        touch(kWeights, buffer, false);
+        break;
+      case Kind::kOpen:
+        require(!holder_[buffer], "opens a buffer whose gradient has not gone home");
+        holder_[buffer] = unit;
+        ++made_[unit];
+        [[fallthrough]];
+      case Kind::kClose: use_gradients(true); break;
+      case Kind::kReduce: use_gradients(true); break;
+      case Kind::kReduceHome:
+      case Kind::kStore:
+      case Kind::kAccumulate:
+        use_gradients(false);
+        touch(kHome, unit, true);
+        require((kind == Kind::kAccumulate) == (home_[unit]++ > 0),
+                "adds to stale data, or overwrites a gradient");
+        holder_[buffer].reset();
+        break;
+      case Kind::kUpdate: update(); break;
+      case Kind::kRecord: events_[{signal, buffer}] = clock(); break;
+      case Kind::kWait:
+        require(events_.contains({signal, buffer}), "waits for an event that was never recorded");
+        merge(clock(), events_[{signal, buffer}]);
+        break;
+    }
+  }
+
+ private:
+  VectorClock& clock() { return clocks_[static_cast<int>(now_.lane)]; }
+
+  std::string describe() const {
+    return concat("operation ", static_cast<int>(now_.kind), " of unit ", now_.unit, " on buffer ",
+                  now_.buffer);
+  }
+
+  void require(bool holds, const char* fault) const {
+    if (!holds) throw Error(describe(), " ", fault);
+  }
+
+  void touch(Memory memory, int index, bool writes) {
+    const std::uint64_t place = (std::uint64_t{memory} << 32) + index;
+    if (const auto race = log_.add({place, place + 1, writes, describe()},
+                                   static_cast<int>(now_.lane), clock())) {
+      throw Error(*race);
+    }
+  }
+
+  void fill_weights() {
+    require(!bound_[now_.buffer], "overwrites weights that are bound");
+    touch(kWeights, now_.buffer, true);
+    contents_[now_.buffer] = {now_.unit, version_};
+  }
+
+  void expect_weights() const {
+    require(contents_[now_.buffer] == std::pair(now_.unit, version_),
+            "finds other weights than its latest");
+  }
+
+  void use_gradients(bool writes) {
+    require(holder_[now_.buffer] == now_.unit, "uses another unit's gradient buffer");
+    touch(kGradients, now_.buffer, writes);
+  }
+
+  void update() {
+    for (int unit = 0; unit < std::ssize(made_); ++unit) {
+      require(std::exchange(made_[unit], 0) == std::exchange(home_[unit], 0),
+              "comes before all gradients are home");
+      touch(kHome, unit, true);
+      touch(kShard, unit, true);
+    }
+    ++version_;
+  }
+
+  bool casts_;
+  Operation now_;
+  std::array<VectorClock, 2> clocks_;
+  std::map<std::pair<detail::Signal, int>, VectorClock> events_;
+  AccessLog log_;
+  int version_ = 0;
+  std::array<std::pair<int, int>, detail::kBuffers> contents_{};
+  std::array<bool, detail::kBuffers> bound_{};
+  std::array<std::optional<int>, detail::kBuffers> holder_;
+  std::vector<int> made_;
+  std::vector<int> home_;
+};
+
+}  // namespace
+
+std::optional<std::string> find_fault(const Operations& operations, int units, bool casts) {
+  Checker checker(units, casts);
+  try {
+    for (const auto& operation : operations) checker.run(operation);
+  } catch (const Error& fault) {
+    return fault.what();
+  }
+  return std::nullopt;
+}
+
+Operations collectives_of(const Operations& operations) {
+  Operations collectives;
+  std::ranges::copy_if(operations, std::back_inserter(collectives), [](const Operation& operation) {
+    return operation.kind == Kind::kGather || operation.kind == Kind::kReduce ||
+           operation.kind == Kind::kReduceHome;
+  });
+  return collectives;
+}
+
+}  // namespace tandem::test

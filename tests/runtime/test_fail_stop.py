@@ -1,0 +1,115 @@
+"""Whatever happens to one rank, the whole job ends, and says who and why."""
+
+import pytest
+
+# Longer than a job may take here, so that a test with it shows that no timeout was needed.
+NEVER = 600
+DEADLINE = 90
+BOTH_BACK_ENDS = pytest.mark.parametrize("program", ["faulty-job", "faulty-job-doubles"])
+
+
+def fails(outcome, *words):
+    assert outcome.status != 0
+    assert "updated 3" not in outcome.out
+    for word in words:
+        assert word in outcome.err
+
+
+@BOTH_BACK_ENDS
+def test_a_job_with_prefetches_pending_ends_cleanly(job, program):
+    outcome = job(3, program, "none", NEVER, "bare", deadline=DEADLINE)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "updated 5" in outcome.out
+
+
+def test_a_pause_below_the_timeout_is_no_fault(job):
+    outcome = job(3, "faulty-job", "pause", 30, "run", deadline=DEADLINE)
+    assert (outcome.status, outcome.err) == (0, "")
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("forward", "rank 2: [forward] in unit 'layer2': the first cause"),
+        ("backward", "rank 2: [backward] in or after unit 'layer2': the first cause"),
+        ("loader", "rank 2: [DataLoader] sample 17: a bad sample"),
+    ],
+)
+def test_an_exception_ends_the_job_with_rank_unit_and_cause(job, program, fault, message):
+    outcome = job(3, program, fault, NEVER, "run", deadline=DEADLINE)
+    fails(outcome)
+    assert outcome.err.splitlines()[0] == f"tandem error: {message}"
+
+
+@pytest.mark.parametrize("style", ["bare", "catch"])
+def test_so_it_does_whatever_main_makes_of_it(job, style):
+    outcome = job(2, "faulty-job", "backward", NEVER, style, deadline=DEADLINE)
+    fails(outcome, "rank 1", "layer2", "the first cause")
+
+
+def test_a_killed_rank_ends_the_job(job):
+    fails(job(3, "faulty-job", "kill", NEVER, "run", deadline=DEADLINE), "rank 2", "signal 9")
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("stop", "rank 2 does not answer"), ("sleep", "rank 2 has not moved on from")],
+)
+def test_a_stalled_rank_is_named_at_the_timeout(job, program, fault, message):
+    outcome = job(3, program, fault, 5, "run", deadline=DEADLINE)
+    fails(outcome, message, "waited 5 s for 'the gather of layer4'", "last operations")
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("order", ["a call of layer1", "a call of layer2"]),
+        ("order-and-size", ["a call of layer4", "a call of layer5"]),
+        ("return", ["rank 2 came to 'the end of its World'"]),
+        ("lone-collective", ["rank 2 came to 'all_reduce(sum)'"]),
+        ("unfreeze", ["rank 2 came to 'freezing layer1.bias'"]),
+    ],
+)
+def test_ranks_that_part_ways_are_told_where_before_any_update(job, program, fault, words):
+    fails(job(3, program, fault, NEVER, "run", deadline=DEADLINE), *words)
+
+
+def test_an_edit_by_one_rank_at_the_end_is_named(job):
+    outcome = job(2, "faulty-job", "lone-edit", NEVER, "run", deadline=DEADLINE)
+    assert outcome.status != 0
+    assert "rank 0 came to 'engine.edit'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("injected", "message"),
+    [
+        ("ncclAllGather:12", "ncclAllGather failed: unhandled system error"),
+        ("ncclReduceScatter:7", "ncclReduceScatter failed"),
+        ("ncclCommGetAsyncError:30", "remote process exited"),
+        ("cudaEventRecord:90", "cudaEventRecord failed: an illegal memory access"),
+        ("cudaHostAlloc:4", "cudaHostAlloc failed: out of memory"),
+        ("ncclGetVersion:1", "version 21805 was loaded"),
+    ],
+)
+def test_an_error_of_cuda_or_nccl_ends_the_job(job, injected, message):
+    environment = {"TANDEM_DOUBLES_FAIL": injected}
+    outcome = job(
+        2, "faulty-job-doubles", "none", NEVER, "run", environment=environment, deadline=DEADLINE
+    )
+    fails(outcome, message)
+
+
+def test_an_old_driver_is_named(job):
+    environment = {"TANDEM_DOUBLES_FAIL": "cudaGetDeviceCount:1"}
+    outcome = job(
+        2, "faulty-job-doubles", "none", NEVER, "run", environment=environment, deadline=DEADLINE
+    )
+    fails(outcome, "the driver supports CUDA 11.4")
+
+
+def test_more_ranks_than_gpus_are_refused(job):
+    outcome = job(5, "faulty-job-doubles", "none", NEVER, "run", deadline=DEADLINE)
+    fails(outcome, "5 ranks share a host with 4 GPUs")

@@ -1,0 +1,65 @@
+#include "support/tensor_memory.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+namespace tandem::test {
+namespace {
+
+class Meter final : public c10::Allocator {
+ public:
+  static Meter& instance() {
+    static auto* const meter = new Meter;
+    return *meter;
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* data = c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
+    if (bytes > 64) {
+      const std::scoped_lock lock(mutex_);
+      const auto size = live_[data] = static_cast<std::int64_t>(bytes);
+      memory_.allocated += size;
+      memory_.peak = std::max(memory_.peak, memory_.kept += size);
+    }
+    return {data, data, release, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  TensorMemory take() {
+    const std::scoped_lock lock(mutex_);
+    live_.clear();
+    return std::exchange(memory_, {});
+  }
+
+ private:
+  static void release(void* data) {
+    auto& meter = instance();
+    const std::scoped_lock lock(meter.mutex_);
+    if (const auto block = meter.live_.extract(data)) meter.memory_.kept -= block.mapped();
+    c10::GetDefaultCPUAllocator()->raw_deallocate(data);
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<void*, std::int64_t> live_;
+  TensorMemory memory_;
+};
+
+}  // namespace
+
+TensorMemory measure_tensors(const std::function<void()>& action) {
+  auto* usual = c10::GetCPUAllocator();
+  const auto restore = c10::make_scope_exit([&] { c10::SetCPUAllocator(usual); });
+  Meter::instance().take();
+  c10::SetCPUAllocator(&Meter::instance());
+  action();
+  return Meter::instance().take();
+}
+
+}  // namespace tandem::test

@@ -1,0 +1,69 @@
+#include "support/watch.h"
+
+#include <cmath>
+#include <thread>
+
+#include "engine/engine_state.h"
+#include "support/job.h"
+
+namespace tandem::test {
+
+using Kind = detail::Operation::Kind;
+
+Watch::Watch(Engine& engine) : engine_(engine) {
+  engine.state().executor().observe([this](const Operation& operation) { observe(operation); });
+}
+
+Watch::~Watch() { engine_.state().executor().observe({}); }
+
+std::vector<Watch::Operation> Watch::seen(Kind kind) const {
+  auto some = seen_;
+  std::erase_if(some, [&](const Operation& each) {
+    return each.kind != kind || each.buffer == detail::kRootBuffer;
+  });
+  return some;
+}
+
+void Watch::pause(detail::Lane lane, int microseconds) const {
+  auto& backend = engine_.state().world().backend();
+  backend.call(lane == detail::Lane::kCompute ? engine_.state().executor().compute()
+                                              : backend.communication_stream(),
+               [=] { std::this_thread::sleep_for(std::chrono::microseconds(microseconds)); });
+}
+
+void Watch::observe(const Operation& operation) {
+  seen_.push_back(operation);
+  if (before) before(operation);
+  auto& executor = engine_.state().executor();
+  const auto touch = [](const at::Tensor& tensor, bool writes, const char* what) {
+    compute_touches(tensor.const_data_ptr(), tensor.nbytes(), writes, what);
+  };
+  const auto weights = [&] { return executor.weight_buffer(operation.buffer); };
+  const auto gradients = [&] { return executor.gradient_buffer(operation.buffer); };
+
+  switch (operation.kind) {
+    case Kind::kRecord:
+      if (operation.signal == detail::Signal::kFree && engine_.compute_dtype() == at::kFloat)
+        weights().fill_(0xff);
+      break;
+    case Kind::kCast: touch(weights().fill_(0xff), true, "a cast"); break;
+    case Kind::kBind:
+    case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;
+    case Kind::kOpen: gradients().fill_(NAN); [[fallthrough]];
+    case Kind::kClose: touch(gradients(), true, "backward's writes"); break;
+    case Kind::kStore:
+    case Kind::kAccumulate:
+      touch(gradients(), false, "an accumulation's source");
+      touch(executor.unit(operation.unit).gradients().home(), true, "an accumulation");
+      break;
+    case Kind::kUpdate:
+      for (auto* unit : engine_.state().model().scheduled_units()) {
+        touch(unit->shard(), true, "an update");
+        touch(unit->gradients().home(), true, "an update's gradient");
+      }
+      break;
+    default: break;
+  }
+}
+
+}  // namespace tandem::test

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "schedule/operation.h"
+#include "tandem/engine.h"
+
+namespace tandem::test {
+
+/// Follows an attached engine's operations. It fills buffers with NaN as they become free, and
+/// tells the CUDA doubles what compute touches.
+class Watch {
+ public:
+  using Operation = detail::Operation;
+
+  explicit Watch(Engine& engine);
+  ~Watch();
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+
+  /// Those of one kind since `forget`, the root's aside.
+  std::vector<Operation> seen(Operation::Kind kind) const;
+  void forget() { seen_.clear(); }
+  /// Queues a pause on one of the engine's streams.
+  void pause(detail::Lane lane, int microseconds) const;
+
+  /// Runs before each operation.
+  std::function<void(const Operation&)> before;
+
+ private:
+  void observe(const Operation& operation);
+
+  Engine& engine_;
+  std::vector<Operation> seen_;
+};
+
+}  // namespace tandem::test
