@@ -62,6 +62,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("ranks, rounds, steps and the sizes of a case must be 1 or more")
     if not options.model.is_file():
         parser.error(f"--model: there is no file '{options.model}'")
+    config = json.loads(options.model.read_bytes())
+    for key in ("rope_scaling", "rope_parameters", "attention_bias", "mlp_bias", "pad_token_id"):
+        if config.get(key) not in (None, False):
+            parser.error(f"--model: the peers' Llama has no {key}; remove it")
     options.threads = options.threads or max(1, len(os.sched_getaffinity(0)) // options.ranks)
     return options
 
@@ -141,7 +145,7 @@ def main() -> None:
         print_table(f"{case[0]} x {case[1]} tokens per rank", results)
         # All start from the same weights and see the same batches.
         losses = [each.last_loss for runs in results.values() for each in runs]
-        if max(losses) / min(losses) > (1.02 if options.device == "cuda" else 1.0001):
+        if max(losses) / min(losses) > (1.002 if options.device == "cuda" else 1.0001):
             sys.exit("compare: the losses differ, so the systems did not do the same work")
         figures["x".join(map(str, case))] = {
             system: [asdict(each) for each in runs] for system, runs in results.items()

@@ -2,6 +2,7 @@
 #include <torch/types.h>
 
 #include <chrono>
+#include <ctime>
 #include <iomanip>
 #include <iostream>
 #include <thread>
@@ -17,6 +18,12 @@ constexpr std::int64_t kSequences = 8;  // per rank
 constexpr std::int64_t kLength = 128;
 constexpr std::int64_t kSteps = 60;
 
+Seconds time_on_core() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
 /// Takes `cost` for each sample: asleep, like a slow disk, or busy, like a decoder.
 class CostlySource final : public tandem::Dataset {
  public:
@@ -27,10 +34,10 @@ class CostlySource final : public tandem::Dataset {
     return {{"tokens", {kLength}, torch::kLong}};
   }
   void read(std::int64_t index, const tandem::Sample& sample) const override {
-    const auto end = Clock::now() + cost_;
+    const auto start = time_on_core();
     sample["tokens"].copy_((torch::arange(kLength) + index) % 256);
-    if (!busy_) std::this_thread::sleep_until(end);
-    while (Clock::now() < end) {
+    if (!busy_) std::this_thread::sleep_for(cost_);
+    while (busy_ && time_on_core() - start < cost_) {
     }
   }
 

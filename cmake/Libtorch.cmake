@@ -51,7 +51,9 @@ find_library(TANDEM_CUDART NAMES libcudart.so.13 libcudart.so.12 NAMES_PER_DIR H
              PATH_SUFFIXES lib lib64)
 find_library(TANDEM_NCCL libnccl.so.2 HINTS ${roots} PATH_SUFFIXES lib lib64)
 find_path(TANDEM_CUDART_INCLUDE cuda_runtime_api.h HINTS ${roots} PATH_SUFFIXES include)
-find_path(TANDEM_CUDA_CRT_INCLUDE crt/host_defines.h HINTS ${roots} PATH_SUFFIXES include)
+# The wheel's cudart lacks these headers; triton, which the wheel also brings, has a copy.
+find_path(TANDEM_CUDA_CRT_INCLUDE crt/host_defines.h HINTS ${roots}
+          "${torch_lib}/../../triton/backends/nvidia" PATH_SUFFIXES include)
 find_path(TANDEM_NCCL_INCLUDE nccl.h HINTS ${roots} PATH_SUFFIXES include)
 option(TANDEM_CUDA "Build the CUDA back end if libtorch has CUDA" ON)
 if(NOT TANDEM_CUDA)

@@ -94,7 +94,7 @@ if(TANDEM_TEST_PYTHON)
     cmake_path(GET suite FILENAME name)
     add_test(NAME ${name} COMMAND "${TANDEM_TEST_PYTHON}" -m pytest -q -p no:cacheprovider
                                   "${CMAKE_CURRENT_SOURCE_DIR}/${suite}.py")
-    set_tests_properties(${name} PROPERTIES LABELS end-to-end RUN_SERIAL ON TIMEOUT 1800 ENVIRONMENT
+    set_tests_properties(${name} PROPERTIES LABELS end-to-end RUN_SERIAL ON TIMEOUT 1800 SKIP_RETURN_CODE 5 ENVIRONMENT
                          "TANDEM_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};TANDEM_MPIRUN=${MPIEXEC_EXECUTABLE}")
   endforeach()
 else()

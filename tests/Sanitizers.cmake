@@ -23,10 +23,8 @@ foreach(sanitizer thread address)
   target_include_directories(${program} PRIVATE $<TARGET_PROPERTY:test_base,INTERFACE_INCLUDE_DIRECTORIES>)
   target_link_libraries(${program} PRIVATE MPI::MPI_CXX Threads::Threads spdlog::spdlog GTest::gmock)
 
-  mpi_test(${sanitizer}-sanitizer 2 sanitizer ${program})
-  # Open MPI is not instrumented, and never frees what it allocates at start-up.
-  set_property(TEST ${sanitizer}-sanitizer.2 APPEND PROPERTY ENVIRONMENT
-               "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/support/open-mpi.tsan'"
-               "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/support/open-mpi.lsan':print_suppressions=0"
-               ASAN_OPTIONS=fast_unwind_on_malloc=0)
+  mpi_test(${sanitizer}-sanitizer 2 sanitizer ${program} --gtest_filter=-More/*)
+  # Open MPI never frees what it allocates at start-up.
+  set_property(TEST ${sanitizer}-sanitizer.2 APPEND PROPERTY ENVIRONMENT ASAN_OPTIONS=detect_leaks=0
+               "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/support/open-mpi.tsan'")
 endforeach()

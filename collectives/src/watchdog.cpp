@@ -135,11 +135,13 @@ void Watchdog::act_on(const Waiting& waiting) {
 
   if (!asking && waited > timeout_ - inquiry_time(timeout_)) {
     asked_about_ = waiting.since;
+    asked_at_ = now;
     answers_.clear();
     for (int rank = 0; rank < group_.size(); ++rank) {
       if (rank != group_.rank()) send(Tag::kQuestion, rank, "");
     }
-  } else if (asking && waited > timeout_ - 2 * kPeriod) {
+  } else if (asking && now - asked_at_ > inquiry_time(timeout_) - kPeriod) {
+    // Counted from the question, so that a job that was suspended gets time to go on.
     abort_job(verdict(waiting));
   }
 }

@@ -87,6 +87,7 @@ class Watchdog {
   std::list<Message> outbox_;
   Clock::time_point next_journal_;
   std::optional<Clock::time_point> asked_about_;  // the start of the wait under inquiry
+  Clock::time_point asked_at_;
   std::map<int, std::string> answers_;
   std::optional<Clock::time_point> questioned_at_;
   int lowest_asker_ = 0;

@@ -13,6 +13,18 @@
 namespace tandem {
 namespace {
 
+// There is no watchdog yet, and the calls that make one would wait for ever.
+void wait_for_all(MPI_Comm communicator, detail::Seconds timeout) {
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  detail::check_mpi(MPI_Ibarrier(communicator, &barrier), "MPI_Ibarrier");
+  const auto start = detail::Clock::now();
+  if (detail::await({&barrier, 1}, [&] { return detail::Clock::now() - start > timeout; })) return;
+  int rank = 0;
+  MPI_Comm_rank(communicator, &rank);
+  detail::abort_job(detail::concat("timeout: rank ", rank, " waited ", timeout.count(),
+                                   " s for the other ranks to construct the World"));
+}
+
 std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptions& options) {
   if (options.threads < 0) {
     throw Error("[World] threads is ", options.threads,
@@ -31,6 +43,7 @@ std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptio
   }
   if (communicator == MPI_COMM_NULL) throw Error("[World] the communicator is MPI_COMM_NULL");
   detail::report_uncaught_exceptions();
+  wait_for_all(communicator, options.timeout);
   return std::make_shared<detail::WorldState>(communicator, options);
 }
 

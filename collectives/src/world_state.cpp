@@ -36,6 +36,7 @@ bool gpus_are_hidden() {
 WorldState::WorldState(MPI_Comm communicator, const WorldOptions& options)
     : placement_(find_placement(communicator)),
       threads_(choose_threads(options.threads, placement_.cores)),
+      timeout_(options.timeout),
       watchdog_(communicator, journal_, options.timeout),
       host_(communicator, journal_, watchdog_) {
   open_device(communicator, options.device);

@@ -24,6 +24,7 @@ class WorldState {
   DeviceKind device_kind() const { return device_kind_; }
   bool has_fast_bf16() const { return has_fast_bf16_; }
   int threads() const { return threads_; }
+  Seconds timeout() const { return timeout_; }
   bool is_open() const { return open_; }
 
   Backend& backend() { return *backend_; }
@@ -33,6 +34,11 @@ class WorldState {
   void note(std::string_view operation) { journal_.add(operation); }
   /// Notes a collective and puts it under the timeout. The caller then issues exactly one.
   Communicator& collective(std::string_view operation);
+
+  /// What tells a new engine's operations from those of earlier ones.
+  std::string next_engine_suffix() {
+    return ++engines_ == 1 ? "" : concat(" (engine ", engines_, ")");
+  }
 
   /// Keeps memory that the communication stream may still be using until the world closes.
   void retire(std::shared_ptr<void> memory) { retired_.push_back(std::move(memory)); }
@@ -48,6 +54,7 @@ class WorldState {
   Journal journal_;
   Placement placement_;
   int threads_;
+  Seconds timeout_;
   std::vector<std::shared_ptr<void>> retired_;
   std::unique_ptr<Backend> backend_;
   Watchdog watchdog_;
@@ -55,6 +62,7 @@ class WorldState {
   DeviceKind device_kind_ = DeviceKind::kCpu;
   bool has_fast_bf16_ = false;
   bool open_ = true;
+  int engines_ = 0;
 };
 
 }  // namespace tandem::detail

@@ -164,6 +164,11 @@ ModelSource find_model(const std::string& name) {
   } catch (const std::exception& error) {
     throw Error("--model: '", path.string(), "': ", error.what());
   }
+  if (source.weights && !fs::exists(*source.weights / "model.safetensors") &&
+      !fs::exists(*source.weights / "model.safetensors.index.json")) {
+    throw Error("--model: '", name,
+                "' has no model.safetensors; for random weights, pass its config.json");
+  }
   return source;
 }
 

@@ -72,8 +72,8 @@ void add_options(CLI::App& app, Flags& flags) {
          "--data", flags.data,
          "A text file, a folder of them, or raw 16-bit tokens (default: libtorch's headers)")
       ->check(named);
-  auto* val_data =
-      app.add_option("--val-data", flags.val_data, "Data to validate on")->check(named);
+
+  app.add_option("--val-data", flags.val_data, "Data to validate on")->check(named);
   add_number(app, "--val-fraction", flags.val_fraction, 0.0, 0.99,
              "Without --val-data, the end of --data to validate on; 0 for none");
   count("--eval-every", flags.eval_every, 0, "Steps between validations; 0 for one at the end");
@@ -120,11 +120,6 @@ void add_options(CLI::App& app, Flags& flags) {
              "Seconds that a rank may wait for the others")
       ->default_str("600");
   app.add_option("--out", flags.out, "A folder for metrics.jsonl")->check(named);
-  app.callback([&app, &flags, val_data] {
-    if (*val_data && app.count("--val-fraction") > 0 && flags.val_fraction > 0) {
-      throw Error("--val-data and --val-fraction exclude each other");
-    }
-  });
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ struct Flags {
   std::int64_t seq_len = 128;
   std::optional<std::int64_t> global_batch;
   std::int64_t micro_batch = 0;
-  std::int64_t steps = 400;
+  std::int64_t steps = 200;
   std::optional<double> lr;
   std::optional<double> min_lr;
   std::string schedule = "cosine";

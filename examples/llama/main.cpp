@@ -15,10 +15,11 @@ void train(const Flags& flags) {
 
   tandem::World world(MPI_COMM_WORLD, flags.world);
   Data data = open_data(world, flags, source.config);
+  Report report(world.rank() == 0, flags.out, flags.steps);
   tandem::Engine engine(world, engine_options(world, flags));
   Llama model = build_sharded(engine, source, flags);
   tandem::AdamW optimizer = make_optimizer(engine, flags.weight_decay);
-  Report report(world.rank() == 0, flags.out, flags.steps);
+
   report.say(describe_run(world, engine));
 
   std::int64_t number = 0;

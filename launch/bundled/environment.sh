@@ -4,14 +4,15 @@
 python=${TANDEM_PYTHON:-python3}
 if [[ -z ${TANDEM_WHEELS:-} ]]; then
   TANDEM_WHEELS=$("$python" - "$(<"$root/torch-version")" <<'PYTHON'
-import importlib.metadata as metadata, sys
-try:
-    torch = metadata.distribution("torch")
-except metadata.PackageNotFoundError:
+import importlib.util, pathlib, runpy, sys
+found = importlib.util.find_spec("torch")
+if found is None:
     sys.exit("bundle: this Python has no torch; set TANDEM_PYTHON to one that has")
-if torch.version.split("+")[0] != sys.argv[1]:
-    sys.exit(f"bundle: it was built for torch {sys.argv[1]}, but this Python has {torch.version}")
-print(torch.locate_file(""))
+folder = pathlib.Path(found.origin).parent
+version = runpy.run_path(str(folder / "version.py"))["__version__"]
+if version != sys.argv[1]:
+    sys.exit(f"bundle: it was built for torch {sys.argv[1]}, but this Python has {version}")
+print(folder.parent)
 PYTHON
   )
 fi

@@ -152,6 +152,7 @@ cudaError_t TANDEM_DOUBLE(cudaHostAlloc)(void** data, std::size_t bytes, unsigne
   if (is_to_fail("cudaHostAlloc")) return cudaErrorMemoryAllocation;
   *data = std::aligned_alloc(64, (bytes + 63) / 64 * 64);
   pinned()[static_cast<const char*>(*data)] = bytes;
+  forget_accesses({*data, bytes, true});
   return cudaSuccess;
 }
 

@@ -73,6 +73,11 @@ void touch(Stream& stream, const Range& range, const std::string& what) {
     object(*race);
 }
 
+void forget_accesses(const Range& range) {
+  const auto access = access_to(range, "");
+  model().accesses.forget(access.begin, access.end);
+}
+
 void force(Lock& lock, const Snapshot& snapshot) {
   Stream& stream = *snapshot.stream;
   for (const auto goal = snapshot.queued; stream.done < goal; ++stream.done) {

@@ -61,6 +61,7 @@ Stream& use_stream(void* handle, const char* call);
 void enqueue(Lock& lock, Stream& stream, std::function<void()> work);
 /// Declares what the stream's next operation touches.
 void touch(Stream& stream, const Range& range, const std::string& what);
+void forget_accesses(const Range& range);
 /// Runs the snapshot's stream up to it.
 void force(Lock& lock, const Snapshot& snapshot);
 void object(const std::string& violation);

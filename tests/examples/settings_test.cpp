@@ -64,8 +64,6 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
     const std::vector words = {flag, value};
     EXPECT_TRUE(refuses([&] { flags_of(words); }, {flag, value}));
   }
-  EXPECT_TRUE(refuses([] { flags_of({"--val-data", "v", "--val-fraction", "0.1"}); },
-                      {"exclude each other"}));
 }
 
 TEST(LearningRate, WarmsUpAndThenFollowsTheSchedule) {

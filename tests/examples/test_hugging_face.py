@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+
+torch = pytest.importorskip("torch", reason="TANDEM_TORCH names a libtorch without Python")
+transformers = pytest.importorskip("transformers")
 
 VOCABULARY, LENGTH, BATCH, STEPS, LR, DECAY, CLIP = 301, 24, 6, 10, 3e-3, 0.1, 1.0
 LLAMA3_ROPE = {
@@ -54,7 +55,7 @@ def write_tokens(path, samples):
 )
 def test_loss_and_norm_match_over_ten_steps(tmp_path, train, variant, rank_counts):
     torch.manual_seed(0)
-    config = LlamaConfig(
+    config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=48,
         intermediate_size=100,
@@ -64,7 +65,7 @@ def test_loss_and_norm_match_over_ten_steps(tmp_path, train, variant, rank_count
         initializer_range=0.1,
         **VARIANTS[variant],
     )
-    model = LlamaForCausalLM(config)
+    model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(
         tmp_path / "model", max_shard_size="100KB" if variant == "biased" else "1GB"
     )

@@ -14,7 +14,7 @@ def results(lines):
 
 def test_learns_libtorchs_headers_and_ends_with_a_validation_and_a_sample(job, tmp_path):
     flags = ("--steps", 40, "--seq-len", 32, "--eval-every", 25, "--out", tmp_path)
-    outcome = job(2, "tandem-lm", *flags)
+    outcome = job(2, "tandem-lm", "--device", "cpu", *flags)
     assert (outcome.status, outcome.err) == (0, "")
     assert outcome.out.count("step 40/40") == 1
     assert "tokens/s" in outcome.out

@@ -1,5 +1,6 @@
 """The launch scripts' decisions, with stand-ins for the programs that they call."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -103,7 +104,7 @@ def test_setup_picks_the_wheel_for_the_driver_and_installs_it_once(checkout, dri
 def test_setup_takes_the_nearest_torch_if_it_must(checkout):
     log = fake_python(checkout, refused="torch==2.11.0")
     assert launch(checkout, "setup").returncode == 0
-    assert "torch>=2.10" in log.read_text()
+    assert "torch==2.11.*" in log.read_text()
 
 
 def test_setup_reuses_the_users_libtorch(checkout):
@@ -117,6 +118,8 @@ def test_setup_reuses_the_users_libtorch(checkout):
 
 
 def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("a bundle is made for a torch wheel")
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True, check=False).returncode != 0:
         pytest.skip("hiding files needs a mount namespace")
     bundle = tmp_path / "bundle"

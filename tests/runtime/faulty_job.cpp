@@ -28,12 +28,15 @@ class Job {
 
   void train() {
     AdamW optimizer(engine_.parameters());
-    const Numbers dataset(600, fault_ == "loader" ? 17 : -1);
+    Numbers dataset(600, fault_.starts_with("loader") ? 17 : -1);
+    if (fault_ == "loader-stall")
+      dataset.on_bad_sample = [] { std::this_thread::sleep_for(std::chrono::hours(1)); };
     DataLoader loader(world(), dataset, {.global_batch = 6, .shuffle = false, .steps = 5});
     for (auto& step : loader) {
       ++step_;
       if (strikes("return")) return;
       if (strikes("lone-collective")) all_reduce(world(), torch::ones({1}));
+      if (step_ == 3 && fault_ == "other-engine") call_one_of_two_teachers();
       if (strikes("unfreeze")) net_["layer1.bias"].set_requires_grad(false);
       for (auto& batch : step) engine_.backward(score(net_.through(batch["row"], order())));
       engine_.step(optimizer);
@@ -43,6 +46,18 @@ class Job {
   }
 
  private:
+  static void call_one_of_two_teachers() {
+    Engine engines[] = {Engine(world()), Engine(world())};
+    std::vector<std::shared_ptr<Net>> teachers;
+    for (auto& engine : engines) {
+      teachers.push_back(std::make_shared<Net>(&engine, false, torch::kFloat));
+      teachers.back()->fill(5);
+      engine.attach(*teachers.back());
+    }
+    const auto& teacher = *teachers[is_last_rank() ? 1 : 0];
+    teacher.through(teacher.input());
+  }
+
   static Layer widened(Layer layer) {
     layer->add("padding", {100'000});
     return layer;
@@ -86,6 +101,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): that is
   using namespace tandem;          // NOLINT(google-build-using-namespace)
   if (argc != 4) return 2;
   const auto train = [&] {
+    const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+    if (argv[1] == std::string("no-world") && rank != nullptr && *rank == '1') return 0;
     World world(argc, argv,
                 {.device = test::uses_doubles() ? DeviceKind::kCuda : DeviceKind::kCpu,
                  .timeout = std::chrono::seconds(std::stoi(argv[2]))});

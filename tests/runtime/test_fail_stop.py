@@ -70,11 +70,22 @@ def test_a_stalled_rank_is_named_at_the_timeout(job, program, fault, message):
         ("order-and-size", ["a call of layer4", "a call of layer5"]),
         ("return", ["rank 2 came to 'the end of its World'"]),
         ("lone-collective", ["rank 2 came to 'all_reduce(sum)'"]),
+        ("other-engine", ["a call of layer0 (engine 2)", "a call of layer0 (engine 3)"]),
         ("unfreeze", ["rank 2 came to 'freezing layer1.bias'"]),
     ],
 )
 def test_ranks_that_part_ways_are_told_where_before_any_update(job, program, fault, words):
     fails(job(3, program, fault, NEVER, "run", deadline=DEADLINE), *words)
+
+
+def test_a_rank_that_leaves_before_the_world_exists_ends_the_job(job):
+    outcome = job(2, "faulty-job", "no-world", 5, "run", deadline=DEADLINE)
+    fails(outcome, "rank 0 waited 5 s for the other ranks to construct the World")
+
+
+def test_a_stalled_data_set_ends_even_a_job_of_one_rank(job):
+    outcome = job(1, "faulty-job", "loader-stall", 3, "run", deadline=DEADLINE)
+    fails(outcome, "rank 0 waited 3 s for its data set to read the step at position 12")
 
 
 def test_an_edit_by_one_rank_at_the_end_is_named(job):

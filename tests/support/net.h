@@ -14,7 +14,8 @@ namespace tandem::test {
 using torch::Tensor;
 using Tensors = std::vector<Tensor>;
 
-constexpr std::int64_t kWidth = 13;
+/// With two or three ranks, a shard ends inside a dense layer's matrix.
+constexpr std::int64_t kWidth = 17;
 
 struct LayerImpl : torch::nn::Module {
   using Forward = std::function<Tensors(LayerImpl&, const Tensors&)>;

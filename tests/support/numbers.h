@@ -3,6 +3,7 @@
 #include <torch/types.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 
@@ -25,13 +26,15 @@ class Numbers final : public Dataset {
     return {{"id", {}, torch::kLong}, {"row", {kWidth}}, {"seed", {}, torch::kLong}};
   }
   void read(std::int64_t index, const Sample& sample) const override {
-    if (index == bad_) throw std::runtime_error("a bad sample");
+    if (index == bad_) on_bad_sample();
     host_writes(sample["id"].const_data_ptr(), sample["id"].nbytes(), "a loader's worker");
     sample["id"].fill_(index);
     sample["row"].copy_(row(index));
     sample["seed"].fill_(static_cast<std::int64_t>(sample.seed()));
     ++*reads_;
   }
+
+  std::function<void()> on_bad_sample = [] { throw std::runtime_error("a bad sample"); };
 
  private:
   std::int64_t size_;

@@ -51,6 +51,13 @@ class AccessLog {
     return race;
   }
 
+  /// For memory that starts a new life.
+  void forget(std::uint64_t begin, std::uint64_t end) {
+    std::erase_if(entries_, [&](const Entry& entry) {
+      return entry.access.begin < end && begin < entry.access.end;
+    });
+  }
+
  private:
   static constexpr std::size_t kMostEntries = 1024;
   struct Entry {

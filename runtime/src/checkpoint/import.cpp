@@ -51,6 +51,7 @@ void carry_out(const Transfer& transfer) {
 void import_weights(Engine& engine, const std::filesystem::path& path,
                     const ImportOptions& options) {
   auto& state = engine.state();
+  if (!state.shards()) return;
   state.check_idle("import_weights");
   auto stored = detail::open_safetensors(path);
   if (options.ignore)

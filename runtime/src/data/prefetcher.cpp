@@ -70,12 +70,24 @@ void Prefetcher::aim(Sampler::Place place) {
   if (wanted == jobs_.end()) next_place_ = place;
   for (auto job = jobs_.begin(); job != wanted; ++job) job->rows = job->claimed;
   while (jobs_.begin() != wanted) {
-    progressed_.wait(lock, [&] { return jobs_.front().done == jobs_.front().rows; });
+    await_first_job(lock);
     delivered_.push_front(std::move(jobs_.front().slot));
     jobs_.pop_front();
   }
   lock.unlock();
   top_up();
+}
+
+// It cannot throw: stopping would wait for the worker that is stuck.
+void Prefetcher::await_first_job(std::unique_lock<std::mutex>& lock) {
+  const Job& job = jobs_.front();
+  // In short waits, so that a suspension of the whole job counts as one of them.
+  constexpr Seconds kSlice(0.25);
+  for (Seconds waited{}; waited < world_.timeout(); waited += kSlice) {
+    if (progressed_.wait_for(lock, kSlice, [&] { return job.done == job.rows; })) return;
+  }
+  abort_job(concat("timeout: rank ", world_.rank(), " waited ", world_.timeout().count(),
+                   " s for its data set to read the step at position ", job.place.step));
 }
 
 void Prefetcher::top_up() {
@@ -106,7 +118,7 @@ std::vector<at::Tensor> Prefetcher::take(Sampler::Place place) {
   std::unique_lock lock(mutex_);
   while (workers_.empty() && read_some(lock)) {
   }
-  progressed_.wait(lock, [&] { return jobs_.front().done == jobs_.front().rows; });
+  await_first_job(lock);
   Job job = std::move(jobs_.front());
   jobs_.pop_front();
   lock.unlock();

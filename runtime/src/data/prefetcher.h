@@ -41,6 +41,7 @@ class Prefetcher {
   };
 
   void stop() noexcept;
+  void await_first_job(std::unique_lock<std::mutex>& lock);
   void top_up();
   std::unique_ptr<Slot> free_slot();
   void work();

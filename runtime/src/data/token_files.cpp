@@ -13,6 +13,16 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
+// Read as 16-bit values, every second one would be the upper half of a token, which is tiny.
+bool looks_like_32_bit_tokens(std::string_view head) {
+  bool any_large = false;
+  for (std::size_t i = 0; i + 4 <= head.size(); i += 4) {
+    if (static_cast<std::uint8_t>(head[i + 2]) > 3 || head[i + 3] != 0) return false;
+    any_large = any_large || static_cast<std::uint8_t>(head[i]) > 3 || head[i + 1] != 0;
+  }
+  return any_large && head.size() >= 256;
+}
+
 // Formats that would pass for raw tokens or text, and train on nonsense.
 void refuse_other_formats(const fs::path& path, std::string_view head) {
   constexpr std::pair<std::string_view, const char*> kMagics[] = {
@@ -22,9 +32,14 @@ void refuse_other_formats(const fs::path& path, std::string_view head) {
       {"\x1f\x8b\x08"sv, "compressed with gzip"},
       {"\x28\xb5\x2f\xfd"sv, "compressed with zstd"},
       {"PK\x03\x04"sv, "a zip archive"},
+      {"\xfd"
+       "7zXZ"sv,
+       "compressed with xz"},
+      {"BZh91AY&SY"sv, "compressed with bzip2"},
+      {"\x04\x22\x4d\x18"sv, "compressed with lz4"},
       {"PAR1\x15"sv, "a Parquet file"},
       {"MMIDIDX"sv, "a Megatron index"}};
-  const char* kind = nullptr;
+  const char* kind = looks_like_32_bit_tokens(head) ? "a file of 32-bit or 64-bit tokens" : nullptr;
   for (const auto& [magic, name] : kMagics) {
     if (head.starts_with(magic)) kind = name;
   }
@@ -64,7 +79,9 @@ TokenFiles::TokenFiles(const fs::path& path) {
 
 void TokenFiles::add_folder(const fs::path& folder) {
   std::vector<fs::path> paths;
-  for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
+  for (auto entry = fs::recursive_directory_iterator(
+           folder, fs::directory_options::follow_directory_symlink);
+       entry != fs::end(entry); ++entry) {
     if (entry->path().filename().string().starts_with('.')) {
       entry.disable_recursion_pending();
     } else if (!entry->is_directory()) {

@@ -19,6 +19,8 @@ bool same(const c10::Storage& a, const c10::Storage& b) {
 
 }  // namespace
 
+at::Tensor checksum(const at::Tensor& bytes) { return bytes.view(at::kInt).sum(at::kInt); }
+
 void set_version(const at::Tensor& tensor, std::int64_t version) {
   auto counter = torch::autograd::impl::version_counter(tensor);  // a handle to the shared count
   counter.set_version(version);
@@ -66,6 +68,7 @@ void Binding::bind(const at::Tensor& buffer) {
   const auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
   present_.set_data_ptr_noswap(
       {buffer.data_ptr(), new c10::Storage(buffer.storage()), release, buffer.device()});
+  bytes_ = buffer.view(at::kByte).narrow(0, 0, static_cast<std::int64_t>(present_.nbytes()));
   switch_to(true);
 }
 

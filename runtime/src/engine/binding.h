@@ -26,6 +26,8 @@ class Binding {
 
   void bind(const at::Tensor& buffer);
   void unbind();
+  /// The part of the latest buffer that holds the parameters.
+  const at::Tensor& bytes() const { return bytes_; }
   /// Makes autograd refuse every graph built so far.
   void outdate();
   /// Lets the next call deliver its own gradients, instead of adding to an earlier call's.
@@ -53,10 +55,14 @@ class Binding {
   c10::Storage present_;
   c10::Storage absent_;
   c10::Storage former_;  // what `absent_` was before the latest refusal was set
+  at::Tensor bytes_;
   std::vector<View> views_;
   std::int64_t version_ = 0;
   bool bound_ = false;
 };
+
+/// A one-element tensor that any likely change of `bytes` changes.
+at::Tensor checksum(const at::Tensor& bytes);
 
 /// Sets the version that autograd compares with the one it saved.
 void set_version(const at::Tensor& tensor, std::int64_t version);

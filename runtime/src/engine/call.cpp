@@ -20,6 +20,7 @@ struct Call::State {
   Tensors inputs;
   std::uint64_t first_node = 0;
   std::unique_ptr<Replay> replay;
+  at::Tensor audit;
   bool ended = false;
 
   void end(bool gated) {
@@ -37,6 +38,8 @@ Call::Call(const std::shared_ptr<Unit>& unit, torch::nn::Module& module, Tensors
   }
   unit->engine().begin_call(*unit);
   unit->binding().reset_accumulators();
+  if (at::GradMode::is_enabled() && unit->is_due_for_audit())
+    state_->audit = checksum(unit->binding().bytes());
   state_->first_node = at::sequence_number::peek();
 }
 
@@ -54,18 +57,23 @@ bool Call::recomputes() const {
 
 void Call::keep(Rerun rerun) {
   if (!rerun) {
-    throw Error(
-        "[Engine] unit '", state_->unit->name(),
-        "' is recomputed, so its arguments are kept "
-        "by value, but one is a pointer or cannot be copied. Pass values, or turn recompute "
-        "off for this unit");
+    throw Error("[Engine] unit '", state_->unit->name(),
+                "' is recomputed, so its arguments are kept by value, but one cannot be copied, or "
+                "is or holds a pointer, reference, view or generator. Pass values, or turn "
+                "recompute off for this unit");
   }
   state_->replay = std::make_unique<Replay>(state_->module, state_->inputs, std::move(rerun),
                                             state_->unit->engine().device());
 }
 
 void Call::finish(const std::vector<at::Tensor*>& outputs) {
-  auto& [unit, module, inputs, first_node, replay, ended] = *state_;
+  auto& [unit, module, inputs, first_node, replay, audit, ended] = *state_;
+  if (audit.defined() && !audit.equal(checksum(unit->binding().bytes()))) {
+    unit->check_parameters();  // which names the parameter, if it can
+    throw Error("[forward] unit '", unit->name(),
+                "' changed its weights through data() or a pointer, and the change would be lost. "
+                "Compute with a changed copy, or change them inside engine.edit");
+  }
   for (auto* output : outputs) {
     if (unit->binding().shares_memory_with(*output)) *output = output->clone();
   }
@@ -82,7 +90,7 @@ void Call::finish(const std::vector<at::Tensor*>& outputs) {
           "a gradient and is neither its own parameter nor visible among its arguments. Pass "
           "it as a tensor, or in a tuple, container or optional, or turn recompute off");
     }
-    if (replay) replay->drop_constant_buffers();
+
     Gate::install(unit, inputs, outputs, std::move(replay));
   }
   state_->end(gated);

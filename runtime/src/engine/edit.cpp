@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <set>
 
 #include "device/inline_collective.h"
@@ -14,11 +15,12 @@ namespace {
 void make_whole(WorldState& world, Unit& unit) {
   const auto whole = at::empty({unit.layout().length}, unit.shard().options());
   for (const auto& segment : unit.layout().segments) {
-    inline_collective(world, "editing " + unit.name(), [&](Communicator& communicator) {
-      communicator.all_gather(unit.shard().const_data_ptr<float>() + segment.shard_start,
-                              whole.data_ptr<float>() + segment.start, segment.part,
-                              DType::kFloat32);
-    });
+    inline_collective(
+        world, unit.engine().label("editing " + unit.name()), [&](Communicator& communicator) {
+          communicator.all_gather(unit.shard().const_data_ptr<float>() + segment.shard_start,
+                                  whole.data_ptr<float>() + segment.start, segment.part,
+                                  DType::kFloat32);
+        });
   }
   for (const auto& parameter : unit.parameters()) {
     const auto& slot = parameter.slot;
@@ -61,6 +63,11 @@ void edit_units(EngineState& engine, const std::vector<Unit*>& units,
     });
     for (auto* unit : units) make_whole(engine.world(), *unit);
     function();
+
+    for (auto* unit : engine.model().scheduled_units()) {
+      if (std::ranges::count(units, unit) == 0) unit->check_parameters();
+    }
+    engine.check_root("engine.edit");
 
     for (auto* unit : units) {
       for (const auto& parameter : unit->parameters()) {

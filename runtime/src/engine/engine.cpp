@@ -113,12 +113,14 @@ StepStats Engine::step(const std::vector<torch::optim::Optimizer*>& optimizers) 
 }
 
 void Engine::edit(torch::nn::Module& module, const std::function<void()>& function) {
+  if (!state_->shards()) return;
   state_->check_idle("edit");
   detail::edit_units(*state_, detail::units_under(module, *state_), function);
 }
 
 void Engine::edit(torch::nn::Module& module,
                   const std::function<void(const std::string&, at::Tensor&)>& function) {
+  if (!state_->shards()) return;
   state_->check_idle("edit");
   const auto wanted = module.parameters();
   for (auto* unit : detail::units_under(module, *state_)) {

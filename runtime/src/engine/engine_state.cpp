@@ -12,6 +12,7 @@
 #include "device/device.h"
 #include "engine/random_state.h"
 #include "failure.h"
+#include "tandem/log.h"
 
 namespace tandem::detail {
 namespace {
@@ -26,12 +27,23 @@ void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& seed) {
   at::autocast::clear_cache();
 }
 
+constexpr int kSuspiciouslyMany = 2048;
+// An engine that never steps, but passes gradients on, would collect them for ever.
+constexpr std::size_t kMostCallSpans = 1 << 16;
+
+void warn_of_missing_step() {
+  log::warning(
+      "[Engine] backward has been called, but engine.step has not; an optimizer's own step() "
+      "updates nothing");
+}
+
 }  // namespace
 
 EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions& options)
     : world_(std::move(world)),
       options_(options),
       device_(tensor_device(*world_)),
+      suffix_(world_->next_engine_suffix()),
       model_(*this),
       totals_(*world_, options) {}
 
@@ -40,6 +52,7 @@ EngineState::~EngineState() {
   try {
     if (std::uncaught_exceptions() == exceptions_at_start_ && failure_.empty() &&
         !world_->host().diverged()) {
+      if (backward_calls_ > 1 && !ever_finished_) warn_of_missing_step();
       world_->backend().drain();
       return;
     }
@@ -132,8 +145,8 @@ void EngineState::follow_requires_grad() {
         throw Error("[backward] requires_grad was set on the slice of '", parameter.name(),
                     "', where it has no effect; set it on the model's own parameter");
       }
-      if (wanted == parameter.trained || (accumulating_ && !wanted)) continue;
-      if (accumulating_) {
+      if (wanted == parameter.trained || (backward_calls_ > 0 && !wanted)) continue;
+      if (backward_calls_ > 0) {
         throw Error("[backward] '", parameter.name(),
                     "' was unfrozen between two backward calls of "
                     "one step; do that between steps");
@@ -161,6 +174,8 @@ void EngineState::begin_call(Unit& unit) {
 void EngineState::end_call(const CallSpan& span) {
   phase_ = Phase::kIdle;
   active_unit_ = nullptr;
+  if (call_spans_.size() == kMostCallSpans)
+    call_spans_.erase(call_spans_.begin(), call_spans_.begin() + (kMostCallSpans / 2));
   if (span.begin < span.end) call_spans_.push_back(span);
   schedule_->end_call();
   execute();
@@ -191,8 +206,8 @@ void EngineState::backward(const at::Tensor& loss, const at::Tensor& weight) {
   }
   follow_requires_grad();
 
-  world_->note("engine.backward");
-  accumulating_ = true;
+  world_->note(label("engine.backward"));
+  if (++backward_calls_ == kSuspiciouslyMany) warn_of_missing_step();
   try {
     for (auto* engine : engines) {
       engine->begin_backward(gates, engine == this ? Phase::kBackward : Phase::kOthersBackward);
@@ -252,7 +267,8 @@ void EngineState::complete_gradients(const char* call) {
   // The root's reduction travels while the hosts compare notes.
   schedule_->reduce_root();
   execute();
-  world_->host().merge_flags(call, used);
+  world_->host().merge_flags(label(call), used);
+  ever_finished_ = true;
   schedule_->drain();
   execute();
   for (std::size_t i = 0; i < used.size(); ++i) {
@@ -285,17 +301,15 @@ StepStats EngineState::step(const Optimizers& optimizers) {
   check_idle("step");
   check_optimizers(optimizers, model_);
   check_undisturbed();
+  model_.check_complete();
   std::shared_ptr<StepRecord> record;
   guarded([&] {
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    if (std::exchange(gradients_finished_, false)) {
-      world_->host().agree("engine.step");
-      schedule_->drain();
-      execute();
-    } else {
-      complete_gradients("engine.step");
-    }
+    if (!std::exchange(gradients_finished_, false)) complete_gradients("engine.step");
+    world_->host().require_same(label("engine.step"), describe_rates(optimizers));
+    schedule_->drain();  // of evaluations since finish_gradients
+    execute();
     const auto decision =
         totals_.decide(reduced_gradients(), root_checksum() != gathered_root_checksum_);
     record = decision.record;
@@ -305,7 +319,7 @@ StepStats EngineState::step(const Optimizers& optimizers) {
       parameter->used = false;
       parameter->slice.mutable_grad().reset();
     }
-    accumulating_ = false;
+    backward_calls_ = 0;
     schedule_->end_step();
     publish_weights();
     totals_.judge();
@@ -316,13 +330,20 @@ StepStats EngineState::step(const Optimizers& optimizers) {
 void EngineState::change_weights(const char* call, const std::function<bool()>& change) {
   check_idle(call);
   check_undisturbed();
-  world_->host().agree(call);
+  world_->host().agree(label(call));
+  check_root(call);
   schedule_->drain();
   execute();
   const at::NoGradGuard no_grad;
   phase_ = Phase::kEdit;
   const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
   if (change()) publish_weights();
+}
+
+void EngineState::check_root(const char* call) {
+  std::uint8_t disturbed = root_checksum().equal(gathered_root_checksum_) ? 0 : 1;
+  world_->host().merge_flags(label(call), {&disturbed, 1});
+  if (disturbed != 0) refuse_disturbed_root();
 }
 
 void EngineState::publish_weights() {
@@ -340,7 +361,7 @@ at::Tensor EngineState::root_checksum() {
   auto sum = at::zeros({}, at::dtype(at::kInt).device(device_));
   for (const auto& segment : model_.root().layout().segments) {
     const auto bytes = model_.root().own_bytes(executor_->weight_buffer(kRootBuffer), segment);
-    sum += bytes.view(at::kInt).sum(at::kInt);
+    sum += checksum(bytes);
   }
   return sum;
 }

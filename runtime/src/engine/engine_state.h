@@ -33,12 +33,15 @@ class EngineState {
   Model& model() { return model_; }
   Executor& executor() { return *executor_; }
   bool is_attached() const { return executor_ != nullptr; }
+  /// What the journal calls an operation of this engine.
+  std::string label(const std::string& operation) const { return operation + suffix_; }
   /// Counts updates, edits and loads.
   std::uint64_t weights_version() const { return weights_version_; }
   /// The calls since then that made autograd nodes.
   const std::vector<CallSpan>& call_spans() const { return call_spans_; }
 
-  /// Makes `shard` and `attach` leave the model as it is, for the plain run of `verify`.
+  /// Makes `shard`, `attach`, edits and loads leave the model as it is, for the plain run of
+  /// `verify`.
   void disable_sharding() { shards_ = false; }
   bool shards() const { return shards_; }
 
@@ -55,6 +58,8 @@ class EngineState {
   void check_gradient_is_due(Unit& unit, const Parameter& parameter) const;
   void finish_gradients();
   StepStats step(const Optimizers& optimizers);
+  /// Throws on all ranks if one has written to the root's buffer. All ranks call it.
+  void check_root(const char* call);
   /// Runs `change` while nothing else uses the shards. It says whether any rank wrote to them.
   void change_weights(const char* call, const std::function<bool()>& change);
 
@@ -76,6 +81,7 @@ class EngineState {
   std::shared_ptr<WorldState> world_;
   EngineOptions options_;
   at::Device device_;
+  std::string suffix_;
   std::thread::id thread_ = std::this_thread::get_id();
   int exceptions_at_start_ = std::uncaught_exceptions();
   bool shards_ = true;
@@ -87,7 +93,8 @@ class EngineState {
 
   Phase phase_ = Phase::kIdle;
   const Unit* active_unit_ = nullptr;
-  bool accumulating_ = false;
+  int backward_calls_ = 0;  // in this step
+  bool ever_finished_ = false;
   bool gradients_finished_ = false;
   std::uint64_t weights_version_ = 0;
   std::vector<CallSpan> call_spans_;

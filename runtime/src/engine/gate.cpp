@@ -49,6 +49,8 @@ void Gate::install(const std::shared_ptr<Unit>& unit, const Tensors& inputs,
     gate->gated_.push_back(output->requires_grad());
     if (!output->requires_grad()) continue;
     const bool shared =
+        output->use_count() > 1 ||  // the unit has kept it too
+
         std::ranges::any_of(inputs, [&](const auto& input) { return overlap(input, *output); }) ||
         std::ranges::any_of(
             outputs, [&](auto* other) { return other != output && overlap(*other, *output); });

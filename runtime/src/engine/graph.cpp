@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 #include <set>
+#include <span>
 #include <unordered_set>
 
 #include "engine/engine_state.h"
@@ -37,7 +38,8 @@ void walk(std::vector<Edge> roots, const std::function<bool(const Edge&)>& follo
 
 void check_entered_by_gates(const std::vector<CallSpan>& spans,
                             const std::vector<std::uint64_t>& nodes) {
-  for (const auto& span : spans) {
+  const auto oldest = std::ranges::upper_bound(spans, nodes.front(), {}, &CallSpan::end);
+  for (const auto& span : std::span(oldest, spans.end())) {
     const auto first = std::ranges::lower_bound(nodes, span.begin);
     if (first == nodes.end() || *first >= span.end) continue;
     if (span.gated && std::ranges::binary_search(nodes, span.end - 1)) continue;

@@ -17,8 +17,14 @@ std::shared_ptr<Unit> Model::add_unit(torch::nn::Module& module,
                                       std::shared_ptr<torch::nn::Module> husk,
                                       const UnitOptions& options) {
   sharing_.note(module, units_);
-  auto unit =
-      Unit::make(engine_, free_parameters(module, engine_.options().compute_dtype), options);
+  auto parameters = free_parameters(module, engine_.options().compute_dtype);
+  // A view of sharded weights has no values to take. `attach` refuses it, by name.
+  std::erase_if(parameters, [&](const Parameter& parameter) {
+    return std::ranges::any_of(units_, [&](const auto& other) {
+      return other->binding().shares_memory_with(parameter.tensor);
+    });
+  });
+  auto unit = Unit::make(engine_, std::move(parameters), options);
   move_unsharded(module, engine_.device());
   husks_.push_back(std::move(husk));
   return units_.emplace_back(std::move(unit));
@@ -47,6 +53,17 @@ void Model::attach(torch::nn::Module& model) {
   move_unsharded(model, engine_.device());
   sharing_ = {};
   name_tensors(model);
+  module_ = model.weak_from_this();
+}
+
+void Model::check_complete() const {
+  const auto module = module_.lock();
+  if (!module) return;
+  for (const auto& item : module->named_parameters()) {
+    if (!item->requires_grad() || Unit::owner_of(*item)) continue;
+    throw Error("[step] parameter '", item.key(),
+                "' was added after attach, and would never be trained; complete the model first");
+  }
 }
 
 void Model::order_units(const torch::nn::Module& model) {

@@ -30,6 +30,9 @@ class Model {
   /// Names the units and makes the root. Throws if weights are shared in a way that cannot work.
   void attach(torch::nn::Module& model);
 
+  /// Throws if the model has gained a parameter to train since `attach`.
+  void check_complete() const;
+
   /// Everything that must be the same on all ranks, a line for each thing.
   std::vector<std::string> describe() const;
 
@@ -48,6 +51,7 @@ class Model {
   void name_tensors(const torch::nn::Module& model);
 
   EngineState& engine_;
+  std::weak_ptr<torch::nn::Module> module_;  // empty for a model on the stack
   std::vector<std::shared_ptr<Unit>> units_;
   std::vector<std::shared_ptr<torch::nn::Module>> husks_;
   SharingCheck sharing_;

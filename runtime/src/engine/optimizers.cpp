@@ -2,6 +2,7 @@
 
 #include <torch/optim/lbfgs.h>
 
+#include <iomanip>
 #include <unordered_map>
 
 #include "tandem/optim.h"
@@ -44,6 +45,21 @@ void check_optimizers(const Optimizers& optimizers, const Model& model) {
       }
     }
   }
+}
+
+std::vector<std::string> describe_rates(const Optimizers& optimizers) {
+  std::vector<std::string> lines;
+  for (const auto* optimizer : optimizers) {
+    for (const auto& group : optimizer->param_groups()) {
+      try {
+        lines.push_back(concat("learning rate ", std::setprecision(12), group.options().get_lr(),
+                               " in group ", lines.size()));
+      } catch (const c10::Error&) {  // a user's own options need not have one
+        lines.emplace_back("a group without a learning rate");
+      }
+    }
+  }
+  return lines;
 }
 
 void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision) {

@@ -14,12 +14,15 @@ Replay::Replay(const torch::nn::Module& module, Tensors inputs, Rerun rerun, at:
     : inputs_(std::move(inputs)), rerun_(std::move(rerun)), device_(device), random_(device) {
   for (const auto& input : inputs_)
     input_versions_.push_back(input.is_inference() ? 0 : input._version());
+  // All are copied: BatchNorm, and writes through data(), change them without a new version.
   for (const auto& buffer : module.buffers()) {
     const auto is_this = [&](const Buffer& known) { return known.tensor.is_same(buffer); };
     if (std::ranges::any_of(buffers_, is_this)) continue;
     buffers_.push_back({buffer, buffer.detach().clone(), buffer._version()});
   }
   for (const auto& part : module.modules()) modes_.emplace_back(part, part->is_training());
+  // cuDNN's recurrent layers reseed their own dropout when the state is set, as the replay will do.
+  random_.restore();
 }
 
 bool Replay::inputs_changed() const {
@@ -27,15 +30,6 @@ bool Replay::inputs_changed() const {
     if (!inputs_[i].is_inference() && inputs_[i]._version() != input_versions_[i]) return true;
   }
   return false;
-}
-
-// BatchNorm updates its statistics without a new version, so small buffers are always kept.
-void Replay::drop_constant_buffers() {
-  constexpr std::int64_t kLarge = 1 << 16;
-  std::erase_if(buffers_, [](const Buffer& buffer) {
-    return buffer.tensor.dim() > 1 && buffer.tensor.numel() > kLarge &&
-           buffer.tensor._version() == buffer.version;
-  });
 }
 
 void Replay::swap_state() {

@@ -21,8 +21,6 @@ class Replay {
   const Tensors& inputs() const { return inputs_; }
   /// Whether an input has been edited in place since.
   bool inputs_changed() const;
-  /// After the first run: forgets the copies of large buffers that it left alone.
-  void drop_constant_buffers();
 
   /// Runs the call and its backward. `gradients` has an entry for each output tensor, undefined
   /// where there is none. Returns one for each input, likewise.

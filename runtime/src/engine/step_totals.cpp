@@ -6,6 +6,7 @@
 
 #include "device/device.h"
 #include "device/inline_collective.h"
+#include "engine/unit.h"
 
 namespace tandem::detail {
 namespace {
@@ -108,12 +109,7 @@ void StepTotals::judge() {
   if (unjudged_.size() <= (world_.device_kind() == DeviceKind::kCuda ? 1U : 0U)) return;
   const StepFigures figures = unjudged_.front()->figures();
   unjudged_.erase(unjudged_.begin());
-  if (figures.root_disturbed != 0) {
-    throw Error(
-        "[step] a weight outside the units was changed behind the engine's back (through "
-        "data() or a pointer), so the update was withheld. Initialise weights before attach, "
-        "and change them later inside engine.edit");
-  }
+  if (figures.root_disturbed != 0) refuse_disturbed_root();
   skipped_in_a_row_ = figures.skipped() ? skipped_in_a_row_ + 1 : 0;
   if (skipped_in_a_row_ <= options_.max_skipped_steps) return;
   throw Error("[step] ", skipped_in_a_row_, " steps in a row were skipped, the last because ",

@@ -61,6 +61,13 @@ std::uint64_t probe(const at::Tensor& flat) {
 
 }  // namespace
 
+void refuse_disturbed_root() {
+  throw Error(
+      "[Engine] a weight outside the units was changed behind the engine's back (through data() or "
+      "a pointer), and the change would be lost. Initialise weights before attach, and change them "
+      "later inside engine.edit");
+}
+
 std::shared_ptr<Unit> Unit::make(EngineState& engine, std::vector<Parameter> parameters,
                                  const UnitOptions& options) {
   auto unit = std::make_shared<Unit>(engine, std::move(parameters), options);
@@ -114,10 +121,11 @@ EngineState& Unit::engine() const {
 void Unit::identify(const std::string& name, int index) {
   name_ = name;
   index_ = index;
-  labels_ = {.call = "a call of " + name,
-             .gate = "backward through " + name,
-             .gather = "the gather of " + name,
-             .reduce = "the reduction of " + name};
+  const auto label = [&](const char* what) { return engine().label(what + name); };
+  labels_ = {.call = label("a call of "),
+             .gate = label("backward through "),
+             .gather = label("the gather of "),
+             .reduce = label("the reduction of ")};
   binding_.set_refusal(concat(
       "[Engine] the weights of unit '", name,
       "' are not here: they exist only inside its forward. "

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/binding.h"
@@ -61,7 +62,10 @@ class Unit : public std::enable_shared_from_this<Unit> {
 
   /// Throws if a parameter was changed behind the engine's back.
   void check_parameters() const;
-  /// The same for the slices.
+  /// True once. A write through data() inside forward shows only in a checksum of the buffer, which
+  /// costs a wait for the device, so that is taken around one call alone.
+  bool is_due_for_audit() { return index_ >= 0 && !std::exchange(audited_, true); }
+  /// Throws if a slice was changed behind its back.
   void check_slices() const;
   /// Accepts the slices' present values, and outdates graphs built on earlier ones.
   void weights_changed();
@@ -77,6 +81,10 @@ class Unit : public std::enable_shared_from_this<Unit> {
   at::Tensor shard_;
   Binding binding_;
   Gradients gradients_;
+  bool audited_ = false;
 };
+
+/// For a write to the root that only its checksum shows.
+[[noreturn]] void refuse_disturbed_root();
 
 }  // namespace tandem::detail

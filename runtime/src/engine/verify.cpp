@@ -14,9 +14,24 @@
 namespace tandem::detail {
 namespace {
 
+using Named = torch::OrderedDict<std::string, at::Tensor>;
+
+Named copy_values(Engine& engine, torch::nn::Module& model) {
+  Named values;
+  engine.edit(model, [&](const std::string& name, at::Tensor& whole) {
+    values.insert(name, whole.clone());
+  });
+  for (const auto& [name, tensor] : engine.state().model().unsharded())
+    values.insert(name, tensor.detach().clone());
+  return values;
+}
+
 // The model's mean gradient over the ranks, by name, as plain libtorch computes it.
-torch::OrderedDict<std::string, at::Tensor> plain_gradients(World& world, const Subject& subject,
-                                                            const EngineOptions& options) {
+Named plain_gradients(World& world, const Subject& subject, const Named& values,
+                      const EngineOptions& options) {
+  walk_tensors(*subject.model, [&](const Member& member) {
+    if (const auto* value = values.find(member.name)) member.tensor.set_data(*value);
+  });
   for (const auto& parameter : free_parameters(*subject.model, options.compute_dtype)) {
     parameter.tensor.set_data(parameter.tensor.detach().to(device(world), parameter.dtype));
   }
@@ -24,7 +39,7 @@ torch::OrderedDict<std::string, at::Tensor> plain_gradients(World& world, const 
   const double scale = options.compute_dtype == at::kHalf ? options.initial_loss_scale : 1;
   (subject.loss() * scale).backward();
 
-  torch::OrderedDict<std::string, at::Tensor> gradients;
+  Named gradients;
   for (const auto& item : subject.model->named_parameters()) {
     auto sum = at::zeros(item->sizes(), at::dtype(at::kFloat).device(device(world)));
     if (item->grad().defined()) sum += item->grad().to_dense();
@@ -44,6 +59,7 @@ VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
   Engine engine(world, options.engine);
   const auto sharded = build(engine);
   if (!engine.state().is_attached()) engine.attach(*sharded.model);
+  const auto values = copy_values(engine, *sharded.model);
   const RandomState at_forward(device(world));
   engine.backward(sharded.loss());
   engine.finish_gradients();
@@ -53,7 +69,7 @@ VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
   bystander.state().disable_sharding();
   const auto plain = build(bystander);
   at_forward.restore();
-  const auto expected = plain_gradients(world, plain, options.engine);
+  const auto expected = plain_gradients(world, plain, values, options.engine);
 
   // For each parameter, the squared norms of the difference and of the expected gradient.
   const auto parameters = engine.named_parameters();

@@ -68,7 +68,7 @@ TEST_F(Import, NamesWhatDoesNotFitAndChangesNothing) {
   EXPECT_TRUE(refuses(with("layer4.gain", {}), {"no tensor 'layer4.gain'"}));
   EXPECT_TRUE(refuses(with("extra", torch::ones({1})), {"'extra' that the model lacks"}));
   EXPECT_TRUE(
-      refuses(with("layer4.gain", torch::ones({1, kWidth})), {"'layer4.gain'", "[1, 13]", "[13]"}));
+      refuses(with("layer4.gain", torch::ones({1, kWidth})), {"'layer4.gain'", "[1, 17]", "[17]"}));
   EXPECT_TRUE(
       refuses(with("layer4.gain", torch::ones({kWidth}, torch::kLong)), {"'layer4.gain'", "I64"}));
   twins.train(through_head);

@@ -24,7 +24,9 @@ TEST(TokenFiles, AFolderIsItsTextsInPathOrderWithoutHiddenOnes) {
   folder.write("b/c.txt", "d\xc3\xa9");
   folder.write("a.txt", "ab");
   folder.write("b/a.txt", "");
-  folder.write("b/b.txt", "c");
+  const Folder linked;
+  linked.write("b.txt", "c");
+  std::filesystem::create_directory_symlink(linked.path(), folder.path() / "b/b");
   folder.write(".git/index", "\0\0"sv);
   const TokenFiles files(folder.path());
   EXPECT_TRUE(files.is_text());
@@ -61,6 +63,10 @@ TEST(TokenFiles, NamesWhatItCannotUse) {
   EXPECT_TRUE(refused("llama3.bin", "\xa1\xd9\x34\x01\x07\0\0\0"sv, "llm.c"));
   EXPECT_TRUE(refused("a.npy", "\x93NUMPY", "NumPy"));
   EXPECT_TRUE(refused("a.gz", "\x1f\x8b\x08\0"sv, "gzip"));
+  EXPECT_TRUE(refused("a.xz", "\xfd\x37zXZ\0"sv, "xz"));
+  std::string wide;
+  for (int i = 0; i < 100; ++i) wide += "\x09\xf4\x01\0"sv;
+  EXPECT_TRUE(refused("wide.bin", wide, "32-bit"));
   EXPECT_TRUE(refused("wide.txt", "\xff\xfeh\0i\0"sv, "UTF-16"));
   EXPECT_TRUE(refuses([&] { TokenFiles{folder.path() / "absent"}; }, {"absent", "No such file"}));
   EXPECT_TRUE(refuses([&] { TokenFiles{folder.write("set/train.bin", "ab").parent_path()}; },

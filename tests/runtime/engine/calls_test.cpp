@@ -241,5 +241,19 @@ TEST_P(Calls, AnErrorNamesItsUnitAndOneInBackwardStopsTheEngine) {
       refuses([&] { twins.engine.step(*twins.optimizer); }, {"earlier error", "the cause"}));
 }
 
+TEST_P(Calls, AnOutputThatTheUnitAlsoKeepsMayNotBeEdited) {
+  Twins twins(around([](LayerImpl& self, const Tensors& in) {
+                return Tensors{self.stash = dense(self, in[0])};
+              }),
+              options());
+  twins.train([](const Pass& pass) {
+    const auto output = pass.net.through(pass.net.input());
+    pass.backward(score(output) + score(pass.net.layer(2).stash));
+  });
+  auto& net = *twins.sharded;
+  EXPECT_TRUE(
+      refuses<c10::Error>([&] { net.through(net.input(), {2}).mul_(2); }, {"layer2", "cloning"}));
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -37,12 +37,18 @@ TEST(Edit, WritesBehindTheEnginesBackAreRefused) {
       "'layer3.bias'"));
   EXPECT_TRUE(
       refused([](Twins& twins) { twins.engine.parameters()[1].zero_(); }, "'layer0.weight'"));
-  EXPECT_TRUE(refused(
-      [](Twins& twins) {
-        std::istringstream stream(saved(twins.plain));
-        torch::load(twins.sharded, stream);
-      },
-      "torch::load"));
+}
+
+TEST(Edit, ALoadOutsideItIsRefused) {
+  const auto load = [](Twins& twins) {
+    std::istringstream stream(saved(twins.plain));
+    torch::load(twins.sharded, stream);
+  };
+  Twins with_units;
+  EXPECT_TRUE(refuses<c10::Error>([&] { load(with_units); }, {"layer0", "engine.edit"}));
+  Twins root_alone([](Net& net) { net.add("head", {kWidth, kWidth}); });
+  load(root_alone);
+  EXPECT_TRUE(refuses([&] { root_alone.accumulate(through_head); }, {"'head'", "torch::load"}));
 }
 
 TEST(Edit, ReadsAndWritesWholeWeightsAUnitAtATime) {
@@ -84,7 +90,7 @@ TEST(Edit, AReadOrAFailureChangesNothing) {
           layer["weight"].set_data(twins.sharded->input());
         });
       },
-      {"layer1.weight", "[4, 13]"}));
+      {"layer1.weight", "[4, 17]"}));
   EXPECT_TRUE(
       refuses([&] { engine.edit(layer, [&] { twins.sharded->through(twins.sharded->input()); }); },
               {"inside engine.edit"}));
@@ -95,6 +101,38 @@ TEST(Edit, AReadOrAFailureChangesNothing) {
     if (&pass.net == twins.sharded.get()) engine.edit(pass.net, [&] { layer["weight"].sum(); });
     pass.backward(loss);
   });
+}
+
+TEST(Edit, AWriteToTheRootDuringAnotherModulesEditIsRefused) {
+  for (const bool through_data : {false, true}) {
+    Twins twins(with_head);
+    auto& net = *twins.sharded;
+    const auto change = [&] {
+      net["layer0.bias"].zero_();
+      (through_data ? net["head"].data() : net["head"]).zero_();
+    };
+    EXPECT_TRUE(
+        refuses([&] { twins.engine.edit(net.layer(0), change); }, {"behind the engine's back"}));
+  }
+}
+
+TEST(Edit, AUnitThatWritesToItsWeightsInForwardIsRefused) {
+  for (const bool through_data : {false, true}) {
+    Twins twins([&](Net& net) {
+      net.push(dense_layer([=](LayerImpl& self, const Tensors& in) {
+        (through_data ? self["weight"].data() : self["weight"].detach()).clamp_(-0.1, 0.1);
+        return Tensors{dense(self, in[0])};
+      }));
+    });
+    EXPECT_TRUE(refuses([&] { twins.accumulate(); }, {"layer0", "would be lost", "engine.edit"}));
+  }
+}
+
+TEST(Edit, AParameterThatIsAddedAfterAttachIsRefused) {
+  Twins twins;
+  twins.accumulate();
+  twins.sharded->add("adapter", {2});
+  EXPECT_TRUE(refuses([&] { twins.engine.step(*twins.optimizer); }, {"'adapter'", "after attach"}));
 }
 
 }  // namespace

@@ -121,7 +121,7 @@ TEST(Sharded, MistakesInTheLoopAreNamed) {
   const auto output = net->through(net->input());
   EXPECT_TRUE(refuses([&] { engine.attach(*net); }, {"already"}));
   EXPECT_TRUE(refuses([&] { engine.shard(Block()); }, {"already"}));
-  EXPECT_TRUE(refuses([&] { engine.backward(output); }, {"shape [4, 13]"}));
+  EXPECT_TRUE(refuses([&] { engine.backward(output); }, {"shape [4, 17]"}));
   EXPECT_TRUE(
       refuses([&] { engine.backward(output.sum().detach()); }, {"does not require a gradient"}));
   EXPECT_TRUE(refuses([&] { engine.backward(output.sum(), -1); }, {"weight is -1"}));
@@ -206,6 +206,22 @@ TEST(Collectives, WorkOnUsersTensors) {
   if (ranks > 1) {
     EXPECT_TRUE(refuses([] { all_reduce(world(), torch::zeros({is_last_rank() ? 3 : 2})); },
                         {"shape [2]", "shape [3]"}));
+  }
+}
+
+TEST(Verify, TakesAModelThatLoadsItsWeightsInAnyDtype) {
+  const auto build = [](Engine& engine) {
+    auto net = std::make_shared<Net>(&engine, false, engine.compute_dtype());
+    convolutions(*net);
+    engine.attach(*net);
+    engine.edit(*net, [](const std::string&, Tensor& whole) { whole.add_(0.1); });
+    return net;
+  };
+  for (const auto dtype : {torch::kFloat, torch::kBFloat16}) {
+    const auto report =
+        verify(world(), build, [](const auto& net) { return score(on_images(*net)); },
+               {.engine = {.compute_dtype = dtype}});
+    EXPECT_TRUE(report) << report.message;
   }
 }
 

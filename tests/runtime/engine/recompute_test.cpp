@@ -97,5 +97,30 @@ TEST(Recompute, RefusesWhatItCouldNotRunAgain) {
   EXPECT_TRUE(refuses([&] { twins.engine.backward(score(x)); }, {"layer1", "edited in place"}));
 }
 
+TEST(Recompute, ReplaysALargeBufferThatIsWrittenThroughData) {
+  const auto build = [](Net& net) {
+    const auto layer = dense_layer([](LayerImpl& self, const Tensors& in) {
+      const auto scale = self["queue"].mean();
+      self["queue"].data().add_(0.5);
+      return Tensors{dense(self, in[0] * scale)};
+    });
+    layer->register_buffer("queue", torch::ones({300, 300}));
+    net.push(layer);
+  };
+  Twins(build, {.recompute = true}).train();
+}
+
+TEST(Recompute, KeepsOnlyArgumentsThatAreValues) {
+  using detail::points_elsewhere;
+  Tensor tensor;
+  EXPECT_TRUE(points_elsewhere(std::tie(tensor, tensor)));
+  EXPECT_TRUE(points_elsewhere(std::optional(std::string_view("text"))));
+  EXPECT_TRUE(points_elsewhere(std::vector{std::make_shared<int>()}));
+  EXPECT_TRUE(points_elsewhere(std::optional(at::globalContext().defaultGenerator(at::kCPU))));
+  EXPECT_FALSE(points_elsewhere(
+      std::tuple(Tensors{tensor}, std::string("text"), std::map<int, Tensor>{{1, tensor}},
+                 std::make_shared<const int>())));
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -64,13 +64,13 @@ TEST(Update, ANonFiniteValueOnOneRankSkipsTheStepOnAll) {
   for (const auto& optimizer : {MakeOptimizer(), stock}) {
     Twins twins(five_layers, {.engine = {.max_grad_norm = 1}, .optimizer = optimizer});
     for (int step = 0; step < 5; ++step) {
-      const auto before = twins.slice("layer0.weight").clone();
+      const auto before = torch::cat(twins.engine.parameters());
       twins.accumulate([](const Pass& pass) {
         const bool spoiled = pass.is_last_rank() && pass.step % 2 == 0;
         pass.backward(score(pass.net.through(pass.net.input())) * (spoiled ? INFINITY : 1));
       });
       EXPECT_EQ(twins.step(step == 2).skipped(), step % 2 == 0);
-      EXPECT_EQ(twins.slice("layer0.weight").equal(before), step % 2 == 0);
+      EXPECT_EQ(torch::cat(twins.engine.parameters()).equal(before), step % 2 == 0);
     }
   }
 }
@@ -100,7 +100,8 @@ TEST(Update, GroupsAreChosenByNameAndShape) {
           .push_back(each.slice);
     }
     const auto fast = optim::AdamWOptions(0.05).eps(0.01).weight_decay(0.5).amsgrad(true);
-    const std::vector<optim::OptimizerParamGroup> groups = {{matrices, std::make_unique<optim::AdamWOptions>(fast)}, {others}};
+    const std::vector<optim::OptimizerParamGroup> groups = {
+        {matrices, std::make_unique<optim::AdamWOptions>(fast)}, {others}};
     if (sharded)
       return std::make_shared<AdamW>(groups,
                                      AdamWOptions{.lr = 0.01, .eps = 0.01, .weight_decay = 0});
@@ -113,7 +114,7 @@ TEST(Update, GroupsAreChosenByNameAndShape) {
   EXPECT_EQ(first.name, "layer0.weight");
   EXPECT_THAT(first.shape, testing::ElementsAre(kWidth, kWidth));
   EXPECT_EQ(first.slice.numel(), first.end - first.begin);
-  EXPECT_EQ(first.slice.numel() < kWidth * kWidth, world().size() > 2 || world().rank() == 1);
+  EXPECT_EQ(first.slice.numel() < kWidth * kWidth, world().size() > 1);
 }
 
 TEST(Update, FusedSgdMatchesLibtorchs) {
@@ -197,6 +198,17 @@ TEST(Update, RefusesOptimizersThatWouldDoTheWrongThing) {
   EXPECT_TRUE(refuses([&] { AdamW(engine.parameters(), {.beta2 = 1}); }, {"beta2 is 1"}));
   twins.optimizer->zero_grad();
   twins.step();  // none of that did any harm
+}
+
+TEST(Update, RanksWhoseLearningRatesDifferAreToldBeforeTheUpdate) {
+  if (world().size() == 1) GTEST_SKIP() << "needs several ranks";
+  Twins twins;
+  twins.accumulate();
+  const auto before = torch::cat(twins.engine.parameters());
+  if (world().rank() == 1) twins.optimizer->param_groups()[0].options().set_lr(0.005);
+  EXPECT_TRUE(
+      refuses([&] { twins.engine.step(*twins.optimizer); }, {"rank 1 has learning rate 0.005"}));
+  EXPECT_TRUE(torch::cat(twins.engine.parameters()).equal(before));
 }
 
 }  // namespace

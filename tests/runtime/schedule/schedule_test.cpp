@@ -146,8 +146,12 @@ TEST(Schedule, ConsecutiveCallsShareAGatherAndAReduction) {
   EXPECT_THAT(listed(operations, Kind::kOpen), ElementsAre(3, 2, 1, 0));
 }
 
-TEST(RaceChecker, FindsNoFaultInThousandsOfRandomPrograms) {
-  for (unsigned seed = 0; seed < 5000; ++seed) {
+class RandomPrograms : public testing::TestWithParam<unsigned> {};
+INSTANTIATE_TEST_SUITE_P(First, RandomPrograms, testing::Values(0));
+INSTANTIATE_TEST_SUITE_P(More, RandomPrograms, testing::Range(250U, 5000U, 250U));
+
+TEST_P(RandomPrograms, HaveNoFault) {
+  for (unsigned seed = GetParam(); seed < GetParam() + 250; ++seed) {
     const auto [units, casts, operations] = random_program(seed);
     ASSERT_EQ(find_fault(operations, units, casts), std::nullopt) << "seed " << seed;
     ASSERT_EQ(collectives_of(operations), collectives_of(random_program(seed).operations))
@@ -171,7 +175,7 @@ class RaceCheckerWithout : public testing::TestWithParam<WaitKind> {};
 TEST_P(RaceCheckerWithout, Objects) {
   const auto [signal, before, root] = GetParam();
   int objections = 0;
-  for (unsigned seed = 0; seed < 300; ++seed) {
+  for (unsigned seed = 0; seed < 300 && objections == 0; ++seed) {
     const auto [units, casts, operations] = random_program(seed);
     Operations kept;
     for (auto operation = operations.begin(); operation != operations.end(); ++operation) {

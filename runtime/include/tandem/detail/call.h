@@ -4,13 +4,11 @@
 
 #include <functional>
 #include <memory>
-#include <span>
-#include <string>
-#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "tandem/detail/kept.h"
 #include "tandem/detail/tensors_in.h"
 
 namespace tandem::detail {
@@ -41,63 +39,12 @@ class Call {
   std::unique_ptr<State> state_;
 };
 
-/// How a recomputed call keeps an argument: by value, with views turned into what they show.
-template <typename T>
-struct Kept {
-  using Type = T;
-};
-template <typename T>
-struct Kept<c10::ArrayRef<T>> {
-  using Type = std::vector<T>;
-};
-template <typename T, std::size_t Extent>
-struct Kept<std::span<T, Extent>> {
-  using Type = std::vector<std::remove_const_t<T>>;
-};
-template <>
-struct Kept<std::string_view> {
-  using Type = std::string;
-};
-template <typename T>
-using KeptType = typename Kept<std::decay_t<T>>::Type;
-
-template <typename T>
-KeptType<T> keep_argument(T& argument) {
-  if constexpr (std::is_same_v<KeptType<T>, std::decay_t<T>>) {
-    return argument;
-  } else {
-    return KeptType<T>(argument.begin(), argument.end());
-  }
-}
-
-/// The kept argument as the type and value category that the first call had.
-template <typename Argument>
-decltype(auto) pass_again(KeptType<Argument>& kept) {
-  if constexpr (!std::is_same_v<KeptType<Argument>, std::decay_t<Argument>>) {
-    return std::decay_t<Argument>(kept);
-  } else if constexpr (std::is_lvalue_reference_v<Argument>) {
-    return (kept);
-  } else {
-    return std::move(kept);
-  }
-}
-
-/// Whether an argument leads to state that a second run would change again, or might not find.
-template <typename T>
-bool points_elsewhere(const T& argument) {
-  if constexpr (std::is_pointer_v<T>) {
-    return argument != nullptr;
-  } else {
-    return !std::is_same_v<std::unwrap_reference_t<T>, T>;
-  }
-}
-
 template <typename... Arguments, typename Forward>
 Rerun make_rerun(Forward forward, std::remove_reference_t<Arguments>&... arguments) {
   if constexpr ((std::is_copy_constructible_v<KeptType<Arguments>> && ...)) {
-    if ((points_elsewhere(arguments) || ...)) return {};
-    return [forward, kept = std::tuple<KeptType<Arguments>...>(keep_argument(arguments)...)](
-               const Tensors& inputs) mutable {
+    std::tuple<KeptType<Arguments>...> copies(keep_argument(arguments)...);
+    if (points_elsewhere(copies)) return {};
+    return [forward, kept = std::move(copies)](const Tensors& inputs) mutable {
       auto input = inputs.begin();
       for_each_tensor(kept, [&](auto& tensor) {
         if constexpr (!std::is_const_v<std::remove_reference_t<decltype(tensor)>>) tensor = *input;
