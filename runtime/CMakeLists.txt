@@ -26,6 +26,7 @@ add_library(
   src/engine/edit.cpp
   src/engine/engine.cpp
   src/engine/engine_state.cpp
+  src/engine/engine_step.cpp
   src/engine/executor.cpp
   src/engine/gate.cpp
   src/engine/gradients.cpp

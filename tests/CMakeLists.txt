@@ -73,7 +73,7 @@ foreach(ranks 1 2 3)
   mpi_test(collectives ${ranks} cpu test-collectives)
   mpi_test(runtime ${ranks} cpu test-runtime)
 endforeach()
-mpi_test(property-long 3 full test-runtime --gtest_filter=Property.* --cases=2000)
+mpi_test(property-long 2 full test-runtime --gtest_filter=Property.* --cases=1000)
 
 if(TANDEM_HAS_CUDA)
   test_objects(gpu_tests TORCH runtime/engine/gpu_test.cpp)

@@ -63,10 +63,9 @@ void report_leaving(int rank) {
 }  // namespace detail
 
 int run(int& argc, char**& argv, const std::function<int()>& body) {
-  using namespace detail;
-  const bool ends_mpi = start_mpi(argc, argv);
-  MpiGroup group(MPI_COMM_WORLD);
-  inside_run = true;
+  const bool ends_mpi = detail::start_mpi(argc, argv);
+  detail::MpiGroup group(MPI_COMM_WORLD);
+  detail::inside_run = true;
   std::string cause;
   try {
     const int status = body();
@@ -76,9 +75,9 @@ int run(int& argc, char**& argv, const std::function<int()>& body) {
     if (ends_mpi) MPI_Finalize();
     return 0;
   } catch (...) {
-    cause = cause_of(std::current_exception());
+    cause = detail::cause_of(std::current_exception());
   }
-  if (!shared_by_all(group, cause)) abort_job(with_rank(cause));
+  if (!detail::shared_by_all(group, cause)) detail::abort_job(detail::with_rank(cause));
   if (group.rank() == 0) log::error(cause);
   // The first rank to exit has the others killed, so none may before the cause is out.
   MPI_Barrier(group.comm());

@@ -35,10 +35,14 @@ class WorldState {
   /// Notes a collective and puts it under the timeout. The caller then issues exactly one.
   Communicator& collective(std::string_view operation);
 
-  /// What tells a new engine's operations from those of earlier ones.
-  std::string next_engine_suffix() {
-    return ++engines_ == 1 ? "" : concat(" (engine ", engines_, ")");
-  }
+  /// What the engines of this world know of each other.
+  struct Engines {
+    int made = 0;
+    int unattached = 0;
+    /// Whether the ranks still share one random stream, though a model has been attached.
+    bool owe_random_split = false;
+  };
+  Engines& engines() { return engines_; }
 
   /// Keeps memory that the communication stream may still be using until the world closes.
   void retire(std::shared_ptr<void> memory) { retired_.push_back(std::move(memory)); }
@@ -62,7 +66,7 @@ class WorldState {
   DeviceKind device_kind_ = DeviceKind::kCpu;
   bool has_fast_bf16_ = false;
   bool open_ = true;
-  int engines_ = 0;
+  Engines engines_;
 };
 
 }  // namespace tandem::detail

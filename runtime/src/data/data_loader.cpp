@@ -93,14 +93,14 @@ Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOpti
 /// Where the user's loops stand.
 class LoaderState {
  public:
-  LoaderState(std::shared_ptr<WorldState> world, const std::shared_ptr<const Dataset>& dataset,
+  LoaderState(std::shared_ptr<WorldState> world, std::shared_ptr<const Dataset> dataset,
               const LoaderOptions& options)
       : world_(std::move(world)),
         sampler_(make_sampler(*world_, dataset.get(), options)),
         steps_per_loop_(options.steps),
-        prefetcher_(*world_, dataset, sampler_, options) {
+        prefetcher_(*world_, std::move(dataset), sampler_, options) {
     step_.loader_ = this;
-    batch_.fields_ = std::make_shared<std::vector<Field>>(dataset->fields());
+    batch_.fields_ = std::make_shared<std::vector<Field>>(prefetcher_.fields());
     prefetcher_.aim({});
   }
 

@@ -25,6 +25,7 @@ class Prefetcher {
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
 
+  const std::vector<Field>& fields() const { return fields_; }
   /// The micro-batch at `place`: its fields, then its weights. Reading goes on from there.
   std::vector<at::Tensor> take(Sampler::Place place);
   /// Starts to read from `place`, unless that is under way.

@@ -46,8 +46,8 @@ Call::Call(const std::shared_ptr<Unit>& unit, torch::nn::Module& module, Tensors
 Call::~Call() {
   try {
     if (!state_->ended) state_->end(false);
-  } catch (
-      ...) {  // NOLINT(bugprone-empty-catch): the engine keeps it, and a first cause is in flight
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+    // A first cause is in flight, and the engine has kept this one.
   }
 }
 

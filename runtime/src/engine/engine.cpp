@@ -15,7 +15,7 @@
 namespace tandem {
 namespace {
 
-const EngineOptions& checked(const EngineOptions& options) {
+void check(const EngineOptions& options) {
   const auto require = [](bool holds, const char* name, const auto& value, const char* rule) {
     if (!holds) throw Error("[Engine] ", name, " is ", value, "; use ", rule);
   };
@@ -30,7 +30,6 @@ const EngineOptions& checked(const EngineOptions& options) {
           "initial_loss_scale", options.initial_loss_scale, "a positive number");
   require(options.loss_scale_interval > 0, "loss_scale_interval", options.loss_scale_interval,
           "1 or more");
-  return options;
 }
 
 void check_scalar(const char* what, const at::Tensor& tensor, at::Device device) {
@@ -51,8 +50,9 @@ std::int64_t bytes_of(const at::Tensor& tensor) {
 }  // namespace
 
 Engine::Engine(World& world, const EngineOptions& options) {
+  check(options);
   world.state()->backend().enter_thread();
-  state_ = std::make_unique<detail::EngineState>(world.state(), checked(options));
+  state_ = std::make_unique<detail::EngineState>(world.state(), options);
   at::set_num_threads(world.threads());
   detail::RandomState::share(*world.state());
 }

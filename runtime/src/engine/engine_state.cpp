@@ -43,11 +43,16 @@ EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions&
     : world_(std::move(world)),
       options_(options),
       device_(tensor_device(*world_)),
-      suffix_(world_->next_engine_suffix()),
+
       model_(*this),
-      totals_(*world_, options) {}
+      totals_(*world_, options) {
+  ++world_->engines().unattached;
+  if (const int number = ++world_->engines().made; number > 1)
+    suffix_ = concat(" (engine ", number, ")");
+}
 
 EngineState::~EngineState() {
+  if (!executor_) --world_->engines().unattached;
   if (!executor_ || !world_->is_open()) return;
   try {
     if (std::uncaught_exceptions() == exceptions_at_start_ && failure_.empty() &&
@@ -129,11 +134,18 @@ void EngineState::attach(torch::nn::Module& model) {
         std::make_unique<Schedule>(model_.root().index(), options_.compute_dtype != at::kFloat);
     executor_ =
         std::make_shared<Executor>(*world_, model_.scheduled_units(), options_.compute_dtype);
+    --world_->engines().unattached;
     check_undisturbed();
     follow_requires_grad();
     publish_weights();
-    RandomState::split(*world_);
+    // Another engine's model, yet to be built, must still come out the same on all ranks.
+    world_->engines().owe_random_split = true;
+    if (world_->engines().unattached == 0) split_random_streams();
   });
+}
+
+void EngineState::split_random_streams() {
+  if (std::exchange(world_->engines().owe_random_split, false)) RandomState::split(*world_);
 }
 
 void EngineState::follow_requires_grad() {
@@ -164,6 +176,7 @@ void EngineState::follow_requires_grad() {
 
 void EngineState::begin_call(Unit& unit) {
   check_idle("forward");
+  split_random_streams();
   world_->note(unit.labels().call);
   if (unit.index() >= 0) schedule_->begin_call(unit.index(), at::GradMode::is_enabled());
   execute();
@@ -206,6 +219,7 @@ void EngineState::backward(const at::Tensor& loss, const at::Tensor& weight) {
   }
   follow_requires_grad();
 
+  split_random_streams();
   world_->note(label("engine.backward"));
   if (++backward_calls_ == kSuspiciouslyMany) warn_of_missing_step();
   try {
@@ -259,111 +273,6 @@ void EngineState::check_gradient_is_due(Unit& unit, const Parameter& parameter) 
                 "of unit '",
                 unit.name(), "'. Use it only inside forward, and return what the loss needs");
   }
-}
-
-void EngineState::complete_gradients(const char* call) {
-  std::vector<std::uint8_t> used;
-  for (const auto* parameter : model_.parameters()) used.push_back(parameter->used ? 1 : 0);
-  // The root's reduction travels while the hosts compare notes.
-  schedule_->reduce_root();
-  execute();
-  world_->host().merge_flags(label(call), used);
-  ever_finished_ = true;
-  schedule_->drain();
-  execute();
-  for (std::size_t i = 0; i < used.size(); ++i) {
-    auto& parameter = *model_.parameters()[i];
-    parameter.slice.mutable_grad() =
-        used[i] != 0 ? parameter.slice_gradient.detach() : at::Tensor();
-  }
-}
-
-std::vector<at::Tensor> EngineState::reduced_gradients() {
-  std::vector<at::Tensor> gradients;
-  for (auto* unit : model_.scheduled_units()) {
-    if (schedule_->has_gradient(unit->index())) gradients.push_back(unit->gradients().home());
-  }
-  return gradients;
-}
-
-void EngineState::finish_gradients() {
-  check_idle("finish_gradients");
-  if (gradients_finished_) return;
-  guarded([&] {
-    const at::NoGradGuard no_grad;
-    complete_gradients("engine.finish_gradients");
-    totals_.normalise(reduced_gradients());
-    gradients_finished_ = true;
-  });
-}
-
-StepStats EngineState::step(const Optimizers& optimizers) {
-  check_idle("step");
-  check_optimizers(optimizers, model_);
-  check_undisturbed();
-  model_.check_complete();
-  std::shared_ptr<StepRecord> record;
-  guarded([&] {
-    const at::NoGradGuard no_grad;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    if (!std::exchange(gradients_finished_, false)) complete_gradients("engine.step");
-    world_->host().require_same(label("engine.step"), describe_rates(optimizers));
-    schedule_->drain();  // of evaluations since finish_gradients
-    execute();
-    const auto decision =
-        totals_.decide(reduced_gradients(), root_checksum() != gathered_root_checksum_);
-    record = decision.record;
-    run_optimizers(optimizers, decision);
-
-    for (auto* parameter : model_.parameters()) {
-      parameter->used = false;
-      parameter->slice.mutable_grad().reset();
-    }
-    backward_calls_ = 0;
-    schedule_->end_step();
-    publish_weights();
-    totals_.judge();
-  });
-  return StepStats(std::move(record));
-}
-
-void EngineState::change_weights(const char* call, const std::function<bool()>& change) {
-  check_idle(call);
-  check_undisturbed();
-  world_->host().agree(label(call));
-  check_root(call);
-  schedule_->drain();
-  execute();
-  const at::NoGradGuard no_grad;
-  phase_ = Phase::kEdit;
-  const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
-  if (change()) publish_weights();
-}
-
-void EngineState::check_root(const char* call) {
-  std::uint8_t disturbed = root_checksum().equal(gathered_root_checksum_) ? 0 : 1;
-  world_->host().merge_flags(label(call), {&disturbed, 1});
-  if (disturbed != 0) refuse_disturbed_root();
-}
-
-void EngineState::publish_weights() {
-  ++weights_version_;
-  call_spans_.clear();
-  at::autocast::clear_cache();
-  for (const auto& unit : model_.units()) unit->weights_changed();
-  schedule_->weights_changed();
-  execute();
-  gathered_root_checksum_ = root_checksum();
-}
-
-// The root is always present, so a write through data() meets no refusal and leaves no version.
-at::Tensor EngineState::root_checksum() {
-  auto sum = at::zeros({}, at::dtype(at::kInt).device(device_));
-  for (const auto& segment : model_.root().layout().segments) {
-    const auto bytes = model_.root().own_bytes(executor_->weight_buffer(kRootBuffer), segment);
-    sum += checksum(bytes);
-  }
-  return sum;
 }
 
 }  // namespace tandem::detail

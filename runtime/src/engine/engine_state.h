@@ -71,6 +71,7 @@ class EngineState {
   /// Runs `work`, which must not be left half done: if it throws, the engine is unusable.
   void guarded(const std::function<void()>& work);
   void execute();
+  void split_random_streams();
   void follow_requires_grad();
   void begin_backward(const std::vector<Unit*>& gates, Phase phase);
   void complete_gradients(const char* call);

@@ -18,7 +18,7 @@ using torch::autograd::Edge;
 using torch::autograd::Node;
 
 // Visits each node below `roots` once, following only the edges that `follow` accepts.
-void walk(std::vector<Edge> roots, const std::function<bool(const Edge&)>& follow,
+void walk(const std::vector<Edge>& roots, const std::function<bool(const Edge&)>& follow,
           const std::function<void(Node&)>& visit) {
   std::unordered_set<const Node*> seen;
   std::vector<Node*> open;

@@ -40,9 +40,10 @@ void Schedule::begin_backward(std::vector<int> gates, bool trains) {
 }
 
 void Schedule::next_gate(int unit) {
-  if (next_gate_ == gates_.size() || gates_[next_gate_++] != unit) {
+  if (next_gate_ == gates_.size() || gates_[next_gate_] != unit) {
     throw Error("autograd did not run its nodes in the reverse of their creation");
   }
+  ++next_gate_;
   if (bound_ && bound_->unit == unit) return;  // consecutive calls share a gather and a reduction
 
   const auto closed = std::exchange(open_, std::nullopt);

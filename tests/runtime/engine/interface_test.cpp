@@ -225,5 +225,18 @@ TEST(Verify, TakesAModelThatLoadsItsWeightsInAnyDtype) {
   }
 }
 
+TEST(TwoEngines, MayBothExistBeforeEitherModelIsBuilt) {
+  Engine first(world());
+  Engine second(world());
+  const Model one(first, false);
+  first.attach(*one.ptr());
+  const Model other(second, false);
+  second.attach(*other.ptr());  // throws if the ranks built it from different random states
+  const auto draws = torch::rand({1}).repeat({2}) * torch::tensor({1, -1});
+  all_reduce(world(), draws, ReduceOp::kMax);
+  EXPECT_EQ(draws.sum().item<float>() > 0, world().size() > 1)
+      << "whether the ranks now draw differently";
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -117,9 +117,9 @@ TEST(Recompute, KeepsOnlyArgumentsThatAreValues) {
   EXPECT_TRUE(points_elsewhere(std::optional(std::string_view("text"))));
   EXPECT_TRUE(points_elsewhere(std::vector{std::make_shared<int>()}));
   EXPECT_TRUE(points_elsewhere(std::optional(at::globalContext().defaultGenerator(at::kCPU))));
-  EXPECT_FALSE(points_elsewhere(
-      std::tuple(Tensors{tensor}, std::string("text"), std::map<int, Tensor>{{1, tensor}},
-                 std::make_shared<const int>())));
+  EXPECT_FALSE(points_elsewhere(std::tuple(Tensors{tensor}, std::string("text"),
+                                           std::map<int, Tensor>{{1, tensor}},
+                                           std::make_shared<const int>())));
 }
 
 }  // namespace

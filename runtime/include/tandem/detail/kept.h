@@ -53,7 +53,7 @@ decltype(auto) pass_again(KeptType<Argument>& kept) {
   if constexpr (!std::is_same_v<KeptType<Argument>, std::decay_t<Argument>>) {
     return std::decay_t<Argument>(kept);
   } else if constexpr (std::is_lvalue_reference_v<Argument>) {
-    return (kept);
+    return static_cast<KeptType<Argument>&>(kept);  // NOLINT(readability-redundant-casting)
   } else {
     return std::move(kept);
   }

@@ -1,0 +1,117 @@
+// The part of EngineState that turns gradients into new weights, and makes those current.
+#include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+#include "engine/engine_state.h"
+
+namespace tandem::detail {
+
+void EngineState::complete_gradients(const char* call) {
+  std::vector<std::uint8_t> used;
+  for (const auto* parameter : model_.parameters()) used.push_back(parameter->used ? 1 : 0);
+  // The root's reduction travels while the hosts compare notes.
+  schedule_->reduce_root();
+  execute();
+  world_->host().merge_flags(label(call), used);
+  ever_finished_ = true;
+  schedule_->drain();
+  execute();
+  for (std::size_t i = 0; i < used.size(); ++i) {
+    auto& parameter = *model_.parameters()[i];
+    parameter.slice.mutable_grad() =
+        used[i] != 0 ? parameter.slice_gradient.detach() : at::Tensor();
+  }
+}
+
+std::vector<at::Tensor> EngineState::reduced_gradients() {
+  std::vector<at::Tensor> gradients;
+  for (auto* unit : model_.scheduled_units()) {
+    if (schedule_->has_gradient(unit->index())) gradients.push_back(unit->gradients().home());
+  }
+  return gradients;
+}
+
+void EngineState::finish_gradients() {
+  check_idle("finish_gradients");
+  if (gradients_finished_) return;
+  guarded([&] {
+    const at::NoGradGuard no_grad;
+    complete_gradients("engine.finish_gradients");
+    totals_.normalise(reduced_gradients());
+    gradients_finished_ = true;
+  });
+}
+
+StepStats EngineState::step(const Optimizers& optimizers) {
+  check_idle("step");
+  check_optimizers(optimizers, model_);
+  check_undisturbed();
+  model_.check_complete();
+  std::shared_ptr<StepRecord> record;
+  guarded([&] {
+    const at::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    if (!std::exchange(gradients_finished_, false)) complete_gradients("engine.step");
+    world_->host().require_same(label("engine.step"), describe_rates(optimizers));
+    schedule_->drain();  // of evaluations since finish_gradients
+    execute();
+    const auto decision =
+        totals_.decide(reduced_gradients(), root_checksum() != gathered_root_checksum_);
+    record = decision.record;
+    run_optimizers(optimizers, decision);
+
+    for (auto* parameter : model_.parameters()) {
+      parameter->used = false;
+      parameter->slice.mutable_grad().reset();
+    }
+    backward_calls_ = 0;
+    schedule_->end_step();
+    publish_weights();
+    totals_.judge();
+  });
+  return StepStats(std::move(record));
+}
+
+void EngineState::change_weights(const char* call, const std::function<bool()>& change) {
+  check_idle(call);
+  check_undisturbed();
+  world_->host().agree(label(call));
+  check_root(call);
+  schedule_->drain();
+  execute();
+  const at::NoGradGuard no_grad;
+  phase_ = Phase::kEdit;
+  const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
+  if (change()) publish_weights();
+}
+
+void EngineState::check_root(const char* call) {
+  std::uint8_t disturbed = root_checksum().equal(gathered_root_checksum_) ? 0 : 1;
+  world_->host().merge_flags(label(call), {&disturbed, 1});
+  if (disturbed != 0) refuse_disturbed_root();
+}
+
+void EngineState::publish_weights() {
+  ++weights_version_;
+  call_spans_.clear();
+  at::autocast::clear_cache();
+  for (const auto& unit : model_.units()) unit->weights_changed();
+  schedule_->weights_changed();
+  execute();
+  gathered_root_checksum_ = root_checksum();
+}
+
+// The root is always present, so a write through data() meets no refusal and leaves no version.
+at::Tensor EngineState::root_checksum() {
+  auto sum = at::zeros({}, at::dtype(at::kInt).device(device_));
+  for (const auto& segment : model_.root().layout().segments) {
+    const auto bytes = model_.root().own_bytes(executor_->weight_buffer(kRootBuffer), segment);
+    sum += checksum(bytes);
+  }
+  return sum;
+}
+
+}  // namespace tandem::detail
