@@ -29,9 +29,10 @@ float value_at(int rank, std::size_t index) {
 TEST(Communicator, AllGatherJoinsThePartsInRankOrder) {
   for (const auto count : kCounts) {
     for (const bool in_place : {false, true}) {
-      std::vector<float> expected;
-      for (std::size_t i = 0; i < count * world().size(); ++i)
-        expected.push_back(value_at(static_cast<int>(i / count), i));
+      std::vector<float> expected(count * world().size());
+      for (std::size_t i = 0; i < expected.size(); ++i) {
+        expected[i] = value_at(static_cast<int>(i / count), i);
+      }
       const auto first = count * world().rank();
       std::vector<float> mine(expected.size(), -1);
       std::copy_n(expected.data() + first, count, mine.data() + first);

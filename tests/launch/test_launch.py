@@ -136,7 +136,7 @@ def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
           [ ! -f $path ] || mount --bind /dev/null $path
         done
         ! mpirun --version 2>/dev/null || exit 9
-        "$0/test" --device cpu --gtest_filter='Communicator.All*:Llama.*'
+        "$0/test" --device cpu --gtest_color=no --gtest_filter='Communicator.All*:Llama.*'
     """
     environment = os.environ | {"TANDEM_PYTHON": sys.executable}
     command = ["unshare", "-rm", "bash", "-ec", hide, moved]

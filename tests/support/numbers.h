@@ -43,7 +43,7 @@ class Numbers final : public Dataset {
 };
 
 /// Tells the CUDA doubles that compute reads `tensor` now.
-inline const Tensor& read_on_device(const Tensor& tensor) {
+inline Tensor read_on_device(const Tensor& tensor) {
   compute_touches(tensor.const_data_ptr(), tensor.nbytes(), false, "a use of a batch");
   return tensor;
 }

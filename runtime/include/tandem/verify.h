@@ -48,10 +48,7 @@ VerifyReport verify(World& world, const Build& build, const Loss& loss,
                     const VerifyOptions& options = {}) {
   const auto subject = [&](Engine& engine) -> detail::Subject {
     auto model = build(engine);
-    const auto run = [&loss, model]() -> at::Tensor {
-      auto handle = model;
-      return loss(handle);
-    };
+    auto run = [&loss, model]() mutable -> at::Tensor { return loss(model); };
     if constexpr (requires { model.ptr(); }) {
       return {model.ptr(), run};
     } else {
