@@ -32,9 +32,9 @@ class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         width, inner = config["hidden_size"], config["intermediate_size"]
-        heads = config["num_attention_heads"]
+        heads: int = config["num_attention_heads"]
         self.head_size = head_size(config)
-        shared = config.get("num_key_value_heads", heads) * self.head_size
+        shared = (config.get("num_key_value_heads") or heads) * self.head_size
         self.query = matrix(config, width, heads * self.head_size)
         self.key = matrix(config, width, shared)
         self.value = matrix(config, width, shared)
