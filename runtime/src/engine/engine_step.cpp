@@ -78,8 +78,7 @@ StepStats EngineState::step(const Optimizers& optimizers) {
 void EngineState::change_weights(const char* call, const std::function<bool()>& change) {
   check_idle(call);
   check_undisturbed();
-  world_->host().agree(label(call));
-  check_root(call);
+  check_root(call);  // like any host exchange, it first proves that all ranks are here
   schedule_->drain();
   execute();
   const at::NoGradGuard no_grad;
