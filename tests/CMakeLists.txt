@@ -86,6 +86,7 @@ test_objects(
   runtime/engine/update_test.cpp
   runtime/nn/layers_test.cpp
   runtime/nn/sharded_test.cpp
+  runtime/nn/tiles_test.cpp
   support/tensor_memory.cpp
   support/twins.cpp
   support/watch.cpp)

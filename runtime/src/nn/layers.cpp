@@ -22,6 +22,8 @@ struct Preparation {
   Tensors inputs;
   std::function<at::Tensor(const Tensors& inputs)> forward;
   std::function<rows::Undone(const Tensors& inputs, const at::Tensor& dy, bool remake)> backward;
+  /// Whether its own gradients depend on the inputs.
+  bool needs_inputs = true;
 };
 
 std::int64_t width_of(const char* call, const at::Tensor& x) {
@@ -32,7 +34,8 @@ std::int64_t width_of(const char* call, const at::Tensor& x) {
 Preparation as_it_is(const at::Tensor& x) {
   return {{x},
           [](const Tensors& in) { return in[0]; },
-          [](const Tensors& in, const at::Tensor& dy, bool) { return rows::Undone{{dy}, in[0]}; }};
+          [](const Tensors& in, const at::Tensor& dy, bool) { return rows::Undone{{dy}, in[0]}; },
+          false};
 }
 
 Preparation normed(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps) {
@@ -91,8 +94,11 @@ at::Tensor project(const char* call, Preparation step, const std::vector<Affine>
       undone.gradients.push_back(std::move(each));
     return undone.gradients;
   };
+  const bool saves_own = step.needs_inputs || std::ranges::any_of(layers, [](const Affine& layer) {
+                           return layer.weight.requires_grad();
+                         });
   return as_one_node(
-      call, inputs, inputs,
+      call, inputs, saves_own ? inputs : with_layers(Tensors(own.size()), layers),
       [&] { return Tensors{detail::Products(layers).forward(step.forward(own))}; }, backward)[0];
 }
 
@@ -129,9 +135,7 @@ std::shared_ptr<torch::nn::Module> as_fused(const Impl& original,
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
   detail::check_layers("linear", {{weight, bias}}, width_of("linear", x));
-  // With a frozen weight, libtorch saves nothing.
-  if (!weight.requires_grad() || needs_plain_operations({x, weight, bias}))
-    return at::linear(x, weight, bias);
+  if (needs_plain_operations({x, weight, bias})) return at::linear(x, weight, bias);
   return project("linear", as_it_is(x), {{weight, bias}});
 }
 

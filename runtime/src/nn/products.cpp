@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "nn/tiles.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -39,6 +40,10 @@ bool widens(const at::Tensor& half, bool adds) {
   return *answer;
 }
 
+bool takes_tiles(const at::Tensor& to, const at::Tensor& a, const at::Tensor& b) {
+  return tiles::are_faster() && tiles::suit(to, a, b);
+}
+
 at::Tensor with_columns(const at::Tensor& like, std::int64_t columns) {
   auto sizes = like.sizes().vec();
   sizes.back() = columns;
@@ -52,7 +57,9 @@ at::Tensor as_rows(const at::Tensor& x) {
 }
 
 void multiply_into(at::Tensor to, const at::Tensor& a, const at::Tensor& b, bool adds) {
-  if (to.dtype() == a.dtype()) {
+  if (takes_tiles(to, a, b)) {
+    tiles::multiply(to, a, b, adds);
+  } else if (to.dtype() == a.dtype()) {
     adds ? to.addmm_(a, b) : at::mm_out(to, a, b);
   } else if (to.scalar_type() == at::kFloat && a.numel() > 0 && widens(a, adds)) {
     widening_product(to, a, b, adds);
@@ -101,8 +108,14 @@ at::Tensor Products::forward(const at::Tensor& x) const {
   const auto rows = as_rows(x);
   for (const auto& run : runs_) {
     auto part = as_rows(y).narrow(1, run.column, run.matrix.size(0));
-    run.bias.defined() ? at::addmm_out(part, run.bias, rows, run.matrix.t())
-                       : at::mm_out(part, rows, run.matrix.t());
+    const auto matrix = run.matrix.t();
+    if (!run.bias.defined()) {
+      multiply_into(part, rows, matrix, false);
+    } else if (takes_tiles(part, rows, matrix)) {
+      tiles::multiply(part.copy_(run.bias), rows, matrix, true);
+    } else {
+      at::addmm_out(part, run.bias, rows, matrix);
+    }
   }
   return y;
 }

@@ -2,12 +2,12 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
-#include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <cstddef>
 
 #include "nn/kernels.h"
+#include "nn/parallel.h"
 
 namespace tandem::detail::rows {
 namespace {
@@ -41,14 +41,12 @@ class Rows {
   Index stride_;
 };
 
-// On libtorch's threads. at::parallel_for would be serial, as this file is not built with OpenMP.
 template <typename Task>
-void in_parallel(Index tasks, Index elements_each, Task task) {
+void in_parallel(Index tasks, Index elements_each, const Task& task) {
   constexpr Index kWorthAThread = 1 << 15;
-  const auto run = [](Index begin, Index end, void* erased) {
-    for (Index i = begin; i < end; ++i) (*static_cast<Task*>(erased))(i);
-  };
-  TORCH_CHECK(torch_parallel_for(0, tasks, 1 + (kWorthAThread / elements_each), run, &task) == 0);
+  in_parallel_ranges(tasks, 1 + (kWorthAThread / elements_each), [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) task(i);
+  });
 }
 
 at::Tensor inverse_rms(const at::Tensor& wide, double eps) {

@@ -84,6 +84,24 @@ TEST_P(Fused, JoinedMatricesMayBeNeighboursOrNotAndRepeat) {
       [&](auto& in) { return plain::joined(in[0], layers(in)); });
 }
 
+// Small products are left to libtorch on every processor.
+TEST_P(Fused, LargerProductsMayGoByTiles) {
+  const auto layers = [](const Tensors& in) {
+    return std::vector<nn::Affine>{{in[1], in[2]}, {in[3]}};
+  };
+  expect_same(
+      {{3, 19, 37}, {70, 37}, {70}, {21, 37}},
+      [&](auto& in) { return nn::joined_linear(in[0], layers(in)); },
+      [&](auto& in) { return plain::joined(in[0], layers(in)); });
+  const auto targets = on_device(torch::randint(131, {57}));
+  expect_same(
+      {{57, 19}, {131, 19}},
+      [&](auto& in) {
+        return nn::linear_cross_entropy(in[0], {in[1]}, targets, {.chunk_tokens = 23});
+      },
+      [&](auto& in) { return plain::losses(in[0], {in[1]}, targets); });
+}
+
 TEST_P(Fused, AnEmbeddingAddsRepeatsAndSkipsPadding) {
   const auto ids = on_device(torch::tensor({{1, 4, 4}, {0, 4, 2}}));
   for (const int padding : {-1, 2}) {
@@ -190,6 +208,14 @@ TEST(FusedLayers, ThreadsDoNotChangeTheirLoops) {
                     torch::kFloat, ~0U);
   };
   EXPECT_TRUE(identical(with_threads(1), with_threads(3)));
+}
+
+TEST(FusedLayers, AFrozenWeightDoesNotKeepItsInput) {
+  auto x = torch::ones({3, 4}).requires_grad_() * 2;
+  const auto storage = x.storage().getWeakStorageImpl();
+  const auto y = nn::linear(std::exchange(x, {}), torch::ones({5, 4}));
+  EXPECT_TRUE(y.requires_grad());
+  EXPECT_TRUE(storage.expired());
 }
 
 TEST(FusedLayers, TheFullLogitsNeverExist) {
