@@ -3,9 +3,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/types.h>
 
+#include <string>
 #include <vector>
 
 #include "config.h"
+#include "nn/products.h"
 
 // The matrix products of a Llama's step, with nothing between them: the least that it can cost.
 
@@ -54,20 +56,26 @@ inline std::vector<Product> large_products() {
   return std::vector<Product>(2, {square(), square(), square()});
 }
 
-/// Returns the operations that it took. With `onednn`, that library does what it has a call for.
-inline double multiply(std::vector<Product> products, bool onednn) {
+/// Returns the operations that it took. `library` is "tandem" for the fast layers' choice, "blas"
+/// for libtorch's, or "onednn" for that library's whole products. Attention's always go to the
+/// BLAS.
+inline double multiply(std::vector<Product> products, const std::string& library) {
   double flops = 0;
   for (auto& [result, left, right] : products) {
     flops += 2 * static_cast<double>(result.numel() * left.size(-1));
-    if (!onednn || result.dim() != 2) {
-      result.dim() == 2 ? at::mm_out(result, left, right) : at::bmm_out(result, left, right);
-      continue;
+    if (result.dim() != 2) {
+      at::bmm_out(result, left, right);
+    } else if (library == "tandem") {
+      tandem::detail::multiply_into(result, left, right, false);
+    } else if (library == "blas") {
+      at::mm_out(result, left, right);
+    } else {
+      std::vector<c10::IValue> stack = {
+          left, right.t(), c10::IValue(), "none", c10::List<std::optional<at::Scalar>>(), ""};
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("mkldnn::_linear_pointwise", "")
+          .callBoxed(stack);
     }
-    std::vector<c10::IValue> stack = {
-        left, right.t(), c10::IValue(), "none", c10::List<std::optional<at::Scalar>>(), ""};
-    c10::Dispatcher::singleton()
-        .findSchemaOrThrow("mkldnn::_linear_pointwise", "")
-        .callBoxed(stack);
   }
   return flops;
 }

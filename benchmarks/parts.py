@@ -1,11 +1,12 @@
 """Variants of Tandem's step on CPUs, which take turns inside one job of step_parts.cpp.
 
 A variant is the trial's step, but for its settings:
-- plain, recompute, overlap, weight_buffers, micro_batches, by_layer: as the trainer's flags
+- plain, recompute, overlap, weight_buffers, share_buffers, micro_batches, by_layer: as the flags
+- tiles: if false, the fast layers' products go to the BLAS on every processor
 - sequences, length: another batch
 - alone: only forward and backward, of a model with no units
 - memory: also count the tensors that the step makes
-- products: only matrix products, those of the "step" or "large" ones; with onednn, by that library
+- products: only matrix products, those of the "step" or "large" ones, by a library
 """
 
 import json
@@ -48,21 +49,27 @@ def break_down(trial: Trial, rounds: int) -> dict[str, Rounds]:
     variants: dict[str, Settings] = {
         "step": {},
         "with plain layers": {"plain": True},
+        "with the BLAS's products": {"tiles": False},
+        "with messages": {"share_buffers": False},
         "forward and backward alone": {"alone": True},
         "matrix products alone": {"products": "step"},
-        "the same by oneDNN": {"products": "step", "onednn": True},
-        "large products": {"products": "large"},
+        "the same by the BLAS": {"products": "step", "library": "blas"},
+        "the same by oneDNN": {"products": "step", "library": "onednn"},
     }
-    runs = in_one_job(trial, variants, rounds)
+    large: dict[str, Settings] = {
+        f"large products by {library}": {"products": "large", "library": library}
+        for library in ("tandem", "blas", "onednn")
+    }
+    runs = in_one_job(trial, variants | large, rounds)
     print(f"\n{'':27}{'ms':>9}{'step over it':>14}{'(range)':>16}{'page faults':>13}")
-    for name in list(variants)[:-1]:
+    for name in variants:
         ratios = paired(runs["step"], runs[name], operator.truediv)
         print(
             f"{name:27}{median(runs[name]):9.1f}{statistics.median(ratios):14.3f}"
             f"{f'({min(ratios):.2f} to {max(ratios):.2f})':>16}"
             f"{median(runs[name], 'page_faults'):13.0f}"
         )
-    best = median(runs["large products"], "flops") / median(runs["large products"])
+    best = max(median(runs[name], "flops") / median(runs[name]) for name in large)
     reached = median(runs["matrix products alone"], "flops") / median(runs["step"])
     print(
         f"the step has {reached / best:.0%} of large products' {best / 1e6:.1f} GFLOP/s", flush=True

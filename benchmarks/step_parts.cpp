@@ -50,7 +50,8 @@ class Training {
         settings_(settings),
         engine_(world, {.max_grad_norm = 1,
                         .weight_buffers = settings.value("weight_buffers", 2),
-                        .overlap = settings.value("overlap", true)}),
+                        .overlap = settings.value("overlap", true),
+                        .share_buffers = settings.value("share_buffers", true)}),
         model_(build(config)),
         optimizer_(training::make_optimizer(engine_, 0.1)) {
     const std::int64_t sequences = settings.at("sequences");
@@ -73,6 +74,7 @@ class Training {
     std::optional<tandem::detail::MemoryMeter> meter;
     std::optional<tandem::StepStats> stats;
     if (settings_.value("memory", false)) meter.emplace(engine_.device());
+    at::globalContext().setUserEnabledMkldnn(settings_.value("tiles", true));
     moved_ = 0;
     auto figures = timed(world_, [&] {
       if (settings_.value("by_layer", false)) {
@@ -82,6 +84,7 @@ class Training {
       }
       if (!is_alone()) stats = engine_.step(optimizer_);
     });
+    at::globalContext().setUserEnabledMkldnn(true);
     if (!stats) stats = engine_.step(optimizer_);
     if (meter) figures["activation_bytes"] = meter->take_peak();
     figures.update({{"waiting_ms", 1000 * stats->exposed_communication_seconds()},
@@ -123,14 +126,14 @@ Variant make_variant(tandem::World& world, const llama::Config& config, const Js
     return
         [training = std::make_shared<Training>(world, config, settings)] { return (*training)(); };
   }
-  const bool onednn = settings.value("onednn", false);
-  const auto products =
-      settings.at("products") == "large"
-          ? large_products()
-          : products_of_step(config, settings.at("sequences"), settings.at("length"), onednn);
-  return [&world, products, onednn] {
+  const std::string library = settings.value("library", "tandem");
+  const auto products = settings.at("products") == "large"
+                            ? large_products()
+                            : products_of_step(config, settings.at("sequences"),
+                                               settings.at("length"), library == "onednn");
+  return [&world, products, library] {
     double flops = 0;
-    auto figures = timed(world, [&] { flops = multiply(products, onednn); });
+    auto figures = timed(world, [&] { flops = multiply(products, library); });
     figures["flops"] = flops;
     return figures;
   };

@@ -118,7 +118,9 @@ class Trial:
             library = Path(folder) / "counter.so"
             library.symlink_to(BIN / "tensor-bytes.so")
             counter = [f"LD_PRELOAD={library}", f"TANDEM_TENSOR_BYTES={folder}/"]
-            replace(self, warm_up_steps=1, steps=1).run(system, environment=counter)
+            # The counter would miss shared buffers; private ones are as large.
+            flags = ["--no-share-buffers"] if system in ("tandem", "plain") else []
+            replace(self, warm_up_steps=1, steps=1).run(system, *flags, environment=counter)
             peaks = [path.read_bytes() for path in Path(folder).iterdir() if path != library]
         return max(int.from_bytes(peak, sys.byteorder) for peak in peaks) / 2**20
 

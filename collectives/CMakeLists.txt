@@ -13,6 +13,8 @@ set(sources
     src/world_state.cpp
     src/cpu/backend.cpp
     src/cpu/communicator.cpp
+    src/cpu/communicator_windows.cpp
+    src/cpu/window.cpp
     src/cpu/worker.cpp)
 if(TANDEM_HAS_CUDA)
   list(APPEND sources src/cuda/backend.cpp src/cuda/clock.cpp src/cuda/communicator.cpp src/cuda/handles.cpp)

@@ -65,7 +65,7 @@ add_test(NAME local COMMAND test-local --gtest_brief=1)
 
 test_objects(job_main support/job.cpp)
 test_objects(no_doubles support/no_doubles.cpp)
-test_objects(collectives_tests collectives/communicator_test.cpp)
+test_objects(collectives_tests collectives/communicator_test.cpp collectives/window_test.cpp)
 test_objects(test_net TORCH support/net.cpp)
 test_objects(faulty_job TORCH runtime/faulty_job.cpp)
 test_objects(

@@ -15,7 +15,7 @@ foreach(sanitizer thread address)
     list(APPEND flags -fsanitize=undefined -fno-sanitize-recover=all)
   endif()
   add_executable(${program} ${sources} ${schedule} ${schedule_tests} collectives/communicator_test.cpp
-                            collectives/local_test.cpp support/job.cpp support/no_doubles.cpp)
+                            collectives/local_test.cpp collectives/window_test.cpp support/job.cpp support/no_doubles.cpp)
   set(left_out More/*)
   if(sanitizer STREQUAL thread)
     target_sources(${program} PRIVATE support/mpi_order.cpp)

@@ -62,8 +62,9 @@ class Communicator {
   virtual ~Communicator() = default;
   /// Must precede the first use of a team. It waits for the other ranks.
   virtual void form(Team team) = 0;
-  /// Device memory that the team's collectives reach without staging it. Null if the back end has
-  /// no such thing. It may outlive the communicator.
+  /// Device memory that the team's collectives reach without staging it. Null if there is no
+  /// such thing. It may outlive the communicator. All members allocate alike, and give a
+  /// collective the same place in it.
   virtual std::shared_ptr<void> allocate_registered(std::size_t bytes, Team team) = 0;
   virtual void all_gather(const void* part, void* whole, std::size_t count, DType type,
                           Team team = {}) = 0;

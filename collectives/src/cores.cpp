@@ -44,7 +44,15 @@ Placement find_placement(MPI_Comm communicator) {
   for (int core = 0; core < CPU_SETSIZE; ++core) ranks[core] = CPU_ISSET(core, &mask) ? 1 : 0;
   check_mpi(MPI_Allreduce(MPI_IN_PLACE, ranks.data(), CPU_SETSIZE, MPI_INT, MPI_SUM, host),
             "MPI_Allreduce");
+  int first = 0;
+  int size = 0;
+  MPI_Comm_rank(communicator, &first);
+  MPI_Comm_size(communicator, &size);
+  check_mpi(MPI_Bcast(&first, 1, MPI_INT, 0, host), "MPI_Bcast");
   MPI_Comm_free(&host);
+  placement.hosts.resize(size);
+  check_mpi(MPI_Allgather(&first, 1, MPI_INT, placement.hosts.data(), 1, MPI_INT, communicator),
+            "MPI_Allgather");
 
   std::vector<int> ranks_per_core;
   for (int core = 0; core < CPU_SETSIZE; ++core) {

@@ -12,6 +12,8 @@ namespace tandem::detail {
 struct Placement {
   int local_rank = 0;
   int local_size = 1;
+  /// For each rank, the lowest rank on its host.
+  std::vector<int> hosts;
   /// The cores that are this rank's to use, at least 1.
   int cores = 1;
 };

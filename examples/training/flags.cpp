@@ -49,6 +49,8 @@ void add_sharding(FlagParser& parser, Flags& flags) {
                 "Wait for each transfer, to see what the overlap is worth");
   parser.toggle("--register-buffers", flags.register_buffers,
                 "On GPUs, register the buffers with NCCL; not measured yet");
+  parser.toggle("--no-share-buffers", flags.no_share_buffers,
+                "On CPUs, send messages even within a host");
 }
 
 void add_machine(FlagParser& parser, Flags& flags) {

@@ -31,6 +31,7 @@ struct Flags {
   std::string reduce_dtype = "fp32";
   bool no_overlap = false;
   bool register_buffers = false;
+  bool no_share_buffers = false;
   std::int64_t memory_budget = 0;
   tandem::WorldOptions world;
 

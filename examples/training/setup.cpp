@@ -25,7 +25,8 @@ tandem::EngineOptions engine_options(const tandem::World& world, const Flags& fl
           .reduce_dtype = dtype_named(flags.reduce_dtype),
           .overlap = !flags.no_overlap,
           .memory_budget = flags.memory_budget,
-          .register_buffers = flags.register_buffers};
+          .register_buffers = flags.register_buffers,
+          .share_buffers = !flags.no_share_buffers};
 }
 
 tandem::AdamW make_optimizer(const tandem::Engine& engine, double weight_decay) {

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "cpu/window.h"
+
 namespace tandem::test {
 namespace {
 
@@ -23,7 +25,8 @@ class Meter final : public c10::Allocator {
       const std::scoped_lock lock(mutex_);
       const auto size = live_[data] = static_cast<std::int64_t>(bytes);
       memory_.allocated += size;
-      memory_.peak = std::max(memory_.peak, memory_.kept += size);
+      memory_.kept += size;
+      note_peak();
     }
     return {data, data, release, c10::kCPU};
   }
@@ -34,11 +37,19 @@ class Meter final : public c10::Allocator {
 
   TensorMemory take() {
     const std::scoped_lock lock(mutex_);
+    note_peak();
     live_.clear();
+    windows_before_ = detail::Window::live_bytes();
     return std::exchange(memory_, {});
   }
 
  private:
+  // The engine's shared buffers are tensors too, though they come from no allocator.
+  void note_peak() {
+    memory_.peak =
+        std::max(memory_.peak, memory_.kept + detail::Window::live_bytes() - windows_before_);
+  }
+
   static void release(void* data) {
     auto& meter = instance();
     const std::scoped_lock lock(meter.mutex_);
@@ -49,6 +60,7 @@ class Meter final : public c10::Allocator {
   std::mutex mutex_;
   std::unordered_map<void*, std::int64_t> live_;
   TensorMemory memory_;
+  std::int64_t windows_before_ = 0;
 };
 
 }  // namespace

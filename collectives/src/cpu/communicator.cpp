@@ -5,7 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "cores.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -14,7 +13,7 @@ namespace {
 // A chunk is summed while the next ones arrive.
 constexpr std::size_t kChunkFloats = 1 << 18;
 // What is received at once, and so the size of the scratch memory.
-constexpr std::size_t kWindowFloats = 8 * kChunkFloats;
+constexpr std::size_t kBatchFloats = 8 * kChunkFloats;
 // Well below the range of MPI's int counts.
 constexpr std::size_t kMessageBytes = 1 << 26;
 // MPI's all-reduce allocates as much as it is given.
@@ -61,21 +60,8 @@ MPI_Op mpi_op(Reduction reduction) {
 MpiCommunicator::MpiCommunicator(MPI_Comm parent, Worker& worker)
     : group_(parent),
       worker_(worker),
-      alone_on_host_(find_placement(group_.comm()).local_size == 1),
-      scratch_(std::make_unique_for_overwrite<float[]>(kWindowFloats)) {}
-
-struct MpiCommunicator::Ring {
-  /// The member `distance` places on; negative distances go back.
-  int at(int distance) const { return (team.index(rank) + team.size + distance) % team.size; }
-  int rank_at(int distance) const { return team.member(rank, at(distance)); }
-  std::size_t start(int member) const { return std::min(total, member * part); }
-  std::size_t length(int member) const { return start(member + 1) - start(member); }
-
-  Team team;
-  int rank;
-  std::size_t part;
-  std::size_t total;
-};
+      placement_(find_placement(group_.comm())),
+      scratch_(std::make_unique_for_overwrite<float[]>(kBatchFloats)) {}
 
 MpiCommunicator::Ring MpiCommunicator::ring(Team team, std::size_t part, std::size_t total) const {
   return {team.among(group_.size()), group_.rank(), part, total};
@@ -110,13 +96,13 @@ void MpiCommunicator::reduce_parts(const Ring& ring, const float* whole, float* 
   for (int distance = 1; distance < ring.team.size; ++distance) {
     const std::span theirs(whole + ring.start(ring.at(distance)), ring.length(ring.at(distance)));
     const float* so_far = distance == 1 ? own : part;
-    in_chunks(ring.part, kWindowFloats, [&](std::size_t window, std::size_t window_length) {
+    in_chunks(ring.part, kBatchFloats, [&](std::size_t batch, std::size_t batch_length) {
       const auto within = [&](std::size_t length) {
-        return std::min(length - std::min(length, window), window_length);
+        return std::min(length - std::min(length, batch), batch_length);
       };
-      const auto sent = theirs.subspan(std::min(window, theirs.size()), within(theirs.size()));
+      const auto sent = theirs.subspan(std::min(batch, theirs.size()), within(theirs.size()));
       send(ring.rank_at(distance), sent.data(), sent.size_bytes(), kChunkFloats * sizeof(float));
-      const auto start = std::min(window, count);
+      const auto start = std::min(batch, count);
       add_received(ring.rank_at(-distance), {so_far + start, within(count)}, part + start);
       finish_pending();
     });
@@ -126,21 +112,38 @@ void MpiCommunicator::reduce_parts(const Ring& ring, const float* whole, float* 
 void MpiCommunicator::all_gather(const void* part, void* whole, std::size_t count, DType type,
                                  Team team) {
   const std::span own(static_cast<const std::byte*>(part), count * size_of(type));
-  submit([=, this] {
-    swap_parts(ring(team, own.size()), [own](int) { return own; }, static_cast<std::byte*>(whole));
+  submit([=, this, window = find_window(whole, team)] {
+    const auto members = ring(team, own.size());
+    auto* bytes = static_cast<std::byte*>(whole);
+    if (!is_shared(window.get(), team))
+      return swap_parts(members, [own](int) { return own; }, bytes);
+    const auto place = [&](int member) { return bytes + members.start(member); };
+    if (place(members.at(0)) != own.data())
+      std::copy_n(own.data(), own.size(), place(members.at(0)));
+    read_parts(members, *window, place, bytes);
   });
 }
 
 void MpiCommunicator::reduce_scatter(const float* whole, float* part, std::size_t count,
                                      Team team) {
-  submit([=, this] { reduce_parts(ring(team, count), whole, part); });
+  submit([=, this, window = find_window(whole, team)] {
+    if (!is_shared(window.get(), team)) return reduce_parts(ring(team, count), whole, part);
+    read_sums(ring(team, count), *window, whole, part);
+  });
 }
 
 void MpiCommunicator::exchange(const void* from, void* to, std::size_t bytes, Team team) {
   const auto source = [=](int member) {
     return std::span(static_cast<const std::byte*>(from) + (member * bytes), bytes);
   };
-  submit([=, this] { swap_parts(ring(team, bytes), source, static_cast<std::byte*>(to)); });
+  submit([=, this, window = find_window(from, team)] {
+    const auto members = ring(team, bytes);
+    auto* whole = static_cast<std::byte*>(to);
+    if (!is_shared(window.get(), team)) return swap_parts(members, source, whole);
+    const auto own = source(members.at(0));
+    std::copy_n(own.data(), bytes, whole + members.start(members.at(0)));
+    read_parts(members, *window, [&](int) { return own.data(); }, whole);
+  });
 }
 
 // Each member sums one part and hands it to the others.
@@ -189,10 +192,14 @@ void MpiCommunicator::submit(std::function<void()> collective) {
   });
 }
 
-void MpiCommunicator::send(int rank, const void* from, std::size_t bytes, std::size_t chunk) {
+void MpiCommunicator::announce(int rank, std::uint64_t bytes) {
   check_mpi(MPI_Isend(&sizes_.emplace_back(bytes), 1, MPI_UINT64_T, rank, kSizeTag, group_.comm(),
                       &pending_.emplace_back()),
             "MPI_Isend");
+}
+
+void MpiCommunicator::send(int rank, const void* from, std::size_t bytes, std::size_t chunk) {
+  announce(rank, bytes);
   in_chunks(bytes, chunk, [&](std::size_t start, std::size_t length) {
     check_mpi(MPI_Isend(static_cast<const std::byte*>(from) + start, static_cast<int>(length),
                         MPI_BYTE, rank, tag_for(length), group_.comm(), &pending_.emplace_back()),
@@ -218,12 +225,12 @@ void MpiCommunicator::expect(int rank, std::size_t bytes) {
   // The ranks went different ways. Leave the watchdogs time to say where.
   const auto deadline = Clock::now() + std::chrono::seconds(5);
   poll_until([&] { return Clock::now() > deadline; }, [this] { return worker_.stopping(); });
-  throw Error("[World] rank ", rank, " sent ", sent, " bytes where ", bytes,
-              " were due: the ranks are in different collectives");
+  throw Error("[World] rank ", rank, " sent ", sent & ~kInWindow, " bytes where ",
+              bytes & ~kInWindow, " were due: the ranks are in different collectives");
 }
 
 void MpiCommunicator::add_received(int rank, std::span<const float> so_far, float* sum) {
-  std::array<MPI_Request, kWindowFloats / kChunkFloats> requests{};
+  std::array<MPI_Request, kBatchFloats / kChunkFloats> requests{};
   in_chunks(so_far.size(), kChunkFloats, [&](std::size_t start, std::size_t length) {
     requests[start / kChunkFloats] = receive(rank, &scratch_[start], length * sizeof(float));
   });
@@ -257,7 +264,8 @@ bool MpiCommunicator::finish_in_background(std::span<MPI_Request> requests) {
 }
 
 void MpiCommunicator::finish(std::span<MPI_Request> requests) {
-  if (alone_on_host_ && finish_in_background(requests)) return;
+  // Only the network moves data unpolled.
+  if (placement_.local_size == 1 && finish_in_background(requests)) return;
   if (!await(requests, [this] { return worker_.stopping(); })) throw Error("[World] abandoned");
 }
 

@@ -62,7 +62,7 @@ void Worker::run() {
   while (!error_) {
     has_work_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
     if (stopping_) return;
-    const auto task = std::move(tasks_.front());
+    auto task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
     std::exception_ptr error;
@@ -71,6 +71,7 @@ void Worker::run() {
     } catch (...) {
       error = std::current_exception();
     }
+    task = nullptr;  // so that what it holds is free before anybody hears of its end
     lock.lock();
     error_ = error;
     if (!error_) ++finished_;

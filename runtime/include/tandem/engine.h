@@ -49,6 +49,10 @@ struct EngineOptions {
   /// On GPUs, has NCCL allocate and register the buffers, and runs every gather and reduction in
   /// place in them. It has not been measured.
   bool register_buffers = false;
+  /// On CPUs, a group that is on one host reads its members' buffers directly, where the system
+  /// lets it. A rank's resident memory then also counts what it reads, up to the size of its own
+  /// buffers.
+  bool share_buffers = true;
 };
 
 struct UnitOptions {

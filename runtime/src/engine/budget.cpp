@@ -83,8 +83,9 @@ void Budget::attached() {
     throw Error(
         "[attach] another Engine has a memory_budget too; give it to one, for all tensors "
         "together");
+  auto& meter = measurement_->meter;
   measurement_->building_peak =
-      measurement_->meter.take_peak() + engine_.executor().registered_bytes();
+      std::max(meter.take_peak(), meter.live() + engine_.executor().registered_bytes());
 }
 
 bool Budget::recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs) {

@@ -134,7 +134,8 @@ void EngineState::attach(torch::nn::Module& model) {
          concat("shard_size ", sharding_.group.size),
          concat("reduce_dtype ", options_.reduce_dtype), concat("overlap ", options_.overlap),
          concat("memory_budget ", options_.memory_budget),
-         concat("register_buffers ", options_.register_buffers)});
+         concat("register_buffers ", options_.register_buffers),
+         concat("share_buffers ", options_.share_buffers)});
     world_->host().require_same("attach", description);
 
     if (sharding_.is_replicated()) {
@@ -153,7 +154,7 @@ void EngineState::attach(torch::nn::Module& model) {
                                                .overlaps = options_.overlap,
                                                .in_place = options_.register_buffers});
     executor_ = std::make_shared<Executor>(*world_, model_.scheduled_units(), *schedule_, sharding_,
-                                           options_.compute_dtype);
+                                           options_);
     --world_->engines().unattached;
     check_undisturbed();
     follow_requires_grad();

@@ -11,14 +11,15 @@
 namespace tandem::detail {
 
 Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& schedule,
-                   const Sharding& sharding, at::ScalarType compute_dtype)
+                   const Sharding& sharding, const EngineOptions& options)
     : world_(world),
       units_(std::move(units)),
       sharding_(sharding),
-      compute_dtype_(compute_dtype),
+      compute_dtype_(options.compute_dtype),
       packs_(schedule.options().packs),
       gathers_in_place_(schedule.gathers_in_place()),
-      registers_(schedule.options().in_place),
+      registers_(world.device_kind() == DeviceKind::kCpu ? options.share_buffers
+                                                         : options.register_buffers),
       events_(std::max(schedule.weight_buffers(), kGradientBuffers)),
       recorder_(world),
       compute_(compute_stream(world)),

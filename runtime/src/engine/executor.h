@@ -11,6 +11,7 @@
 #include "engine/sharding.h"
 #include "engine/unit.h"
 #include "schedule/schedule.h"
+#include "tandem/engine.h"
 #include "world_state.h"
 
 namespace tandem::detail {
@@ -22,7 +23,7 @@ class Executor {
 
   /// `units` are in the schedule's order, the root last.
   Executor(WorldState& world, std::vector<Unit*> units, const Schedule& schedule,
-           const Sharding& sharding, at::ScalarType compute_dtype);
+           const Sharding& sharding, const EngineOptions& options);
 
   /// Allocates the gradient buffers that trained units need and that do not exist yet.
   void allocate_gradient_buffers();

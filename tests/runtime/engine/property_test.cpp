@@ -106,6 +106,7 @@ void run_case(std::uint64_t seed) {
   Dice choices(~seed);
   options.engine.weight_buffers += choices.below(2) * choices.below(6);
   options.engine.overlap = !choices.one_in(8);
+  options.engine.share_buffers = !choices.one_in(3);
   if (const int size = 1 + choices.below(3); world().size() % size == 0)
     options.engine.shard_size = size;
   if (choices.one_in(6)) options.engine.memory_budget = 1 << 30;

@@ -58,9 +58,23 @@ TEST(Sharding, WithRegisteredBuffersEverythingTravelsInPlace) {
     EXPECT_EQ(twins.watch->seen(Kind::kCast).size(), twins.watch->seen(Kind::kGather).size());
     EXPECT_TRUE(twins.watch->seen(Kind::kReduceHome).empty());
     EXPECT_EQ(twins.engine.state().executor().registered_bytes(),
-              world().device_kind() == DeviceKind::kCuda
+              world().device_kind() == DeviceKind::kCuda || size > 1
                   ? twins.engine.memory().buffers + twins.engine.memory().root_buffers
                   : 0);
+  }
+}
+
+TEST(Sharding, SharedBuffersChangeNoBit) {
+  if (world().device_kind() != DeviceKind::kCpu) GTEST_SKIP() << "only CPU ranks share buffers";
+  for (const int size : shard_sizes()) {
+    const auto train = [&](bool shares) {
+      Twins twins(with_head, {.engine = {.shard_size = size, .share_buffers = shares}});
+      twins.train(through_head);
+      EXPECT_EQ(twins.engine.state().executor().registered_bytes() > 0, shares && size > 1);
+      return twins.engine.parameters();
+    };
+    const auto shared = train(true);
+    EXPECT_TRUE(identical(shared, train(false)));
   }
 }
 

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace tandem::detail {
+
+/// Memory of one rank that others on its host can map and read.
+///
+/// It is an anonymous file, which they open through /proc. Unlike MPI's shared windows it takes no
+/// room in /dev/shm, which containers keep small, and freeing it is no collective.
+class Window {
+ public:
+  /// How another process finds it.
+  struct Address {
+    std::int64_t process;
+    std::int64_t file;
+    std::uint64_t key;
+    std::uint64_t bytes;
+  };
+
+  /// Where the system has no such memory to give, this is private memory that nobody can map.
+  explicit Window(std::size_t bytes);
+  ~Window();
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+
+  /// Of this process's own windows, which no allocator counts.
+  static std::int64_t live_bytes();
+
+  std::byte* data() const { return own_.get(); }
+  bool holds(const void* place) const;
+  Address address() const { return address_; }
+
+  /// Maps the windows of a team's members, which are of this one's size. Says whether all could be.
+  bool map(std::span<const Address> members);
+  /// To be called once all members have tried `map`.
+  void settle(bool all_could);
+  bool is_settled() const { return is_settled_; }
+  bool is_shared() const { return !members_.empty(); }
+  /// What lies in the window of `member` where `place` lies in this one.
+  template <typename T>
+  const T* of(int member, const T* place) const {
+    const auto offset = reinterpret_cast<const std::byte*>(place) - data();
+    return reinterpret_cast<const T*>(members_[member].get() + offset);
+  }
+
+ private:
+  using Mapping = std::shared_ptr<std::byte>;
+
+  void close_file();
+
+  Address address_;
+  Mapping own_;
+  std::vector<Mapping> members_;
+  bool is_settled_ = false;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,128 @@
+// Collectives on memory that the ranks of one host read from each other.
+#include "cpu/window.h"
+
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <fstream>
+#include <thread>
+
+#include "support/job.h"
+#include "world_state.h"
+
+namespace tandem::test {
+namespace {
+
+using detail::Team;
+using detail::Window;
+
+constexpr std::size_t kPart = 10'007;  // several pieces of a sum, and no whole page
+
+detail::Backend& backend() { return world().state()->backend(); }
+detail::Communicator& communicator() { return world().state()->collective("a test's collective"); }
+
+int mapped_windows() {
+  std::ifstream maps("/proc/self/maps");
+  int count = 0;
+  for (std::string line; std::getline(maps, line);)
+    count += line.find("memfd:tandem-") != std::string::npos ? 1 : 0;
+  return count;
+}
+
+std::shared_ptr<void> allocate(Team team) {
+  const auto floats = 3 + (kPart * team.among(world().size()).size);
+  return backend().communicator().allocate_registered(floats * sizeof(float), team);
+}
+
+/// Each rank refills its buffer as soon as its own collective has ended, however late the others
+/// are.
+void expect_collectives(const std::shared_ptr<void>& memory, Team team) {
+  const int rank = world().rank();
+  const std::size_t own = team.index(rank) * kPart;
+  const std::span whole(static_cast<float*>(memory.get()) + 3, kPart * team.size);
+  for (int round = 0; round < 8; ++round) {
+    // Sums of these depend on their order.
+    const auto value = [&](int of, std::size_t i) {
+      return 1.F / static_cast<float>(1 + round + (7 * of) + (i % 97));
+    };
+    std::vector<float> mine(whole.size());
+    for (std::size_t i = 0; i < mine.size(); ++i) mine[i] = value(rank, i);
+    // In the window, and then by messages in memory of the test's own.
+    const auto both_ways = [&](const std::function<void(float*, float*)>& collective) {
+      std::vector<float> results[2];
+      auto apart = mine;
+      if (rank == round % world().size()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      std::ranges::copy(mine, whole.begin());
+      for (const int way : {0, 1}) {
+        const auto operand = way == 0 ? whole : std::span(apart);
+        std::vector<float> other(mine.rbegin(), mine.rend());
+        collective(operand.data(), other.data());
+        backend().drain();
+        results[way].assign(operand.begin(), operand.end());
+        std::ranges::fill(operand, -1);
+        results[way].insert(results[way].end(), other.begin(), other.end());
+      }
+      EXPECT_TRUE(results[0] == results[1]) << round;
+    };
+    const bool in_place = round % 2 == 0;
+    both_ways([&](float* all, float* other) {
+      communicator().all_gather(in_place ? all + own : other, all, kPart, detail::DType::kFloat32,
+                                team);
+    });
+    both_ways([&](float* all, float* other) {
+      communicator().reduce_scatter(all, in_place ? all + own : other, kPart, team);
+    });
+    both_ways([&](float* all, float* other) {
+      communicator().exchange(all, other, kPart * sizeof(float), team);
+    });
+  }
+}
+
+class Windows : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (world().device_kind() != DeviceKind::kCpu || world().size() == 1)
+      GTEST_SKIP() << "needs CPU ranks";
+  }
+  void TearDown() override {
+    EXPECT_EQ(mapped_windows(), 0);
+    EXPECT_EQ(Window::live_bytes(), 0);
+  }
+};
+
+TEST_F(Windows, GiveTheSameBitsAsMessagesInEveryTeam) {
+  const int ranks = world().size();
+  for (const auto team : {Team{1, ranks}, Team{1, 2}, Team{2, 2}}) {
+    if (ranks % (team.stride * team.size) != 0) continue;
+    const auto memory = allocate(team);
+    expect_collectives(memory, team);
+    EXPECT_EQ(mapped_windows(), team.size);
+  }
+}
+
+TEST_F(Windows, AllFallBackToMessagesIfOneRankGetsNone) {
+  for (const auto resource : {RLIMIT_FSIZE, RLIMIT_NOFILE}) {
+    rlimit usual{};
+    getrlimit(resource, &usual);
+    const rlimit none{is_last_rank() ? 0 : usual.rlim_cur, usual.rlim_max};
+    setrlimit(resource, &none);
+    const auto memory = allocate({});
+    setrlimit(resource, &usual);
+    expect_collectives(memory, {1, world().size()});
+    EXPECT_EQ(mapped_windows(), is_last_rank() ? 0 : 1);
+  }
+}
+
+TEST(Window, MapsOnlyTheVeryFileOfTheSameSize) {
+  const Window first(100);
+  const auto maps = [](Window::Address address) { return Window(100).map({&address, 1}); };
+  EXPECT_TRUE(maps(first.address()));
+  auto stranger = first.address();
+  ++stranger.key;
+  EXPECT_FALSE(maps(stranger));
+  const Window larger(200);
+  EXPECT_FALSE(maps(larger.address()));
+}
+
+}  // namespace
+}  // namespace tandem::test
