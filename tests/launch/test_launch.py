@@ -58,11 +58,12 @@ def test_train_starts_a_rank_per_gpu_or_else_two(checkout, gpus, arguments, sett
     assert words.splitlines()[-2:] == ["--data", "my $text"]
 
 
-def test_train_leaves_the_ranks_to_a_host_file(checkout):
+@pytest.mark.parametrize("hosts", [("--hostfile", "my hosts"), ("--hostfile=my hosts",)])
+def test_train_leaves_the_ranks_to_a_host_file(checkout, hosts):
     for name in ("setup", "build"):
         script(checkout / "launch" / name, "")
     script(checkout / "launch" / "mpirun", "printf '%s\\n' \"$@\"")
-    words = launch(checkout, "train", "--steps", "1", "--hostfile", "my hosts").stdout.splitlines()
+    words = launch(checkout, "train", "--steps", "1", *hosts).stdout.splitlines()
     assert words == ["--hostfile", "my hosts", f"{checkout}/build/bin/tandem-lm", "--steps", "1"]
 
 
