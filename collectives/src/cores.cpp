@@ -29,6 +29,17 @@ std::optional<double> cpu_quota(const std::filesystem::path& root) {
   return quota > 0 && period > 0 ? std::optional(quota / period) : std::nullopt;
 }
 
+std::vector<int> allowed_cores() {
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  sched_getaffinity(0, sizeof(mask), &mask);
+  std::vector<int> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &mask)) cores.push_back(core);
+  }
+  return cores;
+}
+
 Placement find_placement(MPI_Comm communicator) {
   MPI_Comm host = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(communicator, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host),
@@ -37,11 +48,9 @@ Placement find_placement(MPI_Comm communicator) {
   MPI_Comm_rank(host, &placement.local_rank);
   MPI_Comm_size(host, &placement.local_size);
 
-  cpu_set_t mask;
-  CPU_ZERO(&mask);
-  sched_getaffinity(0, sizeof(mask), &mask);
+  const auto allowed = allowed_cores();
   std::vector<int> ranks(CPU_SETSIZE);
-  for (int core = 0; core < CPU_SETSIZE; ++core) ranks[core] = CPU_ISSET(core, &mask) ? 1 : 0;
+  for (const int core : allowed) ranks[core] = 1;
   check_mpi(MPI_Allreduce(MPI_IN_PLACE, ranks.data(), CPU_SETSIZE, MPI_INT, MPI_SUM, host),
             "MPI_Allreduce");
   int first = 0;
@@ -54,10 +63,8 @@ Placement find_placement(MPI_Comm communicator) {
   check_mpi(MPI_Allgather(&first, 1, MPI_INT, placement.hosts.data(), 1, MPI_INT, communicator),
             "MPI_Allgather");
 
-  std::vector<int> ranks_per_core;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &mask)) ranks_per_core.push_back(ranks[core]);
-  }
+  std::vector<int> ranks_per_core(allowed.size());
+  std::ranges::transform(allowed, ranks_per_core.begin(), [&](int core) { return ranks[core]; });
   placement.cores =
       share_of_cores(ranks_per_core, cpu_quota("/sys/fs/cgroup"), placement.local_size);
   return placement;

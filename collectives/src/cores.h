@@ -18,6 +18,9 @@ struct Placement {
   int cores = 1;
 };
 
+/// Those that this process may run on, as the system numbers them, which is by hardware thread.
+std::vector<int> allowed_cores();
+
 /// All ranks of `communicator` call it.
 Placement find_placement(MPI_Comm communicator);
 

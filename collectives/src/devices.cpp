@@ -1,6 +1,5 @@
 #include "devices.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -9,28 +8,12 @@
 #include <set>
 #include <vector>
 
+#include "host_name.h"
+
 namespace tandem::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string host_name() {
-  char name[256] = {};
-  gethostname(name, sizeof(name) - 1);
-  return name;
-}
-
-/// As the system numbers them, which is by hardware thread.
-std::vector<int> allowed_cores() {
-  cpu_set_t mask;
-  CPU_ZERO(&mask);
-  sched_getaffinity(0, sizeof(mask), &mask);
-  std::vector<int> cores;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &mask)) cores.push_back(core);
-  }
-  return cores;
-}
 
 std::string as_ranges(const std::vector<int>& numbers) {
   std::string text;

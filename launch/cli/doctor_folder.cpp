@@ -1,6 +1,4 @@
 // Whether checkpoints can be saved in a folder: the steps of a save, in a hidden folder of its own.
-#include <unistd.h>
-
 #include <iomanip>
 #include <optional>
 #include <random>
@@ -8,6 +6,7 @@
 #include "checkpoint/folder_lock.h"
 #include "doctor_checks.h"
 #include "file.h"
+#include "host_name.h"
 #include "output_file.h"
 #include "world_state.h"
 
@@ -57,9 +56,7 @@ class Rehearsal {
       try {
         detail::FolderLock::check_shared(path_, token);
       } catch (const Error&) {
-        char name[256] = {};
-        gethostname(name, sizeof(name) - 1);
-        throw Error("its host ", name, " does not see what rank 0 writes there");
+        throw Error("its host ", detail::host_name(), " does not see what rank 0 writes there");
       }
     });
   }

@@ -12,6 +12,7 @@
 #include <system_error>
 #include <thread>
 
+#include "host_name.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -29,11 +30,7 @@ std::string holder_of(const fs::path& folder) {
   return line.substr(0, line.find('\n'));
 }
 
-std::string this_process() {
-  char host[256] = {};
-  gethostname(host, sizeof(host) - 1);
-  return concat("process ", getpid(), " on ", host);
-}
+std::string this_process() { return concat("process ", getpid(), " on ", host_name()); }
 
 bool within(std::chrono::seconds patience, const std::function<bool()>& succeeds) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
