@@ -8,6 +8,11 @@
 #include <array>
 #include <memory>
 
+// Without the kernels that this announces, libtorch would call the BLAS for every tile.
+#if __has_include(<oneapi/dnnl/dnnl_config.h>)
+#include <oneapi/dnnl/dnnl_config.h>
+#endif
+
 #include "nn/packing.h"
 #include "nn/parallel.h"
 #include "schedule/layout.h"
@@ -79,8 +84,8 @@ void multiply_block(float* to, Index stride, Matrix a, Matrix b, bool adds) {
 }  // namespace
 
 bool are_faster() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2") && at::hasMKL() &&
+#if defined(__x86_64__) && defined(DNNL_EXPERIMENTAL_UKERNEL)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f") && at::hasMKL() &&
          at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
 #else
   return false;

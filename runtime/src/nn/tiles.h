@@ -6,7 +6,7 @@
 // processor. Unlike libtorch's call for a whole product by oneDNN, they write where they are told.
 namespace tandem::detail::tiles {
 
-/// Whether this processor's BLAS is slower: MKL uses only part of AMD's vector units.
+/// Whether this processor's BLAS is slower: MKL leaves AMD's AVX-512 unused. With AVX2 it is ahead.
 bool are_faster();
 
 /// Whether `multiply` takes these operands, and they are large enough to be worth it.

@@ -43,24 +43,29 @@ void blocks(Net& net) {
   }
 }
 
-Tensor random_ids() { return torch::randint(kClasses, {2, 5}).to(device(world())); }
+Tensor random_ids(std::int64_t length = 5) {
+  return torch::randint(kClasses, {2, length}).to(device(world()));
+}
 
-Tensor embedded(Net& net) {
+Tensor embedded(Net& net, std::int64_t length = 5) {
   const auto table = net["table"];
-  return is_sharded(table) ? nn::embedding(table, random_ids(), 3)
-                           : torch::embedding(table, random_ids(), 3);
+  const auto ids = random_ids(length);
+  return is_sharded(table) ? nn::embedding(table, ids, 3) : torch::embedding(table, ids, 3);
 }
 
 // The head is tied, and one layer is called twice.
-void language(const Pass& pass) {
-  const auto hidden = pass.net.through(embedded(pass.net), {0, 1, 1, 2, 3, 0});
+void language_of(const Pass& pass, std::int64_t length, std::int64_t chunk) {
+  const auto hidden = pass.net.through(embedded(pass.net, length), {0, 1, 1, 2, 3, 0});
   const nn::Affine head{pass.net["table"]};
+  const auto targets = random_ids(length);
   pass.backward((is_sharded(head.weight)
-                     ? nn::linear_cross_entropy(hidden, head, random_ids(), {.chunk_tokens = 4})
-                     : plain::losses(hidden, head, random_ids()))
+                     ? nn::linear_cross_entropy(hidden, head, targets, {.chunk_tokens = chunk})
+                     : plain::losses(hidden, head, targets))
                     .sum(),
-                10);
+                static_cast<double>(targets.numel()));
 }
+
+void language(const Pass& pass) { language_of(pass, 5, 4); }
 
 // Half precision rounds in other places than the twin does, and the weights then drift apart.
 TwinOptions options_for(at::ScalarType dtype, bool recompute) {
@@ -82,6 +87,17 @@ TEST(FusedUnits, MatchThePlainOnesWithRecomputeAccumulationAndFrozenWeights) {
       });
       twins.train(language, 1);
     }
+  }
+}
+
+// Some processors multiply these by tiles, but for the last chunk and the narrowest layer.
+TEST(FusedUnits, MatchThemWithEnoughTokensForTiles) {
+  const auto longer = [](const Pass& pass) { language_of(pass, 21, 17); };
+  for (const bool recompute : {false, true}) {
+    Twins twins(blocks, options_for(torch::kFloat, recompute));
+    twins.train(longer, 1);
+    twins.both([](Net& net) { net["layer1.a"].set_requires_grad(false); });
+    twins.train(longer, 1);
   }
 }
 
