@@ -4,6 +4,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -41,11 +42,19 @@ class Counter final : public c10::Allocator {
     return std::exchange(peak_, live_);
   }
 
-  c10::DataPtr allocate(std::size_t bytes) override {
+  void add(void* data, std::int64_t bytes) {
     const std::scoped_lock lock(mutex_);
-    void* data = inner_->raw_allocate(bytes);
-    peak_ = std::max(peak_, live_ += static_cast<std::int64_t>(bytes));
-    sizes_[data] = static_cast<std::int64_t>(bytes);
+    peak_ = std::max(peak_, live_ += bytes);
+    sizes_[data] = bytes;
+  }
+  void remove(void* data) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto size = sizes_.extract(data)) live_ -= size.mapped();
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* data = inner_.load()->raw_allocate(bytes);
+    add(data, static_cast<std::int64_t>(bytes));
     return {data, data, release, c10::kCPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
@@ -55,20 +64,21 @@ class Counter final : public c10::Allocator {
 
  private:
   static void release(void* data) {
-    auto& counter = instance();
-    const std::scoped_lock lock(counter.mutex_);
-    if (const auto size = counter.sizes_.extract(data)) counter.live_ -= size.mapped();
+    instance().remove(data);
     // oneDNN frees through whichever allocator is current, so this may be an older block.
-    counter.inner_->raw_deallocate(data);
+    instance().inner_.load()->raw_deallocate(data);
   }
 
   std::mutex mutex_;
-  c10::Allocator* inner_ = nullptr;
+  std::atomic<c10::Allocator*> inner_ = nullptr;
   int meters_ = 0;
   std::unordered_map<void*, std::int64_t> sizes_;
   std::int64_t live_ = 0;
   std::int64_t peak_ = 0;
 };
+
+// A process has one GPU.
+std::atomic<std::int64_t> counted_on_gpu = 0;
 
 auto allocated_on(c10::Device device) {
   return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0];
@@ -88,13 +98,24 @@ MemoryMeter::~MemoryMeter() {
   if (device_.is_cpu()) Counter::instance().leave();
 }
 
+std::shared_ptr<void> MemoryMeter::count(c10::Device device, const std::shared_ptr<void>& memory,
+                                         std::int64_t bytes) {
+  if (device.is_cpu()) {
+    Counter::instance().add(memory.get(), bytes);
+    return {memory.get(), [memory](void* data) { Counter::instance().remove(data); }};
+  }
+  counted_on_gpu += bytes;
+  return {memory.get(), [memory, bytes](void*) { counted_on_gpu -= bytes; }};
+}
+
 std::int64_t MemoryMeter::live() const {
-  return device_.is_cpu() ? Counter::instance().live() : allocated_on(device_).current;
+  if (device_.is_cpu()) return Counter::instance().live();
+  return allocated_on(device_).current + counted_on_gpu;
 }
 
 std::int64_t MemoryMeter::take_peak() {
   if (device_.is_cpu()) return Counter::instance().take_peak();
-  const auto peak = allocated_on(device_).peak;
+  const auto peak = allocated_on(device_).peak + counted_on_gpu;
   c10::getDeviceAllocator(device_.type())->resetPeakStats(device_.index());
   return peak;
 }

@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <memory>
 
 namespace tandem::detail {
 
@@ -13,6 +14,10 @@ class MemoryMeter {
   ~MemoryMeter();
   MemoryMeter(const MemoryMeter&) = delete;
   MemoryMeter& operator=(const MemoryMeter&) = delete;
+
+  /// Has meters count `memory`, which is not from libtorch's allocator, while the result lives.
+  static std::shared_ptr<void> count(c10::Device device, const std::shared_ptr<void>& memory,
+                                     std::int64_t bytes);
 
   std::int64_t live() const;
   /// The most that were live since the last call. On a GPU this resets libtorch's own peak.

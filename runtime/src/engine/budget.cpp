@@ -83,9 +83,7 @@ void Budget::attached() {
     throw Error(
         "[attach] another Engine has a memory_budget too; give it to one, for all tensors "
         "together");
-  auto& meter = measurement_->meter;
-  measurement_->building_peak =
-      std::max(meter.take_peak(), meter.live() + engine_.executor().registered_bytes());
+  measurement_->building_peak = measurement_->meter.take_peak();
 }
 
 bool Budget::recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs) {
@@ -155,7 +153,6 @@ void Budget::measure_update(const std::function<void()>& update,
   for (auto& peak : measurement_->profile.peaks) peak += state;
   measurement_->cut();
   if (was_skipped()) return;
-  for (auto& peak : measurement_->profile.peaks) peak += engine_.executor().registered_bytes();
   choose(*std::exchange(measurement_, nullptr));
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "device/device.h"
+#include "device/memory_meter.h"
 
 namespace tandem::detail {
 
@@ -43,7 +44,8 @@ at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
                                               : nullptr;
   if (!memory) return at::zeros({length}, options);
   registered_bytes_ += bytes;
-  return at::from_blob(memory.get(), {length}, [memory](void*) {}, options).zero_();
+  const auto counted = MemoryMeter::count(options.device(), memory, bytes);
+  return at::from_blob(memory.get(), {length}, [counted](void*) {}, options).zero_();
 }
 
 void Executor::allocate_gradient_buffers() {

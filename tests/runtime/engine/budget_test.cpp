@@ -93,6 +93,21 @@ TEST_F(Budget, ThatIsImpossibleIsRefusedWithTheLeastThatWouldDo) {
   EXPECT_TRUE(refuses([&] { train(least - 1); }, {words + std::to_string(least)}));
 }
 
+TEST_F(Budget, CountsTheSharedBuffersOfAnotherEngine) {
+  const auto refusal = [](bool shares) -> std::string {
+    Twins twins(five_layers, {.engine = {.memory_budget = 1000}});
+    const Twins other(five_layers, {.engine = {.share_buffers = shares}});
+    try {
+      twins.train(straight_through, 1);
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  };
+  refusal(false);  // makes what libtorch keeps for later calls
+  EXPECT_THAT(refusal(true), testing::AllOf(testing::HasSubstr("the least"), refusal(false)));
+}
+
 TEST_F(Budget, RecomputesCallsThatAreLargerThanThoseItMeasured) {
   EXPECT_EQ(train(1 << 30, {}, 2).peak, train(0, {0, 1, 2, 3, 4, 5}, 2).peak);
 }
