@@ -132,6 +132,10 @@ std::string describe(const Point& point) {
 }
 
 TEST(PlannedMemory, IsWithinFivePercentOfTheAllocatorsPeak) {
+  // The planner leaves workspaces to its overhead. oneDNN's, which it takes on processors that
+  // multiply in bf16, come from the allocator and would outweigh the tensors of these tiny models.
+  const bool had_onednn = at::globalContext().userEnabledMkldnn();
+  at::globalContext().setUserEnabledMkldnn(false);
   const Folder folder;
   std::mt19937 random(world().size());
   double lowest = 0;
@@ -146,6 +150,7 @@ TEST(PlannedMemory, IsWithinFivePercentOfTheAllocatorsPeak) {
     lowest = std::min(lowest, error);
     highest = std::max(highest, error);
   }
+  at::globalContext().setUserEnabledMkldnn(had_onednn);
   std::cout << concat("rank ", world().rank(), ": errors from ", 100 * lowest, "% to ",
                       100 * highest, "%\n");
 }

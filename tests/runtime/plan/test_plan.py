@@ -146,6 +146,7 @@ def test_a_model_too_large_for_one_capped_process_trains_on_four(tmp_path):
             *("--device", "cpu", "--threads", 1, "--steps", 2, "--no-save", "--val-fraction", 0),
             *("--data", tmp_path / "tokens.bin", "--token-dtype", "u16"),
             *("--out", tmp_path / f"on {ranks}"),
+            "--no-share-buffers",  # which the cap would not count
         )
 
     failed = train(1)
