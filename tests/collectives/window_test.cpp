@@ -4,10 +4,10 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
-#include <fstream>
 #include <thread>
 
 #include "support/job.h"
+#include "support/windows.h"
 #include "world_state.h"
 
 namespace tandem::test {
@@ -20,14 +20,6 @@ constexpr std::size_t kPart = 10'007;  // several pieces of a sum, and no whole 
 
 detail::Backend& backend() { return world().state()->backend(); }
 detail::Communicator& communicator() { return world().state()->collective("a test's collective"); }
-
-int mapped_windows() {
-  std::ifstream maps("/proc/self/maps");
-  int count = 0;
-  for (std::string line; std::getline(maps, line);)
-    count += line.find("memfd:tandem-") != std::string::npos ? 1 : 0;
-  return count;
-}
 
 std::shared_ptr<void> allocate(Team team) {
   const auto floats = 3 + (kPart * team.among(world().size()).size);
@@ -81,8 +73,9 @@ void expect_collectives(const std::shared_ptr<void>& memory, Team team) {
 class Windows : public testing::Test {
  protected:
   void SetUp() override {
-    if (world().device_kind() != DeviceKind::kCpu || world().size() == 1)
-      GTEST_SKIP() << "needs CPU ranks";
+    if (world().device_kind() != DeviceKind::kCpu || world().size() == 1 ||
+        world().local_size() < world().size())
+      GTEST_SKIP() << "needs CPU ranks on one host";
   }
   void TearDown() override {
     EXPECT_EQ(mapped_windows(), 0);
@@ -113,9 +106,33 @@ TEST_F(Windows, AllFallBackToMessagesIfOneRankGetsNone) {
   }
 }
 
+// The last rank takes longer, as the pages that it writes to are new.
+TEST_F(Windows, NoRankEndsACollectiveWhileAnotherStillReads) {
+  constexpr std::size_t kBytes = 1 << 24;
+  const auto bytes = kBytes * world().size();
+  const auto memory = backend().communicator().allocate_registered(bytes, {});
+  const std::span from(static_cast<char*>(memory.get()), bytes);
+  const auto to = std::make_unique_for_overwrite<char[]>(bytes);
+  std::ranges::fill(from, 1);
+  if (!is_last_rank()) std::fill_n(to.get(), bytes, 0);
+  communicator().exchange(from.data(), to.get(), kBytes, {});
+  backend().drain();
+  for (std::size_t end = kBytes; end <= bytes; end += kBytes) from[end - 1] = 2;
+  for (std::size_t end = kBytes; end <= bytes; end += kBytes) EXPECT_EQ(to[end - 1], 1);
+}
+
+TEST(Window, IsMadeOnlyForSeveralRanksOnOneHost) {
+  if (world().device_kind() != DeviceKind::kCpu) GTEST_SKIP() << "needs CPU ranks";
+  EXPECT_EQ(allocate({}) != nullptr, world().size() > 1 && world().local_size() == world().size());
+  EXPECT_EQ(allocate({1, 1}), nullptr);
+}
+
 TEST(Window, MapsOnlyTheVeryFileOfTheSameSize) {
   const Window first(100);
-  const auto maps = [](Window::Address address) { return Window(100).map({&address, 1}); };
+  const auto maps = [](Window::Address address) {
+    Window own(100);
+    return own.map(std::array{own.address(), address}, 0);
+  };
   EXPECT_TRUE(maps(first.address()));
   auto stranger = first.address();
   ++stranger.key;

@@ -59,7 +59,7 @@ def test_plain_layers_and_the_order_of_accumulation_change_nothing_but_rounding(
     short_last = (*SMALL, "--global-batch", 10, "--micro-batch", 2)
     first = pytest.approx(results(train(2, *short_last)), rel=1e-4)
     by_layer = ("--accumulate-by", "layer", "--recompute", "all")
-    assert results(train(2, *short_last, *by_layer)) == first
+    assert results(train(2, *short_last, *by_layer, "--no-share-buffers")) == first
     assert (
         results(train(2, *short_last, *by_layer, "--plain-layers", "--register-buffers")) == first
     )

@@ -101,6 +101,18 @@ int MPI_Allreduce(const void* from, void* to, int count, MPI_Datatype type, MPI_
   return wait_for(MPI_Iallreduce(from, to, count, type, op, comm, &request), &request);
 }
 
+int MPI_Bcast(void* data, int count, MPI_Datatype type, int root, MPI_Comm comm) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  return wait_for(MPI_Ibcast(data, count, type, root, comm, &request), &request);
+}
+
+int MPI_Allgather(const void* from, int count, MPI_Datatype type, void* to, int count_each,
+                  MPI_Datatype type_each, MPI_Comm comm) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  return wait_for(MPI_Iallgather(from, count, type, to, count_each, type_each, comm, &request),
+                  &request);
+}
+
 int MPI_Request_free(MPI_Request* request) { return in_turn(PMPI_Request_free, request); }
 
 // These block, but are called only when no other thread has a message to wait for.

@@ -225,8 +225,11 @@ void MpiCommunicator::expect(int rank, std::size_t bytes) {
   // The ranks went different ways. Leave the watchdogs time to say where.
   const auto deadline = Clock::now() + std::chrono::seconds(5);
   poll_until([&] { return Clock::now() > deadline; }, [this] { return worker_.stopping(); });
-  throw Error("[World] rank ", rank, " sent ", sent & ~kInWindow, " bytes where ",
-              bytes & ~kInWindow, " were due: the ranks are in different collectives");
+  const auto describe = [](std::uint64_t size) {
+    return concat(size & ~kInWindow, (size & kInWindow) != 0 ? " shared bytes" : " bytes");
+  };
+  throw Error("[World] rank ", rank, " sent ", describe(sent), " where ", describe(bytes),
+              " were due: the ranks are in different collectives");
 }
 
 void MpiCommunicator::add_received(int rank, std::span<const float> so_far, float* sum) {

@@ -71,7 +71,7 @@ class MpiCommunicator final : public Communicator {
   std::shared_ptr<Window> find_window(const void* place, Team team) const;
   /// Whether all members can read each other's `window`. Its first use finds that out.
   bool is_shared(Window* window, Team team);
-  /// Runs `read` while all members are in a collective on parts of this size.
+  /// Runs `read` while all members are in a collective on parts of as many bytes.
   void while_all_wait(const Ring& ring, const std::function<void()>& read);
   /// Copies each other member's part of `whole` from the place in its window that `source` gives.
   void read_parts(const Ring& ring, const Window& window,

@@ -38,7 +38,8 @@ bool MpiCommunicator::is_shared(Window* window, Team team) {
         reinterpret_cast<std::byte*>(all.data()));
     return all;
   };
-  const auto could = from_all(static_cast<char>(window->map(from_all(window->address()))));
+  const bool maps = window->map(from_all(window->address()), ring(team, 0).at(0));
+  const auto could = from_all(static_cast<char>(maps));
   window->settle(std::ranges::count(could, 0) == 0);
   if (!window->is_shared())
     log::debug("[World] a buffer cannot be shared on this host; it travels in messages");
@@ -76,7 +77,7 @@ void MpiCommunicator::read_sums(const Ring& ring, const Window& window, const fl
   // A piece of the sum stays in the cache while all members are added to it.
   constexpr std::size_t kPiece = 1 << 12;
   const float* own = whole + ring.start(ring.at(0));
-  while_all_wait(ring, [&] {
+  while_all_wait(this->ring(ring.team, ring.part * sizeof(float)), [&] {
     for (std::size_t start = 0; start < ring.part; start += kPiece) {
       const auto length = std::min(kPiece, ring.part - start);
       for (int distance = 1; distance < ring.team.size; ++distance) {

@@ -80,10 +80,10 @@ bool Window::holds(const void* place) const {
   return !before(place, data()) && before(place, data() + address_.bytes);
 }
 
-bool Window::map(std::span<const Address> members) {
+bool Window::map(std::span<const Address> members, int own) {
   for (const auto& member : members) {
     if (member.bytes != address_.bytes) return false;
-    members_.push_back(member.key == address_.key ? own_ : map_foreign(member));
+    members_.push_back(std::ssize(members_) == own ? own_ : map_foreign(member));
     if (!members_.back()) return false;
   }
   return true;

@@ -35,8 +35,9 @@ class Window {
   bool holds(const void* place) const;
   Address address() const { return address_; }
 
-  /// Maps the windows of a team's members, which are of this one's size. Says whether all could be.
-  bool map(std::span<const Address> members);
+  /// Maps the windows of a team's members, among which this is number `own`. Says whether all could
+  /// be, which takes that they are of one size.
+  bool map(std::span<const Address> members, int own);
   /// To be called once all members have tried `map`.
   void settle(bool all_could);
   bool is_settled() const { return is_settled_; }

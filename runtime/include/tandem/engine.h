@@ -50,8 +50,8 @@ struct EngineOptions {
   /// place in them. It has not been measured.
   bool register_buffers = false;
   /// On CPUs, a group that is on one host reads its members' buffers directly, where the system
-  /// lets it. A rank's resident memory then also counts what it reads, up to the size of its own
-  /// buffers.
+  /// lets it. A rank's resident memory then also counts what it reads, about the size of its own
+  /// buffers at most.
   bool share_buffers = true;
 };
 

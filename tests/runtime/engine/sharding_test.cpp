@@ -4,6 +4,7 @@
 #include "support/shared_folder.h"
 #include "support/trainer.h"
 #include "support/twins.h"
+#include "support/windows.h"
 #include "tandem/collectives.h"
 #include "tandem/weights.h"
 
@@ -68,9 +69,11 @@ TEST(Sharding, SharedBuffersChangeNoBit) {
   if (world().device_kind() != DeviceKind::kCpu) GTEST_SKIP() << "only CPU ranks share buffers";
   for (const int size : shard_sizes()) {
     const auto train = [&](bool shares) {
+      const int before = mapped_windows();
       Twins twins(with_head, {.engine = {.shard_size = size, .share_buffers = shares}});
       twins.train(through_head);
-      EXPECT_EQ(twins.engine.state().executor().registered_bytes() > 0, shares && size > 1);
+      // Each member's weight and gradient buffers: two for the units, and the root's.
+      EXPECT_EQ(mapped_windows() - before, shares && size > 1 ? 6 * size : 0);
       return twins.engine.parameters();
     };
     const auto shared = train(true);
