@@ -89,7 +89,12 @@ def main() -> None:
         f"torch {torch.__version__}, {options.ranks} x {hardware}, {options.threads} thread(s) each"
     )
     figures: dict[str, Any] = {}
-    trials, all_results = [], []
+    all_results: list[dict[str, list[Result]]] = []
+
+    def save() -> None:
+        if options.json:
+            options.json.write_text(json.dumps(figures, indent=2) + "\n")
+
     for name, model, sequences, length in options.cases:
         steps = options.steps or (
             30 if options.device == "cuda" else min(max(3, 1536 // (sequences * length)), 30)
@@ -112,15 +117,15 @@ def main() -> None:
             results[system].append(trial.run(system))
         print_table(f"{trial.model.stem}, {sequences} x {length} tokens per rank", results, tensors)
         figures[name] = {system: [*map(asdict, runs)] for system, runs in results.items()}
+        save()
         if not options.times_only:
             figures[name]["tensor_mib"] = tensors
-            figures[name]["parts"] = parts.break_down(trial, options.rounds + steps)
-        trials.append(trial)
+            figures[name]["parts"] = parts.break_down(trial, 2 * options.rounds + steps)
+        if not options.times_only and not all_results:  # of the first case only
+            figures[name]["alternatives"] = parts.alternatives(trial, options.rounds + steps)
+            figures["accumulation"] = parts.accumulation(trial)
+        save()
         all_results.append(results)
-    if not options.times_only:
-        figures["accumulation"] = parts.accumulation(trials[0])
-    if options.json:
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
     for results in all_results:
         require_same_work(results.values(), options.device)
 

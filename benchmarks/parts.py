@@ -45,36 +45,57 @@ def paired(first: Rounds, second: Rounds, combine: Callable[[float, float], floa
     return [combine(a["ms"], b["ms"]) for a, b in zip(first, second, strict=True)]
 
 
+def print_header() -> None:
+    print(f"\n{'':27}{'ms':>9}{'step over it':>14}{'(range)':>16}{'page faults':>13}")
+
+
+def print_row(runs: dict[str, Rounds], name: str) -> None:
+    ratios = paired(runs["step"], runs[name], operator.truediv)
+    print(
+        f"{name:27}{median(runs[name]):9.1f}{statistics.median(ratios):14.3f}"
+        f"{f'({min(ratios):.2f} to {max(ratios):.2f})':>16}"
+        f"{median(runs[name], 'page_faults'):13.0f}",
+        flush=True,
+    )
+
+
 def break_down(trial: Trial, rounds: int) -> dict[str, Rounds]:
     variants: dict[str, Settings] = {
         "step": {},
-        "with plain layers": {"plain": True},
-        "with the BLAS's products": {"tiles": False},
-        "with messages": {"share_buffers": False},
         "forward and backward alone": {"alone": True},
         "matrix products alone": {"products": "step"},
-        "the same by the BLAS": {"products": "step", "library": "blas"},
-        "the same by oneDNN": {"products": "step", "library": "onednn"},
     }
     large: dict[str, Settings] = {
         f"large products by {library}": {"products": "large", "library": library}
         for library in ("tandem", "blas", "onednn")
     }
     runs = in_one_job(trial, variants | large, rounds)
-    print(f"\n{'':27}{'ms':>9}{'step over it':>14}{'(range)':>16}{'page faults':>13}")
+    print_header()
     for name in variants:
-        ratios = paired(runs["step"], runs[name], operator.truediv)
-        print(
-            f"{name:27}{median(runs[name]):9.1f}{statistics.median(ratios):14.3f}"
-            f"{f'({min(ratios):.2f} to {max(ratios):.2f})':>16}"
-            f"{median(runs[name], 'page_faults'):13.0f}"
-        )
+        print_row(runs, name)
     best = max(median(runs[name], "flops") / median(runs[name]) for name in large)
     reached = median(runs["matrix products alone"], "flops") / median(runs["step"])
     print(
         f"the step has {reached / best:.0%} of large products' {best / 1e6:.1f} GFLOP/s", flush=True
     )
     return runs
+
+
+def alternatives(trial: Trial, rounds: int) -> dict[str, dict[str, Rounds]]:
+    """Each holds a model of its own, so all in one job could exhaust the memory."""
+    variants: dict[str, Settings] = {
+        "with plain layers": {"plain": True},
+        "with the BLAS's products": {"tiles": False},
+        "with messages": {"share_buffers": False},
+        "products alone by the BLAS": {"products": "step", "library": "blas"},
+        "products alone by oneDNN": {"products": "step", "library": "onednn"},
+    }
+    print_header()
+    jobs = {}
+    for name, settings in variants.items():
+        jobs[name] = in_one_job(trial, {"step": {}, name: settings}, rounds)
+        print_row(jobs[name], name)
+    return jobs
 
 
 def accumulation(trial: Trial) -> dict[str, Rounds]:
