@@ -113,6 +113,8 @@ def main() -> None:
     if dist.get_rank() == 0:
         (options.out / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
     dist.destroy_process_group()
+    # A gloo thread that releases its last tensor while Python finalizes aborts the process.
+    os._exit(0)
 
 
 if __name__ == "__main__":
