@@ -4,10 +4,20 @@
 
 #include "setup.h"
 #include "support/twins.h"
+#include "tandem/collectives.h"
 #include "tandem/optim.h"
 
 namespace tandem::test {
 namespace {
+
+void copy_weights(const Engine& from, torch::nn::Module& to) {
+  const auto whole = to.named_parameters();
+  for (const auto& [name, shape, begin, end, slice] : from.named_parameters()) {
+    const auto weights = whole[name].detach().view(-1).zero_();
+    weights.slice(0, begin, end).copy_(slice.detach());
+    all_reduce(world(), weights);
+  }
+}
 
 TEST(Llama, EveryGradientAndWeightMatchesOnePlainProcess) {
   using llama::Layers;
@@ -63,6 +73,8 @@ TEST(Llama, EveryGradientAndWeightMatchesOnePlainProcess) {
       plain_optimizer.step();
       plain_optimizer.zero_grad();
       expect_close([](const Tensor& tensor) { return tensor.detach(); });
+      // Adam magnifies rounding errors, and gradients only compare at the same weights.
+      copy_weights(engine, *plain);
     }
   }
 }
