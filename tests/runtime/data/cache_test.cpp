@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "data/storage/parallel.h"
+#include "data/storage/storage.h"
 #include "support/errors.h"
 #include "support/folder.h"
 
@@ -32,7 +33,10 @@ struct Source final : detail::Blob {
 class CacheTest : public testing::Test {
  protected:
   Extent piece(std::int64_t number) const { return {source, number * 1000, (number + 1) * 1000}; }
-  Cache cache() const { return Cache({.cache_folder = folder.path(), .cache_bytes = 4500}); }
+  StorageOptions options(std::int64_t cap) const {
+    return {.cache_folder = folder.path(), .cache_bytes = cap};
+  }
+  Cache cache(std::int64_t cap = 4500) const { return Cache(options(cap)); }
   std::uintmax_t bytes_kept() const {
     std::uintmax_t bytes = 0;
     for (const auto& file : std::filesystem::directory_iterator(folder.path() / "extents"))
@@ -65,6 +69,27 @@ TEST_F(CacheTest, EvictsTheLeastRecentlyUsedAndNothingThatIsNotItsOwn) {
   EXPECT_FALSE(cache().touch(piece(1)));
   EXPECT_EQ(held->some(4, 1)[0], 0) << "what is open stays readable";
   EXPECT_TRUE(std::filesystem::exists(notes));
+}
+
+TEST_F(CacheTest, StaysWithinACapThatItsExtentsWouldFillToTheByte) {
+  for (std::int64_t cap = 2999; cap <= 3009; ++cap) {
+    std::filesystem::remove_all(folder.path() / "extents");
+    for (int i = 0; i < 5; ++i) {
+      cache(cap).open(piece(i));
+      EXPECT_LE(bytes_kept(), cap) << "after extent " << i;
+    }
+  }
+}
+
+TEST_F(CacheTest, AsksForTheLeastCapThatHoldsTheData) {
+  const Extent whole = {source, 0, 3000};
+  EXPECT_TRUE(refuses([&] { cache(3007).open(whole); }, {"3007 bytes"}));
+  EXPECT_TRUE(refuses([&] { detail::Storage(options(3007)).check_room(3000, 3000, 3000); },
+                      {"cache_bytes is 3007", "3008"}));
+  detail::Storage storage(options(3008));
+  storage.check_room(3000, 3000, 3000);
+  storage.cache().open(whole);
+  EXPECT_EQ(bytes_kept(), 3008);
 }
 
 TEST_F(CacheTest, KeepsNothingOfAFetchThatFailedOrWhoseProcessDied) {

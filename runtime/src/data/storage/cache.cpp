@@ -146,11 +146,11 @@ Descriptor Cache::store(const std::string& name, const Extent& extent, const Blo
   std::int64_t room = 0;
   const auto need = [&](std::int64_t bytes, std::int64_t spare) {
     if (bytes <= room) return;
-    if (bytes > capacity_) {
-      fail(concat("'", source.name(), "' must be kept in one piece, and that is more than its ",
+    if (bytes > room_for_extents()) {
+      fail(concat("'", source.name(), "' must be kept in one piece, which does not fit into its ",
                   capacity_, " bytes"));
     }
-    const auto more = std::min(capacity_, bytes + spare);
+    const auto more = std::min(room_for_extents(), bytes + spare);
     grow(file, std::exchange(room, more), more);
   };
   const auto append = [&](std::string_view part) {
@@ -176,14 +176,14 @@ Descriptor Cache::store(const std::string& name, const Extent& extent, const Blo
   return file;
 }
 
-// The ledger holds a bound on the folder's size, which saves a scan for most extents. A draft gets
+// The ledger holds a bound on the extents' total, which saves a scan for most of them. A draft gets
 // its full size at once, so that scans count it.
 void Cache::grow(const Descriptor& file, std::int64_t from, std::int64_t to) const {
   const auto ledger = lock("ledger");
   std::int64_t used = 0;
   const bool known = pread(ledger.get(), &used, sizeof used, 0) == sizeof used && used >= 0;
-  if (!known || used > capacity_ - (to - from))
-    used = shrink_to(capacity_ - (capacity_ / 16) - (to - from));
+  const auto most = room_for_extents() - (to - from);
+  if (!known || used > most) used = shrink_to(most - (capacity_ / 16));
   used += to - from;
   if (pwrite(ledger.get(), &used, sizeof used, 0) < 0 || ftruncate(file.get(), to) != 0)
     fail(last_error());

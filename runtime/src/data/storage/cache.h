@@ -27,6 +27,8 @@ class Cache {
  public:
   explicit Cache(const StorageOptions& options);
 
+  /// The least capacity that holds `bytes` of extents: the ledger counts towards the cap too.
+  static std::int64_t capacity_for(std::int64_t bytes) { return bytes + kLedgerBytes; }
   std::int64_t capacity() const { return capacity_; }
   /// The extent's bytes, from 0. They stay readable even if they are evicted.
   std::shared_ptr<const Blob> open(const Extent& extent) const;
@@ -43,6 +45,9 @@ class Cache {
   Descriptor lock(const std::string& name) const;
 
  private:
+  static constexpr std::int64_t kLedgerBytes = sizeof(std::int64_t);
+
+  std::int64_t room_for_extents() const { return capacity_ - kLedgerBytes; }
   Descriptor try_lock(const std::string& name, bool wait) const;
   Descriptor find(const std::string& name) const;
   /// The caller holds `name`.

@@ -183,7 +183,7 @@ const Cache& Storage::cache() {
 // The window in use, the one that is read ahead, and the one that another rank is still in. With
 // less, pieces would be fetched over and over.
 void Storage::check_room(std::int64_t total, std::int64_t window, std::int64_t largest_piece) {
-  const auto needed = std::min(total, 3 * (window + largest_piece));
+  const auto needed = Cache::capacity_for(std::min(total, 3 * (window + largest_piece)));
   if (cache().capacity() >= needed) return;
   throw Error("cache_bytes is ", cache().capacity(), ", but three shuffle windows take ", needed,
               "; raise it, or lower shuffle_window");

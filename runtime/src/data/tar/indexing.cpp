@@ -164,7 +164,7 @@ std::int64_t piece_bytes(const std::vector<TarShard>& shards) {
 std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern) {
   auto shards = open_shards(storage, pattern);
   const auto piece = piece_bytes(shards);
-  const bool all_fit = stored_bytes(shards) <= storage.options().cache_bytes;
+  const bool all_fit = Cache::capacity_for(stored_bytes(shards)) <= storage.options().cache_bytes;
   std::once_flag announced;
   const auto fetch_or_scan = [&](const TarShard& shard) {
     const bool has_query = shard.blob->is_remote() && shard.address.find('?') != std::string::npos;
