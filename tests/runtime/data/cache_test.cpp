@@ -74,11 +74,20 @@ TEST_F(CacheTest, EvictsTheLeastRecentlyUsedAndNothingThatIsNotItsOwn) {
 TEST_F(CacheTest, StaysWithinACapThatItsExtentsWouldFillToTheByte) {
   for (std::int64_t cap = 2999; cap <= 3009; ++cap) {
     std::filesystem::remove_all(folder.path() / "extents");
+    const auto capped = cache(cap);
     for (int i = 0; i < 5; ++i) {
-      cache(cap).open(piece(i));
+      capped.open(piece(i));
       EXPECT_LE(bytes_kept(), cap) << "after extent " << i;
     }
   }
+}
+
+TEST_F(CacheTest, StaysWithinItsCapAfterACrashLeftTheLedgerBehind) {
+  for (int i = 0; i < 4; ++i) cache().open(piece(i));
+  folder.write("extents/ledger", std::string(8, '\0'));
+  cache().open(piece(4));
+  EXPECT_LE(bytes_kept(), 4500);
+  EXPECT_TRUE(cache().touch(piece(3)));
 }
 
 TEST_F(CacheTest, AsksForTheLeastCapThatHoldsTheData) {

@@ -181,9 +181,12 @@ Descriptor Cache::store(const std::string& name, const Extent& extent, const Blo
 void Cache::grow(const Descriptor& file, std::int64_t from, std::int64_t to) const {
   const auto ledger = lock("ledger");
   std::int64_t used = 0;
-  const bool known = pread(ledger.get(), &used, sizeof used, 0) == sizeof used && used >= 0;
+  // The ledger is not synced either, so what an earlier run left in it may be too low.
+  if (!has_counted_ || pread(ledger.get(), &used, sizeof used, 0) != sizeof used || used < 0)
+    used = shrink_to(room_for_extents());
+  has_counted_ = true;
   const auto most = room_for_extents() - (to - from);
-  if (!known || used > most) used = shrink_to(most - (capacity_ / 16));
+  if (used > most) used = shrink_to(most - (capacity_ / 16));
   used += to - from;
   if (pwrite(ledger.get(), &used, sizeof used, 0) < 0 || ftruncate(file.get(), to) != 0)
     fail(last_error());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -61,6 +62,7 @@ class Cache {
   std::filesystem::path folder_;
   std::string extents_;
   std::int64_t capacity_;
+  mutable std::atomic<bool> has_counted_ = false;
 };
 
 }  // namespace tandem::detail

@@ -185,7 +185,7 @@ const Cache& Storage::cache() {
 void Storage::check_room(std::int64_t total, std::int64_t window, std::int64_t largest_piece) {
   const auto needed = Cache::capacity_for(std::min(total, 3 * (window + largest_piece)));
   if (cache().capacity() >= needed) return;
-  throw Error("cache_bytes is ", cache().capacity(), ", but three shuffle windows take ", needed,
+  throw Error("cache_bytes is ", cache().capacity(), ", but three shuffle windows need ", needed,
               "; raise it, or lower shuffle_window");
 }
 
