@@ -114,7 +114,8 @@ def give_key(loader, key=KEY, secret=SECRET):
 
 
 def test_tars_come_as_from_disk_though_connections_drop(seaweed, relay, loader, tmp_path):
-    write_tars(tmp_path / "tars", [10, 14] * 6, 60_000)
+    # The loader reads 4 steps of 12 ahead, into the next epoch too. That must be a small part.
+    write_tars(tmp_path / "tars", [56, 72] * 6, 60_000)
     seaweed.upload(tmp_path / "tars", "odd é+name=&%20")
     total = size_of(tmp_path / "tars")
     give_key(loader)
