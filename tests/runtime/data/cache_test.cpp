@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
 #include <atomic>
 #include <thread>
 
@@ -59,10 +60,12 @@ TEST_F(CacheTest, FetchesAnExtentOnceForAllWhoWantIt) {
 
 TEST_F(CacheTest, EvictsTheLeastRecentlyUsedAndNothingThatIsNotItsOwn) {
   const auto notes = folder.write("extents/notes.txt", "");
-  const auto held = cache().open(piece(1));
+  // After its first fetch, each learns of the other's extents from the ledger.
+  const std::array<Cache, 2> caches = {cache(), cache()};
+  const auto held = caches[0].open(piece(1));
   for (int i = 2; i < 20; ++i) {
-    cache().open(piece(0));
-    cache().prefetch(piece(i));
+    caches[0].open(piece(0));
+    caches[i % 2].prefetch(piece(i));
     EXPECT_LE(bytes_kept(), 4500);
   }
   EXPECT_EQ(source->reads, 20);
