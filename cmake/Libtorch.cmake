@@ -117,24 +117,29 @@ function(tandem_import_libtorch)
   endif()
 endfunction()
 
-# Declares tandem::cudart, tandem::nccl and tandem::torch_cuda, or sets `problem`, which then ends
-# with `remedy`. Only Tandem's own sources need the HEADERS.
+# Declares tandem::cudart, tandem::nccl, tandem::nvrtc and tandem::torch_cuda, or sets `problem`, which
+# then ends with `remedy`. Only Tandem's own sources need the HEADERS.
 function(tandem_import_cuda remedy)
   cmake_parse_arguments(PARSE_ARGV 1 WITH HEADERS "" "")
   # The libraries that libtorch itself loads come first: those of the wheels beside it.
   set(wheels "${torch_lib}/../../nvidia")
-  set(roots "${wheels}/cu13" "${wheels}/cuda_runtime" "${wheels}/cuda_nvcc" "${wheels}/nccl"
-            "${torch_lib}/.." "${torch_lib}/../targets/${CMAKE_SYSTEM_PROCESSOR}-linux"
+  set(roots "${wheels}/cu13" "${wheels}/cuda_runtime" "${wheels}/cuda_nvcc" "${wheels}/cuda_nvrtc"
+            "${wheels}/nccl" "${torch_lib}/.." "${torch_lib}/../targets/${CMAKE_SYSTEM_PROCESSOR}-linux"
             ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{NCCL_HOME} /usr/local/cuda)
   set(cudart libcudart.so.13 libcudart.so.12)
   if(torch_cuda_major)
     set(cudart libcudart.so.${torch_cuda_major})
   endif()
-  set(parts CUDART NCCL)
+  string(REPLACE cudart nvrtc nvrtc "${cudart}")
+  set(parts CUDART NCCL NVRTC NVRTC_BUILTINS)
   find_library(TANDEM_CUDART NAMES ${cudart} NAMES_PER_DIR HINTS ${roots} PATH_SUFFIXES lib lib64)
   find_library(TANDEM_NCCL libnccl.so.2 HINTS ${roots} PATH_SUFFIXES lib lib64)
+  find_library(TANDEM_NVRTC NAMES ${nvrtc} NAMES_PER_DIR HINTS ${roots} PATH_SUFFIXES lib lib64)
+  cmake_path(GET TANDEM_NVRTC PARENT_PATH nvrtc_folder)
+  file(GLOB builtins RELATIVE "${nvrtc_folder}" "${nvrtc_folder}/libnvrtc-builtins.so.${torch_cuda_major}*")
+  find_library(TANDEM_NVRTC_BUILTINS NAMES ${builtins} nvrtc-builtins PATHS "${nvrtc_folder}" NO_DEFAULT_PATH)
   if(WITH_HEADERS)
-    list(APPEND parts CUDART_INCLUDE CUDA_CRT_INCLUDE CCCL_INCLUDE NCCL_INCLUDE)
+    list(APPEND parts CUDART_INCLUDE CUDA_CRT_INCLUDE CCCL_INCLUDE NCCL_INCLUDE NVRTC_INCLUDE)
     find_path(TANDEM_CUDART_INCLUDE cuda_runtime_api.h HINTS ${roots} PATH_SUFFIXES include)
     # The wheel's cudart lacks these headers; triton, which the wheel also brings, has a copy.
     find_path(TANDEM_CUDA_CRT_INCLUDE crt/host_defines.h HINTS ${roots}
@@ -142,6 +147,7 @@ function(tandem_import_cuda remedy)
     find_path(TANDEM_CCCL_INCLUDE nv/target HINTS ${roots} "${wheels}/cuda_cccl"
               PATH_SUFFIXES include include/cccl)
     find_path(TANDEM_NCCL_INCLUDE nccl.h HINTS ${roots} PATH_SUFFIXES include)
+    find_path(TANDEM_NVRTC_INCLUDE nvrtc.h HINTS ${roots} PATH_SUFFIXES include)
   endif()
   foreach(part IN LISTS parts)
     if(NOT TANDEM_${part})
@@ -158,15 +164,22 @@ function(tandem_import_cuda remedy)
   target_link_libraries(tandem::cudart INTERFACE "${found_CUDART}")
   add_library(tandem::nccl INTERFACE IMPORTED GLOBAL)
   target_link_libraries(tandem::nccl INTERFACE "${found_NCCL}")
+  # NVRTC opens its builtins by name, and a wheel's folder is on no search path. A library that the
+  # program has loaded at its start is found all the same. cuDNN's attention needs that too.
+  add_library(tandem::nvrtc INTERFACE IMPORTED GLOBAL)
+  target_link_libraries(
+    tandem::nvrtc INTERFACE "-Wl,--push-state,--no-as-needed" "${found_NVRTC_BUILTINS}" "-Wl,--pop-state"
+                            "${found_NVRTC}")
   if(WITH_HEADERS)
     target_include_directories(tandem::cudart INTERFACE "${found_CUDART_INCLUDE}" "${found_CUDA_CRT_INCLUDE}"
                                                         "${found_CCCL_INCLUDE}")
     target_include_directories(tandem::nccl INTERFACE "${found_NCCL_INCLUDE}")
+    target_include_directories(tandem::nvrtc INTERFACE "${found_NVRTC_INCLUDE}")
   endif()
   # Nothing refers to torch_cuda by name; loading it is what registers the kernels.
   add_library(tandem::torch_cuda INTERFACE IMPORTED GLOBAL)
   target_link_libraries(
     tandem::torch_cuda
     INTERFACE "-Wl,--push-state,--no-as-needed" "${torch_lib}/libtorch_cuda.so" "-Wl,--pop-state"
-              "${torch_lib}/libc10_cuda.so" tandem::cudart)
+              "${torch_lib}/libc10_cuda.so" tandem::cudart tandem::nvrtc)
 endfunction()

@@ -27,8 +27,9 @@ install(DIRECTORY collectives/include/tandem runtime/include/tandem TYPE INCLUDE
 # These are listed because the link path leaves out a Python environment inside the checkout.
 set(library_folders ${CMAKE_INSTALL_RPATH} "${torch_lib}")
 if(TANDEM_HAS_CUDA)
-  foreach(library tandem::cudart tandem::nccl)
+  foreach(library tandem::cudart tandem::nccl tandem::nvrtc)
     get_target_property(file ${library} INTERFACE_LINK_LIBRARIES)
+    list(GET file -1 file)
     cmake_path(GET file PARENT_PATH folder)
     list(APPEND library_folders "${folder}")
   endforeach()
