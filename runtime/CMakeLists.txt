@@ -73,6 +73,7 @@ else()
 endif()
 
 include(src/data/Data.cmake)
+include(src/kernels/Kernels.cmake)
 include(src/nn/Nn.cmake)
 include(src/plan/Plan.cmake)
 include(src/vision/Vision.cmake)

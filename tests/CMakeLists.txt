@@ -84,6 +84,8 @@ test_objects(
   runtime/engine/sharding_test.cpp
   runtime/engine/trace_test.cpp
   runtime/engine/update_test.cpp
+  runtime/kernels/kernels_test.cpp
+  runtime/nn/attention_test.cpp
   runtime/nn/layers_test.cpp
   runtime/nn/sharded_test.cpp
   runtime/nn/tiles_test.cpp

@@ -44,7 +44,7 @@ class Job:
     """A job under mpirun, which has been started."""
 
     def __init__(self, ranks, program, *arguments, environment=None, disk_fault=None):
-        if not (BIN / program).exists() and program.endswith("-doubles"):
+        if not (BIN / program).exists() and program.endswith(("-doubles", "-emulated")):
             pytest.skip("built without CUDA")
         self.mark = f"tandem-job-{uuid.uuid4()}"
         self.start = time.monotonic()

@@ -3,6 +3,8 @@
 #include <torch/nn/modules/container/modulelist.h>
 #include <torch/types.h>
 
+#include <array>
+
 #include "tandem/nn.h"
 
 namespace llama {
@@ -28,18 +30,22 @@ Tensor plus(const Tensor& branch, const Tensor& stream) {
 
 fused::Affine affine(const Projection& layer) { return {layer->weight, layer->bias}; }
 
-Tensor fused_attention(const Attention& self, const Norm& norm, const Tensor& x, const Tensor& cos,
-                       const Tensor& sin) {
+// The first returns the residual stream and what attention adds to it; the second, the next stream.
+std::array<Tensor, 2> fused_attention(const Attention& self, const Norm& norm, const Tensor& x,
+                                      const Tensor& cos, const Tensor& sin) {
   const std::vector inputs = {affine(self->q_proj), affine(self->k_proj), affine(self->v_proj)};
-  const auto [query, key, value] = fused::rotary_heads(
-      fused::norm_linear(x, norm->weight, norm->eps, inputs), cos, sin, self->key_heads);
-  return fused::linear(self->attend(query, key, value), self->o_proj->weight, self->o_proj->bias);
+  auto [stream, joined] = fused::add_norm_linear(x, {}, norm->weight, norm->eps, inputs);
+  const auto [query, key, value] =
+      fused::rotary_heads(std::exchange(joined, {}), cos, sin, self->key_heads);
+  return {stream,
+          fused::linear(self->attend(query, key, value), self->o_proj->weight, self->o_proj->bias)};
 }
 
-Tensor fused_feed_forward(const FeedForward& self, const Norm& norm, const Tensor& x) {
+Tensor fused_feed_forward(const FeedForward& self, const Norm& norm, std::array<Tensor, 2> terms) {
   const std::vector inputs = {affine(self->gate_proj), affine(self->up_proj)};
-  return fused::swiglu_linear(fused::norm_linear(x, norm->weight, norm->eps, inputs),
-                              self->down_proj->weight, self->down_proj->bias);
+  const auto [stream, joined] = fused::add_norm_linear(terms[0], std::exchange(terms[1], {}),
+                                                       norm->weight, norm->eps, inputs);
+  return plus(fused::swiglu_linear(joined, self->down_proj->weight, self->down_proj->bias), stream);
 }
 
 }  // namespace
@@ -92,23 +98,8 @@ Tensor AttentionImpl::forward(const Tensor& x, const Tensor& cos, const Tensor& 
   return o_proj(attend(query, key, by_head(v_proj(x))));
 }
 
-Tensor AttentionImpl::attend(const Tensor& query, Tensor key, Tensor value) const {
-  std::optional<Tensor> mask;
-  if (const auto length = query.size(2); sliding_window && length > *sliding_window)
-    mask = torch::ones({length, length}, query.options().dtype(torch::kBool))
-               .tril()
-               .triu(1 - *sliding_window);
-  // CUDA's fused kernel for fp32 or a mask knows no groups, and the fallback is quadratic in
-  // memory.
-  if (query.is_cuda() && (query.scalar_type() == torch::kFloat || mask) &&
-      key.size(1) != query.size(1)) {
-    const auto group = query.size(1) / key.size(1);
-    key = key.repeat_interleave(group, 1);
-    value = value.repeat_interleave(group, 1);
-  }
-  const auto mixed =
-      torch::scaled_dot_product_attention(query, key, value, mask, 0, /*is_causal=*/!mask, {},
-                                          /*enable_gqa=*/key.size(1) != query.size(1));
+Tensor AttentionImpl::attend(const Tensor& query, const Tensor& key, const Tensor& value) const {
+  const auto mixed = fused::attention(query, key, value, {.window = sliding_window.value_or(0)});
   return mixed.transpose(1, 2).flatten(2);
 }
 
@@ -135,8 +126,8 @@ BlockImpl::BlockImpl(const Config& config, torch::Device device, Layers layers)
 
 Tensor BlockImpl::forward(const Tensor& x, const Tensor& cos, const Tensor& sin) {
   if (kind == Layers::kFused) {
-    const auto attended = plus(fused_attention(self_attn, input_layernorm, x, cos, sin), x);
-    return plus(fused_feed_forward(mlp, post_attention_layernorm, attended), attended);
+    return fused_feed_forward(mlp, post_attention_layernorm,
+                              fused_attention(self_attn, input_layernorm, x, cos, sin));
   }
   const auto attended = x + self_attn(input_layernorm(x), cos, sin);
   return attended + mlp(post_attention_layernorm(attended));

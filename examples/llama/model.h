@@ -53,7 +53,7 @@ struct AttentionImpl : torch::nn::Module {
   AttentionImpl(const Config& config, torch::Device device);
   Tensor forward(const Tensor& x, const Tensor& cos, const Tensor& sin);
   /// From [batch, heads, length, size] to [batch, length, channels].
-  Tensor attend(const Tensor& query, Tensor key, Tensor value) const;
+  Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value) const;
 
   std::int64_t key_heads;
   std::int64_t head_dim;

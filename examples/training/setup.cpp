@@ -52,10 +52,11 @@ std::string describe_run(tandem::World& world, const tandem::Engine& engine) {
   return concat(std::fixed, std::setprecision(1), count / 1e6, " M parameters in ",
                 c10::getDtypeNames(engine.compute_dtype()).first, " on ", world.size(),
                 " rank(s) of ", hosts.item<int>(), " host(s), each with ", world.device_name(),
-                " and ", world.threads(), " thread(s)\nMiB per rank before activations: weights ",
-                mib(memory.shards), ", gradients ", mib(memory.gradients), ", optimizer state ",
-                mib(2 * memory.gradients), ", root buffers ", mib(memory.root_buffers),
-                ", buffers ", mib(memory.buffers), " (sized by ", memory.largest_unit, ")");
+                " and ", world.threads(), " thread(s)\n", engine.kernels(),
+                "\nMiB per rank before activations: weights ", mib(memory.shards), ", gradients ",
+                mib(memory.gradients), ", optimizer state ", mib(2 * memory.gradients),
+                ", root buffers ", mib(memory.root_buffers), ", buffers ", mib(memory.buffers),
+                " (sized by ", memory.largest_unit, ")");
 }
 
 void measure_memory(tandem::World& world, StepMetrics& metrics) {

@@ -96,7 +96,11 @@ class LlamaCosts {
   /// What the attention kernel saves in place of the scores.
   double row_sums() const { return tokens_ * real(config_.num_attention_heads) * kFloat; }
 
-  /// Bytes of a sliding window's mask.
+  /// What attention returns under a mask, beside the blocks' own results.
+  double joined_blocks() const { return mask_ > 0 ? bytes(queries_) : 0; }
+
+  /// The queries that share a sliding window's mask, and its bytes. 0 if the kernel needs none.
+  double masked_queries_;
   double mask_;
   /// The channels of the keys, and of the values, that the attention kernel gets.
   double kernel_keys_;

@@ -19,8 +19,8 @@ class FusedCosts final : public LlamaCosts {
   Pass head_backward() const override;
   bool saves_input() const override { return true; }
 
-  /// Whether our own loops run, which need no temporaries, in place of ATen's kernels.
-  bool has_loops() const { return !batch_.cuda && !batch_.fp16; }
+  /// Whether our own kernels run, which need no temporaries, in place of libtorch's.
+  bool has_kernels() const { return batch_.cuda || !batch_.fp16; }
   double wide_stream() const { return tokens_ * hidden_ * kFloat; }
   double chunk() const { return std::min(tokens_, real(detail::chunk_tokens(batch_.cuda))); }
 
@@ -35,12 +35,12 @@ class FusedCosts final : public LlamaCosts {
 };
 
 void FusedCosts::norm(Ledger& ledger) const {
-  if (!has_loops() && !batch_.cuda) ledger.borrow((3 * wide_stream()) + stream_);
+  if (!has_kernels()) ledger.borrow((3 * wide_stream()) + stream_);
   ledger.make(stream_);
 }
 
 void FusedCosts::norm_backward(Ledger& ledger) const {
-  if (!has_loops()) ledger.borrow(batch_.cuda ? 2 * stream_ : (6 * wide_stream()) + (2 * stream_));
+  if (!has_kernels()) ledger.borrow((6 * wide_stream()) + (2 * stream_));
   ledger.make(stream_);
 }
 
@@ -64,9 +64,10 @@ void FusedCosts::block_forward(Ledger& ledger, bool training) const {
   ledger.drop(stream_);
   ledger.borrow(bytes(joined));  // the rotation
   attend(ledger, training);
+  ledger.make(stream_);  // the residual sum
   norm(ledger);
   ledger.multiply(2 * flops(inner_), 2 * bytes(inner_));
-  ledger.drop(stream_);
+  ledger.drop(2 * stream_);
   ledger.make(bytes(inner_));
   ledger.multiply(flops(inner_), stream_);
   ledger.drop(bytes(inner_));
@@ -76,7 +77,7 @@ void FusedCosts::block_forward(Ledger& ledger, bool training) const {
 void FusedCosts::block_backward(Ledger& ledger) const {
   ledger.multiply(flops(inner_), bytes(inner_));
   ledger.make(2 * bytes(inner_));
-  if (!has_loops()) ledger.borrow(bytes(inner_));
+  if (!has_kernels()) ledger.borrow(bytes(inner_));
   weight_gradient(ledger, inner_, batch_.together > 1);
   ledger.drop(3 * bytes(inner_));
   norm_linear_backward(ledger, 2 * inner_);
@@ -96,11 +97,11 @@ void FusedCosts::block_backward(Ledger& ledger) const {
 void FusedCosts::run_chunks(Ledger& ledger) const {
   const double elements = chunk() * vocabulary_;
   ledger.multiply(flops(vocabulary_), elements * width_, &Footprint::logits);
-  const double wide = has_loops() ? 0 : elements * kFloat * (width_ < kFloat ? 2 : 1);
+  const double wide = has_kernels() ? 0 : elements * kFloat * (width_ < kFloat ? 2 : 1);
   ledger.hold(wide, &Footprint::logits);
   ledger.drop(wide, &Footprint::logits);
   // The scores are written, turned into odds and scaled.
-  ledger.move(tokens_ * vocabulary_ * (has_loops() ? 2 * width_ : (2 * width_) + (6 * kFloat)));
+  ledger.move(tokens_ * vocabulary_ * (has_kernels() ? 2 * width_ : (2 * width_) + (6 * kFloat)));
 }
 
 Pass FusedCosts::head_forward(bool training) const {

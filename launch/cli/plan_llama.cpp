@@ -1,14 +1,25 @@
 #include "plan_llama.h"
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "cost.h"
+#include "nn/chunk.h"
 #include "plan_costs.h"
 #include "tandem/error.h"
 
 namespace tandem::cli {
 
 constexpr double kMostParameters = 1e15;
+
+namespace {
+
+std::int64_t queries_in_a_block(const llama::Config& config, const MicroBatch& batch) {
+  const auto past_the_window = batch.seq_len - config.sliding_window.value_or(batch.seq_len);
+  return std::clamp<std::int64_t>(past_the_window, 0, detail::kWindowBlock);
+}
+
+}  // namespace
 
 LlamaCosts::LlamaCosts(const llama::Config& config, const MicroBatch& batch)
     : config_(config),
@@ -22,10 +33,9 @@ LlamaCosts::LlamaCosts(const llama::Config& config, const MicroBatch& batch)
       vocabulary_(real(config.vocab_size)),
       stream_(bytes(hidden_)),
       widens_(!batch.cuda && width_ < kFloat),
-      mask_(batch.seq_len > config.sliding_window.value_or(batch.seq_len)
-                ? real(batch.seq_len) * real(batch.seq_len) * width_
-                : 0),
-      kernel_keys_(batch.cuda && (width_ == kFloat || mask_ > 0) ? queries_ : keys_) {
+      masked_queries_(batch.cuda && width_ < kFloat ? 0 : real(queries_in_a_block(config, batch))),
+      mask_(masked_queries_ * (masked_queries_ + real(config.sliding_window.value_or(0))) * width_),
+      kernel_keys_(batch.cuda && width_ == kFloat ? queries_ : keys_) {
   const double rows = (2 * queries_) + (2 * keys_) + (3 * inner_);
   const double count = hidden_ * ((real(config.num_hidden_layers) * rows) + (2 * vocabulary_));
   if (count > kMostParameters) {
@@ -35,22 +45,25 @@ LlamaCosts::LlamaCosts(const llama::Config& config, const MicroBatch& batch)
 
 // With a mask, the kernel computes the hidden scores too.
 double LlamaCosts::score_flops() const {
-  return tokens_ * (mask_ > 0 ? 4 * real(batch_.seq_len) * queries_
+  return tokens_ * (mask_ > 0 ? 4 * mask_ / width_ / masked_queries_ * queries_
                               : llama::attention_flops(config_, batch_.seq_len));
 }
 
 void LlamaCosts::attend(Ledger& ledger, bool training) const {
   ledger.make(2 * bytes(kernel_keys_ - keys_));
-  ledger.make(mask_ + (mask_ / width_));  // as numbers, and as booleans
+  ledger.borrow(4 * mask_);
+  ledger.hold(mask_);
   ledger.multiply(score_flops(), bytes(queries_) + row_sums());
-  ledger.drop(mask_ / width_);
-  if (!training) ledger.drop(mask_ + row_sums());
+  ledger.make(joined_blocks());
+  if (!training) ledger.drop(mask_ + row_sums() + joined_blocks());
   ledger.multiply(flops(queries_), stream_);
   if (!training) ledger.drop(2 * bytes(queries_ + kernel_keys_));
 }
 
 void LlamaCosts::attend_backward(Ledger& ledger) const {
+  ledger.drop(joined_blocks());
   ledger.multiply(2 * score_flops(), bytes(queries_ + (2 * kernel_keys_)));
+  ledger.borrow(joined_blocks());  // a block's gradient, in a tensor of the whole length
   ledger.drop(bytes((3 * queries_) + (4 * kernel_keys_) - (2 * keys_)) + mask_ + row_sums());
 }
 

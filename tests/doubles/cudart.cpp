@@ -69,6 +69,7 @@ cudaError_t TANDEM_DOUBLE(cudaSetDevice)(int device) {
 cudaError_t TANDEM_DOUBLE(cudaGetDeviceProperties)(cudaDeviceProp* properties, int device) {
   *properties = {.name = "CUDA double"};
   properties->major = 9;
+  properties->multiProcessorCount = 2;
   properties->uuid.bytes[0] = visible_gpus().at(device);
   return cudaSuccess;
 }
@@ -132,7 +133,8 @@ cudaError_t TANDEM_DOUBLE(cudaStreamWaitEvent)(cudaStream_t handle, cudaEvent_t 
   Stream& stream = use_stream(handle, "cudaStreamWaitEvent");
   const auto* snapshot = recorded(event, "cudaStreamWaitEvent");
   if (event_of(event).time) object("a stream waits for a timed event, which is slower");
-  if (snapshot == nullptr || is_wait_forgotten(handle)) return cudaSuccess;
+  if (snapshot == nullptr || is_wait_forgotten(handle) || is_to_fail("cudaStreamWaitEvent"))
+    return cudaSuccess;
   merge(stream.clock, snapshot->clock);
   enqueue(lock, stream, [goal = *snapshot] {
     auto inner = lock_model();

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "support/job.h"
+#include "tandem/log.h"
 
 namespace tandem::test {
 namespace doubles {
@@ -17,6 +18,7 @@ struct Model {
   std::list<Stream> streams = std::list<Stream>(1);
   AccessLog accesses;
   std::vector<std::string> violations;
+  bool exits = false;
   int calls_towards_failure = 0;
   std::atomic<bool> forget_next = false;
   std::atomic<void*> forgetful_stream = nullptr;
@@ -91,7 +93,12 @@ void force(Lock& lock, const Snapshot& snapshot) {
 
 void object(const std::string& violation) {
   model().violations.push_back("CUDA doubles: " + violation);
+  if (!model().exits) return;
+  log::error(model().violations.back());
+  std::_Exit(1);
 }
+
+void exit_at_violations() { model().exits = true; }
 
 bool is_to_fail(const char* call) {
   const char* setting = std::getenv("TANDEM_DOUBLES_FAIL");

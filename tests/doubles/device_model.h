@@ -69,8 +69,11 @@ void forget_accesses(const Range& range);
 /// Runs the snapshot's stream up to it.
 void force(Lock& lock, const Snapshot& snapshot);
 void object(const std::string& violation);
+/// Makes an objection end the process, in a program that has no test to fail. Needs no lock.
+void exit_at_violations();
 
 /// Whether this call is to fail. TANDEM_DOUBLES_FAIL=name:n makes it so from the n-th call on.
+/// cudaStreamWaitEvent fails silently, as if it had been forgotten.
 bool is_to_fail(const char* call);
 /// Makes the next cudaStreamWaitEvent do nothing, as if it had been forgotten. Needs no lock.
 void forget_next_wait();

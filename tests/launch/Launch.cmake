@@ -10,7 +10,7 @@ endforeach()
 if(TANDEM_HAS_CUDA)
   find_package(CLI11 REQUIRED)
   get_target_property(parts tandem LINK_LIBRARIES)
-  test_program(tandem-doubles doubles doubles_device ${parts})
+  test_program(tandem-doubles doubles ${doubles_device} ${parts})
   target_sources(tandem-doubles PRIVATE $<TARGET_OBJECTS:tandem>)
 endif()
 

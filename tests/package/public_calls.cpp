@@ -59,7 +59,7 @@ void call_model(tandem::World& world, tandem::Engine& engine) {
   engine.edit(model, [] {});
   engine.edit(model, [](const std::string& /*name*/, at::Tensor& weight) { weight.zero_(); });
   engine.edit(unit, [] {});
-  use(engine.compute_dtype(), engine.device(), engine.memory());
+  use(engine.compute_dtype(), engine.device(), engine.memory(), engine.kernels());
 
   const auto report = tandem::verify(
       world, [](tandem::Engine& /*engine*/) { return Linear(1, 1); },
@@ -73,6 +73,7 @@ void call_layers(tandem::Engine& engine) {
   const nn::Affine layer = {.weight = x, .bias = x};
   use(nn::linear(x, x), nn::joined_linear(x, {layer, layer}), nn::embedding(x, x));
   use(nn::rms_norm(x, x, 1e-6), nn::norm_linear(x, x, 1e-6, {layer}));
+  use(nn::add_norm_linear(x, x, x, 1e-6, {layer}), nn::attention(x, x, x, {.window = 1}));
   use(nn::swiglu(x), nn::swiglu_linear(x, x), nn::rotary(x, x, x), nn::rotary_heads(x, x, x, 1));
   use(nn::Linear(1, 1)(x), nn::Embedding(1, 1)(x), nn::RMSNorm(1)(x), nn::SwiGLU(1, 1)(x));
 

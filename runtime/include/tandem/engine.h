@@ -150,6 +150,8 @@ class Engine {
   at::ScalarType compute_dtype() const;
   at::Device device() const;
   EngineMemory memory() const;
+  /// Whose kernels the fast layers and the optimizers run, and why, as a line for a log.
+  std::string kernels() const;
 
   /// For Tandem's own use.
   detail::EngineState& state() const { return *state_; }

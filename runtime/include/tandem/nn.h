@@ -40,6 +40,11 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps);
 /// `joined_linear(rms_norm(x, gain, eps), layers)`, saving only `x`.
 at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
                        const std::vector<Affine>& layers);
+/// The residual stream `x + branch`, and `norm_linear` of it. Without a `branch` the stream is `x`;
+/// going on from that in place of `x` spares backward a sum. Do not edit the stream in place.
+std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor& branch,
+                                          const at::Tensor& gain, double eps,
+                                          const std::vector<Affine>& layers);
 
 /// silu(gate) * up, where those are the halves of the last dimension.
 at::Tensor swiglu(const at::Tensor& gate_and_up);
@@ -54,6 +59,23 @@ at::Tensor rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
 /// rotates the first two. Key and value have `key_heads` each, and the query has the rest.
 std::array<at::Tensor, 3> rotary_heads(const at::Tensor& joined, const at::Tensor& cos,
                                        const at::Tensor& sin, std::int64_t key_heads);
+
+struct AttentionOptions {
+  /// Whether a token sees no later one.
+  bool causal = true;
+  /// How many positions, its own included, a token sees; 0 for all. It needs `causal`.
+  std::int64_t window = 0;
+  /// Of the scores; by default 1 / sqrt(head size).
+  std::optional<double> scale;
+  /// The lengths of the documents that fill the rows, row after row. A token sees only its own
+  /// document, and none goes past the end of a row. Empty makes each row one.
+  std::vector<std::int64_t> documents;
+};
+
+/// Self-attention on [batch, heads, length, size], by the fastest call that the device has for it.
+/// Key and value may have fewer heads, each for a group of consecutive query heads.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const AttentionOptions& options = {});
 
 struct CrossEntropyOptions {
   /// Such a target has a loss of 0.

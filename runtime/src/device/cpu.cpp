@@ -2,8 +2,10 @@
 
 namespace tandem::detail {
 
-c10::Device tensor_device(WorldState& /*world*/) { return c10::kCPU; }
+c10::Device gpu_device(int /*index*/) { throw Error("this Tandem was built without CUDA"); }
 
-Stream compute_stream(WorldState& /*world*/) { return {}; }
+int gpu_index(c10::Device /*device*/) { return -1; }
+
+Stream compute_stream(c10::Device /*device*/) { return {}; }
 
 }  // namespace tandem::detail

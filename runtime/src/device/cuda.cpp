@@ -4,14 +4,13 @@
 
 namespace tandem::detail {
 
-c10::Device tensor_device(WorldState& world) {
-  if (world.device_kind() == DeviceKind::kCpu) return c10::kCPU;
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(world.backend().device_index())};
-}
+c10::Device gpu_device(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)}; }
 
-Stream compute_stream(WorldState& world) {
-  if (world.device_kind() == DeviceKind::kCpu) return {};
-  return {c10::cuda::getCurrentCUDAStream(tensor_device(world).index()).stream()};
+int gpu_index(c10::Device device) { return device.is_cuda() ? device.index() : -1; }
+
+Stream compute_stream(c10::Device device) {
+  if (!device.is_cuda()) return {};
+  return {c10::cuda::getCurrentCUDAStream(device.index()).stream()};
 }
 
 }  // namespace tandem::detail

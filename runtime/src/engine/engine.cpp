@@ -11,6 +11,7 @@
 #include "engine/engine_state.h"
 #include "engine/module_tree.h"
 #include "engine/random_state.h"
+#include "kernels/choice.h"
 
 namespace tandem {
 namespace {
@@ -60,8 +61,9 @@ std::int64_t bytes_of(const at::Tensor& tensor) {
 Engine::Engine(World& world, const EngineOptions& options) {
   check(options, world.size());
   world.state()->backend().enter_thread();
-  state_ = std::make_unique<detail::EngineState>(world.state(), options);
   at::set_num_threads(world.threads());
+  detail::kernels::agree(*world.state(), options.compute_dtype);
+  state_ = std::make_unique<detail::EngineState>(world.state(), options);
   detail::RandomState::share(*world.state());
 }
 
@@ -168,6 +170,8 @@ std::vector<NamedParameter> Engine::named_parameters() const {
 at::ScalarType Engine::compute_dtype() const { return state_->options().compute_dtype; }
 
 at::Device Engine::device() const { return state_->device(); }
+
+std::string Engine::kernels() const { return detail::kernels::describe(device(), compute_dtype()); }
 
 EngineMemory Engine::memory() const {
   if (!state_->is_attached()) throw Error("[memory] call engine.attach(model) first");

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/engine_state.h"
+#include "kernels/choice.h"
 
 namespace tandem::detail {
 
@@ -18,10 +19,13 @@ void EngineState::recorded(const char* kind, const char* name, const std::functi
 void EngineState::complete_gradients(const char* call) {
   std::vector<std::uint8_t> used;
   for (const auto* parameter : model_.parameters()) used.push_back(parameter->used ? 1 : 0);
+  used.push_back(kernels::has_unshared_faults() ? 1 : 0);
   // The root's reduction travels while the hosts compare notes.
   schedule_->reduce_root();
   execute();
   recorded("wait", "for the other ranks", [&] { world_->host().merge_flags(label(call), used); });
+  if (used.back() != 0) kernels::share_faults(*world_);
+  used.pop_back();
   ever_finished_ = true;
   schedule_->drain();
   schedule_->sum_replicas();

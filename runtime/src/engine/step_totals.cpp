@@ -7,6 +7,7 @@
 #include "device/device.h"
 #include "device/inline_collective.h"
 #include "engine/unit.h"
+#include "kernels/table.h"
 
 namespace tandem::detail {
 namespace {
@@ -24,7 +25,6 @@ StepTotals::StepTotals(WorldState& world, const EngineOptions& options)
   loss_scale_ = at::full({}, options.compute_dtype == at::kHalf ? options.initial_loss_scale : 1.0,
                          on_device.dtype(at::kFloat));
   steps_at_scale_ = at::zeros({}, on_device.dtype(at::kInt));
-  partial_sums_ = at::zeros({0}, on_device.dtype(at::kDouble));
   for (auto& memory : pinned_) memory = world.backend().allocate_pinned(sizeof(StepFigures));
 }
 
@@ -51,19 +51,10 @@ void StepTotals::normalise(const std::vector<at::Tensor>& gradients) {
   normalised_ = true;
 }
 
-at::Tensor StepTotals::squared_norm(const std::vector<at::Tensor>& gradients) {
-  // The CPU's dot product sums in fp32 from left to right, so it gets short pieces.
-  const std::int64_t piece = loss_.is_cpu() ? 1 << 16 : 1 << 28;
-  std::vector<at::Tensor> pieces;
-  for (const auto& gradient : gradients) {
-    for (std::int64_t start = 0; start < gradient.numel(); start += piece) {
-      pieces.push_back(gradient.slice(0, start, start + piece));
-    }
-  }
-  const auto count = static_cast<std::int64_t>(pieces.size());
-  if (partial_sums_.numel() < count) partial_sums_ = at::zeros({count}, partial_sums_.options());
-  for (std::int64_t i = 0; i < count; ++i) partial_sums_[i].copy_(at::dot(pieces[i], pieces[i]));
-  return partial_sums_.narrow(0, 0, count).sum();
+at::Tensor StepTotals::squared_norm(std::vector<at::Tensor> gradients) const {
+  std::erase_if(gradients, [](const at::Tensor& gradient) { return gradient.numel() == 0; });
+  if (gradients.empty()) return at::zeros_like(loss_);
+  return kernels::table_for(gradients[0]).squared_norm(gradients);
 }
 
 StepTotals::Decision StepTotals::decide(const std::vector<at::Tensor>& gradients,

@@ -45,7 +45,7 @@ class StepTotals {
 
  private:
   void judge_oldest();
-  at::Tensor squared_norm(const std::vector<at::Tensor>& gradients);
+  at::Tensor squared_norm(std::vector<at::Tensor> gradients) const;
   void sum_over_ranks(const at::Tensor& values, const char* operation);
   std::shared_ptr<StepRecord> send_to_host(const at::Tensor& figures);
 
@@ -55,7 +55,6 @@ class StepTotals {
   at::Tensor weight_;
   at::Tensor loss_scale_;
   at::Tensor steps_at_scale_;
-  at::Tensor partial_sums_;
   bool normalised_ = false;
 
   std::array<std::shared_ptr<void>, 2> pinned_;

@@ -8,4 +8,7 @@ namespace tandem::detail {
 /// it must have enough of them for the product to outweigh that.
 constexpr std::int64_t chunk_tokens(bool cuda) { return cuda ? 2048 : 256; }
 
+/// The queries that share a mask, where attention's kernel has no window of its own.
+constexpr std::int64_t kWindowBlock = 512;
+
 }  // namespace tandem::detail

@@ -1,11 +1,13 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
+#include "kernels/choice.h"
+#include "kernels/table.h"
 #include "nn/node.h"
 #include "nn/products.h"
-#include "nn/rows.h"
 #include "tandem/error.h"
 #include "tandem/nn.h"
 
@@ -15,13 +17,30 @@ namespace {
 using detail::as_one_node;
 using detail::needs_plain_operations;
 using detail::Tensors;
-namespace rows = detail::rows;
+using detail::kernels::table_for;
+
+/// The gradients of a preparation's inputs, and its result if that was to be recomputed.
+struct Gradients {
+  Tensors of_inputs;
+  at::Tensor result;
+};
+
+/// What a preparation's backward is asked.
+struct Request {
+  const Tensors& saved;
+  const std::vector<bool>& needed;
+  /// With `recomputes` it may be overwritten.
+  at::Tensor dy;
+  bool recomputes = false;
+  /// Of the residual stream, if the node has that for an output.
+  at::Tensor d_stream;
+};
 
 /// Something that costs less to repeat in backward than to save.
 struct Preparation {
   Tensors inputs;
   std::function<at::Tensor(const Tensors& inputs)> forward;
-  std::function<rows::Undone(const Tensors& inputs, const at::Tensor& dy, bool remake)> backward;
+  std::function<Gradients(const Request&)> backward;
   /// Whether its own gradients depend on the inputs.
   bool needs_inputs = true;
 };
@@ -34,35 +53,49 @@ std::int64_t width_of(const char* call, const at::Tensor& x) {
 Preparation as_it_is(const at::Tensor& x) {
   return {{x},
           [](const Tensors& in) { return in[0]; },
-          [](const Tensors& in, const at::Tensor& dy, bool) { return rows::Undone{{dy}, in[0]}; },
+          [](const Request& request) { return Gradients{{request.dy}, request.saved[0]}; },
           false};
 }
 
 Preparation normed(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps) {
   if (const auto width = width_of(call, x); gain.sizes() != at::IntArrayRef{width})
     throw Error("[", call, "] the gain is ", gain.sizes(), "; it must be [", width, "]");
+  const auto backward = [eps](const Request& request) {
+    const auto& in = request.saved;
+    std::optional<detail::WeightGradient> of_gain;
+    detail::kernels::Destination destination;
+    if (request.needed[1]) {
+      const auto& gradient = of_gain.emplace(in[1], true);
+      destination = {gradient.place, gradient.adds};
+    }
+    const auto [dx, y] = table_for(in[0]).norm_backward(
+        {in[0], in[1], eps}, request.dy, request.d_stream, destination, request.recomputes);
+    return Gradients{{dx, of_gain ? of_gain->for_autograd() : at::Tensor()}, y};
+  };
   return {{x, gain},
-          [eps](const Tensors& in) { return rows::norm(in[0], in[1], eps); },
-          [eps](const Tensors& in, const at::Tensor& dy, bool remake) {
-            return rows::norm_backward(in[0], in[1], eps, dy, remake);
-          }};
+          [eps](const Tensors& in) { return table_for(in[0]).norm({in[0], in[1], eps}, {}, {}); },
+          backward};
 }
 
 Preparation gated(const char* call, const at::Tensor& x) {
   if (width_of(call, x) % 2 != 0)
     throw Error("[", call, "] the input is ", x.sizes(), "; its last dimension must be even");
   return {{x},
-          [](const Tensors& in) { return rows::swiglu(in[0]); },
-          [](const Tensors& in, const at::Tensor& dy, bool remake) {
-            return rows::swiglu_backward(in[0], dy, remake);
+          [](const Tensors& in) { return table_for(in[0]).swiglu(in[0]); },
+          [](const Request& request) {
+            const auto& both = request.saved[0];
+            const auto [dx, y] =
+                table_for(both).swiglu_backward(both, request.dy, request.recomputes);
+            return Gradients{{dx}, y};
           }};
 }
 
 at::Tensor alone(const char* call, const Preparation& step) {
   return as_one_node(
       call, step.inputs, step.inputs, [&] { return Tensors{step.forward(step.inputs)}; },
-      [undo = step.backward](const Tensors& saved, const Tensors& gradients, const auto&) {
-        return undo(saved, gradients[0], false).gradients;
+      [backward = step.backward](const Tensors& saved, const Tensors& gradients,
+                                 const std::vector<bool>& needed) {
+        return backward({saved, needed, gradients[0]}).of_inputs;
       })[0];
 }
 
@@ -71,28 +104,37 @@ Tensors with_layers(Tensors inputs, const std::vector<Affine>& layers) {
   return inputs;
 }
 
+/// Backward through a preparation and the layers after it. Its `count` inputs come first among
+/// the saved tensors, and the request's `dy` is the layers'.
+Tensors project_backward(const Preparation& step, std::size_t count, Request request) {
+  const auto& saved = request.saved;
+  const auto& needed = request.needed;
+  std::vector<Affine> layers;
+  for (auto i = count; i < saved.size(); i += 2) {
+    layers.push_back({saved[i], saved[i + 1]});
+    request.recomputes = request.recomputes || needed[i];
+  }
+  const detail::Products products(std::move(layers));
+  const auto dy = request.dy.contiguous();
+  Gradients gradients{Tensors(count)};
+  if (needed[0] || needed[count - 1]) {
+    request.dy = products.input_gradient(dy);
+    gradients = step.backward(request);
+    request.dy.reset();
+  } else if (request.recomputes) {
+    gradients.result = step.forward(saved);
+  }
+  for (auto& each : products.gradients(gradients.result, dy, needed, count))
+    gradients.of_inputs.push_back(std::move(each));
+  return gradients.of_inputs;
+}
+
 at::Tensor project(const char* call, Preparation step, const std::vector<Affine>& layers) {
   const auto own = std::exchange(step.inputs, {});
   const auto inputs = with_layers(own, layers);
   const auto backward = [step, count = own.size()](const Tensors& saved, const Tensors& gradients,
                                                    const std::vector<bool>& needed) {
-    std::vector<Affine> again;
-    bool trains = false;
-    for (auto i = count; i < saved.size(); i += 2) {
-      again.push_back({saved[i], saved[i + 1]});
-      trains = trains || needed[i];
-    }
-    const detail::Products products(std::move(again));
-    const auto dy = gradients[0].contiguous();
-    rows::Undone undone{Tensors(count)};
-    if (needed[0] || needed[count - 1]) {
-      undone = step.backward(saved, products.input_gradient(dy), trains);
-    } else if (trains) {
-      undone.result = step.forward(saved);
-    }
-    for (auto& each : products.gradients(undone.result, dy, needed, count))
-      undone.gradients.push_back(std::move(each));
-    return undone.gradients;
+    return project_backward(step, count, {saved, needed, gradients[0]});
   };
   const bool saves_own = step.needs_inputs || std::ranges::any_of(layers, [](const Affine& layer) {
                            return layer.weight.requires_grad();
@@ -112,7 +154,9 @@ void check_tables(const char* call, const at::Tensor& cos, const at::Tensor& sin
 }
 
 bool rotates_plainly(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  return needs_plain_operations({x, cos, sin}) || cos.requires_grad() || sin.requires_grad();
+  if (!cos.requires_grad() && !sin.requires_grad()) return needs_plain_operations({x, cos, sin});
+  detail::kernels::note_fallback(x.device(), "the rotary tables require a gradient");
+  return true;
 }
 
 /// The heads of the query, the key and the value, each as [batch, heads, length, size].
@@ -185,6 +229,39 @@ at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
   return project("norm_linear", std::move(step), layers);
 }
 
+std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor& branch,
+                                          const at::Tensor& gain, double eps,
+                                          const std::vector<Affine>& layers) {
+  auto step = normed("add_norm_linear", x, gain, eps);
+  detail::check_layers("add_norm_linear", layers, x.size(-1));
+  if (branch.defined() && branch.sizes() != x.sizes()) {
+    throw Error("[add_norm_linear] the branch is ", branch.sizes(), "; it must be ", x.sizes(),
+                ", like the stream");
+  }
+  auto inputs = with_layers(std::exchange(step.inputs, {}), layers);
+  inputs.push_back(branch);
+  if (needs_plain_operations(inputs)) {
+    const auto stream = branch.defined() ? x + branch : x;
+    return {stream, norm_linear(stream, gain, eps, layers)};
+  }
+  const auto backward = [step](const Tensors& saved, const Tensors& gradients,
+                               std::vector<bool> needed) {
+    needed[0] = needed[0] || needed.back();
+    auto all = project_backward(step, 2, {saved, needed, gradients[1], false, gradients[0]});
+    all.push_back(needed.back() ? all[0] : at::Tensor());
+    return all;
+  };
+  // What is saved shares its version with the stream, so that backward refuses an edit of that.
+  const auto sum = branch.defined() ? at::empty(x.sizes(), x.options()) : x.detach();
+  const auto forward = [&] {
+    const auto y = table_for(x).norm({x, gain, eps}, branch, branch.defined() ? sum : at::Tensor());
+    return Tensors{sum.detach(), detail::Products(layers).forward(y)};
+  };
+  const auto outputs =
+      as_one_node("add_norm_linear", inputs, with_layers({sum, gain}, layers), forward, backward);
+  return {outputs[0], outputs[1]};
+}
+
 at::Tensor swiglu(const at::Tensor& gate_and_up) {
   const auto step = gated("swiglu", gate_and_up);
   if (!needs_plain_operations(step.inputs)) return alone("swiglu", step);
@@ -212,7 +289,7 @@ at::Tensor rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
   const auto rotate = [](const at::Tensor& from, const Tensors& tables, bool backward) {
     auto to = at::empty_like(from);
     if (to.stride(3) != 1) to = at::empty(from.sizes(), from.options());
-    rows::rotate(from, tables[0], tables[1], backward, to);
+    table_for(from).rotary(from, tables[0], tables[1], backward, to);
     return Tensors{to};
   };
   return as_one_node(
@@ -238,9 +315,7 @@ std::array<at::Tensor, 3> rotary_heads(const at::Tensor& joined, const at::Tenso
   }
   const auto move = [](const Tensors& from, const Tensors& tables, bool backward,
                        const Tensors& to) {
-    for (const int part : {0, 1})
-      rows::rotate(from[part], tables[0], tables[1], backward, to[part]);
-    to[2].copy_(from[2]);
+    table_for(to[0]).rotary(from, tables[0], tables[1], backward, to);
   };
   const auto forward = [&] {
     const auto from = split_heads(joined, size, key_heads);

@@ -5,11 +5,12 @@
 #include <optional>
 #include <utility>
 
+#include "device/device.h"
 #include "engine/engine_state.h"
+#include "kernels/table.h"
 #include "nn/chunk.h"
 #include "nn/node.h"
 #include "nn/products.h"
-#include "nn/rows.h"
 #include "tandem/nn.h"
 
 namespace tandem::nn {
@@ -31,7 +32,7 @@ void check(const char* call, const at::Tensor& hidden, const Affine& head,
   detail::check_layers(call, {head}, hidden.size(-1));
   if (options.chunk_tokens < 0)
     throw Error("[", call, "] chunk_tokens is ", options.chunk_tokens, "; use 0 or more");
-  if (!targets.is_cpu()) return;  // ATen's kernels assert it
+  if (!targets.is_cpu()) return;  // the kernels assert it, which spares a wait
   const auto strays = targets.masked_select(((targets < 0) | (targets >= head.weight.size(0))) &
                                             (targets != options.ignore_index));
   if (strays.numel() > 0) {
@@ -43,6 +44,55 @@ void check(const char* call, const at::Tensor& hidden, const Affine& head,
 at::TensorOptions wide(const at::Tensor& like) {
   return like.options().dtype(at::toOpMathType(like.scalar_type()));
 }
+
+// cuBLAS's fast kernels need sizes and strides that are multiples of 8. So on a GPU the last few
+// classes form a layer of their own, filled up with zeros. Their logits, which are 0, pad the rows.
+class PaddedHead {
+ public:
+  explicit PaddedHead(const Affine& head) {
+    constexpr std::int64_t kMultiple = 8;
+    const auto classes = head.weight.size(0);
+    rest_ = detail::is_gpu(head.weight.device()) && classes > kMultiple ? classes % kMultiple : 0;
+    body_ = classes - rest_;
+    const auto rows = [](const at::Tensor& all, std::int64_t first, std::int64_t count) {
+      return all.defined() ? all.narrow(0, first, count) : all;
+    };
+    layers_.push_back({rows(head.weight, 0, body_), rows(head.bias, 0, body_)});
+    if (rest_ == 0) return;
+    const auto padded = [&](const at::Tensor& all) {
+      if (!all.defined()) return all;
+      auto sizes = all.sizes().vec();
+      sizes[0] = kMultiple;
+      auto tail = at::zeros(sizes, all.options());
+      rows(tail, 0, rest_).copy_(rows(all, body_, rest_));
+      return tail;
+    };
+    layers_.push_back({padded(head.weight), padded(head.bias)});
+  }
+
+  at::Tensor logits(const at::Tensor& hidden) const {
+    return detail::Products(layers_).forward(hidden);
+  }
+
+  void input_gradient(const at::Tensor& d_logits, const at::Tensor& to) const {
+    detail::multiply_into(to, d_logits.narrow(1, 0, body_), layers_[0].weight, false);
+    if (rest_ > 0) detail::multiply_into(to, d_logits.slice(1, body_), layers_[1].weight, true);
+  }
+
+  void weight_gradient(const at::Tensor& d_logits, const at::Tensor& hidden, const at::Tensor& to,
+                       bool adds) const {
+    detail::multiply_into(to.narrow(0, 0, body_), d_logits.narrow(1, 0, body_).t(), hidden, adds);
+    if (rest_ == 0) return;
+    const auto tail = at::empty(layers_[1].weight.sizes(), to.options());
+    detail::multiply_into(tail, d_logits.slice(1, body_).t(), hidden, false);
+    detail::kernels::deliver(tail.narrow(0, 0, rest_), {to.slice(0, body_), adds});
+  }
+
+ private:
+  std::int64_t body_;
+  std::int64_t rest_;
+  std::vector<Affine> layers_;
+};
 
 struct Pass {
   at::Tensor losses;
@@ -59,8 +109,9 @@ Pass run_chunks(const Tensors& in, const CrossEntropyOptions& options,
   const auto count = hidden.size(0);
   const auto flat_scales =
       scales.defined() ? scales.to(wide(hidden)).contiguous().view(-1) : scales;
-  const auto chunk =
-      options.chunk_tokens > 0 ? options.chunk_tokens : detail::chunk_tokens(hidden.is_cuda());
+  const auto chunk = options.chunk_tokens > 0
+                         ? options.chunk_tokens
+                         : detail::chunk_tokens(detail::is_gpu(hidden.device()));
 
   Pass pass{at::empty(in[kTargets].sizes(), wide(hidden)), Tensors(3)};
   if (needed[kHidden]) pass.gradients[kHidden] = at::empty(in[kHidden].sizes(), hidden.options());
@@ -68,23 +119,23 @@ Pass run_chunks(const Tensors& in, const CrossEntropyOptions& options,
   std::optional<detail::WeightGradient> of_weight;
   if (needed[kWeight]) of_weight.emplace(weight, true);
 
-  const detail::Products head({{weight, in[kBias]}});
+  const PaddedHead head({weight, in[kBias]});
+  const auto table = detail::kernels::table_for(hidden);
   // Even without tokens, the weight's gradient must be written.
   for (std::int64_t start = 0; start == 0 || start < count; start += chunk) {
     const auto part = [&](const at::Tensor& all) {
       return all.defined() ? all.narrow(0, start, std::min(chunk, count - start)) : all;
     };
-    const auto logits = head.forward(part(hidden));
-    part(pass.losses.view(-1))
-        .copy_(detail::rows::cross_entropy(logits, part(targets), options.ignore_index,
-                                           part(flat_scales)));
+    const auto padded = head.logits(part(hidden));
+    const auto logits = padded.narrow(1, 0, weight.size(0));
+    table.cross_entropy(logits, part(targets), options.ignore_index, part(flat_scales),
+                        part(pass.losses.view(-1)));
     if (needed[kHidden])
-      detail::multiply_into(part(detail::as_rows(pass.gradients[kHidden])), logits, weight, false);
+      head.input_gradient(padded, part(detail::as_rows(pass.gradients[kHidden])));
     if (needed[kBias]) pass.gradients[kBias].add_(logits.sum(0, false, pass.losses.scalar_type()));
-    if (of_weight) {
-      detail::multiply_into(of_weight->place, logits.t(), part(hidden),
-                            std::exchange(of_weight->adds, true));
-    }
+    if (of_weight)
+      head.weight_gradient(padded, part(hidden), of_weight->place,
+                           std::exchange(of_weight->adds, true));
   }
   if (of_weight) pass.gradients[kWeight] = of_weight->for_autograd();
   return pass;

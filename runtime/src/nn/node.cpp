@@ -13,6 +13,7 @@
 
 #include "engine/engine_state.h"
 #include "engine/make_node.h"
+#include "kernels/choice.h"
 
 namespace tandem::detail {
 namespace {
@@ -72,14 +73,17 @@ Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& save
 
 bool needs_plain_operations(const Tensors& operands) {
   const auto& first = operands.front();
-  if (!first.is_floating_point() || !(first.is_cpu() || first.is_cuda()) ||
-      at::autocast::is_autocast_enabled(first.device().type())) {
-    return true;
-  }
-  return std::ranges::any_of(operands, [&](const at::Tensor& each) {
+  const auto is_unlike = [&](const at::Tensor& each) {
     return each.defined() && (each.dtype() != first.dtype() || each.device() != first.device() ||
                               each.layout() != at::kStrided || autograd::isFwGradDefined(each));
-  });
+  };
+  const bool needs = !first.is_floating_point() || !(first.is_cpu() || first.is_cuda()) ||
+                     at::autocast::is_autocast_enabled(first.device().type()) ||
+                     std::ranges::any_of(operands, is_unlike);
+  if (needs)
+    kernels::note_fallback(first.device(),
+                           "a fast layer got mixed operands, or ran under autocast");
+  return needs;
 }
 
 WeightGradient::WeightGradient(const at::Tensor& weight, bool sums) : dtype_(weight.scalar_type()) {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "nn/cloned.h"
+#include "kernels/cpu/cloned.h"
 
 namespace tandem::detail {
 namespace {

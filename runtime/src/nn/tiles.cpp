@@ -13,8 +13,8 @@
 #include <oneapi/dnnl/dnnl_config.h>
 #endif
 
+#include "kernels/cpu/parallel.h"
 #include "nn/packing.h"
-#include "nn/parallel.h"
 #include "schedule/layout.h"
 
 namespace tandem::detail::tiles {

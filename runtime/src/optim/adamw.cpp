@@ -1,9 +1,8 @@
-#include <ATen/ATen.h>
 #include <torch/optim/adamw.h>
 
-#include <array>
 #include <utility>
 
+#include "kernels/table.h"
 #include "optim/fused.h"
 #include "tandem/optim.h"
 
@@ -38,28 +37,22 @@ void AdamW::add_group(std::vector<at::Tensor> slices, const AdamWOptions& option
 }
 
 void AdamW::update(const at::Tensor& divisor, const at::Tensor& skip) {
-  const auto advance = 1 - skip;
   for (const auto& group : param_groups_) {
     const auto& options = detail::options_of<torch::optim::AdamWOptions>("AdamW", group);
     const int count = options.amsgrad() ? 3 : 2;
-    std::vector<at::Tensor> slices;
-    std::vector<at::Tensor> gradients;
-    std::vector<at::Tensor> steps;
-    std::array<std::vector<at::Tensor>, 3> moments;
+    detail::kernels::UpdateOperands operands{.divisor = divisor, .skip = skip};
     for (const auto& slice : group.params()) {
       if (!slice.grad().defined() || slice.numel() == 0) continue;
       const auto& state = state_of(slice, count);
-      slices.push_back(slice);
-      gradients.push_back(slice.grad());
-      steps.push_back(state.back());
-      for (int i = 0; i < count; ++i) moments[i].push_back(state[i]);
+      operands.weights.push_back(slice);
+      operands.gradients.push_back(slice.grad());
+      operands.steps.push_back(state.back());
+      for (int i = 0; i < count; ++i) operands.state[i].push_back(state[i]);
     }
-    if (slices.empty()) continue;
-    at::_foreach_add_(steps, advance);  // the kernel leaves the count to us
+    if (operands.weights.empty()) continue;
     const auto [beta1, beta2] = options.betas();
-    at::_fused_adamw_(slices, gradients, moments[0], moments[1], moments[2], steps, options.lr(),
-                      beta1, beta2, options.weight_decay(), options.eps(), options.amsgrad(), false,
-                      divisor, skip);
+    detail::kernels::table_for(divisor).adamw(
+        operands, {options.lr(), beta1, beta2, options.eps(), options.weight_decay()});
   }
 }
 

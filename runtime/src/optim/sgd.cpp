@@ -1,8 +1,8 @@
-#include <ATen/ATen.h>
 #include <torch/optim/sgd.h>
 
 #include <utility>
 
+#include "kernels/table.h"
 #include "optim/fused.h"
 #include "tandem/optim.h"
 
@@ -42,18 +42,16 @@ void SGD::update(const at::Tensor& divisor, const at::Tensor& skip) {
     // Without dampening a first step is like any other from a momentum of zero, so the host need
     // not know whether earlier steps were skipped.
     if (options.dampening() != 0) throw Error("[SGD] for dampening, use torch::optim::SGD");
-    std::vector<at::Tensor> slices;
-    std::vector<at::Tensor> gradients;
-    std::vector<at::Tensor> momenta;
+    detail::kernels::UpdateOperands operands{.divisor = divisor, .skip = skip};
     for (const auto& slice : group.params()) {
       if (!slice.grad().defined() || slice.numel() == 0) continue;
-      slices.push_back(slice);
-      gradients.push_back(slice.grad());
-      if (options.momentum() != 0) momenta.push_back(state_of(slice, 1).front());
+      operands.weights.push_back(slice);
+      operands.gradients.push_back(slice.grad());
+      if (options.momentum() != 0) operands.state[0].push_back(state_of(slice, 1).front());
     }
-    if (slices.empty()) continue;
-    at::_fused_sgd_(slices, gradients, momenta, options.weight_decay(), options.momentum(),
-                    options.lr(), 0, options.nesterov(), false, false, divisor, skip);
+    if (operands.weights.empty()) continue;
+    detail::kernels::table_for(divisor).sgd(
+        operands, {options.lr(), options.momentum(), options.weight_decay(), options.nesterov()});
   }
 }
 

@@ -58,7 +58,7 @@ class Fused : public testing::TestWithParam<at::ScalarType> {
   }
 };
 
-// fp16 takes ATen's kernels, as a GPU does.
+// On the CPU, fp16 takes libtorch's kernels.
 INSTANTIATE_TEST_SUITE_P(, Fused, testing::Values(torch::kFloat, torch::kBFloat16, torch::kHalf),
                          [](const auto& each) { return c10::toString(each.param); });
 
@@ -122,6 +122,26 @@ TEST_P(Fused, NormAloneAndBeforeAProduct) {
       {{3, 23, 37}, {37}, {5, 37}, {6, 37}},
       [](auto& in) { return nn::norm_linear(in[0], in[1], 0.1, {{in[2]}, {in[3]}}); },
       [](auto& in) { return plain::joined(plain::norm(in[0], in[1], 0.1), {{in[2]}, {in[3]}}); });
+}
+
+TEST_P(Fused, TheResidualSumJoinsTheNorm) {
+  for (const bool has_branch : {true, false}) {
+    // Without a branch, that input is used beside the call.
+    const auto join = [&](const Tensor& stream, const Tensor& y, const Tensor& branch) {
+      return torch::cat({has_branch ? stream : stream * branch, y}, -1);
+    };
+    expect_same(
+        {{3, 5, 40}, {3, 5, 40}, {40}, {7, 40}},
+        [&](auto& in) {
+          const auto [stream, y] =
+              nn::add_norm_linear(in[0], has_branch ? in[1] : Tensor(), in[2], 0.1, {{in[3]}});
+          return join(stream, y, in[1]);
+        },
+        [&](auto& in) {
+          const Tensor stream = has_branch ? in[0] + in[1] : in[0];
+          return join(stream, torch::linear(plain::norm(stream, in[2], 0.1), in[3]), in[1]);
+        });
+  }
 }
 
 TEST_P(Fused, SwiGluAloneAndBeforeAProduct) {
@@ -283,6 +303,14 @@ TEST(FusedLayers, MistakesAreNamed) {
   EXPECT_TRUE(refuses([&] { nn::linear_cross_entropy(x, {head}, table); }, {"one int64"}));
   EXPECT_TRUE(refuses([&] { torch::autograd::grad({nn::swiglu(x).sum()}, {x}, {}, true, true); },
                       {"[swiglu]", "second derivative"}));
+  const auto gain = torch::ones({6});
+  EXPECT_TRUE(
+      refuses([&] { nn::add_norm_linear(x, head, gain, 1, {{head}}); }, {"branch is [4, 6]"}));
+  for (const auto& branch : {x, Tensor()}) {
+    const auto results = nn::add_norm_linear(x * 1, branch, gain, 1, {{head}});
+    results[0].mul_(2);
+    EXPECT_TRUE(refuses<c10::Error>([&] { results[1].sum().backward(); }, {"inplace"}));
+  }
   const auto input = x * 1;
   const auto loss = nn::swiglu(input).sum();
   input.mul_(2);

@@ -1,4 +1,4 @@
-#include "nn/kernels.h"
+#include "kernels/cpu/loops.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,9 +6,9 @@
 #include <cstring>
 #include <limits>
 
-#include "nn/cloned.h"
+#include "kernels/cpu/cloned.h"
 
-namespace tandem::detail::kernels {
+namespace tandem::detail::loops {
 namespace {
 
 using Index = std::int64_t;
@@ -88,7 +88,7 @@ TANDEM_CLONED void norm(Row row, const void* x, const void* gain, float eps, voi
 }
 
 TANDEM_CLONED void norm_backward(Row row, const void* x, const void* gain, float eps, void* dy,
-                                 bool remake, void* dx, float* d_gain) {
+                                 bool recomputes, void* dx, float* d_gain) {
   in_format(row, [=]<typename F>(F) {
     const float scale = inverse_rms<F>(row.width, x, eps);
     const auto term = [=](Index i) { return F::get(dy, i) * F::get(gain, i) * F::get(x, i); };
@@ -99,7 +99,7 @@ TANDEM_CLONED void norm_backward(Row row, const void* x, const void* gain, float
       d_gain[i] += F::get(dy, i) * unit;
       F::put(dx, i, ((F::get(dy, i) * F::get(gain, i)) - (unit * along)) * scale);
     }
-    if (!remake) return;
+    if (!recomputes) return;
 #pragma omp simd
     for (Index i = 0; i < row.width; ++i) F::put(dy, i, F::get(x, i) * scale * F::get(gain, i));
   });
@@ -115,9 +115,9 @@ TANDEM_CLONED void swiglu(Row row, const void* x, void* y) {
   });
 }
 
-TANDEM_CLONED void swiglu_backward(Row row, const void* x, void* dy, bool remake, void* dx) {
+TANDEM_CLONED void swiglu_backward(Row row, const void* x, void* dy, bool recomputes, void* dx) {
   in_format(row, [=]<typename F>(F) {
-    const auto loop = [=](auto remakes) {
+    const auto loop = [=](auto recomputing) {
 #pragma omp simd
       for (Index i = 0; i < row.width; ++i) {
         const float gate = F::get(x, i);
@@ -126,10 +126,10 @@ TANDEM_CLONED void swiglu_backward(Row row, const void* x, void* dy, bool remake
         const float gradient = F::get(dy, i);
         F::put(dx, i, gradient * up * open * (1 + (gate * (1 - open))));
         F::put(dx, row.width + i, gradient * (gate * open));
-        if (remakes) F::put(dy, i, gate * open * up);
+        if (recomputing) F::put(dy, i, gate * open * up);
       }
     };
-    remake ? loop(std::true_type()) : loop(std::false_type());
+    recomputes ? loop(std::true_type()) : loop(std::false_type());
   });
 }
 
@@ -172,4 +172,4 @@ TANDEM_CLONED float cross_entropy(Row row, void* logits, Index target, const flo
   });
 }
 
-}  // namespace tandem::detail::kernels
+}  // namespace tandem::detail::loops

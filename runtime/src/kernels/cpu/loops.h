@@ -4,7 +4,7 @@
 
 // The fused layers' loops for the CPU. Each takes one row of `width` elements, in fp32 or else
 // bf16, and computes in fp32.
-namespace tandem::detail::kernels {
+namespace tandem::detail::loops {
 
 struct Row {
   bool bf16;
@@ -12,13 +12,13 @@ struct Row {
 };
 
 void norm(Row row, const void* x, const void* gain, float eps, void* y);
-/// Adds to `d_gain`. With `remake` it leaves the norm's result in `dy`.
-void norm_backward(Row row, const void* x, const void* gain, float eps, void* dy, bool remake,
+/// Adds to `d_gain`. With `recomputes` it leaves the norm's result in `dy`.
+void norm_backward(Row row, const void* x, const void* gain, float eps, void* dy, bool recomputes,
                    void* dx, float* d_gain);
 
 /// `x` and `dx` are twice as wide as the row.
 void swiglu(Row row, const void* x, void* y);
-void swiglu_backward(Row row, const void* x, void* dy, bool remake, void* dx);
+void swiglu_backward(Row row, const void* x, void* dy, bool recomputes, void* dx);
 
 /// With `backward`, it applies the rotation's transpose.
 void rotate(Row row, const void* x, const void* cos, const void* sin, bool backward, void* y);
@@ -27,4 +27,4 @@ void rotate(Row row, const void* x, const void* cos, const void* sin, bool backw
 /// their gradient times that.
 float cross_entropy(Row row, void* logits, std::int64_t target, const float* scale);
 
-}  // namespace tandem::detail::kernels
+}  // namespace tandem::detail::loops

@@ -1,0 +1,210 @@
+#include "kernels/choice.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <set>
+#include <sstream>
+#include <string_view>
+
+#include "device/device.h"
+#include "failure.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/table.h"
+#include "kernels/trials.h"
+#include "tandem/log.h"
+
+namespace tandem::detail::kernels {
+namespace {
+
+enum class Setting : std::uint8_t { kAuto, kTandem, kLibtorch };
+
+Setting read_setting() {
+  const char* text = std::getenv("TANDEM_KERNELS");
+  const std::string_view value = text != nullptr ? text : "";
+  if (value.empty() || value == "auto") return Setting::kAuto;
+  if (value == "tandem") return Setting::kTandem;
+  if (value == "libtorch") return Setting::kLibtorch;
+  throw Error("[kernels] TANDEM_KERNELS is '", value, "'; use auto, tandem or libtorch");
+}
+
+struct Fault {
+  std::string cause;
+  bool announced = false;
+  bool shared = false;
+};
+
+struct Choice {
+  std::recursive_mutex mutex;
+  Setting setting = read_setting();
+  std::set<std::string> checked;
+  std::map<std::string, Fault> faults;
+  /// A GPU's, once all of a dtype's kernels have been checked.
+  std::map<c10::ScalarType, Table> tables;
+
+  void run_check(const std::string& name, const std::string& variant,
+                 const std::function<void()>& check) {
+    if (faults.contains(name) || !checked.insert(name + " " + variant).second) return;
+    try {
+      check();
+    } catch (const std::exception&) {
+      add_fault(name, cause_of(std::current_exception()));
+    }
+  }
+
+  void add_fault(const std::string& name, std::string cause) {
+    std::ranges::replace(cause, '\n', ' ');
+    faults.insert({name, {cause}});
+    tables.clear();
+  }
+
+  void check_table(c10::Device device, c10::ScalarType dtype) {
+    for (const auto& operation : operations()) {
+      if (operation.takes(dtype))
+        run_check(operation.name, c10::toString(dtype), [&] { operation.check(device, dtype); });
+    }
+  }
+
+  void announce(bool aloud) {
+    for (auto& [name, fault] : faults) {
+      if (setting == Setting::kTandem) {
+        throw Error("[kernels] TANDEM_KERNELS=tandem allows no fallback, but ", name,
+                    " failed its check: ", fault.cause);
+      }
+      if (!std::exchange(fault.announced, true) && aloud) {
+        log::warning(concat("[kernels] ", name,
+                            " failed its check, so a slower call of libtorch's ",
+                            "takes its place: ", fault.cause));
+      }
+    }
+  }
+};
+
+Choice& choice() {
+  static auto* const instance = new Choice;
+  return *instance;
+}
+
+bool has_cpu_loops(c10::ScalarType dtype) { return dtype == at::kFloat || dtype == at::kBFloat16; }
+
+}  // namespace
+
+Table table_for(const at::Tensor& like) {
+  auto& chosen = choice();
+  const std::scoped_lock lock(chosen.mutex);
+  const auto dtype = like.scalar_type();
+  if (chosen.setting == Setting::kLibtorch) return libtorch_table();
+  if (!is_gpu(like.device()))
+    return like.is_cpu() && has_cpu_loops(dtype) ? cpu_table() : libtorch_table();
+  if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
+    note_fallback(like.device(), "Tandem's kernels take only fp32, bf16 and fp16");
+    return libtorch_table();
+  }
+  if (const auto known = chosen.tables.find(dtype); known != chosen.tables.end())
+    return known->second;
+  chosen.check_table(like.device(), dtype);
+  chosen.announce(true);
+  auto table = cuda_table();
+  for (const auto& operation : operations()) {
+    if (chosen.faults.contains(operation.name)) operation.copy_entry(table, libtorch_table());
+  }
+  return chosen.tables[dtype] = table;
+}
+
+void agree(WorldState& world, c10::ScalarType dtype) {
+  const char* call = "choosing the kernels";
+  world.host().all_or_none(call, [] { choice(); });
+  auto& chosen = choice();
+  const std::scoped_lock lock(chosen.mutex);
+  std::uint8_t declined = chosen.setting == Setting::kLibtorch ? 1 : 0;
+  world.host().merge_flags(call, {&declined, 1});
+  if (declined != 0) {
+    world.host().all_or_none(call, [&] {
+      if (chosen.setting == Setting::kTandem)
+        throw Error("[kernels] TANDEM_KERNELS is tandem on some ranks and libtorch on others");
+    });
+    chosen.setting = Setting::kLibtorch;
+    return;
+  }
+  if (world.device_kind() != DeviceKind::kCuda) return;
+  {
+    const auto compiling = world.excuse();
+    for (const auto each : {at::kFloat, dtype}) chosen.check_table(tensor_device(world), each);
+  }
+  share_faults(world);
+}
+
+bool has_unshared_faults() {
+  const std::scoped_lock lock(choice().mutex);
+  return std::ranges::any_of(choice().faults, [](const auto& each) { return !each.second.shared; });
+}
+
+void share_faults(WorldState& world) {
+  auto& chosen = choice();
+  const std::scoped_lock lock(chosen.mutex);
+  std::string own;
+  for (const auto& [name, fault] : chosen.faults) {
+    const auto where = fault.shared ? "" : concat("on rank ", world.rank(), ", ");
+    own += concat(name, "\n", where, fault.cause, "\n");
+  }
+  const auto all = world.host().all_gather("sharing the kernels' faults", own);
+  const auto earlier = std::exchange(chosen.faults, {});
+  for (const auto& text : all) {
+    std::istringstream lines(text);
+    for (std::string name, cause; std::getline(lines, name) && std::getline(lines, cause);)
+      chosen.add_fault(name, cause);
+  }
+  for (auto& [name, fault] : chosen.faults) {
+    fault.shared = true;
+    fault.announced = earlier.contains(name) && earlier.at(name).announced;
+  }
+  chosen.announce(world.rank() == 0);
+}
+
+std::map<std::string, std::string> faults() {
+  const std::scoped_lock lock(choice().mutex);
+  std::map<std::string, std::string> causes;
+  for (const auto& [name, fault] : choice().faults) causes[name] = fault.cause;
+  return causes;
+}
+
+bool passes(const std::string& name, const std::string& variant,
+            const std::function<void()>& check) {
+  auto& chosen = choice();
+  const std::scoped_lock lock(chosen.mutex);
+  chosen.run_check(name, variant, check);
+  chosen.announce(true);
+  return !chosen.faults.contains(name);
+}
+
+void note_fallback(c10::Device device, const char* why) {
+  if (!is_gpu(device)) return;
+  const std::scoped_lock lock(choice().mutex);
+  if (choice().setting == Setting::kTandem)
+    throw Error("[kernels] TANDEM_KERNELS=tandem allows no fallback, but ", why);
+}
+
+std::string describe(c10::Device device, c10::ScalarType dtype) {
+  auto& chosen = choice();
+  const std::scoped_lock lock(chosen.mutex);
+  if (chosen.setting == Setting::kLibtorch) return "libtorch's kernels, as TANDEM_KERNELS asks";
+  if (!is_gpu(device)) {
+    return has_cpu_loops(dtype) ? "Tandem's kernels for the CPU"
+                                : "libtorch's kernels, since Tandem has none for fp16 on the CPU";
+  }
+  std::string failed;
+  std::size_t count = 0;
+  for (const auto& operation : operations()) {
+    if (chosen.faults.contains(operation.name))
+      failed += concat(count++ > 0 ? ", " : "", operation.name);
+  }
+  if (count == operations().size())
+    return "libtorch's kernels, since none of our own passed its check on this GPU";
+  if (count > 0)
+    return concat("libtorch's kernels for ", failed,
+                  ", where ours failed a check, and ours elsewhere");
+  return concat("Tandem's kernels, compiled for sm_", cuda::Gpu::at(gpu_index(device)).capability(),
+                " and checked against libtorch");
+}
+
+}  // namespace tandem::detail::kernels

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <functional>
+#include <map>
+#include <string>
+
+// Which kernels this process uses: ours, but for those that TANDEM_KERNELS or a failed check rules
+// out, here or on another rank. A fault costs a warning, or with TANDEM_KERNELS=tandem an error.
+// All calls are thread-safe.
+namespace tandem::detail {
+class WorldState;
+}
+
+namespace tandem::detail::kernels {
+
+/// Checks the kernels of the update, and those for `dtype`, and then shares the faults. All ranks
+/// call it.
+void agree(WorldState& world, c10::ScalarType dtype);
+
+/// Whether this rank has found a fault since the ranks last shared theirs.
+bool has_unshared_faults();
+/// Makes every rank's faults those of all. All ranks call it.
+void share_faults(WorldState& world);
+/// The cause, for each kernel that is ruled out by one.
+std::map<std::string, std::string> faults();
+
+/// For calls outside the table. Runs `check`, which throws on a fault, at the first call for each
+/// `name` and `variant`. One fault rules out all variants.
+bool passes(const std::string& name, const std::string& variant,
+            const std::function<void()>& check);
+
+/// Says that libtorch's operations stand in on `device`, which only TANDEM_KERNELS=tandem refuses.
+void note_fallback(c10::Device device, const char* why);
+
+/// Such as "Tandem's kernels, compiled for sm_90 and checked against libtorch".
+std::string describe(c10::Device device, c10::ScalarType dtype);
+
+}  // namespace tandem::detail::kernels

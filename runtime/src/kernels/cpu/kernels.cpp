@@ -1,0 +1,148 @@
+// Runs the loops of loops.h over a tensor's rows, on libtorch's threads.
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cstddef>
+
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/table.h"
+
+namespace tandem::detail::kernels {
+namespace {
+
+using Index = std::int64_t;
+
+loops::Row row_of(const at::Tensor& x) { return {x.scalar_type() == at::kBFloat16, x.size(-1)}; }
+
+Index count_rows(const at::Tensor& x) { return x.numel() / std::max<Index>(x.size(-1), 1); }
+
+/// The rows of a contiguous tensor, which it keeps alive.
+class Rows {
+ public:
+  explicit Rows(const at::Tensor& tensor)
+      : tensor_(tensor.contiguous()),
+        first_(static_cast<std::byte*>(tensor_.data_ptr())),
+        stride_(tensor.size(-1) * tensor.element_size()) {}
+  void* operator[](Index row) const { return first_ + (row * stride_); }
+  const at::Tensor& tensor() const { return tensor_; }
+
+ private:
+  at::Tensor tensor_;
+  std::byte* first_;
+  Index stride_;
+};
+
+template <typename Task>
+void in_parallel(Index tasks, Index elements_each, const Task& task) {
+  constexpr Index kWorthAThread = 1 << 15;
+  const Index grain = 1 + (kWorthAThread / std::max<Index>(elements_each, 1));
+  in_parallel_ranges(tasks, grain, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) task(i);
+  });
+}
+
+at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum) {
+  auto x = branch.defined() ? sum : in.x;
+  if (branch.defined()) at::add_out(x, in.x, branch);
+  const Rows from(x), gains(in.gain), to(at::empty(x.sizes(), x.options()));
+  in_parallel(count_rows(x), x.size(-1), [&, row = row_of(x)](Index i) {
+    loops::norm(row, from[i], gains[0], static_cast<float>(in.eps), to[i]);
+  });
+  return to.tensor();
+}
+
+InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
+                            const at::Tensor& d_stream, const Destination& d_gain,
+                            bool recomputes) {
+  // The gain's gradient is summed in fixed blocks, so that threads do not change it.
+  constexpr Index kBlock = 64;
+  const auto& x = in.x;
+  const Index count = count_rows(x);
+  const Index blocks = (count + kBlock - 1) / kBlock;
+  const Rows from(x), gains(in.gain), gradient(dy), dx(at::empty(x.sizes(), x.options()));
+  const Rows sums(at::zeros({blocks, x.size(-1)}, at::kFloat));
+  in_parallel(blocks, kBlock * x.size(-1), [&, row = row_of(x)](Index block) {
+    for (Index i = block * kBlock; i < std::min(count, (block + 1) * kBlock); ++i) {
+      loops::norm_backward(row, from[i], gains[0], static_cast<float>(in.eps), gradient[i],
+                           recomputes, dx[i], static_cast<float*>(sums[block]));
+    }
+  });
+  deliver(sums.tensor().sum(0), d_gain);
+  if (d_stream.defined()) dx.tensor().add_(d_stream);
+  return {dx.tensor(), recomputes ? gradient.tensor() : at::Tensor()};
+}
+
+at::Tensor swiglu(const at::Tensor& x) {
+  const auto half = x.tensor_split(2, -1)[0];
+  const Rows from(x), to(at::empty(half.sizes(), x.options()));
+  in_parallel(count_rows(x), x.size(-1),
+              [&, row = row_of(half)](Index i) { loops::swiglu(row, from[i], to[i]); });
+  return to.tensor();
+}
+
+InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+  const Rows from(x), gradient(dy), dx(at::empty(x.sizes(), x.options()));
+  in_parallel(count_rows(x), x.size(-1), [&, row = row_of(dy)](Index i) {
+    loops::swiglu_backward(row, from[i], gradient[i], recomputes, dx[i]);
+  });
+  return {dx.tensor(), recomputes ? gradient.tensor() : at::Tensor()};
+}
+
+void rotate(const at::Tensor& x, const Rows& cosines, const Rows& sines, bool backward,
+            const at::Tensor& y) {
+  const auto dense = x.stride(3) == 1 ? x : x.contiguous();
+  const auto heads_of = [](const at::Tensor& tensor) {
+    return [first = static_cast<std::byte*>(tensor.data_ptr()), strides = tensor.strides(),
+            width = tensor.element_size()](Index batch, Index head, Index position) {
+      return first +
+             (width * ((batch * strides[0]) + (head * strides[1]) + (position * strides[2])));
+    };
+  };
+  const auto from = heads_of(dense);
+  const auto to = heads_of(y);
+  const Index heads = x.size(1);
+  const Index length = x.size(2);
+  in_parallel(x.size(0) * length, heads * x.size(3), [&, row = row_of(x)](Index token) {
+    const Index batch = token / length;
+    const Index position = token % length;
+    for (Index head = 0; head < heads; ++head) {
+      loops::rotate(row, from(batch, head, position), cosines[position], sines[position], backward,
+                    to(batch, head, position));
+    }
+  });
+}
+
+void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
+            at::TensorList to) {
+  const Rows cosines(cos), sines(sin);
+  for (std::size_t part = 0; part < std::min<std::size_t>(from.size(), 2); ++part)
+    rotate(from[part], cosines, sines, backward, to[part]);
+  if (from.size() > 2) to[2].copy_(from[2]);
+}
+
+void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, Index ignore_index,
+                   const at::Tensor& scales, const at::Tensor& losses) {
+  auto* first = static_cast<std::byte*>(logits.data_ptr());
+  const Index stride = logits.stride(0) * logits.element_size();
+  auto* loss = losses.data_ptr<float>();
+  const auto* target = targets.const_data_ptr<Index>();
+  const float* scale = scales.defined() ? scales.const_data_ptr<float>() : nullptr;
+  in_parallel(logits.size(0), logits.size(1), [&, row = row_of(logits)](Index i) {
+    loss[i] =
+        loops::cross_entropy(row, first + (i * stride), target[i] == ignore_index ? -1 : target[i],
+                             scale != nullptr ? scale + i : nullptr);
+  });
+}
+
+}  // namespace
+
+const Table& cpu_table() {
+  const auto& stock = libtorch_table();
+  static const Table table = {
+      norm,          norm_backward,      swiglu,      swiglu_backward, rotary,
+      cross_entropy, stock.squared_norm, stock.adamw, stock.sgd};
+  return table;
+}
+
+}  // namespace tandem::detail::kernels

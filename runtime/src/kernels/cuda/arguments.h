@@ -1,0 +1,165 @@
+#pragma once
+
+// What the host hands to each kernel. NVRTC reads this file too, so it includes nothing.
+//
+// Untyped pointers lead to elements of the format that the kernel was compiled for. A thread takes
+// them a vector at a time. `aligned` promises that every row starts at a vector's boundary.
+namespace tandem::detail::cuda {
+
+using Index = long long;
+
+inline constexpr int kWarp = 32;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kMostThreads = 1024;
+/// Of the kernels whose blocks need not cover a whole row.
+inline constexpr int kUsualThreads = 256;
+
+struct NormArguments {
+  const void* x;
+  /// Unless it is null, `sum` gets x + branch, and that is normalised.
+  const void* branch;
+  void* sum;
+  const void* gain;
+  void* y;
+  Index rows;
+  Index width;
+  float eps;
+  bool aligned;
+};
+
+struct NormBackwardArguments {
+  const void* x;
+  const void* gain;
+  /// With `recomputes` it is left holding the norm's result.
+  void* dy;
+  /// Unless it is null, it is added to `dx`.
+  const void* d_stream;
+  void* dx;
+  /// [blocks, width]: each block's part of the gain's gradient.
+  float* d_gain_parts;
+  Index rows;
+  Index width;
+  float eps;
+  bool recomputes;
+  bool aligned;
+};
+
+struct ColumnSumArguments {
+  const float* parts;
+  float* sums;
+  Index rows;
+  Index width;
+  bool adds;
+};
+
+struct SwigluArguments {
+  /// [rows, 2 * width], as is `dx`.
+  const void* x;
+  /// The result. Backward finds its gradient here, and with `recomputes` leaves the result.
+  void* y;
+  void* dx;
+  Index rows;
+  Index width;
+  bool recomputes;
+  bool aligned;
+};
+
+struct Heads {
+  const void* from;
+  void* to;
+  /// Between batch entries, heads and positions.
+  Index from_strides[3];
+  Index to_strides[3];
+  Index count;
+};
+
+struct RotaryArguments {
+  /// The first two are rotated, and the third is copied.
+  Heads parts[3];
+  /// [length, 2 * half]
+  const void* cos;
+  const void* sin;
+  Index batch;
+  Index length;
+  Index half;
+  bool backward;
+};
+
+struct CrossEntropyArguments {
+  void* logits;
+  const Index* targets;
+  /// Unless it is null, the logits are replaced by their gradient times these.
+  const float* scales;
+  float* losses;
+  Index rows;
+  Index classes;
+  Index row_stride;
+  Index ignore_index;
+  bool aligned;
+};
+
+/// The elements of a slice that one block takes.
+inline constexpr Index kChunk = 16384;
+
+/// One fp32 tensor among the many of a launch. What a kernel does not use is null.
+struct Slice {
+  const float* gradients;
+  float* weights;
+  /// AdamW's two moments and AMSGrad's maximum, or SGD's momentum.
+  float* state[3];
+  float* step;
+  Index count;
+  /// The chunks of all slices before it.
+  Index first_chunk;
+};
+
+struct Slices {
+  /// In device memory. None is empty.
+  const Slice* table;
+  Index count;
+};
+
+struct SquaresArguments {
+  Slices slices;
+  /// One for each chunk.
+  float* parts;
+};
+
+struct TotalArguments {
+  const float* parts;
+  double* total;
+  Index count;
+};
+
+struct UpdateArguments {
+  Slices slices;
+  const float* divisor;
+  const float* skip;
+};
+
+/// What fp32 would work out badly from a beta near 1.
+struct Beta {
+  float value;
+  float complement;
+  float logarithm;
+};
+
+struct AdamWArguments {
+  UpdateArguments update;
+  Beta beta1;
+  Beta beta2;
+  float lr;
+  float eps;
+  /// lr * weight_decay
+  float decay;
+};
+
+struct SgdArguments {
+  UpdateArguments update;
+  float lr;
+  float momentum;
+  float weight_decay;
+  bool nesterov;
+};
+
+}  // namespace tandem::detail::cuda

@@ -1,0 +1,126 @@
+#include "kernels/cuda/compiler.h"
+
+#include <nvrtc.h>
+
+#include <algorithm>
+#include <memory>
+#include <regex>
+
+#include "tandem/error.h"
+
+namespace tandem::detail::cuda {
+namespace {
+
+struct File {
+  std::string_view name;
+  std::string_view text;
+};
+
+// The build writes this list.
+constexpr File kFiles[] = {
+#include "kernel_sources.inc"
+};
+
+std::string text_of(const std::string& name) {
+  const auto* file = std::ranges::find(kFiles, name, &File::name);
+  if (file == std::end(kFiles)) throw Error("[kernels] there is no source named ", name);
+  return concat("#line 1 \"", name, "\"\n", file->text);
+}
+
+std::string source_of(const Program& program) {
+  return concat(text_of("arguments.h"), "using namespace tandem::detail::cuda;\n",
+                text_of("prelude.cu"), text_of(program.file + ".cu"));
+}
+
+std::vector<std::string> options_of(const Program& program) {
+  return {"--std=c++17", "--gpu-architecture=" + program.architecture,
+          concat("-DTANDEM_FORMAT=", name_of(program.format))};
+}
+
+void check(nvrtcResult result, const char* call) {
+  if (result != NVRTC_SUCCESS)
+    throw Error("[NVRTC] ", call, " failed: ", nvrtcGetErrorString(result));
+}
+
+/// As in CUDART_VERSION.
+int version() {
+  int major = 0;
+  int minor = 0;
+  check(nvrtcVersion(&major, &minor), "nvrtcVersion");
+  return (1000 * major) + (10 * minor);
+}
+
+struct Output {
+  std::string cubin;
+  std::string log;
+};
+
+Output run_compiler(const Program& program, const std::vector<std::string>& options) {
+  nvrtcProgram handle = nullptr;
+  check(nvrtcCreateProgram(&handle, source_of(program).c_str(), "kernels.cu", 0, nullptr, nullptr),
+        "nvrtcCreateProgram");
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&handle,
+                                                                            nvrtcDestroyProgram);
+  const auto fetch = [&](auto get_size, auto get) {
+    std::size_t size = 0;
+    check(get_size(handle, &size), "asking for a result's size");
+    std::string bytes(size, '\0');
+    if (size > 0) check(get(handle, bytes.data()), "fetching a result");
+    return bytes;
+  };
+  std::vector<const char*> words(options.size());
+  std::ranges::transform(options, words.begin(), &std::string::c_str);
+  const auto result = nvrtcCompileProgram(handle, static_cast<int>(words.size()), words.data());
+  auto log = fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog);
+  log.erase(log.find_last_not_of(std::string_view("\n\0", 2)) + 1);
+  Output output{result == NVRTC_SUCCESS ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN) : "", log};
+  if (output.cubin.empty()) {
+    throw Error("[NVRTC] ", program.file, ".cu does not compile in ", name_of(program.format),
+                " for ", program.architecture, ": ", nvrtcGetErrorString(result), ". ", log);
+  }
+  return output;
+}
+
+}  // namespace
+
+std::vector<Program> all_programs(const std::string& architecture) {
+  std::vector<Program> programs;
+  for (const auto& [name, text] : kFiles) {
+    if (!name.ends_with(".cu") || name == "prelude.cu") continue;
+    const std::string file(name.substr(0, name.find('.')));
+    for (const auto format : {Format::kFp32, Format::kBf16, Format::kFp16}) {
+      if (format == Format::kFp32 || file != "update")
+        programs.push_back({file, format, architecture});
+    }
+  }
+  return programs;
+}
+
+std::string identity_of(const Program& program) {
+  std::string identity = concat("NVRTC ", version(), "\n");
+  for (const auto& option : options_of(program)) identity += option + "\n";
+  return identity + source_of(program);
+}
+
+std::string compile(const Program& program) {
+  return run_compiler(program, options_of(program)).cubin;
+}
+
+std::vector<KernelUsage> measure_usage(const Program& program) {
+  auto options = options_of(program);
+  options.emplace_back("--ptxas-options=-v");
+  // What the driver has cached comes without the assembler's report.
+  if (version() >= 12090) options.emplace_back("--no-cache");
+  const auto log = run_compiler(program, options).log;
+  const std::regex report(
+      R"(properties for tandem_(\w+)_\w+\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers)");
+  std::vector<KernelUsage> kernels;
+  for (std::sregex_iterator match(log.begin(), log.end(), report), end; match != end; ++match)
+    kernels.push_back({match->str(1), std::stoi(match->str(3)), std::stoi(match->str(2))});
+  if (kernels.empty())
+    throw Error("[NVRTC] its report on ", program.file, ".cu names no kernel: ", log);
+  std::ranges::sort(kernels, {}, &KernelUsage::kernel);
+  return kernels;
+}
+
+}  // namespace tandem::detail::cuda

@@ -1,0 +1,69 @@
+#include "kernels/cuda/cubin_cache.h"
+
+#include <cstdlib>
+#include <optional>
+#include <random>
+
+#include "checkpoint/checksum.h"
+#include "file.h"
+#include "output_file.h"
+#include "tandem/log.h"
+
+namespace tandem::detail::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kLargestFile = 16 << 20;
+
+// A file is this, then the cubin. It covers the identity, so that a misplaced file fails too.
+std::string seal(const std::string& identity, std::string_view cubin) {
+  return Checksum().add(identity).add(cubin).digits();
+}
+
+std::optional<std::string> read_cubin(const fs::path& path, const std::string& identity) try {
+  const auto content = InputFile(path).head(kLargestFile);
+  auto cubin = content.substr(std::min(content.size(), seal("", "").size()));
+  if (content.starts_with(seal(identity, cubin))) return cubin;
+  return std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+void write_cubin(const fs::path& path, const std::string& identity, const std::string& cubin) {
+  std::random_device random;  // process numbers repeat across hosts and containers
+  const fs::path draft = concat(path.string(), ".", random(), "-", random());
+  try {
+    fs::create_directories(path.parent_path());
+    write_file(draft, seal(identity, cubin) + cubin);
+    fs::rename(draft, path);
+  } catch (const std::runtime_error& error) {
+    log::debug(concat("[kernels] a compiled kernel is not cached: ", error.what()));
+    std::error_code ignored;
+    fs::remove(draft, ignored);
+  }
+}
+
+}  // namespace
+
+fs::path cubin_folder() {
+  for (const auto& [variable, below] : {std::pair("TANDEM_CACHE", "kernels"),
+                                        {"XDG_CACHE_HOME", "tandem/kernels"},
+                                        {"HOME", ".cache/tandem/kernels"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return fs::path(folder) / below;
+  }
+  return {};
+}
+
+std::string cached_cubin(const fs::path& folder, const std::string& identity,
+                         const std::function<std::string()>& compile) {
+  if (folder.empty()) return compile();
+  const auto path = folder / (Checksum().add(identity).digits() + ".kernel");
+  if (auto cubin = read_cubin(path, identity)) return *std::move(cubin);
+  auto cubin = compile();
+  write_cubin(path, identity, cubin);
+  return cubin;
+}
+
+}  // namespace tandem::detail::cuda

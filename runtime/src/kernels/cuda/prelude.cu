@@ -1,0 +1,196 @@
+// What precedes every kernel's file: the formats, access to global memory, and sums over a block.
+// TANDEM_FORMAT names the format to compile for.
+
+#ifdef __CUDACC__  // the tests have their own forms of these, for the host
+#define TANDEM_PASTE(name, format) tandem_##name##_##format
+#define TANDEM_ENTRY(name, format) TANDEM_PASTE(name, format)
+#define TANDEM_KERNEL(name, threads, Arguments)         \
+  extern "C" __global__ void __launch_bounds__(threads) \
+      TANDEM_ENTRY(name, TANDEM_FORMAT)(const __grid_constant__ Arguments a)
+#define TANDEM_ACCESS(base, place, writes)
+#define TANDEM_REQUIRE(condition, message) assert((condition) && message)
+
+__device__ inline float from_fp16(unsigned bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(bits)));
+  return value;
+}
+
+__device__ inline unsigned to_fp16(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+__device__ inline unsigned to_bf16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// Left to itself, the compiler splits some of these into four stores.
+__device__ inline void store_words(void* place, const unsigned (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(__cvta_generic_to_global(place)), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3])
+               : "memory");
+}
+#endif
+
+// A format converts between floats and the elements that one 32-bit word holds.
+struct Fp32 {
+  using Bits = unsigned;
+  __device__ static void unpack(unsigned word, float* to) { to[0] = __uint_as_float(word); }
+  __device__ static unsigned pack(const float* from) { return __float_as_uint(from[0]); }
+};
+
+struct Bf16 {
+  using Bits = unsigned short;
+  __device__ static void unpack(unsigned word, float* to) {
+    to[0] = __uint_as_float(word << 16);
+    to[1] = __uint_as_float(word & 0xffff0000U);
+  }
+  __device__ static unsigned pack(const float* from) { return to_bf16_pair(from[0], from[1]); }
+};
+
+struct Fp16 {
+  using Bits = unsigned short;
+  __device__ static void unpack(unsigned word, float* to) {
+    to[0] = from_fp16(word & 0xffffU);
+    to[1] = from_fp16(word >> 16);
+  }
+  __device__ static unsigned pack(const float* from) {
+    return to_fp16(from[0]) | (to_fp16(from[1]) << 16);
+  }
+};
+
+using Format = TANDEM_FORMAT;
+using Bits = Format::Bits;
+constexpr int kBits = 8 * sizeof(Bits);
+constexpr int kPerWord = 32 / kBits;
+constexpr int kVector = kVectorBytes / sizeof(Bits);
+
+struct alignas(kVectorBytes) Words {
+  unsigned at[kVectorBytes / 4];
+};
+
+/// Consecutive elements, widened.
+struct Vector {
+  float at[kVector];
+};
+
+// Every access to global memory goes through these, which is how the tests learn of it.
+template <typename T, typename Unit = T>
+__device__ inline T read(const void* base, Index index) {
+  const auto* place = reinterpret_cast<const T*>(static_cast<const Unit*>(base) + index);
+  TANDEM_ACCESS(base, place, false);
+  return *place;
+}
+
+template <typename T>
+__device__ inline void write(void* base, Index index, T value) {
+  auto* place = static_cast<T*>(base) + index;
+  TANDEM_ACCESS(base, place, true);
+  *place = value;
+}
+
+__device__ inline void write(void* base, Index index, const Words& words) {
+  auto* place = reinterpret_cast<Words*>(static_cast<Bits*>(base) + index);
+  TANDEM_ACCESS(base, place, true);
+  store_words(place, words.at);
+}
+
+__device__ inline Vector unpack(const Words& words) {
+  Vector vector;
+#pragma unroll
+  for (int i = 0; i < kVector; i += kPerWord) Format::unpack(words.at[i / kPerWord], vector.at + i);
+  return vector;
+}
+
+__device__ inline Words pack(const Vector& vector) {
+  Words words;
+#pragma unroll
+  for (int i = 0; i < kVector; i += kPerWord) words.at[i / kPerWord] = Format::pack(vector.at + i);
+  return words;
+}
+
+/// From element `first` on. Unless it is whole and aligned, only `count` exist, and the rest are 0.
+template <bool kWhole>
+__device__ inline Words load_words(const void* base, Index first, [[maybe_unused]] Index count) {
+  if constexpr (kWhole) {
+    return read<Words, Bits>(base, first);
+  } else {
+    Words words{};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const unsigned bits = i < count ? read<Bits>(base, first + i) : 0;
+      words.at[i / kPerWord] |= bits << (kBits * (i % kPerWord));
+    }
+    return words;
+  }
+}
+
+template <bool kWhole>
+__device__ inline Vector load(const void* base, Index first, Index count) {
+  return unpack(load_words<kWhole>(base, first, count));
+}
+
+template <bool kWhole>
+__device__ inline void store(void* base, Index first, [[maybe_unused]] Index count,
+                             const Vector& vector) {
+  const Words words = pack(vector);
+  if constexpr (kWhole) {
+    write(base, first, words);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const auto bits = static_cast<Bits>(words.at[i / kPerWord] >> (kBits * (i % kPerWord)));
+      if (i < count) write(base, first + i, bits);
+    }
+  }
+}
+
+// A thread takes the vectors of a row that start at own_column(), and block_columns() apart.
+__device__ inline Index own_column() { return Index{threadIdx.x} * kVector; }
+__device__ inline Index block_columns() { return Index{blockDim.x} * kVector; }
+
+constexpr float kLowest = -3.402823466e38F;
+
+struct Sum {
+  static constexpr float kNeutral = 0;
+  __device__ static float of(float a, float b) { return a + b; }
+};
+
+struct Maximum {
+  static constexpr float kNeutral = kLowest;
+  __device__ static float of(float a, float b) { return fmaxf(a, b); }
+};
+
+template <typename Operation>
+__device__ inline float reduce_warp(float value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    value = Operation::of(value, __shfl_xor_sync(~0U, value, distance));
+  return value;
+}
+
+/// Reduces each of `values` over a block of whole warps, in a fixed order. All get the results.
+template <typename Operation, int kCount>
+__device__ inline void reduce_block(float (&values)[kCount]) {
+  __shared__ float of_warps[kCount][kWarp];
+  const unsigned lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = reduce_warp<Operation>(values[i]);
+    if (lane == 0) of_warps[i][threadIdx.x / kWarp] = values[i];
+  }
+  __syncthreads();  // all warps have written
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = Operation::kNeutral;
+    if (lane < blockDim.x / kWarp) values[i] = of_warps[i][lane];
+    values[i] = reduce_warp<Operation>(values[i]);
+  }
+  __syncthreads();  // all have read, before the next call writes
+}

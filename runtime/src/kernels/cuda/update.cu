@@ -1,0 +1,149 @@
+// The gradient's norm and the optimizers, in fp32, over any number of slices in one launch. A block
+// takes one chunk of one slice.
+
+struct Chunk {
+  Slice slice;
+  Index begin;
+  Index end;
+  /// Whether it consists of whole, aligned vectors.
+  bool whole;
+};
+
+__device__ inline bool is_aligned(const void* pointer) {
+  return reinterpret_cast<unsigned long long>(pointer) % kVectorBytes == 0;
+}
+
+__device__ inline Chunk own_chunk(const Slices& slices) {
+  Index low = 0;
+  for (Index high = slices.count; high - low > 1;) {
+    const Index middle = (low + high) / 2;
+    if (read<Slice>(slices.table, middle).first_chunk <= blockIdx.x) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  const auto slice = read<Slice>(slices.table, low);
+  const Index begin = (blockIdx.x - slice.first_chunk) * kChunk;
+  const Index end = begin + kChunk < slice.count ? begin + kChunk : slice.count;
+  return {slice, begin, end,
+          end % kVector == 0 && is_aligned(slice.gradients) && is_aligned(slice.weights) &&
+              is_aligned(slice.state[0]) && is_aligned(slice.state[1]) &&
+              is_aligned(slice.state[2])};
+}
+
+template <bool kWhole>
+__device__ inline float sum_squares(const Chunk& chunk) {
+  float sum = 0;
+#pragma unroll 4
+  for (Index at = chunk.begin + own_column(); at < chunk.end; at += kUsualThreads * kVector) {
+    const Vector gradient = load<kWhole>(chunk.slice.gradients, at, chunk.end - at);
+#pragma unroll
+    for (const float value : gradient.at) sum += value * value;
+  }
+  return sum;
+}
+
+// Its blocks have exactly kUsualThreads.
+TANDEM_KERNEL(squares, kUsualThreads, SquaresArguments) {
+  const Chunk chunk = own_chunk(a.slices);
+  float sum[1] = {chunk.whole ? sum_squares<true>(chunk) : sum_squares<false>(chunk)};
+  reduce_block<Sum>(sum);
+  if (threadIdx.x == 0) write(a.parts, blockIdx.x, sum[0]);
+}
+
+// One block, whose size is a power of two. The parts may be millions, so it sums in fp64.
+TANDEM_KERNEL(total, kMostThreads, TotalArguments) {
+  __shared__ double sums[kMostThreads];
+  double sum = 0;
+#pragma unroll 4
+  for (Index i = threadIdx.x; i < a.count; i += blockDim.x) sum += read<float>(a.parts, i);
+  sums[threadIdx.x] = sum;
+  for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {
+    __syncthreads();  // the round before is done
+    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+  }
+  if (threadIdx.x == 0) write(a.total, 0, sums[0]);
+}
+
+__device__ inline bool is_skipped(const UpdateArguments& update) {
+  return read<float>(update.skip, 0) != 0;
+}
+
+// A thread for each slice. It is a launch of its own, since all of a slice's blocks read the count.
+TANDEM_KERNEL(count_step, kUsualThreads, UpdateArguments) {
+  const Index index = (Index{blockIdx.x} * blockDim.x) + threadIdx.x;
+  if (index >= a.slices.count || is_skipped(a)) return;
+  float* step = read<Slice>(a.slices.table, index).step;
+  write(step, 0, read<float>(step, 0) + 1);
+}
+
+template <bool kWhole, bool kAmsGrad>
+__device__ inline void adamw_chunk(const AdamWArguments& a, const Chunk& chunk) {
+  const Slice& slice = chunk.slice;
+  const float scale = 1 / read<float>(a.update.divisor, 0);
+  const auto step = read<float>(slice.step, 0);
+  const float rate = a.lr / -expm1f(step * a.beta1.logarithm);
+  const float correction = 1 / sqrtf(-expm1f(step * a.beta2.logarithm));
+#pragma unroll 1
+  for (Index at = chunk.begin + own_column(); at < chunk.end; at += block_columns()) {
+    const Index left = chunk.end - at;
+    const Vector gradients = load<kWhole>(slice.gradients, at, left);
+    Vector weights = load<kWhole>(slice.weights, at, left);
+    Vector first = load<kWhole>(slice.state[0], at, left);
+    Vector second = load<kWhole>(slice.state[1], at, left);
+    Vector largest = kAmsGrad ? load<kWhole>(slice.state[2], at, left) : Vector{};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const float gradient = gradients.at[i] * scale;
+      first.at[i] = (a.beta1.value * first.at[i]) + (a.beta1.complement * gradient);
+      second.at[i] = (a.beta2.value * second.at[i]) + (a.beta2.complement * gradient * gradient);
+      largest.at[i] = kAmsGrad ? fmaxf(largest.at[i], second.at[i]) : second.at[i];
+      weights.at[i] -= a.decay * weights.at[i];
+      weights.at[i] -= rate * first.at[i] / ((sqrtf(largest.at[i]) * correction) + a.eps);
+    }
+    store<kWhole>(slice.weights, at, left, weights);
+    store<kWhole>(slice.state[0], at, left, first);
+    store<kWhole>(slice.state[1], at, left, second);
+    if (kAmsGrad) store<kWhole>(slice.state[2], at, left, largest);
+  }
+}
+
+TANDEM_KERNEL(adamw, kUsualThreads, AdamWArguments) {
+  if (is_skipped(a.update)) return;
+  const Chunk chunk = own_chunk(a.update.slices);
+  if (chunk.slice.state[2] != nullptr) {
+    chunk.whole ? adamw_chunk<true, true>(a, chunk) : adamw_chunk<false, true>(a, chunk);
+  } else {
+    chunk.whole ? adamw_chunk<true, false>(a, chunk) : adamw_chunk<false, false>(a, chunk);
+  }
+}
+
+template <bool kWhole>
+__device__ inline void sgd_chunk(const SgdArguments& a, const Chunk& chunk) {
+  const Slice& slice = chunk.slice;
+  const float scale = 1 / read<float>(a.update.divisor, 0);
+  const bool has_momentum = slice.state[0] != nullptr;
+#pragma unroll 1
+  for (Index at = chunk.begin + own_column(); at < chunk.end; at += block_columns()) {
+    const Index left = chunk.end - at;
+    const Vector gradients = load<kWhole>(slice.gradients, at, left);
+    Vector weights = load<kWhole>(slice.weights, at, left);
+    Vector momentum = has_momentum ? load<kWhole>(slice.state[0], at, left) : Vector{};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const float gradient = (gradients.at[i] * scale) + (a.weight_decay * weights.at[i]);
+      momentum.at[i] = (a.momentum * momentum.at[i]) + gradient;
+      const float ahead = gradient + (a.momentum * momentum.at[i]);
+      weights.at[i] -= a.lr * (a.nesterov ? ahead : momentum.at[i]);
+    }
+    store<kWhole>(slice.weights, at, left, weights);
+    if (has_momentum) store<kWhole>(slice.state[0], at, left, momentum);
+  }
+}
+
+TANDEM_KERNEL(sgd, kUsualThreads, SgdArguments) {
+  if (is_skipped(a.update)) return;
+  const Chunk chunk = own_chunk(a.update.slices);
+  chunk.whole ? sgd_chunk<true>(a, chunk) : sgd_chunk<false>(a, chunk);
+}

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "tandem/nn.h"
+
+// The calls of libtorch's that compute attention. All go through autograd. Their options have a
+// scale, and neither a window nor documents that hide nothing.
+namespace tandem::detail {
+
+struct Heads {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+};
+
+struct AttentionRoute {
+  const char* name;
+  at::Tensor (*run)(const Heads& heads, const nn::AttentionOptions& options);
+  bool takes_masks;
+
+  /// Throws unless it gives the result and gradients of a dense mask in fp64, but for rounding, on
+  /// a small input with the head size, dtype and device of `like`.
+  void check(const at::Tensor& like) const;
+};
+
+/// libtorch's own choice, which is cuDNN on the GPUs where that is fastest. No window or documents.
+extern const AttentionRoute kPlannedAttention;
+/// FlashAttention on all documents end to end. Half precision, with heads of up to 256.
+extern const AttentionRoute kPackedAttention;
+/// A document at a time, and under a window a block of queries at a time, on any device. It keeps
+/// away from cuDNN.
+extern const AttentionRoute kBlockAttention;
+/// The same blocks, by matrix products and a softmax.
+extern const AttentionRoute kUnfusedAttention;
+
+}  // namespace tandem::detail

@@ -1,0 +1,72 @@
+# Writes planted_faults.cpp: copies of the kernels' sources in fp32, with one fault each.
+
+set(planted_code "")
+set(planted_list "")
+
+# In the kernel `kernel` of `source`.cu, which the table's `operation` launches, the text `right`
+# becomes `wrong`. It may lie in the prelude.
+function(plant operation kernel fault source right wrong)
+  set(text "")
+  foreach(name prelude ${source})
+    set(path "${PROJECT_SOURCE_DIR}/runtime/src/kernels/cuda/${name}.cu")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
+    file(READ "${path}" part)
+    string(APPEND text "${part}")
+  endforeach()
+  string(FIND "${text}" "${right}" place)
+  if(place EQUAL -1)
+    message(FATAL_ERROR "${source}.cu no longer has '${right}', where a test plants a fault")
+  endif()
+  string(REPLACE "${right}" "${wrong}" text "${text}")
+  # The file's other kernels become templates that nothing uses.
+  string(REPLACE "TANDEM_KERNEL(" "UNUSED_KERNEL(" text "${text}")
+  string(REPLACE "UNUSED_KERNEL(${kernel}," "TANDEM_KERNEL(${kernel}," text "${text}")
+  set(name ${kernel}_${fault})
+  string(APPEND planted_code "namespace ${name} {\nconstexpr const char* kPlanted = \"${name}\";\n${text}}\n")
+  set(planted_code "${planted_code}" PARENT_SCOPE)
+  set(planted_list "${planted_list}{\"${operation}\", \"${kernel}\", \"${name}\"},\n" PARENT_SCOPE)
+endfunction()
+
+foreach(kernel norm norm_general norm_backward norm_backward_general)
+  string(REPLACE _general "" operation ${kernel})
+  plant(${operation} ${kernel} barrier norm "__syncthreads();  // all warps have written" "")
+endforeach()
+plant(norm_backward norm_backward second_barrier norm "__syncthreads();  // all have read" "//")
+plant(norm norm index norm "own_column() < a.width" "own_column() <= a.width")
+plant(norm norm_general index norm "i < count ? read" "i <= count ? read")
+plant(norm_backward norm_backward index norm "row < a.rows" "row <= a.rows")
+plant(norm_backward norm_backward_general index norm "column + i >= a.width" "column + i > a.width")
+plant(norm_backward column_sums barrier norm "__syncthreads();  // all rows are in" "")
+plant(norm_backward column_sums index norm "other = 1" "other = 2")
+plant(swiglu swiglu index swiglu "if (i < count) write" "if (i <= count) write")
+plant(swiglu_backward swiglu_backward index swiglu "a.dx, of_gate + a.width" "a.dx, of_gate + a.width - 1")
+plant(rotary rotary index rotary "item < items" "item < items - 1")
+plant(rotary rotary_general index rotary "a.half + kVector - 1" "a.half - 1")
+plant(cross_entropy cross_entropy barrier cross_entropy "__syncthreads();  // all warps have written" "")
+plant(cross_entropy cross_entropy index cross_entropy "i == place" "i == place + 1")
+plant(cross_entropy cross_entropy end cross_entropy "column + kVector <= a.classes" "column + kVector <= a.classes + 1")
+plant(squared_norm squares barrier update "__syncthreads();  // all warps have written" "")
+plant(squared_norm squares index update "first_chunk <= blockIdx.x" "first_chunk < blockIdx.x")
+plant(squared_norm total barrier update "__syncthreads();  // the round before is done" "")
+plant(squared_norm total index update "i < a.count" "i < a.count - 1")
+plant(adamw count_step index update "index >= a.slices.count" "index >= a.slices.count - 1")
+plant(adamw adamw index update "? begin + kChunk :" "? begin + kChunk - 1 :")
+plant(sgd sgd index update "? begin + kChunk :" "? begin + kChunk + 1 :")
+
+set(planted_faults "${CMAKE_CURRENT_BINARY_DIR}/planted_faults.cpp")
+file(CONFIGURE OUTPUT "${planted_faults}" @ONLY CONTENT [[
+#include "doubles/emulator/planted_faults.h"
+
+#include "doubles/emulator/cuda_language.h"
+
+#define TANDEM_FORMAT Fp32
+#define UNUSED_KERNEL(name, threads, Arguments) template <typename> void name(const Arguments& a)
+
+namespace tandem::detail::cuda {
+@planted_code@
+}
+
+std::vector<tandem::test::emulator::PlantedFault> tandem::test::emulator::planted_faults() {
+  return {@planted_list@};
+}
+]])

@@ -1,0 +1,89 @@
+// The kernels' sources under AddressSanitizer, and the proof that a fault in them would show.
+#include "doubles/emulator/emulator.h"
+
+#include <ATen/ATen.h>
+
+#include <set>
+
+#include "doubles/emulator/planted_faults.h"
+#include "runtime/kernels/random_problems.h"
+#include "support/errors.h"
+
+namespace tandem::test {
+namespace {
+
+namespace kernels = detail::kernels;
+using emulator::Order;
+
+class Emulated : public testing::Test {
+ protected:
+  void TearDown() override { emulator::settings() = {}; }
+
+  static const kernels::Operation& operation(std::string_view name) {
+    return *std::ranges::find(kernels::operations(), name, &kernels::Operation::name);
+  }
+  c10::Device gpu = device(world());
+};
+
+TEST_F(Emulated, KernelsMatchLibtorchInBothOrders) {
+  for (const auto order : {Order::kAscending, Order::kDescending}) {
+    emulator::settings().order = order;
+    check_random_problems(100 + static_cast<int>(order), case_count(20));
+  }
+}
+
+TEST_F(Emulated, KernelsCoverMoreRowsThanAGridCanHaveBlocks) {
+  emulator::settings().most_blocks = 1;
+  for (const auto* name : {"norm", "swiglu", "swiglu_backward", "rotary", "cross_entropy"}) {
+    for (const int width : {2051, 4096})
+      EXPECT_NO_THROW(operation(name).check({3, width, 2}, gpu, at::kFloat)) << name;
+  }
+}
+
+// The check is the one that every process makes before it trusts a kernel.
+TEST_F(Emulated, EachPlantedFaultFailsItsKernelsCheck) {
+  emulator::tallies().clear();
+  for (const auto& each : kernels::operations()) each.check(gpu, at::kFloat);
+  std::set<std::string> without_a_fault;
+  for (const auto& [symbol, tally] : emulator::tallies()) without_a_fault.insert(symbol);
+
+  for (const auto& fault : emulator::planted_faults()) {
+    emulator::settings().planted = fault.name;
+    EXPECT_THROW(operation(fault.operation).check(gpu, at::kFloat), Error) << fault.name;
+    take_violations();
+    EXPECT_TRUE(emulator::tallies().contains(detail::concat("tandem_", fault.kernel, "_Fp32")));
+    without_a_fault.erase(detail::concat("tandem_", fault.kernel, "_Fp32"));
+  }
+  EXPECT_THAT(without_a_fault, testing::IsEmpty());
+}
+
+TEST_F(Emulated, ATargetInThePaddingOrBelowZeroStopsTheKernel) {
+  const auto logits = at::zeros({1, 16}).narrow(1, 0, 13);
+  for (const int stray : {13, -1}) {
+    const auto run = [&] {
+      kernels::cuda_table().cross_entropy(logits, at::full({1}, stray, at::kLong), -100, {},
+                                          at::empty({1}));
+    };
+    EXPECT_TRUE(refuses(run, {"cudaLaunchKernel"}));
+    EXPECT_THAT(take_violations(), testing::Contains(testing::HasSubstr("a target is neither")));
+  }
+}
+
+TEST_F(Emulated, KernelsMoveTheBytesThatTheyState) {
+  constexpr std::int64_t kRows = 300, kWidth = 768;
+  for (const auto& each : kernels::operations()) {
+    const auto trial = each.trial({kRows, kWidth}, gpu, at::kFloat);
+    emulator::tallies().clear();
+    trial(kernels::cuda_table());
+    double bytes = 0;
+    for (const auto& [symbol, tally] : emulator::tallies())
+      bytes += static_cast<double>(tally.bytes);
+    // Beside rotary's tables, which a batch shares, only gains and partial sums are left out.
+    const double tables = each.name == std::string("rotary") ? 2.0 / 6 : 0;
+    EXPECT_NEAR(bytes / (kRows * kWidth * sizeof(float)), each.tensors_moved + tables, 0.1)
+        << each.name;
+  }
+}
+
+}  // namespace
+}  // namespace tandem::test
