@@ -1,6 +1,6 @@
 find_package(CLI11 REQUIRED)
 
-add_library(tandem_commands OBJECT checkpoint.cpp doctor_training.cpp)
+add_library(tandem_commands OBJECT checkpoint.cpp doctor_training.cpp kernels.cpp)
 tandem_torch_target(tandem_commands)
 target_include_directories(tandem_commands PRIVATE "${PROJECT_SOURCE_DIR}/runtime/src")
 target_link_libraries(tandem_commands PRIVATE tandem::runtime tandem_collectives_internal)

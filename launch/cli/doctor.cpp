@@ -22,6 +22,8 @@ constexpr const char* kNetworkAdvice =
     "Hosts must reach each other on all ports, through one network. Name its interface with "
     "mpirun --mca btl_tcp_if_include NAME and NCCL_SOCKET_IFNAME=NAME; NCCL_DEBUG=INFO shows what "
     "NCCL tries. If GPUs of one host fail, see whether NCCL_P2P_DISABLE=1 helps";
+constexpr const char* kDeviceAdvice =
+    "See that no other job holds the devices, and that this libtorch supports them";
 constexpr const char* kDiskAdvice =
     "See that the folder's file system is mounted on every host and answers there";
 
@@ -76,8 +78,8 @@ int examine_cluster(const DoctorRequest& request) {
       {"ranks", [&] { return check_ranks(world); }},
       {"libraries", [&] { return check_libraries(world); }},
       {"collectives", [&] { return check_collectives(world); }},
-      {"training", [&] { return check_training(world); },
-       "See that no other job holds the devices, and that this libtorch supports them"},
+      {"kernels", [&] { return check_kernels(world); }, kDeviceAdvice},
+      {"training", [&] { return check_training(world); }, kDeviceAdvice},
       {"folder", [&] { return check_folder(world, request.folder); }, kDiskAdvice}};
   Findings all;
   for (const auto& check : checks) try {

@@ -25,10 +25,11 @@ using Findings = std::vector<Finding>;
 Findings check_ranks(World& world);
 Findings check_libraries(World& world);
 Findings check_collectives(World& world);
+Findings check_kernels(World& world);
 Findings check_training(World& world);
 Findings check_folder(World& world, const std::filesystem::path& folder);
 
-// What the other checks need of libtorch, which only the file of check_training includes.
+// What the other checks need of libtorch, which their files do not include.
 struct TorchVersions {
   std::string built_for;
   std::string loaded;

@@ -1,9 +1,11 @@
 #include <CLI/CLI.hpp>
 #include <exception>
+#include <regex>
 #include <string>
 
 #include "checkpoint.h"
 #include "doctor.h"
+#include "kernels.h"
 #include "plan.h"
 #include "report.h"
 #include "tandem/log.h"
@@ -27,6 +29,31 @@ CLI::App* add_doctor_command(CLI::App& app, DoctorRequest& request) {
   doctor->add_option_function<std::string>(
       "--timeout", timeout, "Seconds that a rank may wait for the others (default: 40)");
   return doctor;
+}
+
+CLI::App* add_kernels_command(CLI::App& app, KernelsRequest& request) {
+  auto* kernels =
+      app.add_subcommand("kernels", "Check and time the CUDA kernels on this host's first GPU");
+  const auto check_name = [](const std::string& name) {
+    return std::regex_match(name, std::regex("sm_[0-9]{2,3}[af]?"))
+               ? std::string()
+               : "'" + name + "' names no kind of GPU; write names such as sm_80,sm_90";
+  };
+  auto* compile =
+      kernels
+          ->add_option(
+              "--compile", request.architectures,
+              "Only compile them for these GPUs, and show registers and spills; needs no GPU")
+          ->delimiter(',')
+          ->type_name("sm_80,sm_90,...")
+          ->check(check_name);
+  const auto tokens = [&](const std::string& text) {
+    request.tokens = training::parse_number<std::int64_t>("--tokens", text, 1, 1 << 20);
+  };
+  kernels->add_option_function<std::string>("--tokens", tokens, "To time them on (default: 8192)")
+      ->type_name("N")
+      ->excludes(compile);
+  return kernels;
 }
 
 int run(int argc, char** argv) {
@@ -63,6 +90,9 @@ int run(int argc, char** argv) {
   report->add_option("DIR", path, "A trainer's --out folder")->required();
   report->add_option("-o,--out", page, "The file to write (default: DIR/report.html)");
   report->callback([&] { write_report(path, page); });
+
+  KernelsRequest trials;
+  add_kernels_command(app, trials)->callback([&] { status = examine_kernels(trials); });
 
   DoctorRequest examination;
   add_doctor_command(app, examination)->callback([&] {

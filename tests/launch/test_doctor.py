@@ -113,7 +113,15 @@ def test_the_doubles_pass_in_both_precisions(tmp_path):
     assert (outcome.status, outcome.err) == (0, "")
     assert finding(outcome, "ok", "ranks", r"rank 2: .*GPU 2 \(CUDA double\)") is None
     assert finding(outcome, "ok", "libraries", r"CUDA 1\d\.\d, NCCL 2\.\d+") is None
+    assert finding(outcome, "ok", "kernels", "Tandem's kernels, compiled for sm_90") is None
     assert finding(outcome, "ok", "training", "in bf16 match") is None
+
+
+def test_a_kernel_that_is_wrong(tmp_path):
+    faulty = on_doubles("TANDEM_DOUBLES_PLANT=norm_barrier")
+    outcome = run_alone(MPIRUN, "-n", 1, *faulty, cwd=tmp_path)
+    assert outcome.status == 1
+    assert "tandem kernels" in finding(outcome, "FAILED", "kernels", "norm fails on rank 0")
 
 
 def test_a_network_that_loses_data(tmp_path):

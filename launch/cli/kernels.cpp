@@ -1,0 +1,155 @@
+#include "kernels.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <iomanip>
+#include <iostream>
+
+#include "device/device.h"
+#include "devices.h"
+#include "doctor_checks.h"
+#include "failure.h"
+#include "kernels/choice.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/trials.h"
+#include "tandem/collectives.h"
+#include "tandem/nn.h"
+
+namespace tandem::cli {
+namespace {
+
+namespace cuda = detail::cuda;
+namespace kernels = detail::kernels;
+using detail::concat;
+
+std::string row(const std::string& first, const std::string& second, const std::string& name) {
+  return concat(std::left, std::setw(9), first, std::setw(10), second, std::setw(23), name);
+}
+
+std::string usage_table(const std::string& architecture) {
+  std::string lines;
+  for (const auto& program : cuda::all_programs(architecture)) {
+    for (const auto& [kernel, registers, spilled] : cuda::measure_usage(program)) {
+      lines += concat(row(architecture, cuda::name_of(program.format), kernel), std::setw(9),
+                      registers, std::setw(15), spilled, "\n");
+    }
+  }
+  return lines;
+}
+
+void compile_all(const std::vector<std::string>& architectures) {
+  std::vector<std::future<std::string>> tables;
+  tables.reserve(architectures.size());
+  for (const auto& each : architectures)
+    tables.push_back(std::async(std::launch::async, usage_table, each));
+  std::cout << row("GPU", "format", "kernel") << "registers  spilled bytes\n";
+  for (auto& table : tables) std::cout << table.get() << std::flush;
+}
+
+std::vector<at::ScalarType> dtypes_of(c10::Device device) {
+  if (cuda::Gpu::at(detail::gpu_index(device)).capability() < 80) return {at::kFloat, at::kHalf};
+  return {at::kFloat, at::kBFloat16, at::kHalf};
+}
+
+/// In GB/s, where `work` moves `bytes`.
+double rate_of(c10::Device device, double bytes, const std::function<void()>& work) {
+  constexpr int kRuns = 20;
+  const auto when_idle = [&] {
+    at::zeros({}, device).item<float>();
+    return std::chrono::steady_clock::now();
+  };
+  work();
+  const auto start = when_idle();
+  for (int run = 0; run < kRuns; ++run) work();
+  return kRuns * bytes / std::chrono::duration<double>(when_idle() - start).count() / 1e9;
+}
+
+/// Its rate and libtorch's, beside that of a copy of as many bytes.
+std::string rates_of(const kernels::Operation& operation, c10::Device device, at::ScalarType dtype,
+                     std::int64_t tokens) {
+  // The head makes the logits of a quarter of 8,192 tokens at a time.
+  const auto rows = operation.typical_width > 1 << 16 ? (tokens + 3) / 4 : tokens;
+  const auto bytes = rows * operation.typical_width * operation.tensors_moved *
+                     static_cast<std::int64_t>(c10::elementSize(dtype));
+  const auto rate = [&](const std::function<void()>& work) {
+    return concat(std::setw(10), std::fixed, std::setprecision(1),
+                  rate_of(device, static_cast<double>(bytes), work));
+  };
+  const auto of_table = [&](const kernels::Table& table) {
+    return rate([&, trial = operation.trial({rows, operation.typical_width}, device, dtype)] {
+      trial(table);
+    });
+  };
+  const auto rates = of_table(kernels::cuda_table()) + of_table(kernels::libtorch_table());
+  return rates + rate([halves = at::empty({2, bytes / 2}, at::dtype(at::kByte).device(device))] {
+           halves[0].copy_(halves[1]);
+         });
+}
+
+// Attention checks each of its routes at the first use.
+void try_attention(c10::Device device, at::ScalarType dtype) {
+  const auto x = at::zeros({1, 2, 16, 64}, at::dtype(dtype).device(device));
+  nn::attention(x, x, x);
+  nn::attention(x, x, x, {.window = 4});
+}
+
+int check_and_time(std::int64_t tokens) {
+  if (const auto gpus = detail::find_gpus(); gpus.count == 0) {
+    throw Error("[kernels] there is no GPU to run them on: ", gpus.problem,
+                ". With --compile sm_90 they are only compiled");
+  }
+  const auto device = detail::gpu_device(0);
+  int failures = 0;
+  std::cout << row("check", "dtype", "operation") << "      GB/s  libtorch      copy\n";
+  for (const auto dtype : dtypes_of(device)) {
+    const std::string dtype_name(c10::getDtypeNames(dtype).first);
+    for (const auto& operation : kernels::operations()) {
+      if (!operation.takes(dtype)) continue;
+      try {
+        operation.check(device, dtype);
+      } catch (const std::exception&) {
+        ++failures;
+        std::cout << row("FAILED", dtype_name, operation.name)
+                  << detail::cause_of(std::current_exception()) << '\n';
+        continue;
+      }
+      const auto rates = rates_of(operation, device, dtype, tokens);
+      std::cout << row("ok", dtype_name, operation.name) << rates << '\n' << std::flush;
+    }
+    try_attention(device, dtype);
+  }
+  const auto faults = kernels::faults();
+  for (const auto& [name, cause] : faults) std::cout << row("FAILED", "", name) << cause << '\n';
+  if (faults.empty()) std::cout << row("ok", "all", "attention") << '\n';
+  return failures > 0 || !faults.empty() ? 1 : 0;
+}
+
+}  // namespace
+
+int examine_kernels(const KernelsRequest& request) {
+  if (request.architectures.empty()) return check_and_time(request.tokens);
+  compile_all(request.architectures);
+  return 0;
+}
+
+Findings check_kernels(World& world) {
+  if (world.device_kind() != DeviceKind::kCuda) return {};
+  at::set_num_threads(world.threads());
+  const auto dtype = world.has_fast_bf16() ? at::kBFloat16 : at::kHalf;
+  kernels::agree(*world.state(), dtype);
+  for (const auto each : {at::kFloat, dtype}) try_attention(device(world), each);
+  kernels::share_faults(*world.state());
+  Findings findings;
+  for (const auto& [name, cause] : kernels::faults()) {
+    findings.push_back({Finding::Verdict::kFailure, concat(name, " fails ", cause),
+                        "Training falls back on a slower call. Run tandem kernels on that rank's "
+                        "GPU, and report its output as a fault of Tandem's"});
+  }
+  if (findings.empty()) findings.push_back({.fact = kernels::describe(device(world), dtype)});
+  return findings;
+}
+
+}  // namespace tandem::cli

@@ -1,0 +1,67 @@
+"""tandem kernels."""
+
+import os
+import re
+
+import pytest
+from conftest import BIN, ROOT, run_alone
+
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
+LAYERS = ["norm", "norm_backward", "swiglu", "swiglu_backward", "rotary", "cross_entropy"]
+UPDATE = ["squared_norm", "adamw", "sgd"]
+
+
+def kernels_in_the_sources():
+    for path in (ROOT / "runtime" / "src" / "kernels" / "cuda").glob("*.cu"):
+        formats = ["Fp32"] if path.stem == "update" else ["Fp32", "Bf16", "Fp16"]
+        for name in re.findall(r"^TANDEM_KERNEL\((\w+)", path.read_text(), re.MULTILINE):
+            yield from ((each, name) for each in formats)
+
+
+def on_doubles(**settings):
+    outcome = run_alone(BIN / "tandem-doubles", "kernels", "--tokens", 1, env=os.environ | settings)
+    return outcome, [line.split() for line in outcome.out.splitlines()[1:]]
+
+
+def test_all_compile_for_each_gpu_without_one_and_spill_nothing():
+    outcome = run_alone(BIN / "tandem", "kernels", "--compile", ",".join(ARCHITECTURES))
+    assert (outcome.status, outcome.err) == (0, "")
+    header, *rows = [line.split() for line in outcome.out.splitlines()]
+    assert header[3:] == ["registers", "spilled", "bytes"]
+    expected = [(gpu, *kernel) for gpu in ARCHITECTURES for kernel in kernels_in_the_sources()]
+    assert sorted(tuple(row[:3]) for row in rows) == sorted(expected)
+    assert [row for row in rows if not 0 < int(row[3]) <= 128 or row[4] != "0"] == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "status", "words"),
+    [("sm_11", 1, "does not compile in Fp32 for sm_11"), ("h100", 2, "such as sm_80")],
+)
+def test_what_cannot_be_compiled_fails(architecture, status, words):
+    outcome = run_alone(BIN / "tandem", "kernels", "--compile", architecture)
+    assert outcome.status == status
+    assert words in outcome.err
+
+
+def test_without_a_gpu_it_says_what_it_can_do():
+    outcome = run_alone(BIN / "tandem", "kernels", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert outcome.status == 1
+    assert "no GPU" in outcome.err
+    assert "--compile" in outcome.err
+
+
+def test_each_is_checked_and_timed_beside_a_copy():
+    outcome, (*rows, last) = on_doubles()
+    assert (outcome.status, outcome.err, last) == (0, "", ["ok", "all", "attention"])
+    expected = [["ok", "float32", name] for name in LAYERS + UPDATE]
+    expected += [["ok", dtype, name] for dtype in ("bfloat16", "float16") for name in LAYERS]
+    assert [row[:3] for row in rows] == expected
+    assert all(len([float(rate) for rate in row[3:]]) == 3 for row in rows)
+
+
+def test_a_wrong_kernel_is_named_and_not_timed():
+    outcome, rows = on_doubles(TANDEM_DOUBLES_PLANT="cross_entropy_index")
+    assert outcome.status == 1
+    assert [row[:5] for row in rows if row[0] != "ok"] == [
+        ["FAILED", "float32", "cross_entropy", "it", "differs"]
+    ]
