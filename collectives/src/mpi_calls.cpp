@@ -8,6 +8,9 @@
 #include "tandem/error.h"
 #include "tandem/log.h"
 
+// Open MPI's switch for its notices, up to version 4. Weak, since no other MPI has it.
+extern "C" [[gnu::weak]] bool orte_execute_quiet;
+
 namespace tandem::detail {
 
 using namespace std::chrono_literals;
@@ -39,6 +42,10 @@ bool start_mpi(int& argc, char**& argv) {
 void abort_job(const std::string& cause) noexcept {
   log::error(cause);
   std::fflush(nullptr);
+  // MPI_Abort would send mpirun a notice. With PMIx 4, one thread of mpirun may free that before
+  // another has read it, which then prints ORTE_ERROR_LOG. Setting this any earlier, or through
+  // the environment, would also hide the notices that explain why MPI cannot start.
+  if (&orte_execute_quiet != nullptr) orte_execute_quiet = true;
   MPI_Abort(MPI_COMM_WORLD, 1);
   std::_Exit(1);
 }

@@ -1,6 +1,9 @@
 """Whatever happens to one rank, the whole job ends, and says who and why."""
 
+import os
 import re
+import shlex
+import subprocess
 
 import pytest
 
@@ -48,6 +51,21 @@ def test_an_exception_ends_the_job_with_rank_unit_and_cause(job, program, fault,
 def test_so_it_does_whatever_main_makes_of_it(job, style):
     outcome = job(2, "faulty-job", "backward", NEVER, style, deadline=DEADLINE)
     fails(outcome, "rank 1", "layer2", "the first cause")
+
+
+def test_an_abort_sends_mpirun_no_notice_that_it_could_garble(job, tmp_path):
+    mpirun = os.environ.get("TANDEM_MPIRUN", "mpirun")
+    if "(Open MPI) 4." not in subprocess.check_output([mpirun, "--version"], text=True):
+        pytest.skip("only Open MPI 4 garbles it")
+    # launch/mpirun drops the notice from stderr whenever it arrives whole.
+    unfiltered = tmp_path / "mpirun"
+    unfiltered.write_text(f'#!/bin/sh\nexec {shlex.quote(mpirun)} "$@" 2>&1\n')
+    unfiltered.chmod(0o755)
+    environment = {"TANDEM_MPIRUN": str(unfiltered)}
+    outcome = job(2, "faulty-job", "forward", NEVER, "run", environment=environment)
+    assert outcome.status == 1
+    assert "the first cause" in outcome.out
+    assert not re.search("MPI_ABORT|ORTE_ERROR_LOG", outcome.out)
 
 
 def test_a_killed_rank_ends_the_job(job):
