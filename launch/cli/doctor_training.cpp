@@ -9,6 +9,7 @@
 #include <cmath>
 #include <iomanip>
 
+#include "device/strict_fp32.h"
 #include "doctor_checks.h"
 #include "tandem/collectives.h"
 #include "tandem/engine.h"
@@ -26,8 +27,18 @@ constexpr std::int64_t kRowsPerRank = 8;
 constexpr int kLayers = 4;
 constexpr int kSteps = 4;
 constexpr double kRate = 1e-2;
-/// With the usual eps, AdamW would blow up the rounding of gradients that are nearly zero.
-constexpr double kEps = 1e-2;
+
+// Each step starts from equal weights, and each update from equal gradients, so no error is carried
+// on. n independent roundings of at most u each add up to about u sqrt(n / 3).
+
+/// u = 2^-24. The sums on the way from the input to a gradient have under 3,000 terms, and the last
+/// one 8 more for each rank. Two runs on 1,024 ranks thus differ by 5e-6. TF32 would give 5e-4.
+constexpr double kFp32GradientLimit = 3e-5;
+/// u = 2^-8, and the reference does not round. The way has under 50 tensors, which gives 1.6e-2.
+constexpr double kBf16GradientLimit = 3e-2;
+/// In parts of the change, which is about a tenth of the weights: four roundings of those are 3e-6.
+/// The larger part is 1 - beta2^step, which fp32 has to 2^-24 / 1e-3, and its root to 3e-5.
+constexpr double kUpdateLimit = 1e-4;
 
 struct BlockImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& x) { return x + down(at::gelu(up(norm(x)))); }
@@ -70,83 +81,124 @@ class Net : public torch::nn::Module {
   torch::nn::Linear head_ = nullptr;
 };
 
-/// What one process learns from the batches of all ranks, without any communication.
-struct Reference {
-  explicit Reference(const World& world) : net(nullptr) {
-    batches = (2 * at::rand({kSteps, world.size(), kRowsPerRank, kWidth}) - 1).to(device(world));
-    net.to(device(world));
-    std::vector<at::Tensor> start;
-    for (const auto& weights : net.parameters())
-      start.push_back(weights.detach().flatten().clone());
-    torch::optim::AdamW optimizer(net.parameters(), torch::optim::AdamWOptions(kRate).eps(kEps));
-    for (int step = 0; step < kSteps; ++step) {
-      const auto rows = batches[step].flatten(0, 1);
-      optimizer.zero_grad();
-      (net.loss(rows, at::kFloat) / rows.size(0)).backward();
-      optimizer.step();
-    }
-    std::vector<at::Tensor> end;
-    for (const auto& weights : net.parameters()) end.push_back(weights.detach().flatten());
-    mean_square_change = (at::cat(end) - at::cat(start)).square().mean().item<double>();
+/// The largest relative error so far, and where it was.
+struct Worst {
+  void note(const at::Tensor& difference, const at::Tensor& scale, const std::string& where) {
+    const auto ratio = (difference.norm() / scale.norm()).item<double>();
+    if (ratio <= error) return;
+    error = std::isnan(ratio) ? HUGE_VAL : ratio;
+    place = where;
   }
 
-  Net net;
-  at::Tensor batches;
-  double mean_square_change = 0;
+  double error = 0;
+  std::string place = "nowhere";
 };
 
-/// How far this rank's weights end from the reference's, in parts of how far those have moved.
-double error_of_sharded_run(World& world, const Reference& reference, at::ScalarType dtype) {
-  Engine engine(world, {.compute_dtype = dtype});
-  Net net(&engine);
-  engine.attach(net);
-  AdamW optimizer(engine.parameters(), {.lr = kRate, .eps = kEps});
-  for (int step = 0; step < kSteps; ++step) {
-    for (const auto& rows : reference.batches[step][world.rank()].chunk(2))
-      engine.backward(net.loss(rows, dtype), static_cast<double>(rows.size(0)));
-    engine.step(optimizer);
-  }
+struct Errors {
+  Worst gradient;
+  Worst update;
+};
 
-  const auto expected = reference.net.named_parameters();
-  std::vector<at::Tensor> errors;
-  for (const auto& part : engine.named_parameters()) {
-    const auto whole = expected[part.name].detach().flatten();
-    errors.push_back(part.slice.detach() - whole.slice(0, part.begin, part.end));
-  }
-  const auto all = at::cat(errors);
-  if (all.numel() == 0) return 0;
-  const double error = std::sqrt(all.square().mean().item<double>() / reference.mean_square_change);
-  return std::isnan(error) ? HUGE_VAL : error;
+/// A whole parameter or gradient from all ranks' slices. It travels over MPI, since the devices'
+/// collectives are what is in doubt.
+at::Tensor join(World& world, const NamedParameter& parameter, const at::Tensor& slice) {
+  const auto whole = at::zeros(parameter.shape, at::kFloat);
+  if (slice.defined())
+    whole.view(-1).slice(0, parameter.begin, parameter.end).copy_(slice.detach());
+  world.state()->host().merge_flags("doctor",
+                                    {static_cast<std::uint8_t*>(whole.data_ptr()), whole.nbytes()});
+  return whole.to(device(world));
 }
 
-Finding judge(World& world, const char* dtype, double own_error, double tolerance) {
-  // Over MPI, since the devices' collectives are what is in doubt.
-  const auto errors = world.state()->host().all_gather("doctor", concat(own_error));
+/// The reference runs in fp32 on the batches of all ranks, without any communication.
+Errors compare_with_plain(World& world, at::ScalarType dtype) {
+  Engine engine(world, {.compute_dtype = dtype});
+  Net plain(nullptr);
+  plain.to(device(world));
+  const auto batches =
+      (2 * at::rand({kSteps, world.size(), kRowsPerRank, kWidth}) - 1).to(device(world));
+  Net net(&engine);
+  engine.attach(net);
+  AdamW optimizer(engine.parameters(), {.lr = kRate});
+  torch::optim::AdamW plain_optimizer(plain.parameters(), torch::optim::AdamWOptions(kRate));
+  const auto parameters = engine.named_parameters();
+  const auto gathered = net.named_parameters();
+  const auto expected = plain.named_parameters();
+
+  Errors errors;
+  std::vector<at::Tensor> weights(parameters.size());
+  for (int step = 0; step < kSteps; ++step) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto& name = parameters[i].name;
+      if (step == 0) weights[i] = expected[name].detach().clone();
+      expected[name].detach().copy_(weights[i].to(gathered[name].scalar_type()));
+    }
+    const auto all_rows = batches[step].flatten(0, 1);
+    plain_optimizer.zero_grad();
+    (plain.loss(all_rows, at::kFloat) / all_rows.size(0)).backward();
+    for (const auto& rows : batches[step][world.rank()].chunk(2))
+      engine.backward(net.loss(rows, dtype), static_cast<double>(rows.size(0)));
+    engine.finish_gradients();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto& whole = expected[parameters[i].name];
+      const auto gradient = join(world, parameters[i], parameters[i].slice.grad());
+      errors.gradient.note(gradient - whole.grad(), whole.grad(), parameters[i].name);
+      whole.mutable_grad() = gradient;
+      whole.detach().copy_(weights[i]);
+    }
+
+    engine.step(optimizer).loss();  // waits for the update
+    plain_optimizer.step();
+    std::vector<at::Tensor> differences;
+    std::vector<at::Tensor> changes;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto whole = expected[parameters[i].name].detach();
+      changes.push_back((whole - weights[i]).flatten());
+      weights[i] = join(world, parameters[i], parameters[i].slice);
+      differences.push_back((weights[i] - whole).flatten());
+    }
+    errors.update.note(at::cat(differences), at::cat(changes), concat("step ", step + 1));
+  }
+  return errors;
+}
+
+/// Each rank has its own reference, from its own device.
+Worst worst_of_all(World& world, const Worst& own) {
+  const auto texts = world.state()->host().all_gather("doctor", concat(own.error, " ", own.place));
   const auto worst =
-      std::ranges::max_element(errors, {}, [](auto& text) { return std::stod(text); });
-  const double error = std::stod(*worst);
-  const auto run = concat(kSteps, " sharded steps in ", dtype);
-  const auto measure = concat(std::setprecision(2), error, " of the weights' change");
-  if (error <= tolerance) return {.fact = concat(run, " match plain libtorch to ", measure)};
-  return {Finding::Verdict::kFailure,
-          concat(run, " leave rank ", worst - errors.begin(), " off plain libtorch by ", measure,
-                 "; the limit is ", tolerance),
-          "Do not train here. If the collectives passed, run each device alone (-n 1) to find a "
-          "faulty one, and unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE. If each is fine alone, report "
-          "this output as a fault of Tandem's"};
+      std::ranges::max_element(texts, {}, [](auto& text) { return std::stod(text); });
+  return {std::stod(*worst),
+          concat(worst->substr(worst->find(' ') + 1), " on rank ", worst - texts.begin())};
+}
+
+Finding check_steps(World& world, at::ScalarType dtype) {
+  const auto own = compare_with_plain(world, dtype);
+  const auto gradient = worst_of_all(world, own.gradient);
+  const auto update = worst_of_all(world, own.update);
+  const bool is_fp32 = dtype == at::kFloat;
+  const auto run = concat(kSteps, " sharded steps in ", is_fp32 ? "fp32" : "bf16");
+  const auto failure = [&](const char* what, const Worst& worst, double limit) -> Finding {
+    return {Finding::Verdict::kFailure,
+            concat(std::setprecision(2), run, " leave ", what, " of ", worst.place,
+                   " off plain libtorch by ", worst.error, "; the limit is ", limit),
+            "Do not train here. If the collectives passed, run each device alone (-n 1) to find a "
+            "faulty one, and unset NVIDIA_TF32_OVERRIDE. If each is fine alone, report this output "
+            "as a fault of Tandem's"};
+  };
+  const double limit = is_fp32 ? kFp32GradientLimit : kBf16GradientLimit;
+  if (gradient.error > limit) return failure("the gradient", gradient, limit);
+  if (update.error > kUpdateLimit) return failure("the update", update, kUpdateLimit);
+  return {.fact = concat(std::setprecision(2), run, " match plain libtorch: gradients to ",
+                         gradient.error, ", updates to ", update.error)};
 }
 
 }  // namespace
 
 Findings check_training(World& world) {
   at::set_num_threads(world.threads());
-  const Reference reference(world);
-  Findings findings = {
-      judge(world, "fp32", error_of_sharded_run(world, reference, at::kFloat), 1e-4)};
-  if (world.has_fast_bf16()) {
-    findings.push_back(
-        judge(world, "bf16", error_of_sharded_run(world, reference, at::kBFloat16), 0.1));
-  }
+  const detail::StrictFp32 no_tf32;
+  Findings findings = {check_steps(world, at::kFloat)};
+  if (world.has_fast_bf16()) findings.push_back(check_steps(world, at::kBFloat16));
   return findings;
 }
 

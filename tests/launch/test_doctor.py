@@ -129,8 +129,19 @@ def test_a_network_that_loses_data(tmp_path):
     outcome = run_alone(MPIRUN, "-n", 2, *faulty, cwd=tmp_path)
     assert outcome.status == 1
     assert "another transport" in finding(outcome, "FAILED", "collectives", "gather gave rank 0")
-    assert "each device alone" in finding(outcome, "FAILED", "training", "in fp32 leave rank")
-    assert "each device alone" in finding(outcome, "FAILED", "training", "in bf16 leave rank")
+    assert "each device alone" in finding(outcome, "FAILED", "training", "in fp32 leave the grad")
+    assert "each device alone" in finding(outcome, "FAILED", "training", "in bf16 leave the grad")
+
+
+@pytest.mark.parametrize(("factor", "verdict_in_bf16"), [(1.0002, "ok"), (1.05, "FAILED")])
+def test_gradients_that_are_slightly_too_large(tmp_path, factor, verdict_in_bf16):
+    """AdamW's updates would hardly show it."""
+    faulty = on_doubles(*preloaded("lossy-network.so"), f"TANDEM_LOSSY_FACTOR={factor}")
+    outcome = run_alone(MPIRUN, "-n", 2, *faulty, cwd=tmp_path)
+    assert outcome.status == 1
+    fact = rf"in fp32 leave the gradient of block.* by {factor - 1:.2g};"
+    assert "each device alone" in finding(outcome, "FAILED", "training", fact)
+    finding(outcome, verdict_in_bf16, "training", "in bf16")
 
 
 @pytest.mark.full

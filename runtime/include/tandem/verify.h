@@ -11,7 +11,8 @@ namespace tandem {
 
 struct VerifyOptions {
   EngineOptions engine;
-  /// The largest error that passes. The default is 1e-4 in fp32 and 3e-2 in half precision.
+  /// The largest error that passes. The default is 1e-4 in fp32, 1.6e-2 if only `reduce_dtype` is
+  /// bf16, and 3e-2 in half precision.
   std::optional<double> tolerance;
 };
 
@@ -20,7 +21,8 @@ struct VerifyReport {
   bool ok = true;
   /// The first parameter whose gradient differs, or else the one that came closest to it.
   std::string parameter;
-  /// Its error: the norm of the difference over the norm of the unsharded gradient.
+  /// Its error: the norm of the difference over the norm of the unsharded gradient. A bias whose
+  /// gradient cancels is measured by that of the matrix beside it.
   double error = 0;
   /// A sentence for people.
   std::string message;
@@ -42,7 +44,7 @@ VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
 /// Runs a model sharded and unsharded, from the same weights and random state, and compares every
 /// gradient. `build(engine)` returns the model, as a holder or a shared_ptr, and `loss(model)` its
 /// loss on this rank's batch; each is called twice. The whole model must fit on one rank, so give
-/// it few layers. All ranks call it.
+/// it few layers. TF32 is off meanwhile, in the whole process. All ranks call it.
 template <typename Build, typename Loss>
 VerifyReport verify(World& world, const Build& build, const Loss& loss,
                     const VerifyOptions& options = {}) {

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
+#include "device/strict_fp32.h"
 #include "engine/engine_state.h"
 #include "engine/module_tree.h"
 #include "engine/random_state.h"
@@ -49,10 +51,54 @@ Named plain_gradients(World& world, const Subject& subject, const Named& values,
   return gradients;
 }
 
+// Both runs have the same weights and inputs, so right gradients differ only by the order of sums
+// and the places where they are rounded. n independent roundings of at most u each add up to about
+// u sqrt(n / 3), and two runs differ by sqrt(2) times that. Each limit leaves a factor of 2 to 4.
+double default_tolerance(const EngineOptions& options) {
+  // bf16 has u = 2^-8. Once an atomic sum has flipped one rounding, all later ones are independent
+  // too: 20 of them, which are a few layers, give 1.4e-2. fp16 rounds less, but underflows.
+  if (options.compute_dtype != at::kFloat) return 3e-2;
+  // Each rank's gradient is rounded once, by at most 2^-8, and their sum may cancel.
+  if (options.reduce_dtype != at::kFloat) return 0x1p-6;
+  // u = 2^-24, and a sum from left to right over 2^18 tokens or pixels gives 2.5e-5.
+  return 1e-4;
+}
+
+// What each parameter's difference is measured by: as a rule, the norm of its gradient. But
+// rounding is in proportion to the terms of a sum, and those of a bias before a norm or a softmax
+// cancel to zero. They are about as large as the elements of the gradient of the matrix in its
+// module, and a quarter of that size times the tolerance is two roundings in bf16. Any other
+// gradient that cancels has only the whole model's to go by.
+std::vector<double> error_scales(const std::vector<NamedParameter>& parameters,
+                                 const at::Tensor& norms) {
+  const auto module_of = [&](std::size_t i) {
+    return parameters[i].name.substr(0, parameters[i].name.rfind('.') + 1);
+  };
+  const auto root_of_size = [&](std::size_t i) {
+    return std::sqrt(
+        std::max(static_cast<double>(c10::multiply_integers(parameters[i].shape)), 1.));
+  };
+  const auto norm = norms.accessor<double, 1>();
+  std::map<std::string, double> largest_rms;
+  for (std::int64_t i = 0; i < norm.size(0); ++i) {
+    if (parameters[i].shape.size() < 2) continue;
+    auto& largest = largest_rms[module_of(i)];
+    largest = std::max(largest, norm[i] / root_of_size(i));
+  }
+  const double least = 1e-4 * norms.norm().item<double>();
+  std::vector<double> scales(parameters.size());
+  for (std::int64_t i = 0; i < norm.size(0); ++i) {
+    const double terms = parameters[i].shape.size() < 2 ? largest_rms[module_of(i)] : 0;
+    scales[i] = std::max({norm[i], terms * root_of_size(i) / 4, least});
+  }
+  return scales;
+}
+
 }  // namespace
 
 VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
                     const VerifyOptions& options) {
+  const StrictFp32 no_tf32;
   const RandomState at_entry(device(world));
   const auto restore = c10::make_scope_exit([&] { at_entry.restore(); });
 
@@ -83,16 +129,13 @@ VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
   }
   all_reduce(world, squares);
 
-  // A gradient that is zero but for rounding, like that of a bias before a norm, has no scale.
-  const double floor = 1e-4 * squares.select(1, 1).sum().sqrt().item<double>();
-  const double tolerance =
-      options.tolerance.value_or(options.engine.compute_dtype == at::kFloat ? 1e-4 : 3e-2);
+  const auto norms = squares.sqrt();
+  const auto scales = error_scales(parameters, norms.select(1, 1));
+  const double tolerance = options.tolerance.value_or(default_tolerance(options.engine));
   VerifyReport report;
   for (std::int64_t i = 0; i < count && report.ok; ++i) {
-    const auto norms = squares[i].sqrt();
-    const auto difference = norms[0].item<double>();
-    const double error =
-        difference == 0 ? 0 : difference / std::max(norms[1].item<double>(), floor);
+    const auto difference = norms[i][0].item<double>();
+    const double error = difference == 0 ? 0 : difference / scales[i];
     if (i > 0 && error <= report.error) continue;
     report = {.ok = error <= tolerance, .parameter = parameters[i].name, .error = error};
   }

@@ -179,6 +179,80 @@ TEST(Verify, NamesTheFirstParameterWhoseGradientDiffers) {
   EXPECT_THAT(report.message, testing::HasSubstr("'layer0.weight' differs"));
 }
 
+// The sharded run's loss comes first. `change` stands for a fault, or for another kernel's
+// rounding.
+VerifyReport verify_changed(const std::function<void(Net&, Tensor& hidden)>& change,
+                            const EngineOptions& options) {
+  const auto build = [](Engine& engine) {
+    auto net = std::make_shared<Net>(&engine, false, engine.compute_dtype());
+    net->add("weight", {kWidth, kWidth});
+    net->add("bias", {kWidth});
+    net->fill(2);
+    return net;
+  };
+  bool is_sharded = true;
+  const auto loss = [&](const auto& net) {
+    auto hidden = torch::linear(net->input(64), (*net)["weight"], (*net)["bias"]);
+    if (std::exchange(is_sharded, false)) change(*net, hidden);
+    // As before a BatchNorm, the gradient of the bias is zero but for rounding.
+    return score(net->through(hidden - hidden.mean(0)));
+  };
+  return verify(world(), build, loss, {.engine = options});
+}
+
+const std::pair<EngineOptions, double> kPrecisionsAndFaults[] = {
+    {{}, 0x1p-10},
+    {{.reduce_dtype = torch::kBFloat16}, 0.1},
+    {{.compute_dtype = torch::kBFloat16}, 0.2}};
+
+TEST(Verify, PassesOtherRoundingAlsoOfAGradientThatCancels) {
+  for (const auto& [options, fault] : kPrecisionsAndFaults) {
+    const auto report =
+        verify_changed([](Net&, Tensor& hidden) { hidden = hidden * 3 / 3; }, options);
+    EXPECT_TRUE(report) << report.message;
+    EXPECT_GT(report.error, 0);
+  }
+}
+
+TEST(Verify, CatchesASlightlyWrongGradientInEachPrecision) {
+  for (const auto& [options, size] : kPrecisionsAndFaults) {
+    const double fault = size;
+    const auto scale = [&](Net& net, Tensor&) {
+      net["weight"].register_hook([=](const Tensor& gradient) { return gradient * (1 + fault); });
+    };
+    const auto report = verify_changed(scale, options);
+    EXPECT_FALSE(report);
+    EXPECT_EQ(report.parameter, "weight");
+    EXPECT_NEAR(report.error, fault, fault / 10);
+
+    // The elements of the weight's gradient are about 30.
+    const auto shift = [&](Net& net, Tensor&) {
+      net["bias"].register_hook([=](const Tensor& gradient) { return gradient + (30 * fault); });
+    };
+    const auto cancelling = verify_changed(shift, options);
+    EXPECT_FALSE(cancelling);
+    EXPECT_EQ(cancelling.parameter, "bias");
+  }
+}
+
+TEST(Verify, TurnsTf32OffAndBackOnAlsoAfterAnError) {
+  auto& context = at::globalContext();
+  const auto uses_tf32 = [&](at::Float32Op op) {
+    return context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+  };
+  context.setAllowTF32CuBLAS(true);
+  const auto look = [&](Net&, Tensor&) {
+    for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
+      EXPECT_FALSE(uses_tf32(op));
+    EXPECT_FALSE(context.allowTF32CuBLAS());
+    throw Error("the loss failed");
+  };
+  EXPECT_TRUE(refuses([&] { verify_changed(look, {}); }, {"the loss failed"}));
+  EXPECT_TRUE(context.allowTF32CuBLAS());
+  EXPECT_TRUE(context.allowTF32CuDNN());
+  context.setAllowTF32CuBLAS(false);
+}
+
 TEST(Collectives, WorkOnUsersTensors) {
   const int ranks = world().size();
   for (const auto dtype :
