@@ -1,3 +1,15 @@
+// The twins start each step from the same bits, so no error is carried on, and what is left of
+// rounding is that of one step. With u = 2^-24, the default tolerance of 1e-5 is 168 u.
+//
+// Gradients of equal kernels differ only in the order in which calls, micro-batches and ranks are
+// summed. A term passes at most 18 + 6 + 4 additions on one side and 18 + 24 on the other (the
+// property test's most), so the worst case is 70 u of the terms' sizes, and the usual one
+// u sqrt(70 / 3) = 5 u. Fused layers, and libraries that choose a kernel by alignment, also reorder
+// the sums inside products: under 2,000 terms on the way to a gradient, or u sqrt(2 * 2000 / 3) =
+// 37 u. In half precision both sides round the same values in the same places, which adds nothing.
+//
+// An update from equal gradients rounds a weight a few times. Where the gradients were not read,
+// their difference comes on top, times at most lr / eps, which the tests keep at about 1.
 #include "support/twins.h"
 
 #include <torch/nn/utils/clip_grad.h>
@@ -7,7 +19,9 @@
 #include <cmath>
 #include <utility>
 
+#include "device/strict_fp32.h"
 #include "tandem/optim.h"
+#include "world_state.h"
 
 namespace tandem::test {
 namespace {
@@ -19,6 +33,26 @@ Optimizer make_adamw(const std::vector<NamedParameter>& parameters, bool sharded
                                    AdamWOptions{.lr = 0.01, .eps = 0.01, .weight_decay = 0.1});
   return std::make_shared<torch::optim::AdamW>(
       slices_of(parameters), torch::optim::AdamWOptions(0.01).eps(0.01).weight_decay(0.1));
+}
+
+/// The engine's whole weights or gradients, in the order of its parameters. They travel between the
+/// hosts, so that the engine's streams and collectives have no part in it.
+Tensors join_slices(const Engine& engine, int shard_size, bool gradients) {
+  const auto parameters = engine.named_parameters();
+  std::vector<std::int64_t> sizes;
+  for (const auto& each : parameters) sizes.push_back(c10::multiply_integers(each.shape));
+  const auto flat = torch::zeros({c10::sum_integers(sizes)});
+  auto wholes = flat.split_with_sizes(sizes);
+  const bool in_first_group = shard_size == 0 || world().rank() < shard_size;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const auto& [name, shape, begin, end, slice] = parameters[i];
+    const auto& part = gradients ? slice.grad() : slice;
+    if (in_first_group && part.defined()) wholes[i].slice(0, begin, end).copy_(part);
+    wholes[i] = wholes[i].view(shape);
+  }
+  world().state()->host().merge_flags("joining the twin's slices",
+                                      {static_cast<std::uint8_t*>(flat.data_ptr()), flat.nbytes()});
+  return wholes;
 }
 
 }  // namespace
@@ -46,7 +80,6 @@ Tensors slices_of(const std::vector<NamedParameter>& parameters) {
 
 Twins::Twins(const Build& build, TwinOptions options)
     : engine(world(), options.engine), options_(std::move(options)) {
-  at::globalContext().setAllowTF32CuDNN(false);
   for (Engine* each : {&engine, static_cast<Engine*>(nullptr)}) {
     torch::manual_seed(1);
     auto& net = each != nullptr ? sharded : plain;
@@ -80,6 +113,7 @@ void Twins::as_rank(int rank, const std::function<void()>& action) {
 }
 
 void Twins::accumulate(const Run& run) {
+  const detail::StrictFp32 no_tf32;
   const auto run_as = [&](Net& net, int rank, auto deliver) {
     torch::manual_seed(1000 * (100 * step_ + micro_) + rank);
     run({net, rank, step_, micro_, deliver});
@@ -117,7 +151,18 @@ StepStats Twins::step(bool compare_gradients) {
   const double norm = torch::nn::utils::clip_grad_norm_(with_gradients, 1e30);
   const bool skip = weight_ == 0 || !std::isfinite(norm + loss_);
   if (compare_gradients) engine.finish_gradients();
-  if (compare_gradients && !skip) expect_slices(true);
+  // Compares, and then gives the reference the engine's values.
+  const auto compare_and_adopt = [&](bool gradients) {
+    expect_slices(gradients);
+    const auto wholes = join_slices(engine, options_.engine.shard_size, gradients);
+    auto whole = wholes.begin();
+    for (const auto& parameter : engine.named_parameters()) {
+      const auto& master = masters.at(parameter.name);
+      if (const auto& own = gradients ? master.grad() : master; own.defined()) own.copy_(*whole);
+      ++whole;
+    }
+  };
+  if (compare_gradients && !skip) compare_and_adopt(true);
 
   auto stats = engine.step(*optimizer);
   EXPECT_EQ(stats.skipped(), skip);
@@ -128,11 +173,11 @@ StepStats Twins::step(bool compare_gradients) {
     if (limit > 0) torch::nn::utils::clip_grad_norm_(with_gradients, limit);
     plain_optimizer->step();
   }
+  compare_and_adopt(false);
   for (auto& [name, master] : masters) {
     master.mutable_grad().reset();
     (*plain)[name].copy_(master);
   }
-  expect_slices(false);
   ++step_;
   micro_ = 0;
   loss_ = weight_ = 0;
@@ -167,6 +212,7 @@ void Twins::both(const std::function<void(Net&)>& action) {
 
 void Twins::expect_same(const std::function<Tensor(Net&)>& function) {
   const torch::NoGradGuard no_grad;
+  const detail::StrictFp32 no_tf32;
   torch::manual_seed(7);
   const auto actual = function(*sharded);
   torch::manual_seed(7);
