@@ -1,13 +1,17 @@
 #include "support/tensor_memory.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/types.h>
 
 #include <algorithm>
 #include <mutex>
 #include <unordered_map>
 
 #include "cpu/window.h"
+#include "support/job.h"
+#include "tandem/collectives.h"
 
 namespace tandem::test {
 namespace {
@@ -73,5 +77,27 @@ TensorMemory measure_tensors(const std::function<void()>& action) {
   action();
   return Meter::instance().take();
 }
+
+TensorMemory measure_device_tensors(const std::function<void()>& action) {
+  const auto where = device(world());
+  if (where.is_cpu()) return measure_tensors(action);
+  // cuBLAS and cuBLASLt take a workspace for good in each thread: this one, and autograd's.
+  const auto x = torch::ones({8, 8}, where).requires_grad_();
+  torch::linear(x, x, x[0]).mm(x).sum().backward();
+
+  auto* allocator = c10::getDeviceAllocator(where.type());
+  const auto requested = [&] {
+    return allocator->getDeviceStats(where.index()).requested_bytes[0];
+  };
+  allocator->resetPeakStats(where.index());
+  const auto before = requested();
+  action();
+  const auto after = requested();
+  return {.allocated = after.allocated - before.allocated,
+          .peak = after.peak - before.current,
+          .kept = after.current - before.current};
+}
+
+std::int64_t room_for_scalars() { return device(world()).is_cpu() ? 0 : 16 * 512; }
 
 }  // namespace tandem::test

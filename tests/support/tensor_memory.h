@@ -16,4 +16,11 @@ struct TensorMemory {
 
 TensorMemory measure_tensors(const std::function<void()>& action);
 
+/// The same of the world's device. A GPU's allocator reports the bytes as they were asked for,
+/// before it rounds them to blocks, but cannot leave scalars out.
+TensorMemory measure_device_tensors(const std::function<void()>& action);
+/// What scalars may add to a figure of the world's device: 0, or on a GPU 16 of its smallest
+/// blocks.
+std::int64_t room_for_scalars();
+
 }  // namespace tandem::test

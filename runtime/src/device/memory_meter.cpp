@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -80,22 +81,56 @@ class Counter final : public c10::Allocator {
 // A process has one GPU.
 std::atomic<std::int64_t> counted_on_gpu = 0;
 
+// Whole blocks, as they take up the device: rounded to 512 bytes, and with cuBLAS's workspace.
 auto allocated_on(c10::Device device) {
   return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0];
 }
+
+/// A GPU's allocator has one peak, so whoever resets it first passes it on to every meter.
+class GpuPeaks {
+ public:
+  static GpuPeaks& instance() {
+    static auto* const peaks = new GpuPeaks;  // a static engine may outlive other statics
+    return *peaks;
+  }
+
+  /// Since this meter's last call.
+  std::int64_t take(const MemoryMeter* meter, c10::Device device) {
+    const std::scoped_lock lock(mutex_);
+    auto& own = peaks_[meter];
+    auto* allocator = c10::getDeviceAllocator(device.type());
+    if (!allocator->initialized()) return 0;
+    const auto latest = allocated_on(device).peak + counted_on_gpu;
+    allocator->resetPeakStats(device.index());
+    for (auto& [each, peak] : peaks_) peak = std::max(peak, latest);
+    return std::exchange(own, 0);
+  }
+  void forget(const MemoryMeter* meter) {
+    const std::scoped_lock lock(mutex_);
+    peaks_.erase(meter);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const MemoryMeter*, std::int64_t> peaks_;
+};
 
 }  // namespace
 
 MemoryMeter::MemoryMeter(c10::Device device) : device_(device) {
   if (device_.is_cpu()) {
     Counter::instance().join();
-  } else if (c10::getDeviceAllocator(device_.type())->initialized()) {
+  } else {
     take_peak();  // of whatever came before
   }
 }
 
 MemoryMeter::~MemoryMeter() {
-  if (device_.is_cpu()) Counter::instance().leave();
+  if (device_.is_cpu()) {
+    Counter::instance().leave();
+  } else {
+    GpuPeaks::instance().forget(this);
+  }
 }
 
 std::shared_ptr<void> MemoryMeter::count(c10::Device device, const std::shared_ptr<void>& memory,
@@ -115,9 +150,7 @@ std::int64_t MemoryMeter::live() const {
 
 std::int64_t MemoryMeter::take_peak() {
   if (device_.is_cpu()) return Counter::instance().take_peak();
-  const auto peak = allocated_on(device_).peak + counted_on_gpu;
-  c10::getDeviceAllocator(device_.type())->resetPeakStats(device_.index());
-  return peak;
+  return GpuPeaks::instance().take(this, device_);
 }
 
 }  // namespace tandem::detail

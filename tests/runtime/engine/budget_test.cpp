@@ -1,7 +1,10 @@
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
 #include <string>
 
+#include "device/memory_meter.h"
 #include "support/tensor_memory.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
@@ -12,8 +15,35 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr std::int64_t kRows = 512;
+constexpr std::int64_t kRows = 384;
 constexpr std::int64_t kHidden[] = {100, 300, 100, 200, 100, 100};
+
+// A GPU's allocator may leave a block of over 1 MiB unsplit, so that its size depends on what ran
+// before. Smaller ones it only rounds to 512 bytes.
+static_assert(2 * kRows * kHidden[1] * sizeof(float) <= 1 << 20);
+
+std::int64_t most_of_all_ranks(std::int64_t bytes) {
+  const auto most = torch::tensor({bytes});
+  all_reduce(world(), most, ReduceOp::kMax);
+  return most.item<std::int64_t>();
+}
+
+/// What a budget has to cover before a run begins. On a GPU it counts all that the allocator holds,
+/// such as cuBLAS's workspace. The budgets and peaks here are on top of this.
+std::int64_t held_already() {
+  return most_of_all_ranks(detail::MemoryMeter(device(world())).live());
+}
+
+/// Of the rank that has most. `run` gets the value for `memory_budget`.
+std::int64_t peak_under(std::int64_t budget, const std::function<void(std::int64_t)>& run) {
+  const auto held = held_already();
+  const auto action = [&] { run(budget > 0 ? held + budget : 0); };
+  if (device(world()).is_cpu()) return most_of_all_ranks(measure_tensors(action).peak);
+  // In whole blocks, like the budget. Only a meter keeps its peak when the engine's resets that.
+  detail::MemoryMeter meter(device(world()));
+  action();
+  return most_of_all_ranks(meter.take_peak()) - held;
+}
 
 struct Outcome {
   std::int64_t peak = 0;
@@ -25,8 +55,9 @@ struct Outcome {
 /// times as many.
 Outcome train(std::int64_t budget, const std::vector<int>& recomputed = {}, int growth = 1) {
   Outcome outcome;
-  const auto run = [&] {
-    Engine engine(world(), {.memory_budget = budget});
+  Tensors slices;
+  outcome.peak = peak_under(budget, [&](std::int64_t bytes) {
+    Engine engine(world(), {.memory_budget = bytes});
     torch::manual_seed(1);
     Net net(&engine, false, torch::kFloat);
     for (const auto hidden : kHidden) {
@@ -46,19 +77,16 @@ Outcome train(std::int64_t budget, const std::vector<int>& recomputed = {}, int 
       engine.step(optimizer);
     }
     outcome.recomputed = engine.memory().recomputed;
-    outcome.weights = engine.parameters();
-  };
-  const auto peak = torch::tensor({measure_tensors(run).peak});
-  all_reduce(world(), peak, ReduceOp::kMax);
-  outcome.peak = peak.item<std::int64_t>();
+    slices = engine.parameters();
+  });
+  for (const auto& slice : slices) outcome.weights.push_back(slice.cpu());
   return outcome;
 }
 
 class Budget : public testing::Test {
  protected:
-  void SetUp() override {
-    if (!device(world()).is_cpu()) GTEST_SKIP() << "it measures the CPU's allocator";
-  }
+  // Libraries and kernels take what they keep in their first calls.
+  static void SetUpTestSuite() { train(0); }
 };
 
 TEST_F(Budget, RecomputesTheFewestUnitsThatFitAndChangesNoResult) {
@@ -80,6 +108,7 @@ TEST_F(Budget, RecomputesTheFewestUnitsThatFitAndChangesNoResult) {
 }
 
 TEST_F(Budget, ThatIsImpossibleIsRefusedWithTheLeastThatWouldDo) {
+  const auto held = held_already();
   std::string message;
   try {
     train(1000);
@@ -88,12 +117,15 @@ TEST_F(Budget, ThatIsImpossibleIsRefusedWithTheLeastThatWouldDo) {
   }
   const std::string words = "the least that would do is ";
   ASSERT_THAT(message, testing::HasSubstr(words));
-  const auto least = std::stoll(message.substr(message.find(words) + words.size()));
-  EXPECT_THAT(train(least).peak, testing::AllOf(testing::Le(least), testing::Gt(least * 98 / 100)));
-  EXPECT_TRUE(refuses([&] { train(least - 1); }, {words + std::to_string(least)}));
+  const auto least = std::stoll(message.substr(message.find(words) + words.size())) - held;
+  EXPECT_THAT(train(least).peak, testing::AllOf(testing::Le(least + room_for_scalars()),
+                                                testing::Gt(least * 98 / 100)));
+  const auto again = words + std::to_string(held_already() + least);
+  EXPECT_TRUE(refuses([&] { train(least - 1); }, {again}));
 }
 
 TEST_F(Budget, CountsTheSharedBuffersOfAnotherEngine) {
+  if (!device(world()).is_cpu()) GTEST_SKIP() << "only CPU ranks share buffers";
   const auto refusal = [](bool shares) -> std::string {
     Twins twins(five_layers, {.engine = {.memory_budget = 1000}});
     const Twins other(five_layers, {.engine = {.share_buffers = shares}});
@@ -109,32 +141,30 @@ TEST_F(Budget, CountsTheSharedBuffersOfAnotherEngine) {
 }
 
 TEST_F(Budget, RecomputesCallsThatAreLargerThanThoseItMeasured) {
-  EXPECT_EQ(train(1 << 30, {}, 2).peak, train(0, {0, 1, 2, 3, 4, 5}, 2).peak);
+  const auto all_recomputed = train(0, {0, 1, 2, 3, 4, 5}, 2).peak;
+  EXPECT_LE(std::abs(train(1 << 30, {}, 2).peak - all_recomputed), room_for_scalars());
 }
 
 TEST_F(Budget, CountsAnOutputThatItsUnitSaves) {
-  const auto peak_under = [](std::int64_t budget) {
-    return measure_tensors([&] {
-             Engine engine(world(), {.memory_budget = budget});
-             Net net(&engine, false, torch::kFloat);
-             while (net.size() < 12) {
-               net.push(dense_layer([](LayerImpl& self, const Tensors& in) {
-                 return Tensors{in[0].mm(self["weight"]).tanh()};
-               }));
-             }
-             engine.attach(net);
-             SGD optimizer(engine.parameters());
-             for (int step = 0; step < 2; ++step) {
-               auto x = net.input(4096);
-               for (int i = 0; i < net.size(); ++i) x = x + net.call(i, {x})[0];
-               engine.backward(std::exchange(x, {}).sum());
-               engine.step(optimizer);
-             }
-           })
-        .peak;
+  const auto run = [](std::int64_t budget) {
+    Engine engine(world(), {.memory_budget = budget});
+    Net net(&engine, false, torch::kFloat);
+    while (net.size() < 12) {
+      net.push(dense_layer([](LayerImpl& self, const Tensors& in) {
+        return Tensors{in[0].mm(self["weight"]).tanh()};
+      }));
+    }
+    engine.attach(net);
+    SGD optimizer(engine.parameters());
+    for (int step = 0; step < 2; ++step) {
+      auto x = net.input(4096);
+      for (int i = 0; i < net.size(); ++i) x = x + net.call(i, {x})[0];
+      engine.backward(std::exchange(x, {}).sum());
+      engine.step(optimizer);
+    }
   };
-  const auto budget = peak_under(0) * 3 / 4;
-  EXPECT_THAT(peak_under(budget),
+  const auto budget = peak_under(0, run) * 3 / 4;
+  EXPECT_THAT(peak_under(budget, run),
               testing::AllOf(testing::Le(budget), testing::Gt(budget * 85 / 100)));
 }
 
@@ -164,6 +194,49 @@ TEST_F(Budget, DoesWithoutAUnitThatCannotBeRecomputed) {
     straight_through(pass);
   });
   EXPECT_THAT(twins.engine.memory().recomputed, ElementsAre());
+}
+
+/// The statistics of a GPU's allocator, without its memory.
+struct Statistics final : c10::DeviceAllocator {
+  c10::DataPtr allocate(std::size_t /*bytes*/) override { throw Error("it has no memory"); }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex /*device*/) override { bytes().reset_accumulated(); }
+  void resetPeakStats(c10::DeviceIndex /*device*/) override { bytes().reset_peak(); }
+
+  c10::CachingAllocator::Stat& bytes() { return stats.allocated_bytes[0]; }
+  void borrow(std::size_t count) {
+    bytes().increase(count);
+    bytes().decrease(count);
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats stats;
+};
+
+TEST(MemoryMeter, KeepsItsPeakOnAGpuWhenAnotherResetsTheAllocators) {
+  static Statistics allocator;
+  allocator.stats = {};
+  const c10::Device gpu(c10::kPrivateUse1, 0);
+  c10::SetAllocator(gpu.type(), &allocator);
+  const auto restore = c10::make_scope_exit([&] { c10::SetAllocator(gpu.type(), nullptr); });
+  allocator.bytes().increase(1000);
+  allocator.borrow(900);
+  detail::MemoryMeter outer(gpu);
+  allocator.borrow(500);
+  detail::MemoryMeter inner(gpu);
+  allocator.borrow(200);
+  EXPECT_EQ(inner.take_peak(), 1200);
+  allocator.borrow(100);
+  EXPECT_EQ(outer.take_peak(), 1500);
+  EXPECT_EQ(inner.take_peak(), 1100);
+  EXPECT_EQ(outer.take_peak(), 1000);
 }
 
 }  // namespace

@@ -96,40 +96,11 @@ TEST(Buffers, DelayingEitherStreamGivesTheBitsOfASerialRun) {
   }
 }
 
-class Memory : public testing::Test {
- protected:
-  void SetUp() override {
-    if (!device(world()).is_cpu()) GTEST_SKIP() << "measures the CPU's allocator";
-  }
-};
-
-TEST_F(Memory, TheEngineAllocatesNothingAfterTheFirstStep) {
-  Twins twins(
-      [](Net& net) {
-        net.add("head", {kWidth, kWidth});
-        net.fill(6);
-      },
-      {.engine = {.max_grad_norm = 1}});
-  const auto x = twins.sharded->input();
-  const auto loss = [&](Net& net) { return score(net.through(x).mm(net["head"])); };
-  const auto plain = measure_tensors([&] { loss(*twins.plain).backward(); });
-  ASSERT_GT(plain.allocated, 0);
-  for (int step = 0; step < 3; ++step) {
-    for (int micro = 0; micro < 2; ++micro) {
-      const auto pass = measure_tensors([&] { twins.engine.backward(loss(*twins.sharded)); });
-      EXPECT_EQ(pass.allocated, plain.allocated) << "autograd's own temporaries, and nothing else";
-      EXPECT_EQ(pass.kept, 0);
-    }
-    EXPECT_EQ(measure_tensors([&] { twins.engine.step(*twins.optimizer); }).allocated > 0,
-              step == 0);
-  }
-}
-
 constexpr std::int64_t kSide = 128;
 constexpr std::int64_t kUnitBytes = kSide * kSide * 4;
 
-void wide_layers(Net& net) {
-  for (int i = 0; i < 24; ++i) {
+void wide_layers(Net& net, int count = 24) {
+  for (int i = 0; i < count; ++i) {
     const auto layer = make_layer([](LayerImpl& self, const Tensors& in) {
       return Tensors{in[0].mm(self["weight"]).tanh()};
     });
@@ -138,26 +109,51 @@ void wide_layers(Net& net) {
   }
 }
 
-TEST_F(Memory, NoRankEverHoldsTheWholeModel) {
+// A rank's part of any parameter here is larger than the room for scalars.
+TEST(Memory, TheEngineAllocatesNothingAfterTheFirstStep) {
+  Twins twins(
+      [](Net& net) {
+        net.add("head", {kSide, kSide});
+        wide_layers(net, 6);
+      },
+      {.engine = {.max_grad_norm = 1}});
+  const auto x = torch::randn({32, kSide}).to(device(world()));
+  const auto loss = [&](Net& net) { return score(net.through(x).mm(net["head"])); };
+  const auto plain = measure_device_tensors([&] { loss(*twins.plain).backward(); });
+  ASSERT_GT(plain.allocated, 7 * kUnitBytes);
+  for (int step = 0; step < 3; ++step) {
+    for (int micro = 0; micro < 2; ++micro) {
+      const auto pass =
+          measure_device_tensors([&] { twins.engine.backward(loss(*twins.sharded)); });
+      EXPECT_LE(std::abs(pass.allocated - plain.allocated), room_for_scalars())
+          << "autograd's own temporaries, and nothing else";
+      EXPECT_LE(pass.kept, room_for_scalars());
+    }
+    const auto update = measure_device_tensors([&] { twins.engine.step(*twins.optimizer); });
+    EXPECT_EQ(update.allocated > room_for_scalars(), step == 0) << update.allocated;
+  }
+}
+
+TEST(Memory, NoRankEverHoldsTheWholeModel) {
   Engine engine(world());
   Net net(&engine, false, torch::kFloat);
   const auto share = 24 * kUnitBytes / world().size();
-  EXPECT_LT(measure_tensors([&] { wide_layers(net); }).peak, share + (kUnitBytes * 3 / 2));
-  EXPECT_LT(measure_tensors([&] { engine.attach(net); }).peak, share + (kUnitBytes * 9 / 2));
+  EXPECT_LT(measure_device_tensors([&] { wide_layers(net); }).peak, share + (kUnitBytes * 3 / 2));
+  EXPECT_LT(measure_device_tensors([&] { engine.attach(net); }).peak, share + (kUnitBytes * 9 / 2));
   const auto rewrite = [](const std::string&, Tensor& whole) { whole.mul_(2); };
-  EXPECT_LT(measure_tensors([&] { engine.edit(net, rewrite); }).peak, 2 * kUnitBytes);
+  EXPECT_LT(measure_device_tensors([&] { engine.edit(net, rewrite); }).peak, 2 * kUnitBytes);
 }
 
-TEST_F(Memory, TwoForwardsDoNotKeepTheWholeModelsGradient) {
-  Twins twins(wide_layers);
-  const auto x = torch::randn({1, kSide});
+TEST(Memory, TwoForwardsDoNotKeepTheWholeModelsGradient) {
+  Twins twins([](Net& net) { wide_layers(net); });
+  const auto x = torch::randn({1, kSide}).to(device(world()));
   const auto& net = *twins.sharded;
-  const auto memory = measure_tensors(
+  const auto memory = measure_device_tensors(
       [&] { twins.engine.backward(score(net.through(x)) + score(net.through(x))); });
   EXPECT_LT(memory.peak, 3 * kUnitBytes);
 }
 
-TEST_F(Memory, AFrozenModelHasNoGradientStorage) {
+TEST(Memory, AFrozenModelHasNoGradientStorage) {
   Engine engine(world());
   Net net(&engine, false, torch::kFloat);
   wide_layers(net);
