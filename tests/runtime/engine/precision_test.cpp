@@ -98,10 +98,6 @@ TEST(Precision, TheCallersAutocastIsReplayedAndCachesNothingStale) {
         pass.backward(score(output));
       });
       twins.step();
-      // Rounding to bf16 would turn the last bits in which the twins differ into large differences.
-      twins.engine.edit(*twins.sharded, [&](const std::string& name, Tensor& whole) {
-        whole.copy_(twins.masters[name]);
-      });
     }
   }
   at::autocast::clear_cache();

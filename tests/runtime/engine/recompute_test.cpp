@@ -57,7 +57,6 @@ TEST(Recompute, ReplaysDropoutAndLeavesTheGeneratorWhereItWas) {
 }
 
 TEST(Recompute, LowersThePeakAndAddsNoGather) {
-  if (!device(world()).is_cpu()) GTEST_SKIP() << "measures the CPU's allocator";
   const auto measure = [](bool recompute) {
     const auto deep = [](LayerImpl& self, const Tensors& in) {
       return Tensors{dense(self, dense(self, dense(self, in[0])))};
@@ -69,7 +68,7 @@ TEST(Recompute, LowersThePeakAndAddsNoGather) {
         {.recompute = recompute});
     const auto x = twins.sharded->input(2000);
     const auto memory =
-        measure_tensors([&] { twins.engine.backward(twins.sharded->through(x).sum()); });
+        measure_device_tensors([&] { twins.engine.backward(twins.sharded->through(x).sum()); });
     twins.engine.step(*twins.optimizer);
     EXPECT_EQ(twins.watch->seen(detail::Operation::Kind::kGather).size(), (2 * 8) - 2);
     return memory.peak;
