@@ -181,7 +181,11 @@ cudaError_t TANDEM_DOUBLE(cudaLaunchHostFunc)(cudaStream_t handle, cudaHostFn_t 
 }
 
 cudaError_t TANDEM_DOUBLE(cudaHostAlloc)(void** data, std::size_t bytes, unsigned /*flags*/) {
-  const auto lock = lock_model();
+  auto lock = lock_model();
+  const auto hook = host_alloc_hook();
+  lock.unlock();
+  if (hook && !hook(bytes)) return cudaErrorMemoryAllocation;
+  lock.lock();
   if (is_to_fail("cudaHostAlloc")) return cudaErrorMemoryAllocation;
   *data = std::aligned_alloc(64, (bytes + 63) / 64 * 64);
   pinned()[static_cast<const char*>(*data)] = bytes;

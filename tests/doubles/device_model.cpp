@@ -20,6 +20,7 @@ struct Model {
   std::vector<std::string> violations;
   bool exits = false;
   int calls_towards_failure = 0;
+  std::function<bool(std::size_t)> host_alloc_hook;
   std::atomic<bool> forget_next = false;
   std::atomic<void*> forgetful_stream = nullptr;
 };
@@ -106,6 +107,8 @@ bool is_to_fail(const char* call) {
   if (setting == nullptr || !std::string_view(setting).starts_with(prefix)) return false;
   return ++model().calls_towards_failure >= std::stoi(setting + prefix.size());
 }
+
+std::function<bool(std::size_t)>& host_alloc_hook() { return model().host_alloc_hook; }
 
 void forget_next_wait() { model().forget_next = true; }
 

@@ -75,6 +75,8 @@ void exit_at_violations();
 /// Whether this call is to fail. TANDEM_DOUBLES_FAIL=name:n makes it so from the n-th call on.
 /// cudaStreamWaitEvent fails silently, as if it had been forgotten.
 bool is_to_fail(const char* call);
+/// If set, cudaHostAlloc first calls it with the size, unlocked, and fails unless it says yes.
+std::function<bool(std::size_t)>& host_alloc_hook();
 /// Makes the next cudaStreamWaitEvent do nothing, as if it had been forgotten. Needs no lock.
 void forget_next_wait();
 /// Likewise for every wait on a stream, or with null for none.
