@@ -8,6 +8,7 @@ add_library(
   src/checkpoint/json.cpp
   src/checkpoint/manifest.cpp
   src/checkpoint/safetensors.cpp
+  src/checkpoint/staging.cpp
   src/checkpoint/stored.cpp
   src/checkpoint/weight_files.cpp
   src/checkpoint/writer.cpp

@@ -21,11 +21,13 @@ Run::Run(tandem::World& world, Flags flags, RunOptions options)
       schedule_(learning_rate_.describe()),
       report_(world.rank() == 0, flags_.out, flags_.steps, options_.items) {
   if (!flags_.out.empty()) {
-    checkpoints_.emplace(world, std::filesystem::path(flags_.out) / "checkpoints",
-                         tandem::CheckpointOptions{.keep = flags_.keep,
-                                                   .stop_on_signal = !flags_.no_save,
-                                                   .settings = options_.settings,
-                                                   .files = options_.files});
+    checkpoints_.emplace(
+        world, std::filesystem::path(flags_.out) / "checkpoints",
+        tandem::CheckpointOptions{.keep = flags_.keep,
+                                  .stop_on_signal = !flags_.no_save,
+                                  .settings = options_.settings,
+                                  .files = options_.files,
+                                  .pin_ahead = !flags_.no_save && !flags_.eval_only});
   } else if (flags_.save_every != Flags().save_every && !flags_.no_save) {
     throw tandem::Error("--save-every needs --out, the folder to save in");
   }

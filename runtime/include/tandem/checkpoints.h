@@ -33,6 +33,10 @@ struct CheckpointOptions {
   /// The contents, by name, of files that go with the weights, such as config.json. Each checkpoint
   /// holds rank 0's, and `tandem checkpoint export` writes them out.
   std::map<std::string, std::string> files;
+  /// On a GPU, pins the host memory for saves in the background, once an optimizer or a slice is
+  /// tracked or `stop_requested` is called. Otherwise the first save does. Turn it off in a job
+  /// that will not save.
+  bool pin_ahead = true;
 };
 
 struct ResumeOptions {
