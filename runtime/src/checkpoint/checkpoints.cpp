@@ -11,6 +11,7 @@
 
 #include "checkpoint/entries.h"
 #include "checkpoint/folder_lock.h"
+#include "checkpoint/staging.h"
 #include "engine/engine_state.h"
 #include "output_file.h"
 #include "tandem/log.h"
@@ -23,6 +24,8 @@ namespace fs = std::filesystem;
 
 // No user's name has a slash.
 constexpr const char* kRandom = "tandem/random";
+// What the generators' states, the loss scale and short strings take of a snapshot.
+constexpr std::int64_t kSmallEntries = 1 << 16;
 
 std::atomic<bool> signalled = false;
 
@@ -49,7 +52,8 @@ class CheckpointsState {
                    CheckpointOptions options)
       : world_(std::move(world)),
         folder_(folder.empty() ? folder : fs::absolute(folder)),
-        settings_(options.settings) {
+        settings_(options.settings),
+        pins_ahead_(options.pin_ahead && world_->device_kind() == DeviceKind::kCuda) {
     if (options.stop_on_signal) handle_stop_signal();
     on_disk("Checkpoints", [&] {
       check(folder, options);
@@ -67,7 +71,12 @@ class CheckpointsState {
   }
 
   ~CheckpointsState() {
-    if (std::uncaught_exceptions() > exceptions_at_start_ || world_->host().diverged()) return;
+    if (std::uncaught_exceptions() > exceptions_at_start_ || world_->host().diverged()) {
+      // Pinning may be waiting for the device, and that for a rank that has failed.
+      staging_->stop();
+      if (pins_ahead_) world_->retire(staging_);
+      return;
+    }
     try {
       writer_->wait();
       writer_->close();
@@ -84,8 +93,16 @@ class CheckpointsState {
   void add(const std::string& name, Entry entry) {
     if (name.empty() || name.find('/') != std::string::npos)
       throw Error("[Checkpoints] cannot track '", name, "'; use a name without a slash");
-    if (!entries_.emplace(name, std::move(entry)).second)
-      throw Error("[Checkpoints] '", name, "' is tracked already; use another name");
+    const auto [added, is_new] = entries_.emplace(name, std::move(entry));
+    if (!is_new) throw Error("[Checkpoints] '", name, "' is tracked already; use another name");
+    expected_bytes_ += added->second.bytes;
+    if (expects_saves_) expect_saves();
+  }
+
+  /// For the calls that a job does not make if it only loads weights.
+  void expect_saves() {
+    expects_saves_ = true;
+    if (pins_ahead_) staging_->pin_ahead(expected_bytes_);
   }
 
   void save(std::int64_t step) {
@@ -147,6 +164,7 @@ class CheckpointsState {
   }
 
   bool stop_requested() {
+    expect_saves();
     std::array<std::uint8_t, 2> flags = {signalled.exchange(false), writer_->has_failed()};
     world_->host().merge_flags("Checkpoints::stop_requested", flags);
     if (flags[1] != 0) {
@@ -244,13 +262,16 @@ class CheckpointsState {
   std::shared_ptr<WorldState> world_;
   CheckpointFolder folder_;
   Texts settings_;
+  bool pins_ahead_;
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::unique_ptr<FolderLock> lock_;
   std::map<std::string, Entry> entries_;
   NamedEngines engines_;
   bool must_resume_ = false;
   std::int64_t newest_ = 0;
-  Staging staging_;
+  bool expects_saves_ = false;
+  std::int64_t expected_bytes_ = kSmallEntries;
+  std::shared_ptr<Staging> staging_ = std::make_shared<Staging>(world_->backend());
   std::unique_ptr<Writer> writer_;
 };
 
@@ -271,6 +292,7 @@ void Checkpoints::track(const std::string& name, Engine& engine) {
 
 void Checkpoints::track(const std::string& name, torch::optim::Optimizer& optimizer) {
   state_->add(name, detail::optimizer_entry(name, optimizer, state_->engines()));
+  state_->expect_saves();
 }
 
 void Checkpoints::track(const std::string& name, torch::optim::LRScheduler& scheduler) {
@@ -307,6 +329,7 @@ void Checkpoints::track(const std::string& name, const at::Tensor& slice,
                 " elements of the slice of '", parameter.name, "'");
   }
   state_->add(name, detail::slice_entry(name, slice, parameter, state_->engines()));
+  state_->expect_saves();
 }
 
 std::optional<std::int64_t> Checkpoints::resume(const ResumeOptions& options) {

@@ -21,6 +21,8 @@ struct SchedulerSteps : torch::optim::LRScheduler {
   static unsigned& of(LRScheduler& scheduler) { return scheduler.*&SchedulerSteps::step_count_; }
 };
 
+std::int64_t bytes_of(const at::Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
+
 void plan_own(Restore& restore, const std::string& key, const at::Tensor& tensor) {
   restore.then(std::bind_front(restore.own(key, tensor.scalar_type(), tensor.sizes()), tensor));
 }
@@ -52,6 +54,10 @@ void plan_weights(Restore& restore, const std::string& name, EngineState& engine
 
 }  // namespace
 
+std::int64_t slice_bytes(const EngineState& engine, const at::Tensor& slice) {
+  return engine.sharding().is_first_replica ? bytes_of(slice) : 0;
+}
+
 Entry engine_entry(const std::string& name, EngineState& engine) {
   const bool scales = engine.options().compute_dtype == at::kHalf;
   const auto save = [name, scales, &engine](Snapshot& snapshot) {
@@ -79,7 +85,11 @@ Entry engine_entry(const std::string& name, EngineState& engine) {
       from.note("it was not saved in fp16, so the loss scale starts anew");
     }
   };
-  return {kEngineKind, save, restore};
+  Entry entry{kEngineKind, save, restore};
+  for (const auto* parameter : engine.model().parameters())
+    entry.bytes += slice_bytes(engine, parameter->slice);
+  for (const auto& [path, tensor] : engine.model().unsharded()) entry.bytes += bytes_of(tensor);
+  return entry;
 }
 
 Entry scheduler_entry(const std::string& name, torch::optim::LRScheduler& scheduler) {
@@ -171,11 +181,14 @@ Entry text_entry(const std::string& name, std::string& text) {
 
 Entry tensor_entry(const std::string& name, const at::Tensor& tensor) {
   const auto key = name + "/value";
-  return {"tensor", [key, tensor](Snapshot& snapshot) { snapshot.add_own(key, tensor); },
-          [key, tensor](Restore& from) {
-            plan_own(from, key, tensor);
-            note_own_values(from);
-          }};
+  return {.kind = "tensor",
+          .save = [key, tensor](Snapshot& snapshot) { snapshot.add_own(key, tensor); },
+          .restore =
+              [key, tensor](Restore& from) {
+                plan_own(from, key, tensor);
+                note_own_values(from);
+              },
+          .bytes = bytes_of(tensor)};
 }
 
 Entry slice_entry(const std::string& name, const at::Tensor& slice, const NamedParameter& parameter,
@@ -189,14 +202,17 @@ Entry slice_entry(const std::string& name, const at::Tensor& slice, const NamedP
     throw Error("[Checkpoints] '", parameter.name,
                 "' is no parameter of a tracked engine; track the engine first");
   const auto key = name + "/value";
-  return {"slice",
-          [key, slice, parameter, engine = owner->second](Snapshot& snapshot) {
-            snapshot.add_slice(*engine, key, slice, parameter.shape, parameter.begin);
-          },
-          [key, slice, parameter](Restore& from) {
-            from.then(std::bind_front(
-                from.slice(key, slice.scalar_type(), parameter.shape, parameter.begin), slice));
-          }};
+  const auto save = [key, slice, parameter, engine = owner->second](Snapshot& snapshot) {
+    snapshot.add_slice(*engine, key, slice, parameter.shape, parameter.begin);
+  };
+  const auto restore = [key, slice, parameter](Restore& from) {
+    from.then(std::bind_front(
+        from.slice(key, slice.scalar_type(), parameter.shape, parameter.begin), slice));
+  };
+  return {.kind = "slice",
+          .save = save,
+          .restore = restore,
+          .bytes = slice_bytes(*owner->second, slice)};
 }
 
 }  // namespace tandem::detail

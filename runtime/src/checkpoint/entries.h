@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <utility>
@@ -18,6 +19,8 @@ struct Entry {
   std::function<void(Restore&)> restore;
   /// Compares what must not have changed, before any entry plans.
   std::function<void(Restore&)> compare = [](Restore&) {};
+  /// What its tensors will take of this rank's snapshots once training is under way. An estimate.
+  std::int64_t bytes = 0;
 };
 
 using NamedEngines = std::vector<std::pair<std::string, EngineState*>>;
@@ -30,6 +33,9 @@ inline std::string weight_key(const std::string& entry, const std::string& name)
 inline std::string buffer_key(const std::string& entry, const std::string& name) {
   return entry + "/buffer/" + name;
 }
+
+/// What a snapshot takes of `slice`, or of a tensor like it.
+std::int64_t slice_bytes(const EngineState& engine, const at::Tensor& slice);
 
 Entry engine_entry(const std::string& name, EngineState& engine);
 /// Throws if its state is of an unknown kind, or its slices are not those of `engines`.

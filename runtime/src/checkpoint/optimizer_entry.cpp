@@ -104,6 +104,19 @@ Algorithm algorithm_of(const std::string& name, const optim::Optimizer& optimize
               ", whose state is unknown; track its tensors with track(name, slice, parameter)");
 }
 
+/// How many moments a step gives each slice of a group with these options.
+int count_moments(const optim::OptimizerOptions& options) {
+  if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options))
+    return adam->amsgrad() ? 3 : 2;
+  if (const auto* adamw = dynamic_cast<const optim::AdamWOptions*>(&options))
+    return adamw->amsgrad() ? 3 : 2;
+  if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&options))
+    return sgd->momentum() != 0 ? 1 : 0;
+  if (const auto* rms = dynamic_cast<const optim::RMSpropOptions*>(&options))
+    return 1 + (rms->momentum() > 0 ? 1 : 0) + (rms->centered() ? 1 : 0);
+  return 1;
+}
+
 std::string exact_text(double value) {
   char text[32];
   return {text, std::to_chars(std::begin(text), std::end(text), value).ptr};
@@ -117,6 +130,18 @@ class OptimizerEntry {
         engines_(std::move(engines)),
         algorithm_(algorithm_of(name_, optimizer)) {
     members();
+  }
+
+  // From the options, since there is no state before the first step.
+  std::int64_t expected_bytes() const {
+    constexpr std::int64_t kStepCount = sizeof(double);
+    std::int64_t bytes = 0;
+    for (const auto& [path, engine, parameter, group] : members()) {
+      if (!parameter->tensor.requires_grad()) continue;
+      const int moments = count_moments(optimizer_.param_groups()[group].options());
+      bytes += (moments * slice_bytes(*engine, parameter->slice)) + kStepCount;
+    }
+    return bytes;
   }
 
   void save(Snapshot& snapshot) const {
@@ -233,8 +258,10 @@ class OptimizerEntry {
 Entry optimizer_entry(const std::string& name, optim::Optimizer& optimizer,
                       const NamedEngines& engines) {
   const auto entry = std::make_shared<const OptimizerEntry>(name, optimizer, engines);
-  return {"optimizer", std::bind_front(&OptimizerEntry::save, entry),
-          std::bind_front(&OptimizerEntry::restore, entry)};
+  return {.kind = "optimizer",
+          .save = std::bind_front(&OptimizerEntry::save, entry),
+          .restore = std::bind_front(&OptimizerEntry::restore, entry),
+          .bytes = entry->expected_bytes()};
 }
 
 }  // namespace tandem::detail

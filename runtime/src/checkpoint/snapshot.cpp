@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/staging.h"
 #include "checkpoint/tensors.h"
 #include "device/device.h"
 #include "engine/engine_state.h"
@@ -35,30 +36,36 @@ std::vector<std::string> Snapshot::describe() const {
   return lines;
 }
 
-Part Snapshot::take(Staging& staging) && {
+Part Snapshot::take(const std::shared_ptr<Staging>& staging) && {
   std::ranges::stable_sort(tensors_, std::greater(),
                            [](const auto& item) { return item.first.width(); });
   std::vector<TensorSpec> specs;
   std::int64_t bytes = 0;
   for (const auto& [spec, tensor] : tensors_) bytes += specs.emplace_back(spec).bytes();
   auto header = safetensors_header(specs);
-  if (bytes > staging.bytes) {
-    constexpr std::int64_t kRoomToGrow = 1 << 16;  // for tracked strings
-    staging = {};
-    staging = {world_.backend().allocate_pinned(bytes + kRoomToGrow), bytes + kRoomToGrow};
-  }
+  const auto blocks = staging->reserve(bytes);
 
-  char* const start = static_cast<char*>(staging.memory.get());
-  char* place = start;
+  // With the widest first, no element lies across two blocks.
+  auto next = blocks.begin();
+  std::span<char> room;
   for (const auto& [spec, tensor] : tensors_) {
-    at::from_blob(place, tensor.sizes(), tensor.scalar_type())
-        .copy_(tensor.detach(), /*non_blocking=*/true);
-    place += spec.bytes();
+    const auto flat = tensor.detach().reshape(-1);
+    for (std::int64_t done = 0; done < flat.numel();) {
+      if (room.empty()) room = *next++;
+      const auto count = std::min(flat.numel() - done, std::ssize(room) / spec.width());
+      at::from_blob(room.data(), {count}, flat.scalar_type())
+          .copy_(flat.narrow(0, done, count), /*non_blocking=*/true);
+      room = room.subspan(count * spec.width());
+      done += count;
+    }
   }
-  auto copied = world_.backend().make_event();
-  copied->record(compute_stream(world_));
-  return {
-      std::move(manifest_), std::move(header), {start, place}, staging.memory, std::move(copied)};
+  Part part{.manifest = std::move(manifest_),
+            .header = std::move(header),
+            .memory = staging,
+            .copied = world_.backend().make_event()};
+  for (const auto block : blocks) part.data.emplace_back(block.data(), block.size());
+  part.copied->record(compute_stream(world_));
+  return part;
 }
 
 }  // namespace tandem::detail

@@ -13,12 +13,7 @@
 namespace tandem::detail {
 
 class EngineState;
-
-/// Pinned memory for snapshots. It is kept between saves, since pinning is slow.
-struct Staging {
-  std::shared_ptr<void> memory;
-  std::int64_t bytes = 0;
-};
+class Staging;
 
 /// Collects this rank's share of a checkpoint.
 class Snapshot {
@@ -39,7 +34,7 @@ class Snapshot {
   /// All that the ranks must agree on, a line for each thing.
   std::vector<std::string> describe() const;
   /// Queues the copies on the compute stream, ahead of whatever changes the tensors next.
-  Part take(Staging& staging) &&;
+  Part take(const std::shared_ptr<Staging>& staging) &&;
 
  private:
   WorldState& world_;

@@ -82,7 +82,9 @@ std::string Writer::write_part() try {
   auto& files = part_.manifest.files;
   make_folder(draft_);
   const auto own = Manifest::part_name(world_.rank());
-  files[own] = write(own, {part_.header, part_.data});
+  auto pieces = part_.data;
+  pieces.insert(pieces.begin(), part_.header);
+  files[own] = write(own, pieces);
   if (world_.rank() == 0 && !attached_.empty()) {
     const auto inner = draft_ / Manifest::kAttached;
     make_folder(inner.parent_path());

@@ -20,7 +20,7 @@ struct Part {
   Manifest manifest;
   /// Its safetensors file. `data` is whole once `copied` is reached.
   std::string header;
-  std::string_view data;
+  std::vector<std::string_view> data;
   std::shared_ptr<void> memory;
   std::unique_ptr<Event> copied;
 };

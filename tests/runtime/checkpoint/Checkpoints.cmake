@@ -1,6 +1,9 @@
 target_sources(local_tests PRIVATE runtime/checkpoint/manifest_test.cpp runtime/checkpoint/safetensors_test.cpp)
 target_sources(runtime_tests PRIVATE runtime/checkpoint/export_test.cpp runtime/checkpoint/import_test.cpp
                                      runtime/checkpoint/resume_test.cpp runtime/checkpoint/save_test.cpp)
+if(TARGET doubles_tests)
+  target_sources(doubles_tests PRIVATE runtime/checkpoint/pinning_test.cpp)
+endif()
 target_sources(test_net PRIVATE support/trainer.cpp)
 
 # In the test programs, and as a library for LD_PRELOAD.

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <thread>
 
+#include "checkpoint/staging.h"
 #include "checkpoint/stored.h"
 #include "support/disk_faults.h"
 #include "support/errors.h"
@@ -163,10 +164,29 @@ TEST_F(Save, RefusesWhatWouldLoseSomething) {
   EXPECT_TRUE(refuses([&] { trainer.checkpoints.save(9); }, {"earlier run", "resume"}));
 }
 
+TEST_F(Save, KeepsTensorsThatLieAcrossBlocksOfHostMemory) {
+  constexpr auto kBlock = detail::Staging::kLargestBlock;
+  const auto options = torch::device(device(world()));
+  const Tensors tensors = {torch::randn({(kBlock / 8 / 3) + 5, 3}, options.dtype(at::kDouble)).t(),
+                           torch::randn({3}, options), torch::empty({0, 2}, options),
+                           torch::randint(256, {kBlock + 1}, options.dtype(at::kByte))};
+  Checkpoints checkpoints(world(), folder.path());
+  Tensors saved;
+  for (const auto& tensor : tensors) {
+    checkpoints.track(std::to_string(saved.size()), tensor);
+    saved.push_back(tensor.clone());
+    checkpoints.save(std::ssize(saved));  // each needs more room than the last
+  }
+  for (const auto& tensor : tensors) tensor.zero_();
+  checkpoints.resume();
+  EXPECT_TRUE(identical(tensors, saved));
+}
+
 TEST_F(Save, TenSavesAndAnExportNeedAShardAndNoMore) {
   constexpr std::int64_t kLarge = 3 << 20;
   Trainer trainer(folder.path() / "checkpoints",
-                  {.change_model = [](Net& net) { net.add("large", {kLarge}); }});
+                  {.change_model = [](Net& net) { net.add("large", {kLarge}); },
+                   .checkpoints = {.pin_ahead = false}});
   trainer.train_to(1);
   const auto in_use = [] {
     return static_cast<std::int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd);
