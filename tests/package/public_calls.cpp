@@ -160,11 +160,12 @@ void call_checkpoints(tandem::World& world, tandem::Engine& engine) {
   tandem::import_weights(engine, "export");
 }
 
-void call_vision() {
+void call_vision(const tandem::World& world) {
   namespace vision = tandem::vision;
   const std::vector<vision::Transform> transforms = {vision::Resize{8}, vision::CenterCrop{{4, 6}}};
   const vision::ImageDataset images("images", {.split = vision::image_splits("images").front()});
   use(images.format(), images.classes(), images.with(transforms), images.split(0.1));
+  use(vision::default_workers(world));
   vision::load_image("image.png", transforms, 0, at::empty({3, 4, 6}));
 }
 
@@ -183,7 +184,7 @@ int main(int argc, char** argv) {
     call_loader(world, dataset);
     call_datasets(dataset);
     call_checkpoints(world, engine);
-    call_vision();
+    call_vision(world);
     return 0;
   });
 }

@@ -11,6 +11,7 @@
 #include "tandem/dataset.h"
 #include "tandem/tar_dataset.h"
 #include "tandem/transforms.h"
+#include "tandem/world.h"
 
 /// Images. Link `tandem::vision` for these. All calls are local to a rank.
 namespace tandem::vision {
@@ -72,6 +73,10 @@ class ImageDataset final : public Dataset {
 /// The splits of the data set at `path`. One that is not divided has "train" only.
 std::vector<std::string> image_splits(const std::filesystem::path& path,
                                       const StorageOptions& storage = {});
+
+/// `LoaderOptions::workers` for images: the cores of this rank that training leaves free, from 2
+/// to 32.
+int default_workers(const World& world);
 
 /// For a data set of your own: decodes a JPEG or PNG file and transforms it into `to`, a contiguous
 /// fp32 CPU tensor of 3 × height × width. `seed` decides the random transforms.
