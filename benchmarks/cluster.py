@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,11 +32,15 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
+class RunFailed(SystemExit):
+    """Ends the benchmark with its message, unless that can do without the run."""
+
+
 def output_of(name: str, command: Sequence[object]) -> str:
     words = [str(word) for word in command]
     done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode != 0:
-        sys.exit(f"{name} failed:\n{done.stderr}")
+        raise RunFailed(f"{name} failed:\n{done.stderr}")
     return done.stdout
 
 
@@ -87,6 +90,9 @@ class Cluster:
         if slots == [0]:
             parser.error("--device cuda, but PyTorch can use no GPU")
         return cluster
+
+    def usual_dtype(self) -> str:
+        return "bf16" if self.device == "cuda" else "fp32"
 
     def require_room(self, parser: argparse.ArgumentParser, ranks: int) -> None:
         if ranks > sum(self.slots()) and (self.hostfile or self.device == "cuda"):

@@ -1,28 +1,36 @@
-"""Trains one Llama with Tandem, FSDP2 and DDP in turns, and prints medians and ratios."""
+"""Trains one Llama with Tandem and its PyTorch peers in turns, and prints medians and ratios."""
 
 import argparse
+import importlib.util
 import json
-import statistics
+import math
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import parts
 import torch
-from cluster import BIN, HERE, Cluster, output_file, positive
+from cluster import BIN, HERE, Cluster, RunFailed, output_file, positive
+from targets import TARGETS, Verdict, verdicts
 from trial import (
     Result,
     Trial,
     batch_shape,
     in_turns,
+    median_peak_mib,
     median_step_ms,
     peers_model,
     require_same_work,
     step_range,
 )
 
-# "plain" is Tandem with --plain-layers, and "compiled" FSDP2 with torch.compile.
-SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "ddp")
+# "plain" is Tandem with --plain-layers. "compiled" is FSDP2 with torch.compile, and "liger" with
+# Liger's kernels.
+SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "liger", "ddp")
+CPU_SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "ddp")
+GPU_SYSTEMS = ("tandem", "fsdp2", "compiled")
+CPU_CASES = ("1x128", "4x256", "135m:1x512")
 
 
 def case(text: str) -> tuple[str, Path | None, int, int]:
@@ -41,14 +49,20 @@ def parse_arguments() -> argparse.Namespace:
         "--cases",
         type=case,
         nargs="+",
-        default=[case("1x128"), case("4x256"), case("135m:1x512")],
         metavar="[MODEL:]BxT",
         help="sequences x tokens per rank, of --model or of benchmarks/MODEL.json "
-        "(default: 1x128 4x256 135m:1x512)",
+        f"(default: {' '.join(CPU_CASES)}; on GPUs {' '.join(TARGETS)})",
     )
-    add("--systems", choices=SYSTEMS, nargs="+", default=SYSTEMS, help="tandem always runs")
+    add(
+        "--systems",
+        choices=SYSTEMS,
+        nargs="+",
+        help="tandem always runs (default: all but liger; on GPUs fsdp2, compiled, and liger if it "
+        "is installed)",
+    )
+    add("--dtype", choices=["fp32", "bf16"], help="default: fp32; on GPUs bf16")
     add("--rounds", type=positive, default=3)
-    add("--steps", type=positive, help="timed in each run, after 1 more (default: 3 to 30)")
+    add("--steps", type=positive, help="timed in each run (default: 3 to 30; on GPUs 20)")
     add("--times-only", action="store_true", help="neither count tensors nor break the step down")
     add("--peers-keep-memory", action="store_true", help="give PyTorch Tandem's malloc settings")
     add("--json", type=output_file, help="also write every round's figures here")
@@ -57,9 +71,19 @@ def parse_arguments() -> argparse.Namespace:
     if options.ranks is None:
         options.ranks = sum(cluster.slots()) if options.device == "cuda" or options.hostfile else 2
     cluster.require_room(parser, options.ranks)
-    options.systems = list(dict.fromkeys(["tandem", *options.systems]))
+    on_gpus = options.device == "cuda"
+    has_liger = on_gpus and importlib.util.find_spec("liger_kernel") is not None
+    usual = (*GPU_SYSTEMS, *(["liger"] if has_liger else [])) if on_gpus else CPU_SYSTEMS
+    options.systems = list(dict.fromkeys(["tandem", *(options.systems or usual)]))
+    if "liger" in options.systems and not has_liger:
+        parser.error("--systems liger needs --device cuda, and pip install liger-kernel")
+    options.cases = options.cases or [*map(case, TARGETS if on_gpus else CPU_CASES)]
+    options.dtype = options.dtype or cluster.usual_dtype()
     options.times_only |= (
-        options.device == "cuda" or bool(options.hostfile) or not (BIN / "step-parts").exists()
+        on_gpus
+        or options.dtype != "fp32"
+        or bool(options.hostfile)
+        or not (BIN / "step-parts").exists()
     )
     options.threads = options.threads or cluster.share_of_cores(options.ranks)
     return options
@@ -68,37 +92,65 @@ def parse_arguments() -> argparse.Namespace:
 def print_table(title: str, results: dict[str, list[Result]], tensors: dict[str, float]) -> None:
     print(f"\n{title}")
     print(
-        f"{'':8}{'step ms':>9}{'(range)':>17}{'Tandem is':>11}{'peak MiB':>10}{'last loss':>11}"
-        + (f"{'tensors MiB':>13}" if tensors else "")
+        f"{'':8}{'step ms':>9}{'(range)':>17}{'Tandem is':>11}{'peak MiB':>10}{'Tandem has':>12}"
+        f"{'last loss':>11}" + (f"{'tensors MiB':>13}" if tensors else "")
     )
     for system, runs in results.items():
         median = median_step_ms(runs)
         speed = median / median_step_ms(results["tandem"])
-        peak = statistics.median(each.peak_mib for each in runs)
+        peak = median_peak_mib(runs)
+        memory = median_peak_mib(results["tandem"]) / peak
         print(
             f"{system:8}{median:9.1f}{step_range(runs):>17}{speed:10.2f}x{peak:10.0f}"
-            f"{runs[-1].last_loss:11.5f}" + (f"{tensors[system]:13.0f}" if tensors else ""),
+            f"{memory:11.2f}x{runs[-1].last_loss or math.nan:11.5f}"
+            + (f"{tensors[system]:13.0f}" if tensors else ""),
             flush=True,
         )
 
 
+def print_targets(by_case: dict[str, list[Verdict]]) -> None:
+    if any(by_case.values()):
+        print("\ntargets")
+    for name, found in by_case.items():
+        for each in found:
+            outcome = "met" if each.met else "MISSED"
+            print(f"{name:19}{each.figure:20}{each.value:8.3f}  {each.target:9}{outcome}")
+
+
+def run_rounds(trial: Trial, systems: list[str], rounds: int) -> dict[str, list[Result]]:
+    """A peer that fails, as for want of memory or a compiler, is reported and left out."""
+    results: dict[str, list[Result]] = {system: [] for system in systems}
+    for system in in_turns(systems, rounds):
+        try:
+            if system in results:
+                results[system].append(trial.run(system))
+        except RunFailed as failure:
+            if system == "tandem":
+                raise
+            print(failure, file=sys.stderr, flush=True)
+            del results[system]
+    return results
+
+
 def main() -> None:
     options = parse_arguments()
-    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    on_gpus = options.device == "cuda"
+    hardware = torch.cuda.get_device_name() if on_gpus else "CPU"
     print(
-        f"torch {torch.__version__}, {options.ranks} x {hardware}, {options.threads} thread(s) each"
+        f"torch {torch.__version__}, {options.ranks} x {hardware}, "
+        f"{options.threads} thread(s) each, {options.dtype}",
+        flush=True,
     )
     figures: dict[str, Any] = {}
     all_results: list[dict[str, list[Result]]] = []
+    targets: dict[str, list[Verdict]] = {}
 
     def save() -> None:
         if options.json:
             options.json.write_text(json.dumps(figures, indent=2) + "\n")
 
     for name, model, sequences, length in options.cases:
-        steps = options.steps or (
-            30 if options.device == "cuda" else min(max(3, 1536 // (sequences * length)), 30)
-        )
+        steps = options.steps or (20 if on_gpus else min(max(3, 1536 // (sequences * length)), 30))
         trial = Trial(
             options.cluster,
             model or options.model,
@@ -107,16 +159,18 @@ def main() -> None:
             sequences,
             length,
             steps,
-            warm_up_steps=1,
+            warm_up_steps=3 if on_gpus else 1,
             peers_keep_memory=options.peers_keep_memory,
+            dtype=options.dtype,
         )
         counted = [] if options.times_only else options.systems
         tensors = {system: trial.peak_tensor_mib(system) for system in counted}
-        results: dict[str, list[Result]] = {system: [] for system in options.systems}
-        for system in in_turns(options.systems, options.rounds):
-            results[system].append(trial.run(system))
+        results = run_rounds(trial, options.systems, options.rounds)
         print_table(f"{trial.model.stem}, {sequences} x {length} tokens per rank", results, tensors)
         figures[name] = {system: [*map(asdict, runs)] for system, runs in results.items()}
+        if on_gpus and options.dtype == "bf16":
+            targets[name] = verdicts(name, results, hardware)
+            figures[name]["targets"] = [*map(asdict, targets[name])]
         save()
         if not options.times_only:
             figures[name]["tensor_mib"] = tensors
@@ -126,8 +180,11 @@ def main() -> None:
             figures["accumulation"] = parts.accumulation(trial)
         save()
         all_results.append(results)
+    print_targets(targets)
     for results in all_results:
-        require_same_work(results.values(), options.device)
+        require_same_work(results.values(), options.dtype)
+    if failed := [name for name in options.systems if any(name not in x for x in all_results)]:
+        sys.exit(f"the comparison lacks {' and '.join(failed)}, which failed")
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ def main() -> None:
         options.json.write_text(json.dumps(figures, indent=2) + "\n")
     if len({runs[name][-1]["loss"] for name in flags}) > 1:
         sys.exit("the last losses differ, so overlap changed the result")
-    require_same_work([list(jobs.values())], "cpu")
+    require_same_work([list(jobs.values())], "fp32")
 
 
 if __name__ == "__main__":

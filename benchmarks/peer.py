@@ -1,6 +1,8 @@
 """One rank of a PyTorch peer. It runs under mpirun, and trains and reports as tandem-lm does."""
 
 import argparse
+import gc
+import itertools
 import json
 import os
 import re
@@ -9,15 +11,17 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peer_kernels import Kernels, LigerKernels
 from peer_model import Llama
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("system", choices=["fsdp2", "compiled", "ddp"])
+    parser.add_argument("system", choices=["fsdp2", "compiled", "liger", "ddp"])
     for flag in ("--model", "--data", "--out"):
         parser.add_argument(flag, type=Path, required=True)
     for flag in ("--seq-len", "--global-batch", "--steps", "--threads"):
@@ -46,10 +50,11 @@ def join_job(options: argparse.Namespace) -> torch.device:
 
 def build(options: argparse.Namespace, device: torch.device) -> nn.Module:
     config = json.loads(options.model.read_bytes())
+    kernels = LigerKernels() if options.system == "liger" else Kernels()
     torch.manual_seed(0)
     if options.system == "ddp":
         with device:
-            model = Llama(config, lambda _: None)
+            model = Llama(config, kernels, lambda _: None)
         return nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, broadcast_buffers=False
         )
@@ -65,11 +70,45 @@ def build(options: argparse.Namespace, device: torch.device) -> nn.Module:
         fully_shard(block, mesh=mesh, mp_policy=policy)
 
     with device:
-        model = Llama(config, place)
+        model = Llama(config, kernels, place)
     if compiles:
-        model.loss = torch.compile(model.loss, fullgraph=True)  # type: ignore[method-assign]
+        model.head.compile(fullgraph=True)
+    if not model.tied:
+        fully_shard(model.embedding, mesh=mesh, mp_policy=policy)
+        fully_shard(model.head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     return model
+
+
+def clip(parameters: list[nn.Parameter]) -> Tensor:
+    """Returns the norm. Nothing here makes the host wait."""
+    norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+    if isinstance(norm, DTensor):
+        norm = norm.full_tensor()
+    nn.utils.clip_grads_with_norm_(parameters, 1.0, norm)
+    return norm
+
+
+class Clock:
+    """On a GPU it marks the stream, so that the host can run ahead, as a trainer lets it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.events: list[torch.cuda.Event] = []
+        self.seconds: list[float] = []
+
+    def mark(self) -> None:
+        if self.on_gpu:
+            self.events.append(torch.cuda.Event(enable_timing=True))
+            self.events[-1].record()
+        else:
+            self.seconds.append(time.perf_counter())
+
+    def intervals_ms(self) -> list[float]:
+        if self.on_gpu:
+            self.events[-1].synchronize()
+            return [start.elapsed_time(end) for start, end in itertools.pairwise(self.events)]
+        return [1000 * (end - start) for start, end in itertools.pairwise(self.seconds)]
 
 
 def peak_rss_mib() -> float:
@@ -81,31 +120,41 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     device = join_job(options)
     model = build(options, device)
+    parameters = list(model.parameters())
     groups = [
-        {"params": [each for each in model.parameters() if each.dim() >= 2], "weight_decay": 0.1},
-        {"params": [each for each in model.parameters() if each.dim() < 2], "weight_decay": 0.0},
+        {"params": [each for each in parameters if each.dim() >= 2], "weight_decay": 0.1},
+        {"params": [each for each in parameters if each.dim() < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=options.lr, betas=(0.9, 0.95), fused=True)
     tokens = torch.frombuffer(bytearray(options.data.read_bytes()), dtype=torch.uint16).long()
     windows = tokens.to(device).unfold(0, options.seq_len + 1, options.seq_len)
     autocast = options.system == "ddp" and options.dtype == "bf16"
 
-    lines = []
+    losses, norms = [], []
+    clock = Clock(device)
+    clock.mark()
     for step in range(options.steps):
-        start = time.perf_counter()
         batch = windows[step * options.global_batch :][: options.global_batch]
         own = batch.chunk(dist.get_world_size())[dist.get_rank()]
         with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = model(own[:, :-1], own[:, 1:])
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        losses.append(loss.detach())
+        norms.append(clip(parameters))
         optimizer.step()
         optimizer.zero_grad()
-        total = loss.detach()
-        dist.all_reduce(total)
-        mean = total.item() / dist.get_world_size()
-        lines.append({"loss": mean, "step_ms": 1000 * (time.perf_counter() - start)})
+        if step == 0:
+            # What compiling and tuning have made is to cost neither time nor memory.
+            gc.collect()
+            gc.freeze()
+            if device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+        clock.mark()
 
+    means = torch.stack(losses) / dist.get_world_size()
+    dist.all_reduce(means)
+    figures = zip(means.tolist(), torch.stack(norms).tolist(), clock.intervals_ms(), strict=True)
+    lines = [{"loss": mean, "grad_norm": norm, "step_ms": ms} for mean, norm, ms in figures]
     on_device = torch.cuda.max_memory_allocated() / 2**20 if device.type == "cuda" else 0.0
     peaks = torch.tensor([peak_rss_mib(), on_device], device=device)
     dist.all_reduce(peaks, dist.ReduceOp.MAX)

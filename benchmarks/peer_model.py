@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from peer_kernels import Kernels
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -19,18 +20,30 @@ def head_size(config: Config) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
-def norm(config: Config) -> nn.RMSNorm:
-    return nn.RMSNorm(config["hidden_size"], eps=config.get("rms_norm_eps", 1e-6))
+class Norm(nn.Module):
+    def __init__(self, config: Config, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.gain = nn.Parameter(torch.ones(config["hidden_size"]))
+        self.eps: float = config.get("rms_norm_eps", 1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.norm(x, self.gain, self.eps)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat((-second, first), -1) * sin
+class Embedding(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.weight = matrix(config, config["hidden_size"], config["vocab_size"])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return functional.embedding(tokens, self.weight)
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
+        self.kernels = kernels
         width, inner = config["hidden_size"], config["intermediate_size"]
         heads: int = config["num_attention_heads"]
         self.head_size = head_size(config)
@@ -42,8 +55,8 @@ class Block(nn.Module):
         self.gate = matrix(config, width, inner)
         self.up = matrix(config, width, inner)
         self.down = matrix(config, inner, width)
-        self.first_norm = norm(config)
-        self.second_norm = norm(config)
+        self.first_norm = Norm(config, kernels)
+        self.second_norm = Norm(config, kernels)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         normed = self.first_norm(x)
@@ -51,47 +64,54 @@ class Block(nn.Module):
             functional.linear(normed, weight).view(*x.shape[:2], -1, self.head_size).transpose(1, 2)
             for weight in (self.query, self.key, self.value)
         )
+        query, key = self.kernels.rotate(query, key, cos, sin)
         mixed = functional.scaled_dot_product_attention(
-            rotate(query, cos, sin),
-            rotate(key, cos, sin),
-            value,
-            is_causal=True,
-            enable_gqa=key.size(1) != query.size(1),
+            query, key, value, is_causal=True, enable_gqa=key.size(1) != query.size(1)
         )
         x = x + functional.linear(mixed.transpose(1, 2).flatten(2), self.out)
         normed = self.second_norm(x)
-        gated = functional.silu(functional.linear(normed, self.gate))
-        return x + functional.linear(gated * functional.linear(normed, self.up), self.down)
+        gate, up = functional.linear(normed, self.gate), functional.linear(normed, self.up)
+        return x + functional.linear(self.kernels.swiglu(gate, up), self.down)
+
+
+class Head(nn.Module):
+    """From the last block's output to the mean loss."""
+
+    def __init__(self, config: Config, kernels: Kernels, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.norm = Norm(config, kernels)
+        self.weight = weight
+
+    def forward(self, x: Tensor, targets: Tensor) -> Tensor:
+        return self.kernels.mean_loss(self.norm(x).flatten(0, 1), self.weight, targets.flatten())
 
 
 class Llama(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, config: Config, place: Callable[[Block], object]) -> None:
+    def __init__(self, config: Config, kernels: Kernels, place: Callable[[Block], object]) -> None:
         """`place` gets each block as soon as it is built."""
         super().__init__()
         width, vocabulary = config["hidden_size"], config["vocab_size"]
-        self.embedding = matrix(config, width, vocabulary)
+        self.embedding = Embedding(config)
         self.layers = nn.ModuleList()
         for _ in range(config["num_hidden_layers"]):
-            block = Block(config)
+            block = Block(config, kernels)
             place(block)
             self.layers.append(block)
-        self.norm = norm(config)
-        tied = config.get("tie_word_embeddings", False)
-        self.head = self.embedding if tied else matrix(config, width, vocabulary)
+        self.tied: bool = config.get("tie_word_embeddings", False)
+        weight = self.embedding.weight if self.tied else matrix(config, width, vocabulary)
+        self.head = Head(config, kernels, weight)
         exponents = torch.arange(0, head_size(config), 2) / -head_size(config)
         self.register_buffer("frequencies", config.get("rope_theta", 1e4) ** exponents)
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        x = functional.embedding(tokens, self.embedding)
+        x = self.embedding(tokens)
         positions = torch.arange(tokens.size(1), device=tokens.device)
         angles = (positions.unsqueeze(1) * self.frequencies).repeat(1, 2)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
             x = layer(x, cos, sin)
-        return self.loss(x, targets)
-
-    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        logits = functional.linear(self.norm(x), self.head).flatten(0, 1)
-        return functional.nll_loss(logits.log_softmax(-1, torch.float32), targets.flatten())
+        loss: Tensor = self.head(x, targets)
+        return loss

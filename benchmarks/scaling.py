@@ -160,7 +160,7 @@ def main() -> None:
         plot(by_mode, title, options.plot)
     for batch in {each.global_batch for each in points}:
         same = (each.rounds for each in points if each.global_batch == batch)
-        require_same_work(same, options.device)
+        require_same_work(same, options.cluster.usual_dtype())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import array
 import json
+import math
 import random
 import statistics
 import sys
@@ -17,6 +18,14 @@ from cluster import BIN, HERE, Cluster
 # What a World asks of glibc on the CPU.
 KEEP_FREED_MEMORY = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}")
 
+# How far the runs' figures may differ. bf16 rounds by up to 2^-8, and from step to step that grows
+# to percents, so there only the start is compared: the mean loss within one rounding, and within
+# eight the gradient norm and the loss after one update. In fp32 the runs stay together to the end.
+SAME_WORK = {
+    "fp32": {"first_loss": 1e-4, "last_loss": 1e-4},
+    "bf16": {"first_loss": 2**-8, "first_grad_norm": 2**-5, "second_loss": 2**-5},
+}
+
 T = TypeVar("T")
 
 
@@ -25,6 +34,10 @@ class Result:
     step_ms: float
     peak_mib: float
     last_loss: float
+    # The first step has the same weights in every run, and the second has one update more.
+    first_loss: float
+    first_grad_norm: float
+    second_loss: float
     # How long rank 0 waited for communication. Only Tandem says.
     exposed_comm_ms: float | None
 
@@ -63,6 +76,7 @@ class Trial:
     steps: int
     warm_up_steps: int = 2
     peers_keep_memory: bool = False
+    dtype: str | None = None  # by default the cluster's
 
     def run(self, system: str, *more_flags: object, environment: Sequence[str] = ()) -> Result:
         steps = self.warm_up_steps + self.steps
@@ -87,12 +101,14 @@ class Trial:
                 "--lr": 3e-4,
                 "--threads": self.threads,
                 "--device": self.cluster.device,
-                "--dtype": "bf16" if on_gpus else "fp32",
+                "--dtype": self.dtype or self.cluster.usual_dtype(),
                 "--out": folder,
             }
             program: list[object] = ["env", f"OMP_NUM_THREADS={self.threads}", *environment]
             if system in ("tandem", "plain"):
-                program += [BIN / "tandem-lm", "--no-shuffle", "--no-save"]
+                # A fallback to libtorch's kernels is then an error, and not a slower Tandem.
+                program += ["TANDEM_KERNELS=tandem"] if on_gpus else []
+                program += [BIN / "tandem-lm", "--no-shuffle", "--no-save", "--token-dtype", "u16"]
                 program += ["--plain-layers"] if system == "plain" else []
                 flags |= {"--schedule": "constant", "--warmup": 0, "--val-fraction": 0}
             else:
@@ -102,12 +118,16 @@ class Trial:
             self.cluster.run(system, self.ranks, [*program, *more_flags])
             metrics = (Path(folder) / "metrics.jsonl").read_text()
 
-        lines = [json.loads(line) for line in metrics.splitlines()][self.warm_up_steps :]
+        all_lines = [json.loads(line) for line in metrics.splitlines()]
+        lines = all_lines[self.warm_up_steps :]
         waits = [line["exposed_comm_ms"] for line in lines if "exposed_comm_ms" in line]
         return Result(
             step_ms=statistics.median(line["step_ms"] for line in lines),
             peak_mib=lines[-1]["peak_device_mib" if on_gpus else "peak_rss_mib"],
             last_loss=lines[-1]["loss"],
+            first_loss=all_lines[0]["loss"],
+            first_grad_norm=all_lines[0]["grad_norm"],
+            second_loss=all_lines[1]["loss"],
             exposed_comm_ms=statistics.median(waits) if waits else None,
         )
 
@@ -136,13 +156,19 @@ def median_step_ms(results: Iterable[Result]) -> float:
     return statistics.median(each.step_ms for each in results)
 
 
+def median_peak_mib(results: Iterable[Result]) -> float:
+    return statistics.median(each.peak_mib for each in results)
+
+
 def step_range(results: Sequence[Result]) -> str:
     times = [each.step_ms for each in results]
     return f"({min(times):.0f} to {max(times):.0f})"
 
 
-def require_same_work(results: Iterable[Sequence[Result]], device: str) -> None:
-    losses = [each.last_loss for runs in results for each in runs]
-    tolerance = 0.002 if device == "cuda" else 0.0001
-    if None in losses or not all(abs(loss / min(losses) - 1) <= tolerance for loss in losses):
-        sys.exit(f"the last losses differ, so the runs did not do the same work: {losses}")
+def require_same_work(results: Iterable[Sequence[Result]], dtype: str) -> None:
+    runs = [each for some in results for each in some]
+    # Any last loss must be finite; metrics.jsonl has null for one that is not.
+    for figure, tolerance in ({"last_loss": math.inf} | SAME_WORK[dtype]).items():
+        values = [getattr(each, figure) for each in runs]
+        if None in values or not all(abs(each / min(values) - 1) <= tolerance for each in values):
+            sys.exit(f"the runs did not do the same work; their {figure} is {values}")

@@ -1,11 +1,13 @@
 """The benchmarks on tiny inputs, and the two hosts of benchmarks/link. Speeds are not judged."""
 
+import importlib
 import json
 import os
 import signal
 import subprocess
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 from conftest import BIN, ROOT, living_processes, read_metrics, run_alone
@@ -72,6 +74,7 @@ def test_bus_bandwidth_counts_what_a_rank_sends(tmp_path):
         ("scaling --model /dev/null", "cannot read '/dev/null'"),
         ("scaling --json /dev/null/figures", "cannot write '/dev/null/figures'"),
         ("compare --cases 7b:1x8", "cannot read"),
+        ("compare --systems liger", "needs --device cuda"),
         ("collectives --mpirun='", "--mpirun: No closing quotation"),
         ("overlap --share 0", "--share is 0"),
         ("link fast true", "the rate is 'fast'"),
@@ -88,6 +91,97 @@ def test_a_model_that_the_peers_lack_is_refused(model, field):
     model.write_text(json.dumps(CONFIG | field))
     outcome = benchmark("scaling", "--model", model)
     assert (outcome.status, "peers" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_tandem_and_fsdp2_do_the_same_work_in_bf16(tmp_path, model, tied):
+    model.write_text(json.dumps(CONFIG | {"tie_word_embeddings": tied, "num_key_value_heads": 1}))
+    flags = ("--model", model, "--cases", "2x16", "--rounds", 1, "--steps", 1, "--dtype", "bf16")
+    figures = figures_of("compare", tmp_path, *flags, "--systems", "fsdp2")["2x16"]
+    (ours,), (theirs,) = figures["tandem"], figures["fsdp2"]
+    assert ours["first_grad_norm"] == pytest.approx(theirs["first_grad_norm"], rel=2**-6)
+    assert ours["first_grad_norm"] != theirs["first_grad_norm"]
+
+
+class PretendedGpu:
+    """Runs benchmarks/compare --device cuda, with made-up metrics in place of each job."""
+
+    def __init__(self, monkeypatch, folder):
+        monkeypatch.syspath_prepend(BENCHMARKS)
+        self.monkeypatch, self.folder = monkeypatch, folder
+        self.compare, self.cluster = map(importlib.import_module, ("compare", "cluster"))
+        self.name = "NVIDIA H200"
+        self.jobs, self.failing = [], set()
+        self.metrics = {
+            "tandem": {"step_ms": 40, "peak_device_mib": 1100},
+            "compiled": {"step_ms": 44, "peak_device_mib": 1000},
+        }
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+        monkeypatch.setattr("torch.cuda.get_device_name", lambda: self.name)
+        monkeypatch.setattr(self.cluster, "output_of", self.job)
+
+    def job(self, system, command):
+        words = [str(word) for word in command]
+        self.jobs.append((system, words))
+        if system in self.failing:
+            raise self.cluster.RunFailed(f"{system} failed: out of memory")
+        line = {"loss": 9, "grad_norm": 2, "step_ms": 60, "peak_device_mib": 2000}
+        text = json.dumps(line | self.metrics.get(system, {})) + "\n"
+        out = Path(words[words.index("--out") + 1])
+        (out / "metrics.jsonl").write_text(text * int(words[words.index("--steps") + 1]))
+
+    def run(self, *flags):
+        path = self.folder / "figures.json"
+        usual = ["compare", "--device", "cuda", "--steps", "1", "--json", str(path)]
+        self.monkeypatch.setattr("sys.argv", [*usual, *flags])
+        self.compare.main()
+        return json.loads(path.read_text())
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    return PretendedGpu(monkeypatch, tmp_path)
+
+
+def test_on_a_gpu_each_case_is_held_against_its_targets(gpu, tmp_path, capsys):
+    (tmp_path / "liger_kernel.py").touch()
+    gpu.monkeypatch.syspath_prepend(tmp_path)
+    figures = gpu.run("--rounds", "1")
+    found = {
+        case: [(round(each["value"], 3), each["met"]) for each in runs["targets"]]
+        for case, runs in figures.items()
+    }
+    assert found == {
+        "llama3-1b:4x2048": [(1.1, False), (1.1, False)],
+        "quarter-8b:2x4096": [(1.1, True), (1.1, True)],
+        "135m:16x1024": [(40, True)],
+        "135m:2x512": [(40, False)],
+    }
+    assert [system for system, _ in gpu.jobs] == ["tandem", "fsdp2", "compiled", "liger"] * 4
+    for system, words in gpu.jobs:
+        assert ("TANDEM_KERNELS=tandem" in words) == (system == "tandem")
+        assert words[words.index("--dtype") + 1] == "bf16"
+    printed = capsys.readouterr()
+    assert (printed.out.count("MISSED"), printed.err) == (3, "")
+
+    gpu.name = "NVIDIA A100"
+    assert gpu.run("--cases", "135m:2x512")["135m:2x512"]["targets"] == []
+
+
+def test_a_peer_that_fails_costs_only_its_own_figures(gpu, capsys):
+    gpu.failing = {"compiled"}
+    with pytest.raises(SystemExit, match="lacks compiled"):
+        gpu.run("--cases", "llama3-1b:4x2048", "--systems", "compiled", "fsdp2")
+    assert [system for system, _ in gpu.jobs].count("compiled") == 1
+    printed = capsys.readouterr()
+    assert ("\nfsdp2 " in printed.out, "out of memory" in printed.err) == (True, True)
+
+
+@pytest.mark.parametrize("change", [{"loss": 9.1}, {"grad_norm": 2.1}, {"loss": None}])
+def test_a_peer_that_computes_something_else_is_refused(gpu, change):
+    gpu.metrics["fsdp2"] = change
+    with pytest.raises(SystemExit, match="not do the same work"):
+        gpu.run("--cases", "135m:2x512")
 
 
 @pytest.mark.full
