@@ -20,3 +20,7 @@ export TANDEM_WHEELS TANDEM_BIN=$root/bin TANDEM_MPIRUN=$root/bin/mpirun
 export OPAL_PREFIX=$root/mpi OPAL_PKGDATADIR=$root/mpi/share OPAL_SYSCONFDIR=$root/mpi/etc
 export OMPI_MCA_mca_base_component_path=$root/mpi/openmpi PMIX_MCA_mca_base_component_path=$root/mpi/pmix
 export OMPI_MCA_plm_rsh_agent=false
+export PMIX_PREFIX=$root/mpi PMIX_PKGDATADIR=$root/mpi/pmix-help PMIX_PKGLIBDIR=$root/mpi/pmix PMIX_SYSCONFDIR=$root/mpi/etc
+# One host needs neither PMIx's store in shared memory, whose locks and changes of owner fail in
+# sandboxes, nor munge, nor compression.
+export PMIX_MCA_gds=hash PMIX_MCA_psec=native PMIX_MCA_pcompress_base_silence_warning=1

@@ -197,7 +197,10 @@ def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
     bundle = tmp_path / "bundle"
     subprocess.run([LAUNCH / "bundle", bundle], check=True)
     assert sum(path.lstat().st_size for path in bundle.rglob("*")) < 60 * 2**20
-    assert not list(bundle.rglob("libtorch*"))
+    for from_the_wheel in ("libtorch*", "libcudart*", "libnvrtc*"):
+        assert not list(bundle.rglob(from_the_wheel))
+    assert (bundle / "bin" / "step-parts").exists()
+    assert (bundle / "bin" / "tensor-bytes.so").exists()
 
     moved = bundle.rename(tmp_path / "moved")
     hide = """
@@ -209,9 +212,20 @@ def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
         done
         ! mpirun --version 2>/dev/null || exit 9
         "$0/test" --device cpu --gtest_color=no --gtest_filter='Communicator.All*:Llama.*'
+        "$0/benchmarks/compare" --model "$1" --cases 1x8 --ranks 1 --rounds 1 --steps 1 \\
+          --systems fsdp2 --dtype bf16
+        ! CUDA_VISIBLE_DEVICES= "$0/test" >"$0/without-gpu" 2>&1
     """
+    (tmp_path / "tiny.json").write_text(
+        '{"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2,'
+        ' "num_attention_heads": 2}'
+    )
     environment = os.environ | {"TANDEM_PYTHON": sys.executable}
-    command = ["unshare", "-rm", "bash", "-ec", hide, moved]
+    command = ["unshare", "-rm", "bash", "-ec", hide, moved, tmp_path / "tiny.json"]
     outcome = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert outcome.returncode == 0, outcome.stderr
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    assert outcome.stderr == ""
     assert outcome.stdout.count("[  PASSED  ] 2 tests") == 4
+    assert "in fp32 match plain libtorch" in outcome.stdout
+    assert "\nfsdp2 " in outcome.stdout
+    assert (moved / "without-gpu").read_text().startswith("== tandem kernels")
