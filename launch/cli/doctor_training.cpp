@@ -147,7 +147,7 @@ Errors compare_with_plain(World& world, at::ScalarType dtype) {
       whole.detach().copy_(weights[i]);
     }
 
-    engine.step(optimizer).loss();  // waits for the update
+    engine.step(optimizer);
     plain_optimizer.step();
     std::vector<at::Tensor> differences;
     std::vector<at::Tensor> changes;

@@ -200,7 +200,7 @@ VerifyReport verify_changed(const std::function<void(Net&, Tensor& hidden)>& cha
   return verify(world(), build, loss, {.engine = options});
 }
 
-const std::pair<EngineOptions, double> kPrecisionsAndFaults[] = {
+constexpr std::pair<EngineOptions, double> kPrecisionsAndFaults[] = {
     {{}, 0x1p-10},
     {{.reduce_dtype = torch::kBFloat16}, 0.1},
     {{.compute_dtype = torch::kBFloat16}, 0.2}};
