@@ -40,6 +40,7 @@ Optimizer make_adamw(const std::vector<NamedParameter>& parameters, bool sharded
 Tensors join_slices(const Engine& engine, int shard_size, bool gradients) {
   const auto parameters = engine.named_parameters();
   std::vector<std::int64_t> sizes;
+  sizes.reserve(parameters.size());
   for (const auto& each : parameters) sizes.push_back(c10::multiply_integers(each.shape));
   const auto flat = torch::zeros({c10::sum_integers(sizes)});
   auto wholes = flat.split_with_sizes(sizes);
