@@ -117,15 +117,15 @@ Data open_data(tandem::World& world, const Flags& flags) {
                                 .micro_batch = flags.micro_batch,
                                 .shuffle = !flags.no_shuffle,
                                 .seed = static_cast<std::uint64_t>(flags.seed),
-                                .workers = flags.workers,
+                                .workers = flags.workers.value_or(vision::default_workers(world)),
                                 .steps = steps,
                                 .last_batch = tandem::LastBatch::kWrap,
                                 .max_bad_samples = flags.max_bad_samples,
                                 .uneven_shares = flags.resumes()};
-  const auto summary =
-      concat(training.format(), ": ", training.size(), " images to train on and ",
-             validation ? validation->size() : 0, " to validate on, in ", task.classes.size(),
-             " classes, at ", task.image_size, " x ", task.image_size);
+  const auto summary = concat(training.format(), ": ", training.size(), " images to train on and ",
+                              validation ? validation->size() : 0, " to validate on, in ",
+                              task.classes.size(), " classes, at ", task.image_size, " x ",
+                              task.image_size, ", with ", options.workers, " worker(s) per rank");
   Data data{task, summary, steps, {world, training.with(transforms), options}};
   if (validation) {
     options.shuffle = false;

@@ -33,7 +33,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
       "Images in a step, over all ranks (default: 128, rounded up to a multiple of the ranks)");
   parser.real("--lr", flags.lr,
               "The peak learning rate (default: 0.01 for resnet8 and resnet20, else 0.0025)");
-  parser.number("--workers", flags.workers, 0, 1024, "Threads of each rank that decode images");
+  parser.number("--workers", flags.workers, 0, 1024,
+                "Threads of each rank that decode images (default: the cores that training leaves "
+                "free, from 2 to 32)");
   parser.count("--max-bad-samples", flags.max_bad_samples, 0,
                "Unreadable images that a rank may skip in an epoch");
   training::add_flags(parser, flags);

@@ -19,7 +19,7 @@ struct Flags : training::Flags {
   std::string model = "auto";
   std::optional<int> image_size;
   bool no_augment = false;
-  int workers = 2;
+  std::optional<int> workers;
   std::int64_t max_bad_samples = 0;
   // These two give `steps`, once the data is known.
   std::optional<std::int64_t> epochs;

@@ -85,10 +85,12 @@ ResNetImpl::ResNetImpl(const Config& config, const Wrap& wrap)
 }
 
 torch::Tensor ResNetImpl::forward(const torch::Tensor& images) {
-  // Convolutions are faster with the channels last, and keep that layout.
-  auto x = norm_(conv_(images).contiguous(torch::MemoryFormat::ChannelsLast)).relu_();
+  // Convolutions are faster with the channels last, and keep that layout whatever their weights'.
+  // `contiguous` would leave grey images as they are, and libtorch would not see the layout.
+  auto x = norm_(conv_(images.to(torch::MemoryFormat::ChannelsLast))).relu_();
   if (pools_) x = torch::max_pool2d(x, 3, 2, 1);
   for (auto& stage : stages_) x = stage->forward(x);
+  // On CUDA, adaptive average pooling has no deterministic backward.
   return head_(x.mean({2, 3}));
 }
 

@@ -17,6 +17,8 @@
 #include "vision/readers/shards.h"
 #include "vision/render.h"
 #include "vision/source.h"
+#include "vision/workers.h"
+#include "world_state.h"
 
 namespace tandem::vision {
 namespace {
@@ -187,6 +189,11 @@ std::vector<std::string> image_splits(const std::filesystem::path& path,
     for (const auto& split : detail::split_shards(path, storage)) names.push_back(split.first);
     return names;
   });
+}
+
+int default_workers(const World& world) {
+  return detail::workers_for(world.state()->placement().cores, world.device_kind(),
+                             world.threads());
 }
 
 void load_image(const std::filesystem::path& file, const std::vector<Transform>& transforms,

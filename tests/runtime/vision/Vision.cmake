@@ -2,7 +2,9 @@ if(NOT TARGET tandem::vision)
   return()
 endif()
 
-test_objects(vision_tests TORCH runtime/vision/image_dataset_test.cpp)
+test_objects(vision_tests TORCH runtime/vision/image_dataset_test.cpp runtime/vision/resnet_test.cpp
+             "${PROJECT_SOURCE_DIR}/examples/images/resnet.cpp")
+target_include_directories(vision_tests PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 target_link_libraries(vision_tests PUBLIC tandem::vision tandem_vision_libraries)
 test_program(test-vision vision_tests job_main no_doubles)
 foreach(ranks 1 3)

@@ -12,6 +12,7 @@
 #include "tandem/collectives.h"
 #include "tandem/data_loader.h"
 #include "tandem/vision.h"
+#include "vision/workers.h"
 
 namespace tandem::test {
 namespace {
@@ -156,6 +157,16 @@ TEST(LoadImage, FillsATensorOfTheRightShapeAndRefusesOthers) {
                       {"image.png", "8 x 8 pixels, not 16 x 16"}));
   EXPECT_TRUE(
       refuses([&] { vision::load_image(file, {}, 0, image.transpose(1, 2)); }, {"contiguous"}));
+}
+
+TEST(ImageWorkers, GetTheCoresThatTrainingLeaves) {
+  using vision::detail::workers_for;
+  EXPECT_EQ(workers_for(16, DeviceKind::kCuda, 16), 14);
+  EXPECT_EQ(workers_for(16, DeviceKind::kCuda, 1), 14);
+  EXPECT_EQ(workers_for(1, DeviceKind::kCuda, 1), 2);
+  EXPECT_EQ(workers_for(192, DeviceKind::kCuda, 192), 32);
+  EXPECT_EQ(workers_for(16, DeviceKind::kCpu, 16), 2);
+  EXPECT_EQ(workers_for(16, DeviceKind::kCpu, 10), 6);
 }
 
 }  // namespace

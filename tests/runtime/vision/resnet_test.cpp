@@ -1,0 +1,53 @@
+#include "images/resnet.h"
+
+#include <ATen/record_function.h>
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "support/job.h"
+#include "tandem/engine.h"
+
+namespace tandem::test {
+namespace {
+
+// For each activation or gradient that went into a convolution, whether it was channels_last.
+std::vector<bool> layouts;
+
+std::unique_ptr<at::ObserverContext> note_layouts(const at::RecordFunction& call) {
+  const std::string_view name = call.name();
+  const int activations = name == "aten::convolution_backward" ? 2
+                          : name == "aten::convolution"        ? 1
+                                                               : 0;
+  for (int i = 0; i < activations; ++i) {
+    const auto format = call.inputs()[i].toTensor().suggest_memory_format();
+    layouts.push_back(format == at::MemoryFormat::ChannelsLast);
+  }
+  return nullptr;
+}
+
+TEST(ResNet, EveryConvolutionIsChannelsLastInForwardAndBackward) {
+  for (const std::int64_t channels : {1, 3}) {
+    auto config = images::find_config("resnet8", 32, channels, 5);
+    config.is_for_small_images = channels == 1;
+    Engine engine(world());
+    torch::manual_seed(0);
+    images::ResNet model(config, [&](images::Block block, std::int64_t number) {
+      return torch::nn::AnyModule(engine.shard(std::move(block), {.recompute = number == 0}));
+    });
+    engine.attach(*model);
+    layouts.clear();
+    const auto callback =
+        at::addThreadLocalCallback(at::RecordFunctionCallback(note_layouts).needsInputs(true));
+    engine.backward(model(torch::randn({2, channels, 32, 32})).square().sum());
+    at::removeCallback(callback);
+    // Nine convolutions, of which two are recomputed.
+    EXPECT_EQ(layouts, std::vector((9 * 3) + 2, true)) << channels << " channel(s)";
+  }
+}
+
+}  // namespace
+}  // namespace tandem::test
