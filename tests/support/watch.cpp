@@ -1,5 +1,6 @@
 #include "support/watch.h"
 
+#include <algorithm>
 #include <cmath>
 #include <thread>
 
@@ -7,8 +8,20 @@
 #include "support/job.h"
 
 namespace tandem::test {
+namespace {
 
 using Kind = detail::Operation::Kind;
+
+// All of a shard's gradient that this step has not written.
+void spoil_stale_gradients(detail::Unit& unit) {
+  if (std::ranges::none_of(unit.parameters(), &detail::Parameter::used))
+    unit.gradients().home().fill_(NAN);
+  for (const auto& parameter : unit.parameters()) {
+    if (parameter.trained && !parameter.used) parameter.slice_gradient.fill_(NAN);
+  }
+}
+
+}  // namespace
 
 Watch::Watch(Engine& engine) : engine_(engine) {
   engine.state().executor().observe([this](const Operation& operation) { observe(operation); });
@@ -38,8 +51,12 @@ void Watch::observe(const Operation& operation) {
   const auto touch = [](const at::Tensor& tensor, bool writes, const char* what) {
     compute_touches(tensor.const_data_ptr(), tensor.nbytes(), writes, what);
   };
-  const auto weights = [&] { return executor.weight_buffer(operation.buffer); };
-  const auto gradients = [&] { return executor.gradient_buffer(operation.buffer); };
+  const bool alone = engine_.state().sharding().group.size == 1;
+  const auto weights = [&] { return executor.weights_of(operation); };
+  const auto gradients = [&] {
+    return alone ? executor.unit(operation.unit).gradients().home()
+                 : executor.gradient_buffer(operation.buffer);
+  };
 
   switch (operation.kind) {
     case Kind::kRecord:
@@ -50,7 +67,13 @@ void Watch::observe(const Operation& operation) {
     case Kind::kCast: touch(weights().fill_(0xff), true, "a cast"); break;
     case Kind::kBind:
     case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;
-    case Kind::kOpen: gradients().fill_(NAN); [[fallthrough]];
+    case Kind::kOpen:
+      if (alone) {
+        spoil_stale_gradients(executor.unit(operation.unit));
+      } else {
+        gradients().fill_(NAN);
+      }
+      [[fallthrough]];
     case Kind::kClose: touch(gradients(), true, "backward's writes"); break;
     case Kind::kPack:
       touch(gradients(), false, "packing's source");

@@ -11,6 +11,7 @@ namespace detail {
 
 void inline_collective(WorldState& world, std::string_view operation,
                        const std::function<void(Communicator&)>& issue) {
+  if (world.size() == 1) return;
   const Stream compute = compute_stream(world);
   const Stream communication = world.backend().communication_stream();
   const auto event = world.backend().make_event();

@@ -13,6 +13,19 @@
 #include "failure.h"
 
 namespace tandem::detail {
+namespace {
+
+// It stops the engine, since what was written may be the shard itself.
+void refuse_write(Unit& unit) {
+  unit.engine().guarded([&] {
+    unit.check_parameters();  // which names the parameter, if it can
+    throw Error("[forward] unit '", unit.name(),
+                "' changed its weights through data() or a pointer, and the change would be lost. "
+                "Compute with a changed copy, or change them inside engine.edit");
+  });
+}
+
+}  // namespace
 
 struct Call::State {
   std::shared_ptr<Unit> unit;
@@ -71,12 +84,7 @@ void Call::keep(Rerun rerun) {
 
 void Call::finish(const std::vector<at::Tensor*>& outputs) {
   auto& [unit, module, inputs, first_node, replay, audit, ended] = *state_;
-  if (audit.defined() && !audit.equal(checksum(unit->binding().bytes()))) {
-    unit->check_parameters();  // which names the parameter, if it can
-    throw Error("[forward] unit '", unit->name(),
-                "' changed its weights through data() or a pointer, and the change would be lost. "
-                "Compute with a changed copy, or change them inside engine.edit");
-  }
+  if (audit.defined() && !audit.equal(checksum(unit->binding().bytes()))) refuse_write(*unit);
   for (auto* output : outputs) {
     if (unit->binding().shares_memory_with(*output)) *output = output->clone();
   }

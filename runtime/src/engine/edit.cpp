@@ -12,8 +12,9 @@
 namespace tandem::detail {
 namespace {
 
-void make_whole(WorldState& world, Unit& unit) {
-  const auto whole = at::empty({unit.layout().length}, unit.shard().options());
+at::Tensor gather_copy(WorldState& world, const Unit& unit) {
+  if (unit.engine().sharding().group.size == 1) return unit.shard().clone();
+  auto whole = at::empty({unit.layout().length}, unit.shard().options());
   for (const auto& segment : unit.layout().segments) {
     inline_collective(
         world, unit.engine().label("editing " + unit.name()), [&](Communicator& communicator) {
@@ -22,6 +23,11 @@ void make_whole(WorldState& world, Unit& unit) {
                                   DType::kFloat32, unit.engine().sharding().group);
         });
   }
+  return whole;
+}
+
+void make_whole(WorldState& world, Unit& unit) {
+  const auto whole = gather_copy(world, unit);
   for (const auto& parameter : unit.parameters()) {
     const auto& slot = parameter.slot;
     parameter.tensor.set_data(whole.narrow(0, slot.start, slot.count).view(parameter.shape));

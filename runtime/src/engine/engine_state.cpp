@@ -138,21 +138,23 @@ void EngineState::attach(torch::nn::Module& model) {
          concat("share_buffers ", options_.share_buffers)});
     world_->host().require_same("attach", description);
 
+    const bool alone = sharding_.group.size == 1;
     if (sharding_.is_replicated()) {
       world_->backend().drain();  // NCCL splits only a communicator that is idle
       world_->host().wait_in("forming groups", [&] {
-        for (const auto team : {sharding_.group, sharding_.replicas})
-          world_->backend().communicator().form(team);
+        if (!alone) world_->backend().communicator().form(sharding_.group);
+        world_->backend().communicator().form(sharding_.replicas);
       });
     }
-    const bool packs = options_.reduce_dtype != at::kFloat && sharding_.group.size > 1;
+    const bool packs = options_.reduce_dtype != at::kFloat && !alone;
     schedule_ = std::make_unique<Schedule>(
         model_.root().index(), ScheduleOptions{.casts = options_.compute_dtype != at::kFloat,
                                                .weight_buffers = options_.weight_buffers,
                                                .packs = packs,
                                                .replicated = sharding_.is_replicated(),
                                                .overlaps = options_.overlap,
-                                               .in_place = options_.register_buffers});
+                                               .in_place = options_.register_buffers,
+                                               .alone = alone});
     executor_ = std::make_shared<Executor>(*world_, model_.scheduled_units(), *schedule_, sharding_,
                                            options_);
     --world_->engines().unattached;

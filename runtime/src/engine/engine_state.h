@@ -54,6 +54,8 @@ class EngineState {
   void check_building(const char* call) const;
   /// Throws unless the engine is attached, whole, and not in the middle of something.
   void check_idle(const char* call) const;
+  /// Runs `work`, which must not be left half done: if it throws, the engine is unusable.
+  void guarded(const std::function<void()>& work);
 
   void attach(torch::nn::Module& model);
   void begin_call(Unit& unit);
@@ -77,8 +79,6 @@ class EngineState {
 
   void check_alive(const char* call) const;
   void check_undisturbed() const;
-  /// Runs `work`, which must not be left half done: if it throws, the engine is unusable.
-  void guarded(const std::function<void()>& work);
   void execute();
   void split_random_streams();
   void follow_requires_grad();

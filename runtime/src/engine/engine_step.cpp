@@ -23,7 +23,12 @@ void EngineState::complete_gradients(const char* call) {
   // The root's reduction travels while the hosts compare notes.
   schedule_->reduce_root();
   execute();
-  recorded("wait", "for the other ranks", [&] { world_->host().merge_flags(label(call), used); });
+  const auto compare = [&] { world_->host().merge_flags(label(call), used); };
+  if (world_->size() > 1) {
+    recorded("wait", "for the other ranks", compare);
+  } else {
+    compare();
+  }
   if (used.back() != 0) kernels::share_faults(*world_);
   used.pop_back();
   ever_finished_ = true;
@@ -142,7 +147,7 @@ void EngineState::publish_weights() {
 at::Tensor EngineState::root_checksum() {
   auto sum = at::zeros({}, at::dtype(at::kInt).device(device_));
   for (const auto& segment : model_.root().layout().segments) {
-    const auto bytes = model_.root().own_bytes(executor_->weight_buffer(kRootBuffer), segment);
+    const auto bytes = model_.root().own_bytes(model_.root().binding().bytes(), segment);
     sum += checksum(bytes);
   }
   return sum;

@@ -21,6 +21,8 @@ Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& 
       gathers_in_place_(schedule.gathers_in_place()),
       registers_(world.device_kind() == DeviceKind::kCpu ? options.share_buffers
                                                          : options.register_buffers),
+      alone_(schedule.options().alone),
+      binds_shards_(schedule.options().binds_shards()),
       events_(std::max(schedule.weight_buffers(), kGradientBuffers)),
       recorder_(world),
       compute_(compute_stream(world)),
@@ -39,9 +41,10 @@ Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& 
 at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
   const auto options = at::dtype(dtype).device(tensor_device(world_));
   const auto bytes = length * static_cast<std::int64_t>(c10::elementSize(dtype));
-  const auto memory = registers_ && bytes > 0 ? world_.backend().communicator().allocate_registered(
-                                                    bytes, sharding_.group)
-                                              : nullptr;
+  const auto memory =
+      registers_ && !alone_ && bytes > 0
+          ? world_.backend().communicator().allocate_registered(bytes, sharding_.group)
+          : nullptr;
   if (!memory) return at::zeros({length}, options);
   registered_bytes_ += bytes;
   const auto counted = MemoryMeter::count(options.device(), memory, bytes);
@@ -49,6 +52,7 @@ at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
 }
 
 void Executor::allocate_gradient_buffers() {
+  if (alone_) return;
   for (int buffer = 0; buffer < kGradientBuffers; ++buffer) {
     if (gradients_[buffer].defined()) continue;
     std::int64_t length = 0;
@@ -72,6 +76,10 @@ std::int64_t Executor::buffer_bytes(bool of_root) const {
       bytes += buffer.defined() ? static_cast<std::int64_t>(buffer.nbytes()) : 0;
   }
   return bytes;
+}
+
+const at::Tensor& Executor::weights_of(const Operation& operation) const {
+  return binds_shards_ ? units_[operation.unit]->shard() : weights_[operation.buffer];
 }
 
 Stream Executor::compute() {
@@ -102,7 +110,7 @@ void Executor::run(const Operation& operation, Stream stream) {
     return *events_[operation.buffer][static_cast<int>(operation.signal)];
   };
   const auto unit = [&]() -> Unit& { return *units_[operation.unit]; };
-  const auto weights = [&]() -> const at::Tensor& { return weights_[operation.buffer]; };
+  const auto weights = [&]() -> const at::Tensor& { return weights_of(operation); };
   const auto gradients = [&]() -> const at::Tensor& { return gradients_[operation.buffer]; };
 
   switch (operation.kind) {
@@ -117,7 +125,13 @@ void Executor::run(const Operation& operation, Stream stream) {
       unit().check_parameters();
       unit().binding().unbind();
       break;
-    case Kind::kOpen: unit().gradients().open(gradients()); break;
+    case Kind::kOpen:
+      if (alone_) {
+        unit().gradients().open_shard();
+      } else {
+        unit().gradients().open(gradients());
+      }
+      break;
     case Kind::kClose: unit().gradients().close(); break;
     case Kind::kPack: unit().gradients().pack(gradients(), packed_[operation.buffer]); break;
     case Kind::kReduce:

@@ -35,7 +35,9 @@ class Executor {
   void observe(Observer observer) { observer_ = std::move(observer); }
   Unit& unit(int index) const { return *units_[index]; }
   const at::Tensor& weight_buffer(int index) const { return weights_[index]; }
-  /// Undefined while nothing that would use it is trained.
+  /// What a cast, gather or bind has its unit's weights in: a weight buffer, or the shard.
+  const at::Tensor& weights_of(const Operation& operation) const;
+  /// Undefined while nothing that would use it is trained, and in a group of one rank.
   const at::Tensor& gradient_buffer(int index) const { return gradients_[index]; }
   /// Its companion in bf16. Undefined unless gradients travel so.
   const at::Tensor& packed_buffer(int index) const { return packed_[index]; }
@@ -56,6 +58,8 @@ class Executor {
   bool packs_;
   bool gathers_in_place_;
   bool registers_;
+  bool alone_;
+  bool binds_shards_;
   std::int64_t registered_bytes_ = 0;
   std::vector<at::Tensor> weights_;
   std::array<at::Tensor, kGradientBuffers> gradients_;

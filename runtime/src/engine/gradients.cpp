@@ -25,10 +25,10 @@ void Gradients::allocate() {
   runs_.clear();
   std::int64_t length = mirrors ? layout_.shard_length : 0;
   std::vector<std::int64_t> starts;
-  for (const auto& parameter : parameters_) {
-    const auto& slot = parameter.slot;
+  for (const auto* parameter : by_position_) {
+    const auto& slot = parameter->slot;
     starts.push_back(mirrors ? slot.shard_start : length);
-    if (mirrors || !parameter.trained || slot.begin == slot.end) continue;
+    if (mirrors || slot.begin == slot.end) continue;
     runs_.push_back({slot.start + slot.begin, length, slot.end - slot.begin});
     length += round_up(slot.end - slot.begin, kAlignment);
   }
@@ -38,9 +38,8 @@ void Gradients::allocate() {
 
   home_.reset();
   home_ = at::zeros({length}, at::dtype(at::kFloat).device(device_));
-  for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    auto& parameter = parameters_[i];
-    if (!parameter.trained) continue;
+  for (std::size_t i = 0; i < by_position_.size(); ++i) {
+    auto& parameter = *by_position_[i];
     parameter.slice_gradient = home_.narrow(0, starts[i], parameter.slice.numel()).variable_data();
   }
 }
@@ -50,9 +49,18 @@ void Gradients::open(const at::Tensor& buffer) {
   for (auto& parameter : parameters_) parameter.written = false;
 }
 
+void Gradients::open_shard() {
+  buffer_ = home_;
+  for (auto& parameter : parameters_) parameter.written = parameter.used;
+}
+
+std::int64_t Gradients::start_of(const Parameter& parameter) const {
+  return is_shard_open() ? parameter.slice_gradient.storage_offset() : parameter.slot.start;
+}
+
 at::Tensor Gradients::claim(Parameter& parameter) {
   parameter.written = parameter.used = true;
-  return buffer_.narrow(0, parameter.slot.start, parameter.slot.count).view(parameter.shape);
+  return buffer_.narrow(0, start_of(parameter), parameter.slot.count).view(parameter.shape);
 }
 
 void Gradients::add(Parameter& parameter, const at::Tensor& gradient) {
@@ -68,15 +76,15 @@ void Gradients::close() {
   const auto zero = [&](std::int64_t begin, std::int64_t end) {
     if (begin < end) buffer_.slice(0, begin, end).zero_();
   };
-  if (trained_ == Trained::kAll) {
+  if (trained_ == Trained::kAll || is_shard_open()) {
     // Padding goes home with the rest and counts in the norm, so it is zeroed too.
     std::int64_t done = 0;
     for (const auto* parameter : by_position_) {
       if (!parameter->written) continue;
-      zero(done, parameter->slot.start);
-      done = std::max(done, parameter->slot.start + parameter->slot.count);
+      zero(done, start_of(*parameter));
+      done = std::max(done, start_of(*parameter) + parameter->slot.count);
     }
-    zero(done, layout_.length);
+    zero(done, is_shard_open() ? home_.numel() : layout_.length);
   } else {
     for (const auto* parameter : by_position_) {
       const auto& slot = parameter->slot;

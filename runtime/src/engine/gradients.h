@@ -12,7 +12,8 @@
 
 namespace tandem::detail {
 
-/// A unit's gradients on their way from autograd, through a buffer, to the shard's gradient.
+/// A unit's gradients on their way from autograd, through a buffer, to the shard's gradient. A
+/// whole shard needs no buffer in between.
 class Gradients {
  public:
   Gradients(std::vector<Parameter>& parameters, const Layout& layout, at::Device device);
@@ -24,6 +25,8 @@ class Gradients {
   const at::Tensor& home() const { return home_; }
 
   void open(const at::Tensor& buffer);
+  /// Opens the gradient of a whole shard as the buffer. It keeps what this step has put there.
+  void open_shard();
   bool is_open() const { return buffer_.defined(); }
   /// The parameter's place in the open buffer, for a gradient that the caller is about to put
   /// there: by adding it if `parameter.written` was set, and else by overwriting.
@@ -51,12 +54,15 @@ class Gradients {
     std::int64_t length;
   };
 
+  bool is_shard_open() const { return buffer_.is_same(home_); }
+  /// Of a trained parameter, in the open buffer.
+  std::int64_t start_of(const Parameter& parameter) const;
   void deliver(const Run& run, const at::Tensor& from, bool add) const;
 
   std::vector<Parameter>& parameters_;
   const Layout& layout_;
   at::Device device_;
-  std::vector<const Parameter*> by_position_;
+  std::vector<Parameter*> by_position_;
   Trained trained_ = Trained::kNone;
   std::vector<Run> runs_;
   at::Tensor home_;

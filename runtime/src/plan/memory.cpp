@@ -45,15 +45,18 @@ MemoryPlan sharded_state(const Workload& workload, const Job& job, Purpose purpo
   const double root = lengths.back();
   lengths.pop_back();
   const double largest = lengths.empty() ? 0 : std::ranges::max(lengths);
-  const bool each_has_its_own = job.weight_buffers >= std::ssize(lengths);
+  const auto options = schedule_options(job);
+  const int buffers = options.unit_buffers(static_cast<int>(lengths.size()));
+  const bool each_has_its_own = buffers == std::ssize(lengths);
 
   MemoryPlan plan;
   plan.weights = kFloat * all / job.shard_size;
-  plan.buffers = job.width * (each_has_its_own ? all : root + (job.weight_buffers * largest));
+  if (!options.binds_shards())
+    plan.buffers = job.width * (each_has_its_own ? all : root + (buffers * largest));
   if (purpose == Purpose::kInference) return plan;
   plan.gradients = plan.weights;
   plan.optimizer = moments(purpose) * plan.weights;
-  plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * (root + (2 * largest));
+  if (!options.alone) plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * (root + (2 * largest));
   return plan;
 }
 

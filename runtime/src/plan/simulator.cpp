@@ -65,11 +65,7 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
       reduce_(cluster, job.ranks, job.shard_size, 1,
               cluster.cuda && !job.packs() ? Pattern::kRing : Pattern::kDirect),
       replicas_(cluster, job.ranks, job.ranks / job.shard_size, job.shard_size, Pattern::kRing),
-      schedule_(units_, {.casts = job.width < kFloat,
-                         .weight_buffers = job.weight_buffers,
-                         .packs = job.packs(),
-                         .replicated = job.shard_size < job.ranks,
-                         .overlaps = job.overlaps}) {
+      schedule_(units_, schedule_options(job)) {
   schedule_.weights_changed();
   play();
 }

@@ -7,6 +7,15 @@
 
 namespace tandem::detail {
 
+ScheduleOptions schedule_options(const Job& job) {
+  return {.casts = job.width != sizeof(float),
+          .weight_buffers = job.weight_buffers,
+          .packs = job.packs(),
+          .replicated = job.shard_size < job.ranks,
+          .overlaps = job.overlaps,
+          .alone = job.shard_size == 1};
+}
+
 std::vector<double> flat_lengths(const Workload& workload, int shard_size) {
   const auto length = [&](std::initializer_list<const Stage*> stages) {
     std::vector<Layout::Request> requests;

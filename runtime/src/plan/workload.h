@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "schedule/schedule.h"
+
 // What the planner knows of a model and a job. Bytes are doubles, which no request overflows.
 namespace tandem::detail {
 
@@ -73,6 +75,9 @@ struct Job {
 
   bool packs() const { return reduces_in_bf16 && shard_size > 1; }
 };
+
+/// Those that an engine would give its schedule.
+ScheduleOptions schedule_options(const Job& job);
 
 /// The elements of each unit's flat array, padding included. The root comes last.
 std::vector<double> flat_lengths(const Workload& workload, int shard_size);

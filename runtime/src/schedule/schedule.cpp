@@ -14,9 +14,10 @@ Schedule::Schedule(int units, const ScheduleOptions& options)
       has_gradient_(units + 1),
       training_order_(units, false),
       evaluation_order_(units, true),
-      weights_(1 + std::min(units, options.weight_buffers)) {}
+      weights_(1 + options.unit_buffers(units)) {}
 
 bool Schedule::may_use(int unit, int buffer) const {
+  if (options_.binds_shards()) return false;
   if (unit == root() || buffer == kRootBuffer) return unit == root() && buffer == kRootBuffer;
   return !is_pinned() || buffer == unit + 1;
 }
@@ -26,7 +27,7 @@ void Schedule::begin_call(int unit, bool training) {
   order.observe(unit);
   auto wanted = order.upcoming(weight_buffers() - 2);
   wanted.insert(wanted.begin(), unit);
-  bind({unit, fetch(wanted)});
+  bind({unit, fetch(std::move(wanted))});
 }
 
 void Schedule::end_call() { unbind(); }
@@ -62,7 +63,7 @@ void Schedule::next_gate(int unit) {
 
   if (!trains_ || trained_[unit] == Trained::kNone) return;
   last_gradients_ = 3 - last_gradients_;
-  open_ = Place{unit, last_gradients_};
+  open_ = Place{unit, options_.alone ? kNoBuffer : last_gradients_};
   open(*open_);
 }
 
@@ -115,7 +116,9 @@ void Schedule::end_step() { has_gradient_.assign(has_gradient_.size(), false); }
 
 std::vector<Operation> Schedule::take() { return std::exchange(operations_, {}); }
 
-int Schedule::fetch(const std::vector<int>& units) {
+int Schedule::fetch(std::vector<int> units) {
+  if (options_.binds_shards()) return kNoBuffer;
+  if (options_.alone) units.resize(1);
   const auto find = [&](int unit) {
     return std::ranges::find(weights_, unit, &WeightBuffer::unit);
   };
@@ -141,6 +144,11 @@ std::vector<int> Schedule::gates_from(std::size_t first) const {
 }
 
 void Schedule::gather(Place place) {
+  if (options_.alone) {
+    if (!options_.binds_shards()) emit(Kind::kCast, place);
+    weights_[place.buffer] = {.unit = place.unit, .used_at = ++clock_};
+    return;
+  }
   if (gathers_in_place()) {
     await_weights(place.buffer);  // a wrong guess may still be arriving
     emit(Kind::kCast, place);
@@ -160,7 +168,7 @@ void Schedule::await_weights(int buffer) {
 }
 
 void Schedule::bind(Place place) {
-  await_weights(place.buffer);
+  if (!options_.alone) await_weights(place.buffer);
   emit(Kind::kBind, place);
   bound_ = place;
 }
@@ -170,7 +178,7 @@ void Schedule::unbind() {
 }
 
 void Schedule::open(Place place) {
-  settle(place.buffer);
+  if (!options_.alone) settle(place.buffer);
   emit(Kind::kOpen, place);
 }
 
@@ -179,6 +187,7 @@ void Schedule::reduce(Place place) {
   const bool home =
       first && trained_[place.unit] == Trained::kAll && !options_.packs && !options_.in_place;
   has_gradient_[place.unit] = true;
+  if (options_.alone) return;
   if (options_.packs) emit(Kind::kPack, place);
   emit(Kind::kRecord, Signal::kFilled, place.buffer, Lane::kCompute);
   emit(Kind::kWait, Signal::kFilled, place.buffer, Lane::kCommunication);

@@ -13,6 +13,10 @@ namespace tandem::detail {
 /// How many of a unit's parameters are trained.
 enum class Trained : std::uint8_t { kNone, kSome, kAll };
 
+/// The buffer of an operation on a unit's shard, or on that shard's gradient, itself. The root's
+/// operations name kRootBuffer even then.
+constexpr int kNoBuffer = -1;
+
 struct ScheduleOptions {
   /// Weights are gathered in another dtype than the shards have.
   bool casts = false;
@@ -26,6 +30,18 @@ struct ScheduleOptions {
   bool overlaps = true;
   /// Gathers and reductions touch nothing but the buffers.
   bool in_place = false;
+  /// The group is one rank, whose shards are whole. Nothing is gathered or reduced: weights are
+  /// cast when they are needed, and backward writes and adds into the shards' gradients.
+  bool alone = false;
+
+  /// Whether compute reads the shards themselves. Replicas compute with copies, or a write that no
+  /// check has seen would set them apart for good.
+  bool binds_shards() const { return alone && !casts && !replicated; }
+  /// How many weight buffers `units` units get. A rank that is alone fills none ahead of its use.
+  int unit_buffers(int units) const {
+    if (binds_shards()) return 0;
+    return weight_buffers >= units ? units : weight_buffers - (alone ? 1 : 0);
+  }
 };
 
 /// Decides which unit is in which buffer when. Unit calls go in; operations come out of `take`.
@@ -46,7 +62,7 @@ class Schedule {
   bool may_use(int unit, int buffer) const;
   /// May change only between steps.
   void set_trained(int unit, Trained trained) { trained_[unit] = trained; }
-  /// Whether this step has reduced a gradient for the unit.
+  /// Whether this step has made a gradient for the unit.
   bool has_gradient(int unit) const { return has_gradient_[unit]; }
 
   /// `training` says whether a backward may follow.
@@ -92,8 +108,9 @@ class Schedule {
 
   bool is_pinned() const { return weight_buffers() > units_; }
   /// Starts to gather those of `units` that are in no buffer, in this order, in place of the others
-  /// that have lain idle longest. Returns the buffer of the first.
-  int fetch(const std::vector<int>& units);
+  /// that have lain idle longest. Returns the buffer of the first. A rank that is alone fetches
+  /// only that one.
+  int fetch(std::vector<int> units);
   /// The units of the gates from `first` on, each once, and no more than there are buffers.
   std::vector<int> gates_from(std::size_t first) const;
   void gather(Place place);

@@ -155,7 +155,7 @@ TEST_P(Parameters, SizesMayBeAnything) {
   twins.train();
   const auto memory = twins.engine.memory();
   EXPECT_EQ(memory.largest_unit, "layer2");
-  EXPECT_NEAR(memory.buffers, 4 * 4 * 307 * kWidth, 4 * 4 * 64 * 3);
+  EXPECT_NEAR(memory.buffers, world().size() > 1 ? 4 * 4 * 307 * kWidth : 0, 4 * 4 * 64 * 3);
 }
 
 TEST(Attach, AModelNeedsNoUnits) {

@@ -70,7 +70,8 @@ TEST(Recompute, LowersThePeakAndAddsNoGather) {
     const auto memory =
         measure_device_tensors([&] { twins.engine.backward(twins.sharded->through(x).sum()); });
     twins.engine.step(*twins.optimizer);
-    EXPECT_EQ(twins.watch->seen(detail::Operation::Kind::kGather).size(), (2 * 8) - 2);
+    EXPECT_EQ(twins.watch->seen(detail::Operation::Kind::kGather).size(),
+              world().size() > 1 ? (2 * 8) - 2 : 0);
     return memory.peak;
   };
   EXPECT_LT(measure(true), measure(false) / 2);

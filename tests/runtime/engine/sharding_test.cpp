@@ -6,6 +6,7 @@
 #include "support/twins.h"
 #include "support/windows.h"
 #include "tandem/collectives.h"
+#include "tandem/nn.h"
 #include "tandem/weights.h"
 
 namespace tandem::test {
@@ -42,8 +43,8 @@ TEST(Sharding, EveryGroupSizeAndNumberOfBuffersMatchesTheReference) {
       twins.train(through_head);
       twins.watch->forget();
       twins.train(through_head, 1);
-      EXPECT_EQ(twins.watch->seen(Kind::kGather).size(),
-                buffers == 2 ? 14 : (buffers == 3 ? 11 : 5));
+      const int gathers = buffers == 2 ? 14 : (buffers == 3 ? 11 : 5);
+      EXPECT_EQ(twins.watch->seen(Kind::kGather).size(), size > 1 ? gathers : 0);
       EXPECT_GE(twins.engine.memory().shards * size, 4 * 6 * kWidth * kWidth);
     }
   }
@@ -56,12 +57,11 @@ TEST(Sharding, WithRegisteredBuffersEverythingTravelsInPlace) {
   for (const int size : shard_sizes()) {
     Twins twins(with_head, {.engine = {.shard_size = size, .register_buffers = true}});
     twins.train(through_head);
-    EXPECT_EQ(twins.watch->seen(Kind::kCast).size(), twins.watch->seen(Kind::kGather).size());
+    EXPECT_EQ(size > 1 ? twins.watch->seen(Kind::kCast).size() : 0,
+              twins.watch->seen(Kind::kGather).size());
     EXPECT_TRUE(twins.watch->seen(Kind::kReduceHome).empty());
     EXPECT_EQ(twins.engine.state().executor().registered_bytes(),
-              world().device_kind() == DeviceKind::kCuda || size > 1
-                  ? twins.engine.memory().buffers + twins.engine.memory().root_buffers
-                  : 0);
+              size > 1 ? twins.engine.memory().buffers + twins.engine.memory().root_buffers : 0);
   }
 }
 
@@ -135,6 +135,108 @@ TEST(Sharding, Bf16OnTheWireWorksBesideFp32ParametersInAUnit) {
   Twins twins(convolutions, options);
   twins.accumulate([](const Pass& pass) { pass.backward(score(on_images(pass.net))); });
   twins.step();
+}
+
+TEST(GroupOfOne, HasOneBufferToCastIntoAndNoneInFp32WithoutReplicas) {
+  constexpr std::int64_t kMatrix = detail::round_up(kWidth * kWidth, detail::kAlignment);
+  for (const auto dtype : {torch::kFloat, torch::kBFloat16}) {
+    const bool binds_shards = dtype == torch::kFloat && world().size() == 1;
+    const auto width = binds_shards ? 0 : static_cast<std::int64_t>(c10::elementSize(dtype));
+    Twins twins(with_head, {.engine = {.compute_dtype = dtype, .shard_size = 1}});
+    twins.accumulate(through_head);
+    EXPECT_EQ(twins.engine.memory().root_buffers, width * kMatrix);
+    EXPECT_EQ(twins.engine.memory().buffers, width * (kMatrix + (2 * detail::kAlignment)));
+    EXPECT_EQ((*twins.sharded)["head"].const_data_ptr() == twins.slice("head").const_data_ptr(),
+              binds_shards);
+  }
+}
+
+TEST(GroupOfOne, AddsUpWhatEachMicroBatchUsesAndForgetsASkippedStep) {
+  // The matrices are joined, unless they differ in whether they have a gradient yet.
+  const auto build = [](Net& net) {
+    net.add("head", {kWidth, kWidth});
+    while (net.size() < 3) {
+      const auto layer = make_layer([](LayerImpl& self, const Tensors& in) {
+        std::vector<nn::Affine> parts = {{self["a"]}, {self["b"]}};
+        if (in.size() == 1) parts.pop_back();
+        const auto y = nn::joined_linear(in[0], parts)
+                           .tanh()
+                           .unflatten(1, {-1, 64})
+                           .mean(1)
+                           .slice(1, 0, kWidth);
+        return Tensors{in.size() == 1 ? y : y + self["bias"]};
+      });
+      layer->add("gain", {3});
+      layer->add("a", {64, kWidth});
+      layer->add("b", {64, kWidth});
+      layer->add("bias", {kWidth});
+      net.push(layer, net.size() == 1);
+    }
+  };
+  const auto run = [](const Pass& pass) {
+    auto x = pass.net.input().mm(pass.net["head"]);
+    const bool uses_all = (pass.step + pass.micro + pass.rank) % 3 == 0;
+    for (const int i : {0, 1, 2, 1})
+      x = pass.net.call(i, uses_all ? Tensors{x, x.detach()} : Tensors{x})[0];
+    pass.backward(score(x.mm(pass.net["head"])) * (pass.step == 2 ? NAN : 1.F));
+  };
+  for (const char* frozen : {"", "gain", "a"}) {
+    SCOPED_TRACE(frozen);
+    Twins twins(build, {.engine = {.max_grad_norm = 1, .shard_size = 1}});
+    twins.both([&](Net& net) {
+      for (int i = 0; *frozen != '\0' && i < 2; ++i) net.layer(i)[frozen].set_requires_grad(false);
+    });
+    twins.train(run, 5);
+  }
+}
+
+TEST(GroupOfOne, KeepsNeighboursGradientsTogetherBesideFrozenParameters) {
+  Twins twins(
+      [](Net& net) {
+        for (const char* name : {"frozen", "a", "b"}) net.add(name, {64, kWidth});
+        net["frozen"].set_requires_grad(false);
+      },
+      {.engine = {.shard_size = 1}});
+  auto& root = twins.engine.state().model().root();
+  twins.engine.backward((*twins.sharded)["a"].sum());
+  const auto a = root.gradients().claim(root.parameters()[1]);
+  const auto b = root.gradients().claim(root.parameters()[2]);
+  EXPECT_TRUE(a.is_alias_of(root.gradients().home()) && a.is_alias_of(b));
+  EXPECT_EQ(a.storage_offset() + a.numel(), b.storage_offset());
+}
+
+TEST(GroupOfOne, ThatIsTheWholeWorldIssuesNoCollective) {
+  if (world().size() > 1) GTEST_SKIP() << "needs a world of one rank";
+  auto& backend = world().state()->backend();
+  const auto issued = [&] {
+    backend.drain();
+    backend.communicator().poll();  // the doubles have nothing ready when first asked
+    return backend.communicator().poll();
+  };
+  const auto before = issued();
+  Twins twins(with_head);
+  twins.train(through_head);
+  twins.engine.edit(*twins.sharded, [] {});
+  const auto value = torch::full({2}, 3.0, twins.engine.device());
+  all_reduce(world(), value, ReduceOp::kMean);
+  broadcast(world(), value);
+  EXPECT_EQ(value.sum().item<double>(), 6);
+  twins.accumulate(through_head);
+  EXPECT_EQ(twins.step().exposed_communication_seconds(), 0);
+  EXPECT_EQ(issued(), before);
+}
+
+TEST(GroupOfOne, StopsOnceAUnitHasWrittenToItsWeights) {
+  Twins twins(
+      [](Net& net) {
+        net.push(dense_layer([](LayerImpl& self, const Tensors& in) {
+          self["weight"].data().clamp_(-0.1, 0.1);
+          return Tensors{dense(self, in[0])};
+        }));
+      },
+      {.engine = {.shard_size = 1}});
+  EXPECT_TRUE(refuses([&] { twins.accumulate(); }, {"layer0", "data()"}));
+  EXPECT_TRUE(refuses([&] { twins.accumulate(); }, {"stopped at an earlier error", "data()"}));
 }
 
 TEST(Sharding, CheckpointsAndExportsMoveBetweenAllChoices) {

@@ -11,6 +11,7 @@ namespace {
 
 using Json = nlohmann::json;
 using testing::ElementsAre;
+using testing::Key;
 
 TEST(Trace, ShowsEachRanksUnitsAndTransfersInAnOrderThatCanBe) {
   const SharedFolder folder;
@@ -36,10 +37,14 @@ TEST(Trace, ShowsEachRanksUnitsAndTransfersInAnOrderThatCanBe) {
   EXPECT_EQ(ranks.size(), world().size());
   EXPECT_THAT(names["forward"], ElementsAre("layer0", "layer1", "layer2", "layer3", "layer4"));
   EXPECT_THAT(names["backward"], ElementsAre("layer4", "layer3", "layer2", "layer1", "layer0"));
+  EXPECT_EQ(names["update"].size(), 1);
+  if (world().size() == 1) {
+    EXPECT_THAT(names, ElementsAre(Key("backward"), Key("forward"), Key("step"), Key("update")));
+    return;
+  }
   EXPECT_THAT(names["reduce"],
               ElementsAre("layer4", "layer3", "layer2", "layer1", "layer0", "the root"));
   EXPECT_EQ(names["gather"].size(), 9);
-  EXPECT_EQ(names["update"].size(), 1);
   const auto precedes = [&](const char* first, const char* second) {
     constexpr int kRounding = 2;
     return spans.at(first)["ts"].get<int>() + spans.at(first)["dur"].get<int>() <=
@@ -55,6 +60,7 @@ TEST(Trace, ShowsEachRanksUnitsAndTransfersInAnOrderThatCanBe) {
 }
 
 TEST(Trace, ExposedCommunicationIsTheTimeThatComputeWaited) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank waits for nothing";
   Twins twins(five_layers, {.engine = {.overlap = false}});
   twins.train(straight_through, 1);
   twins.watch->before = [&](const detail::Operation& operation) {

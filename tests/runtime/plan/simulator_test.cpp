@@ -102,6 +102,32 @@ TEST(Route, ARingLeavesANodeOnceAndDirectMessagesOnceForEachRank) {
   EXPECT_DOUBLE_EQ(Route(nodes, 12, 3, 1, Pattern::kRing).seconds(3), 2 * 2);
 }
 
+TEST(Simulator, OneRankMovesOnlyItsCastsAndTheUpdate) {
+  Cluster cluster = linked(1);
+  cluster.memory_bandwidth = 1;
+  auto workload = stack();
+  workload.copies_gradients = false;
+  const auto moved = [&](int width) {
+    const auto step = simulate_step(workload, {.width = width, .micro_batches = 2}, cluster);
+    EXPECT_EQ(step.exposed_seconds(), 0);
+    return (step.compute_seconds - step.flops) / kElements;
+  };
+  // The second micro-batch finds the first unit in the buffer, and each backward the last.
+  EXPECT_DOUBLE_EQ(moved(2) - moved(4), (4 + 2) * ((4 * kUnits) - 3));
+  EXPECT_DOUBLE_EQ(moved(4), 9 * 4 * kUnits);
+}
+
+TEST(MemoryPlan, AGroupOfOneRankHasOnlyBuffersToCastInto) {
+  const auto buffers = [](const Job& job) {
+    return sharded_memory(stack(), job, linked(1), Purpose::kAdamW).buffers / kUnitBytes;
+  };
+  EXPECT_EQ(buffers(kPair), 4);
+  EXPECT_EQ(buffers({}), 0);
+  EXPECT_EQ(buffers({.width = 2}), 0.5);
+  EXPECT_EQ(buffers({.weight_buffers = kUnits, .width = 2}), 0.5 * kUnits);
+  EXPECT_EQ(buffers({.ranks = 2}), 1);
+}
+
 TEST(MemoryPlan, TheFewestRecomputedUnitsAreFoundOrThereAreNone) {
   Cluster cluster = linked(1);
   const auto plan = sharded_memory(stack(), kPair, cluster, Purpose::kAdamW);

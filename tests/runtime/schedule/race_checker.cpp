@@ -27,6 +27,7 @@ class Checker {
   void run(const Operation& operation) {
     now_ = operation;
     const auto [kind, lane, unit, buffer, signal] = operation;
+    if (options_.alone && run_alone()) return;
     switch (kind) {
       case Kind::kCast:
         touch(kShard, unit, false);
@@ -88,6 +89,41 @@ class Checker {
  private:
   VectorClock& clock() { return clocks_[static_cast<int>(now_.lane)]; }
 
+  // Says whether the operation means something else in a group of one rank.
+  bool run_alone() {
+    const int unit = now_.unit;
+    switch (now_.kind) {
+      case Kind::kCast:
+        require(!options_.binds_shards(), "copies a shard that could be bound");
+        return false;
+      case Kind::kBind:
+      case Kind::kUnbind:
+        if (!options_.binds_shards()) return false;
+        touch(kShard, unit, false);
+        bound_shards_ += now_.kind == Kind::kBind ? 1 : -1;
+        return true;
+      case Kind::kOpen:
+        require(made_[unit]++ == home_[unit], "opens a gradient that is open");
+        require(!summed_[unit], "adds to a gradient after its sum across groups");
+        touch(kHome, unit, true);
+        return true;
+      case Kind::kClose:
+        require(++home_[unit] == made_[unit], "closes a gradient that is not open");
+        touch(kHome, unit, true);
+        return true;
+      case Kind::kRecord:
+      case Kind::kWait:
+        require(
+            options_.replicated && now_.buffer == detail::kRootBuffer &&
+                (now_.signal == detail::Signal::kFilled || now_.signal == detail::Signal::kReduced),
+            "orders streams that share nothing");
+        return false;
+      case Kind::kUpdate: require(bound_shards_ == 0, "writes a shard that is bound"); return false;
+      case Kind::kSumReplicas: return false;
+      default: require(false, "stands in for a collective of one rank"); return true;
+    }
+  }
+
   std::string describe() const {
     return concat("operation ", static_cast<int>(now_.kind), " of unit ", now_.unit, " on buffer ",
                   now_.buffer);
@@ -141,6 +177,7 @@ class Checker {
   std::map<std::pair<detail::Signal, int>, VectorClock> events_;
   AccessLog log_;
   int version_ = 0;
+  int bound_shards_ = 0;
   std::map<int, std::pair<int, int>> contents_;
   std::map<int, bool> bound_;
   std::array<std::optional<int>, detail::kGradientBuffers> holder_;

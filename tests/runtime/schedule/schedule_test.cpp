@@ -79,7 +79,8 @@ Program random_program(unsigned seed) {
                                 .packs = below(3) == 0,
                                 .replicated = below(3) == 0,
                                 .overlaps = below(8) > 0,
-                                .in_place = below(4) == 0};
+                                .in_place = below(4) == 0,
+                                .alone = below(4) == 0};
   const auto some_calls = [&] {
     std::vector<int> calls(below(2) == 0 ? units : below(2 * units));
     std::iota(calls.begin(), calls.end(), 0);
@@ -183,6 +184,45 @@ TEST(Schedule, WithoutOverlapComputeWaitsForEachTransferAtOnce) {
     const auto& [kind, lane, unit, buffer, signal] = operations[i];
     if (kind != Kind::kRecord || lane != Lane::kCommunication) continue;
     EXPECT_EQ(operations.at(i + 1), (Operation{Kind::kWait, Lane::kCompute, -1, buffer, signal}));
+  }
+}
+
+TEST(Schedule, ARankThatIsAloneCastsEachUnitAsItIsNeededIntoOneBufferFewer) {
+  const std::vector calls = {0, 1, 2, 3};
+  const auto with = [&](int buffers) {
+    return steady_step(4, calls, 2, {.casts = true, .weight_buffers = buffers, .alone = true});
+  };
+  EXPECT_THAT(listed(with(2), Kind::kCast), ElementsAre(1, 2, 3, 2, 1, 0, 0));
+  EXPECT_THAT(listed(with(2), Kind::kBind, &Operation::buffer), testing::Each(1));
+  EXPECT_THAT(listed(with(3), Kind::kCast), ElementsAre(1, 2, 3, 1, 0, 0));
+  EXPECT_THAT(listed(with(4), Kind::kCast), ElementsAre(1, 2, 3, 0));
+}
+
+TEST(Schedule, AWorldOfOneRankInFp32UsesNoBufferAndNoEvent) {
+  const auto operations = steady_step(3, {0, 1, 2}, 2, {.alone = true});
+  for (const auto& operation : operations) {
+    EXPECT_THAT(operation.kind, testing::AnyOf(Kind::kBind, Kind::kUnbind, Kind::kOpen,
+                                               Kind::kClose, Kind::kUpdate));
+    EXPECT_EQ(operation.buffer, operation.unit == 3 ? kRootBuffer : kNoBuffer);
+  }
+  EXPECT_THAT(listed(operations, Kind::kOpen), ElementsAre(2, 1, 0));
+}
+
+TEST(RaceChecker, SeesBackwardOrTheUpdateMeetTheSumAcrossGroupsOfOne) {
+  const ScheduleOptions options{.replicated = true, .alone = true};
+  for (const Signal signal : {Signal::kFilled, Signal::kReduced}) {
+    Schedule schedule(2, options);
+    schedule.weights_changed();
+    forward(schedule, {0, 1});
+    backward(schedule, {0, 1});
+    step(schedule);
+    auto operations = schedule.take();
+    EXPECT_EQ(find_fault(operations, 2, options), std::nullopt);
+    std::erase_if(operations, [&](const Operation& each) {
+      return each.kind == Kind::kWait && each.signal == signal;
+    });
+    EXPECT_THAT(find_fault(operations, 2, options),
+                testing::Optional(testing::HasSubstr("races with")));
   }
 }
 
