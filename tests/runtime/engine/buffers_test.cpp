@@ -16,6 +16,7 @@ using detail::Operation;
 using Kind = Operation::Kind;
 
 TEST(Buffers, LayersTakeTurnsInTwoAndAreGathered2LMinus2Times) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank gathers nothing";
   for (const int layers : {5, 6}) {
     std::vector<const void*> addresses;
     const auto noting = [&](LayerImpl& self, const Tensors& in) {
@@ -36,6 +37,7 @@ TEST(Buffers, LayersTakeTurnsInTwoAndAreGathered2LMinus2Times) {
 }
 
 TEST(Buffers, TheNextGatherRunsWhileAUnitComputes) {
+  if (world().size() == 1) GTEST_SKIP() << "one rank gathers nothing";
   if (uses_doubles()) GTEST_SKIP() << "the doubles run nothing at the same time";
   // The communicator is held until a unit is running, and that unit until the gather is done.
   std::promise<void> computing;
@@ -160,7 +162,7 @@ TEST(Memory, AFrozenModelHasNoGradientStorage) {
   for (const auto& parameter : net.parameters()) parameter.set_requires_grad(false);
   engine.attach(net);
   EXPECT_EQ(engine.memory().gradients, 0);
-  EXPECT_NEAR(engine.memory().buffers, 2 * kUnitBytes, 2 * 4 * 64 * 3);
+  EXPECT_NEAR(engine.memory().buffers, world().size() > 1 ? 2 * kUnitBytes : 0, 2 * 4 * 64 * 3);
 }
 
 }  // namespace

@@ -160,7 +160,8 @@ TEST(DeferredLoss, ByLayerGivesTheSameGradientsForOneMicroBatchsTraffic) {
     EXPECT_LE(own, options.tolerance);
     EXPECT_EQ(twins.watch->seen(Watch::Operation::Kind::kClose).size(), 4);
     // Less the first, which attach has begun.
-    EXPECT_EQ(twins.watch->seen(Watch::Operation::Kind::kGather).size(), (2 * 4) - 2 - 1);
+    EXPECT_EQ(twins.watch->seen(Watch::Operation::Kind::kGather).size(),
+              world().size() > 1 ? (2 * 4) - 2 - 1 : 0);
     EXPECT_FALSE(twins.step().skipped());
   }
 }
