@@ -39,6 +39,7 @@ add_library(
   src/checkpoint/tensors.cpp
   src/device/collectives.cpp
   src/device/memory_meter.cpp
+  src/device/metrics.cpp
   src/engine/binding.cpp
   src/engine/budget.cpp
   src/engine/call.cpp

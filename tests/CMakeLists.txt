@@ -115,6 +115,8 @@ if(TANDEM_HAS_CUDA)
     mpi_test(runtime-gpu ${ranks} gpu test-runtime --device=cuda)
   endforeach()
   include(doubles/Doubles.cmake)
+  target_sources(doubles_tests PRIVATE examples/run_test.cpp)
+  mpi_test(runtime-doubles 1 doubles test-runtime-doubles --gtest_filter=GroupOfOne.*:RunOnAGpu.*:Llama.*)
 endif()
 
 include(Sanitizers.cmake)

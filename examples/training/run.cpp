@@ -1,5 +1,6 @@
 #include "training/run.h"
 
+#include <ATen/ops/zeros.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,7 +20,8 @@ Run::Run(tandem::World& world, Flags flags, RunOptions options)
       options_(std::move(options)),
       learning_rate_(flags_, options_.default_lr),
       schedule_(learning_rate_.describe()),
-      report_(world.rank() == 0, flags_.out, flags_.steps, options_.items) {
+      report_(world.rank() == 0, flags_.out, flags_.steps, options_.items),
+      step_start_(world) {
   if (!flags_.out.empty()) {
     checkpoints_.emplace(
         world, std::filesystem::path(flags_.out) / "checkpoints",
@@ -85,9 +87,12 @@ bool Run::resume(tandem::Engine& engine, torch::optim::Optimizer& optimizer,
 void Run::begin_step() {
   // The first two steps allocate, and learn the order of the units.
   if (first_traced_ == 0) first_traced_ = std::min(step_ + 3, flags_.steps);
-  if (step_ + 1 == first_traced_ && !(flags_.trace.empty() && flags_.out.empty()))
+  if (step_ + 1 == first_traced_ && !(flags_.trace.empty() && flags_.out.empty())) {
+    flush();  // or the trace would begin in the step before
     trace_.emplace(world_);
-  step_start_ = Clock::now();
+  }
+  // Steps follow each other without a gap, unless something between them has flushed.
+  step_start_ = pending_ ? pending_->end : tandem::Timestamp(world_);
   waited_before_ = loader_->wait_seconds();
   ++step_;
   for (auto& group : optimizer_->param_groups()) group.options().set_lr(learning_rate_.at(step_));
@@ -95,6 +100,8 @@ void Run::begin_step() {
 
 void Run::write_trace() {
   if (!trace_) return;
+  // Writing waits for the recorded transfers. This has all ranks do so, and not rank 0 alone.
+  tandem::all_reduce(world_, at::zeros({1}));
   if (!flags_.trace.empty()) trace_->write(flags_.trace);
   if (!flags_.out.empty() && world_.rank() == 0)
     trace_->write_own(std::filesystem::path(flags_.out) / "timeline.json");
@@ -105,29 +112,51 @@ bool Run::is_due(std::int64_t interval) const {
   return step_ == flags_.steps || (interval > 0 && step_ % interval == 0);
 }
 
-bool Run::end_step(const tandem::StepStats& stats, const Validate& validate) {
-  StepMetrics metrics{step_, stats.loss(), stats.grad_norm(), learning_rate_.at(step_),
-                      stats.skipped()};
-  measure_memory(world_, metrics);  // on a GPU this also waits for the update
-  if (metrics.peak_device_mib && flags_.register_buffers) {  // which libtorch does not see
+Run::Pending& Run::add_pending(const tandem::StepStats& stats) {
+  StepMetrics metrics{.step = step_,
+                      .lr = learning_rate_.at(step_),
+                      .data_wait_ms = 1000 * (loader_->wait_seconds() - waited_before_)};
+  measure_memory(world_, metrics);
+  const bool registers = flags_.register_buffers && flags_.shard_size != 1 && world_.size() > 1;
+  if (metrics.peak_device_mib && registers) {  // which libtorch does not see
     const auto memory = engine_->memory();
     *metrics.peak_device_mib +=
         static_cast<double>(memory.buffers + memory.root_buffers) / (1 << 20);
   }
-  metrics.step_ms = std::chrono::duration<double, std::milli>(Clock::now() - step_start_).count();
-  metrics.data_wait_ms = 1000 * (loader_->wait_seconds() - waited_before_);
+  const tandem::Timestamp end(world_);
+  flush();
+  return pending_.emplace(Pending{std::move(metrics), stats, step_start_, end});
+}
+
+void Run::flush() {
+  auto pending = std::exchange(pending_, std::nullopt);
+  if (!pending) return;
+  auto& [metrics, stats, start, end] = *pending;
+  metrics.loss = stats.loss();
+  metrics.grad_norm = stats.grad_norm();
+  metrics.skipped = stats.skipped();
+  metrics.step_ms = 1000 * end.seconds_since(start);
   metrics.items_per_s = 1000 * stats.weight() / metrics.step_ms;
   if (const auto peak = tandem::peak_flops(world_, engine_->compute_dtype());
       peak && options_.flops_per_item > 0)
     metrics.mfu = metrics.items_per_s * options_.flops_per_item / (*peak * world_.size());
   metrics.exposed_comm_ms = 1000 * stats.exposed_communication_seconds();
-  const auto traced_steps = flags_.trace.empty() ? 1 : flags_.trace_steps;
-  if (step_ == std::min(first_traced_ + traced_steps - 1, flags_.steps)) write_trace();
-  if (validate && is_due(flags_.eval_every)) metrics.validation = validate();
   report_.add(metrics);
+}
+
+bool Run::end_step(const tandem::StepStats& stats, const Validate& validate) {
+  auto& metrics = add_pending(stats).metrics;
+  const auto traced_steps = flags_.trace.empty() ? 1 : flags_.trace_steps;
+  const bool ends_trace =
+      trace_ && step_ == std::min(first_traced_ + traced_steps - 1, flags_.steps);
+  const bool validates = validate && is_due(flags_.eval_every);
+  if (ends_trace) write_trace();
+  if (validates) metrics.validation = validate();
+  if (ends_trace || validates || world_.device_kind() == tandem::DeviceKind::kCpu) flush();
   if (!checkpoints_ || flags_.no_save) return true;
 
   const auto save = [&] {
+    flush();
     report_.sync();  // or a crash could keep the checkpoint and lose lines before it
     checkpoints_->save(step_);
   };
@@ -142,19 +171,32 @@ bool Run::end_step(const tandem::StepStats& stats, const Validate& validate) {
   return false;
 }
 
+bool Run::take_steps(const std::function<void(tandem::Step&)>& accumulate,
+                     const Validate& validate) {
+  try {
+    for (auto& step : *loader_) {
+      begin_step();
+      accumulate(step);
+      if (!end_step(engine_->step(*optimizer_), validate)) return false;
+    }
+  } catch (...) {
+    try {
+      flush();  // all ranks have queued that step, so it ends whatever has become of them since
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the first cause is the one to tell
+    }
+    throw;
+  }
+  flush();
+  return true;
+}
+
 int Run::train(const std::function<void(tandem::Step&)>& accumulate, const Validate& validate) {
   int status = 0;
   if (flags_.eval_only) {
     if (!validate) throw tandem::Error("--eval-only has no data to validate on");
     report_.add_validation(step_, validate());
-  } else {
-    for (auto& step : *loader_) {
-      begin_step();
-      accumulate(step);
-      if (end_step(engine_->step(*optimizer_), validate)) continue;
-      status = tandem::kPreemptedStatus;
-      break;
-    }
+  } else if (!take_steps(accumulate, validate)) {
+    status = tandem::kPreemptedStatus;
   }
   if (!flags_.trace.empty() && (first_traced_ == 0 || step_ < first_traced_) && world_.rank() == 0)
     tandem::log::warning("--trace was not written, since the run took too few steps");

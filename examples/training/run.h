@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -10,6 +9,7 @@
 #include "tandem/checkpoints.h"
 #include "tandem/data_loader.h"
 #include "tandem/engine.h"
+#include "tandem/metrics.h"
 #include "tandem/trace.h"
 #include "training/flags.h"
 #include "training/learning_rate.h"
@@ -31,6 +31,8 @@ struct RunOptions {
 
 /// All that surrounds the steps of training: the learning rate, metrics, validation, checkpoints,
 /// pre-emption and the export. All ranks make every call.
+///
+/// On a GPU it reports a step once the next is queued, so that the device always has work.
 class Run {
  public:
   /// Returns keys that start with "val_". Empty if there is nothing to validate on.
@@ -51,12 +53,25 @@ class Run {
   int train(const std::function<void(tandem::Step&)>& accumulate, const Validate& validate);
 
  private:
-  using Clock = std::chrono::steady_clock;
+  /// A step that has been queued and not reported.
+  struct Pending {
+    /// Those that the host knows without waiting.
+    StepMetrics metrics;
+    tandem::StepStats stats;
+    tandem::Timestamp start;
+    tandem::Timestamp end;
+  };
 
+  /// False if the job must now exit as pre-empted.
+  bool take_steps(const std::function<void(tandem::Step&)>& accumulate, const Validate& validate);
   /// Sets the learning rate.
   void begin_step();
   /// Validates, reports and saves as is due. False if the job must now exit as pre-empted.
   bool end_step(const tandem::StepStats& stats, const Validate& validate);
+  /// Makes the step that has just been queued the pending one, and reports the one before.
+  Pending& add_pending(const tandem::StepStats& stats);
+  /// Waits for the pending step, if there is one, and reports it. Local.
+  void flush();
   /// Waits for the last checkpoint, and exports.
   void finish();
   bool is_due(std::int64_t interval) const;
@@ -76,7 +91,8 @@ class Run {
   std::optional<tandem::Trace> trace_;
   std::int64_t first_traced_ = 0;
   std::int64_t step_ = 0;
-  Clock::time_point step_start_;
+  tandem::Timestamp step_start_;
+  std::optional<Pending> pending_;
   double waited_before_ = 0;
 };
 

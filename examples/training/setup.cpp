@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tandem/collectives.h"
+#include "tandem/metrics.h"
 #include "training/text.h"
 
 namespace training {
@@ -66,10 +67,9 @@ void measure_memory(tandem::World& world, StepMetrics& metrics) {
     const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
     device_mib = static_cast<double>(stats.allocated_bytes[0].peak) / (1 << 20);
   }
-  const auto peaks = torch::tensor({peak_rss_mib(), device_mib}, torch::kDouble);
-  tandem::all_reduce(world, peaks, tandem::ReduceOp::kMax);
-  metrics.peak_rss_mib = peaks[0].item<double>();
-  if (device.is_cuda()) metrics.peak_device_mib = peaks[1].item<double>();
+  const auto peaks = tandem::max_over_ranks(world, {peak_rss_mib(), device_mib});
+  metrics.peak_rss_mib = peaks[0];
+  if (device.is_cuda()) metrics.peak_device_mib = peaks[1];
 }
 
 }  // namespace training

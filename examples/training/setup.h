@@ -21,7 +21,7 @@ tandem::AdamW make_optimizer(const tandem::Engine& engine, double weight_decay);
 /// Two lines on the model, the ranks and their memory with AdamW.
 std::string describe_run(tandem::World& world, const tandem::Engine& engine);
 
-/// Fills in the peaks of memory.
+/// Fills in the peaks of memory, with the work that is queued, and without waiting for it.
 void measure_memory(tandem::World& world, StepMetrics& metrics);
 
 }  // namespace training

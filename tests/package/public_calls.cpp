@@ -38,6 +38,8 @@ void call_world(tandem::World& world) {
   use(world.rank(), world.size(), world.local_rank(), world.local_size(), world.threads());
   use(world.device_kind(), world.device_index(), world.device_name(), world.has_fast_bf16());
   use(tandem::device(world), tandem::peak_flops(world, at::kBFloat16));
+  const tandem::Timestamp now(world);
+  use(now.seconds_since(now), tandem::max_over_ranks(world, {1}));
   world.barrier();
   tandem::all_reduce(world, at::ones(1), tandem::ReduceOp::kMax);
   tandem::broadcast(world, at::ones(1));

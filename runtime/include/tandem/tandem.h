@@ -9,6 +9,7 @@
 #include "tandem/engine.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
+#include "tandem/metrics.h"
 #include "tandem/mixture.h"
 #include "tandem/nn.h"
 #include "tandem/optim.h"

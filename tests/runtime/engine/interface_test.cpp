@@ -283,6 +283,15 @@ TEST(Collectives, WorkOnUsersTensors) {
   }
 }
 
+TEST(Collectives, MaxOverRanksTakesEachValuesLargestAndRefusesUnequalCounts) {
+  const double rank = world().rank();
+  EXPECT_THAT(max_over_ranks(world(), {rank, -rank, rank == 0 ? NAN : 1.0}),
+              testing::ElementsAre(world().size() - 1, 0, testing::IsNan()));
+  if (world().size() == 1) return;
+  EXPECT_TRUE(refuses([] { max_over_ranks(world(), std::vector<double>(is_last_rank() ? 2 : 1)); },
+                      {"rank 0 has 1 value", "has 2"}));
+}
+
 TEST(Verify, TakesAModelThatLoadsItsWeightsInAnyDtype) {
   const auto build = [](Engine& engine) {
     auto net = std::make_shared<Net>(&engine, false, engine.compute_dtype());

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <vector>
+
+#include "tandem/world.h"
+
+// For a trainer's own figures, on a GPU that must not run out of work while they are taken.
+namespace tandem {
+
+/// The moment at which this rank's device finishes the work that has been queued so far, on
+/// libtorch's current stream. On the CPU that is now. Local.
+class Timestamp {
+ public:
+  /// Does not wait.
+  explicit Timestamp(World& world);
+
+  /// Waits until the device has reached both, and for no later work.
+  double seconds_since(const Timestamp& earlier) const;
+
+ private:
+  std::function<std::chrono::steady_clock::time_point()> time_;
+};
+
+/// The largest of each value over the ranks, or NaN if one has that. Unlike `all_reduce` it goes
+/// from host to host, and waits for no device. All ranks call it, with equally many values.
+std::vector<double> max_over_ranks(World& world, std::vector<double> values);
+
+}  // namespace tandem
