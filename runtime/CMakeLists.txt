@@ -43,6 +43,7 @@ add_library(
   src/engine/binding.cpp
   src/engine/budget.cpp
   src/engine/call.cpp
+  src/engine/deterministic_mode.cpp
   src/engine/edit.cpp
   src/engine/engine.cpp
   src/engine/engine_state.cpp

@@ -46,6 +46,11 @@ void FlagParser::toggle(const std::string& flag, bool& target, const std::string
   app_->add_flag(flag, target, help);
 }
 
+void FlagParser::toggle(const std::string& flag, const std::function<void()>& turn_on,
+                        const std::string& help) {
+  app_->add_flag_callback(flag, turn_on, help);
+}
+
 void FlagParser::path(const std::string& flag, std::string& target, const std::string& help) {
   const auto named = [](const std::string& text) {
     return text.empty() ? "the path is empty" : "";

@@ -55,6 +55,8 @@ class FlagParser {
   void add(const std::string& flag, const Store& store, const std::string& kind,
            const std::string& help, const std::string& shown_default = "");
   void toggle(const std::string& flag, bool& target, const std::string& help);
+  void toggle(const std::string& flag, const std::function<void()>& turn_on,
+              const std::string& help);
   /// Text that is not empty.
   void path(const std::string& flag, std::string& target, const std::string& help);
   void choice(const std::string& flag, std::string& target, const std::vector<std::string>& choices,

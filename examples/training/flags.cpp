@@ -1,6 +1,7 @@
 #include "training/flags.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <filesystem>
 #include <limits>
 
@@ -21,6 +22,12 @@ void add_training(FlagParser& parser, Flags& flags) {
   parser.number("--seed", flags.seed, std::int64_t{0}, kLargest,
                 "For the weights and the order of the samples");
   parser.toggle("--no-shuffle", flags.no_shuffle, "Take the samples in order");
+  const auto deterministic = [&] {
+    flags.deterministic = true;
+    setenv("NCCL_ALGO", "^NVLS", /*replace=*/0);  // which NCCL reads as the World is made
+  };
+  parser.toggle("--deterministic", deterministic,
+                "The same bits in every run on the same ranks and hardware; slower on GPUs");
   parser.count("--eval-every", flags.eval_every, 0,
                "Steps between validations; 0 for one at the end");
   parser.toggle("--eval-only", flags.eval_only,

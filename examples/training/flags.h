@@ -22,6 +22,7 @@ struct Flags {
   double clip = 1;
   std::int64_t seed = 0;
   bool no_shuffle = false;
+  bool deterministic = false;
   std::string dtype = "auto";
   /// How many of the first layers are recomputed.
   std::int64_t recompute = 0;

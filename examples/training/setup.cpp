@@ -27,7 +27,8 @@ tandem::EngineOptions engine_options(const tandem::World& world, const Flags& fl
           .overlap = !flags.no_overlap,
           .memory_budget = flags.memory_budget,
           .register_buffers = flags.register_buffers,
-          .share_buffers = !flags.no_share_buffers};
+          .share_buffers = !flags.no_share_buffers,
+          .deterministic = flags.deterministic};
 }
 
 tandem::AdamW make_optimizer(const tandem::Engine& engine, double weight_decay) {

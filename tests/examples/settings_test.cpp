@@ -43,6 +43,19 @@ TEST(Flags, AFileSetsWhatFlagsDoNotHoweverItWasSaved) {
   EXPECT_FALSE(flags_of({"--config", folder.write("b.toml", "no_shuffle = false")}).no_shuffle);
 }
 
+TEST(Flags, DeterministicKeepsNcclFromSummingInSwitchesUnlessTheUserHasChosen) {
+  const Folder folder;
+  unsetenv("NCCL_ALGO");
+  EXPECT_FALSE(flags_of({"--config", folder.write("a", "deterministic = false")}).deterministic);
+  EXPECT_STREQ(std::getenv("NCCL_ALGO"), nullptr);
+  EXPECT_TRUE(flags_of({"--config", folder.write("b", "deterministic = true")}).deterministic);
+  EXPECT_STREQ(std::getenv("NCCL_ALGO"), "^NVLS");
+  setenv("NCCL_ALGO", "Ring", 1);
+  EXPECT_TRUE(flags_of({"--deterministic"}).deterministic);
+  EXPECT_STREQ(std::getenv("NCCL_ALGO"), "Ring");
+  unsetenv("NCCL_ALGO");
+}
+
 TEST(Flags, ABadFileIsNamedByLine) {
   const Folder folder;
   const auto refused = [&](const char* content, const char* reason) {

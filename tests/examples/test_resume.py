@@ -85,6 +85,17 @@ def test_a_second_run_goes_on_to_the_same_end(runs, dtype):
     assert runs.take_result() == unbroken
 
 
+@pytest.mark.parametrize(("ranks", "more"), [(1, ()), (2, ("--plain-layers", "--dtype", "bf16"))])
+def test_deterministic_runs_and_a_resumed_one_give_the_same_bits(runs, ranks, more):
+    flags = ("--deterministic", "--micro-batch", 2, "--threads", 2, *more)
+    results = []
+    for ends in ([6], [6], [3, 6]):
+        for steps in ends:
+            runs.run(ranks, steps, *flags)
+        results.append(runs.take_result())
+    assert results[0] == results[1] == results[2]
+
+
 def test_a_run_keeps_its_batches_on_ranks_that_do_not_divide_them(runs):
     runs.run(2, 6)
     unbroken = [loss for _, loss in runs.take_result()[0]]

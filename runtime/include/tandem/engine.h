@@ -53,6 +53,9 @@ struct EngineOptions {
   /// lets it. A rank's resident memory then also counts what it reads, about the size of its own
   /// buffers at most.
   bool share_buffers = true;
+  /// Two runs on the same ranks and hardware, and a resumed one, give the same bits. It turns on
+  /// libtorch's deterministic algorithms for the whole process, while the engine lives.
+  bool deterministic = false;
 };
 
 struct UnitOptions {

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <exception>
 #include <utility>
 
@@ -37,6 +38,15 @@ void warn_of_missing_step() {
       "updates nothing");
 }
 
+// NCCL has chosen its algorithms with the world, so it is too late to set this here.
+void warn_of_unordered_sums(const WorldState& world) {
+  if (world.device_kind() != DeviceKind::kCuda || world.size() == 1 || world.rank() != 0) return;
+  if (std::getenv("NCCL_ALGO") != nullptr) return;
+  log::warning(
+      "[Engine] deterministic is set, but NCCL may sum in an NVLink switch, in no fixed order; "
+      "start the job with NCCL_ALGO=^NVLS");
+}
+
 }  // namespace
 
 EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions& options)
@@ -47,6 +57,10 @@ EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions&
       budget_(*this, options.memory_budget),
       model_(*this),
       totals_(*world_, options) {
+  if (options.deterministic) {
+    deterministic_mode_.emplace();
+    warn_of_unordered_sums(*world_);
+  }
   ++world_->engines().unattached;
   if (const int number = ++world_->engines().made; number > 1)
     suffix_ = concat(" (engine ", number, ")");
@@ -135,7 +149,8 @@ void EngineState::attach(torch::nn::Module& model) {
          concat("reduce_dtype ", options_.reduce_dtype), concat("overlap ", options_.overlap),
          concat("memory_budget ", options_.memory_budget),
          concat("register_buffers ", options_.register_buffers),
-         concat("share_buffers ", options_.share_buffers)});
+         concat("share_buffers ", options_.share_buffers),
+         concat("deterministic ", options_.deterministic)});
     world_->host().require_same("attach", description);
 
     const bool alone = sharding_.group.size == 1;

@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "engine/budget.h"
+#include "engine/deterministic_mode.h"
 #include "engine/executor.h"
 #include "engine/graph.h"
 #include "engine/model.h"
@@ -116,6 +118,7 @@ class EngineState {
   std::vector<CallSpan> call_spans_;
   at::Tensor gathered_root_checksum_;
   std::string failure_;
+  std::optional<DeterministicMode> deterministic_mode_;
 };
 
 }  // namespace tandem::detail

@@ -5,7 +5,9 @@
 
 #include "device/memory_meter.h"
 #include "setup.h"
+#include "support/shared_folder.h"
 #include "support/twins.h"
+#include "tandem/checkpoints.h"
 #include "tandem/nn.h"
 #include "training/setup.h"
 
@@ -60,6 +62,52 @@ TEST_F(Gpu, AHalfPrecisionWeightsGradientTakesNoMemory) {
   const auto before = meter.live();
   accumulate();
   EXPECT_LT(meter.take_peak() - before, kWide * kWide);
+}
+
+// The sequences are long enough for attention's backward to add in many blocks.
+TEST_F(Gpu, DeterministicRunsAndAResumedOneGiveTheSameBits) {
+  for (const auto dtype : {torch::kFloat, torch::kBFloat16}) {
+    for (const auto layers : {llama::Layers::kFused, llama::Layers::kPlain}) {
+      const auto train = [&](const SharedFolder& folder, std::int64_t last) {
+        Engine engine(world(), {.compute_dtype = dtype, .max_grad_norm = 1, .deterministic = true});
+        auto model = llama::build_sharded(engine, llama::find_model("tiny").config, 0, 1, layers);
+        auto optimizer = training::make_optimizer(engine, 0.1);
+        Checkpoints checkpoints(world(), folder.path());
+        checkpoints.track("model", engine);
+        checkpoints.track("optimizer", optimizer);
+        for (auto step = checkpoints.resume().value_or(0); step < last; ++step) {
+          torch::manual_seed((100 * step) + world().rank());
+          const auto tokens = torch::randint(256, {2, 2048}).to(engine.device());
+          llama::accumulate(engine, model,
+                            {{tokens, tokens.roll(-1, 1), torch::ones({2}, engine.device())}});
+          engine.step(optimizer);
+        }
+        checkpoints.save(last);
+        return engine.parameters();
+      };
+      const auto first = train(SharedFolder(), 6);
+      EXPECT_TRUE(identical(train(SharedFolder(), 6), first));
+      const SharedFolder folder;
+      EXPECT_FALSE(identical(train(folder, 3), first));
+      EXPECT_TRUE(identical(train(folder, 6), first));
+    }
+  }
+}
+
+TEST_F(Gpu, DeterministicConvolutionsPoolingAndCrossEntropyRunAndGiveTheSameBits) {
+  const auto train = [] {
+    Twins twins(convolutions, {.engine = {.deterministic = true}});
+    for (int step = 0; step < 3; ++step) {
+      const auto images = on_images(*twins.sharded).contiguous(torch::MemoryFormat::ChannelsLast);
+      const auto logits = torch::max_pool2d(images, 3, 2, 1).mean({2, 3});
+      const auto labels = torch::arange(2, twins.engine.device());
+      twins.engine.backward(
+          torch::cross_entropy_loss(logits, labels, {}, at::Reduction::None).sum());
+      twins.engine.step(*twins.optimizer);
+    }
+    return twins.engine.parameters();
+  };
+  EXPECT_TRUE(identical(train(), train()));
 }
 
 TEST_F(Gpu, FollowsTheCallerToAnotherStream) {

@@ -321,5 +321,33 @@ TEST(TwoEngines, MayBothExistBeforeEitherModelIsBuilt) {
       << "whether the ranks now draw differently";
 }
 
+TEST(Deterministic, HoldsLibtorchsSettingsUntilTheLastSuchEngineGoes) {
+  auto& context = at::globalContext();
+  const auto settings = [&] {
+    return std::vector{context.deterministicAlgorithms(), context.deterministicCuDNN(),
+                       context.deterministicAlgorithmsWarnOnly(), context.benchmarkCuDNN(),
+                       context.deterministicFillUninitializedMemory()};
+  };
+  context.setDeterministicAlgorithms(false, true);
+  context.setBenchmarkCuDNN(true);
+  const auto before = settings();
+  const Engine plain(world());
+  EXPECT_EQ(settings(), before);
+  auto first = std::make_unique<Engine>(world(), EngineOptions{.deterministic = true});
+  auto second = std::make_unique<Engine>(world(), EngineOptions{.deterministic = true});
+  first.reset();
+  EXPECT_THAT(settings(), testing::ElementsAre(true, true, false, false, false));
+  second.reset();
+  EXPECT_EQ(settings(), before);
+  context.setDeterministicAlgorithms(false, false);
+  context.setBenchmarkCuDNN(false);
+}
+
+TEST(Deterministic, IsSetOnAllRanksOrOnNone) {
+  if (world().size() == 1) GTEST_SKIP() << "needs two ranks";
+  EXPECT_TRUE(refuses([] { Twins(five_layers, {.engine = {.deterministic = is_last_rank()}}); },
+                      {"the ranks differ", "deterministic"}));
+}
+
 }  // namespace
 }  // namespace tandem::test
