@@ -76,6 +76,8 @@ AttentionOptions simplified(AttentionOptions options, const at::Tensor& query) {
 }
 
 bool deserves_a_plan(const Heads& heads, bool causal) {
+  // The answer depends on earlier calls, which a resumed run has not made.
+  if (at::globalContext().deterministicAlgorithms()) return false;
   std::vector<std::int64_t> shape = {static_cast<int>(heads.query.scalar_type()), causal ? 1 : 0};
   for (const auto& x : {heads.query, heads.key, heads.value}) {
     shape.insert(shape.end(), x.sizes().begin(), x.sizes().end());

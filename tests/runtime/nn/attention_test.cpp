@@ -112,6 +112,8 @@ TEST(Attention, OnAGpuMasksAndNewLengthsTakeThePackedForm) {
   for (const int length : {21, 22, 23}) EXPECT_EQ(calls(length, {}), packed);
   for (int i = 0; i < detail::PlanPolicy::kCallsForAPlan / 2; ++i) calls(24, {});
   EXPECT_EQ(calls(24, {}), (std::map<std::string, int>{{"aten::scaled_dot_product_attention", 1}}));
+  const Engine exact(world(), {.deterministic = true});
+  EXPECT_EQ(calls(24, {}), packed) << "whatever came before";
 }
 
 TEST(Attention, OnlyTheFirstShapeAndAFewFrequentOnesGetAPlan) {
