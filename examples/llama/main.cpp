@@ -21,6 +21,8 @@ int train(const Flags& flags) {
                               flags.plain_layers ? Layers::kPlain : Layers::kFused);
   tandem::AdamW optimizer = training::make_optimizer(engine, flags.weight_decay);
   if (!run.resume(engine, optimizer, data.training)) load_weights(engine, source);
+  if (flags.plain_layers && !flags.eval_only)
+    run.report().say("libtorch's kernels in the layers, as --plain-layers asks");
 
   training::Run::Validate validate;
   if (auto* loader = data.validation ? &*data.validation : nullptr) {

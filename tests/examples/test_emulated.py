@@ -60,7 +60,7 @@ def losses(lines):
 
 
 def test_it_learns_real_text_in_bf16_on_our_kernels(emulate):
-    outcome, lines = emulate("--steps", 30, "--seq-len", 32, "--global-batch", 8)
+    outcome, lines = emulate("--steps", 30, "--seq-len", 16, "--global-batch", 12)
     assert (outcome.status, outcome.err) == (0, "")
     assert "in bfloat16 on 2 rank(s)" in outcome.out
     assert OURS in outcome.out
