@@ -24,7 +24,7 @@ void add_training(FlagParser& parser, Flags& flags) {
   parser.toggle("--no-shuffle", flags.no_shuffle, "Take the samples in order");
   const auto deterministic = [&] {
     flags.deterministic = true;
-    setenv("NCCL_ALGO", "^NVLS", /*replace=*/0);  // which NCCL reads as the World is made
+    setenv("NCCL_ALGO", "^NVLS,NVLSTree", /*replace=*/0);  // which NCCL reads as the World is made
   };
   parser.toggle("--deterministic", deterministic,
                 "The same bits in every run on the same ranks and hardware; slower on GPUs");

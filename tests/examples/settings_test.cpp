@@ -49,7 +49,7 @@ TEST(Flags, DeterministicKeepsNcclFromSummingInSwitchesUnlessTheUserHasChosen) {
   EXPECT_FALSE(flags_of({"--config", folder.write("a", "deterministic = false")}).deterministic);
   EXPECT_STREQ(std::getenv("NCCL_ALGO"), nullptr);
   EXPECT_TRUE(flags_of({"--config", folder.write("b", "deterministic = true")}).deterministic);
-  EXPECT_STREQ(std::getenv("NCCL_ALGO"), "^NVLS");
+  EXPECT_STREQ(std::getenv("NCCL_ALGO"), "^NVLS,NVLSTree");
   setenv("NCCL_ALGO", "Ring", 1);
   EXPECT_TRUE(flags_of({"--deterministic"}).deterministic);
   EXPECT_STREQ(std::getenv("NCCL_ALGO"), "Ring");

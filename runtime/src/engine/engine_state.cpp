@@ -44,7 +44,7 @@ void warn_of_unordered_sums(const WorldState& world) {
   if (std::getenv("NCCL_ALGO") != nullptr) return;
   log::warning(
       "[Engine] deterministic is set, but NCCL may sum in an NVLink switch, in no fixed order; "
-      "start the job with NCCL_ALGO=^NVLS");
+      "start the job with NCCL_ALGO=^NVLS,NVLSTree");
 }
 
 }  // namespace
