@@ -15,8 +15,8 @@
 #include "kernels/choice.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/trials.h"
+#include "nn/attention_routes.h"
 #include "tandem/collectives.h"
-#include "tandem/nn.h"
 
 namespace tandem::cli {
 namespace {
@@ -89,11 +89,9 @@ std::string rates_of(const kernels::Operation& operation, c10::Device device, at
          });
 }
 
-// Attention checks each of its routes at the first use.
-void try_attention(c10::Device device, at::ScalarType dtype) {
-  const auto x = at::zeros({1, 2, 16, 64}, at::dtype(dtype).device(device));
-  nn::attention(x, x, x);
-  nn::attention(x, x, x, {.window = 4});
+void check_attention(c10::Device device, at::ScalarType dtype) {
+  for (const int size : {64, 128})
+    detail::check_attention_routes(at::empty({1, 1, 1, size}, at::dtype(dtype).device(device)));
 }
 
 int check_and_time(std::int64_t tokens) {
@@ -119,7 +117,7 @@ int check_and_time(std::int64_t tokens) {
       const auto rates = rates_of(operation, device, dtype, tokens);
       std::cout << row("ok", dtype_name, operation.name) << rates << '\n' << std::flush;
     }
-    try_attention(device, dtype);
+    check_attention(device, dtype);
   }
   const auto faults = kernels::faults();
   for (const auto& [name, cause] : faults) std::cout << row("FAILED", "", name) << cause << '\n';
@@ -140,7 +138,7 @@ Findings check_kernels(World& world) {
   at::set_num_threads(world.threads());
   const auto dtype = world.has_fast_bf16() ? at::kBFloat16 : at::kHalf;
   kernels::agree(*world.state(), dtype);
-  for (const auto each : {at::kFloat, dtype}) try_attention(device(world), each);
+  for (const auto each : {at::kFloat, dtype}) check_attention(device(world), each);
   kernels::share_faults(*world.state());
   Findings findings;
   for (const auto& [name, cause] : kernels::faults()) {

@@ -179,7 +179,7 @@ TEST_F(HugeTensors, TheLayersKernelsReachTheirEnd) {
   EXPECT_TRUE(last(x).equal(row) && last(losses).equal(loss));
 }
 
-TEST_F(HugeTensors, TheOptimizersReachTheirEnd) {
+TEST_F(HugeTensors, TheUpdatesKernelsReachTheirEnd) {
   const auto flat = [] { return kernels::Tensors{huge(at::kFloat).view(-1)}; };
   const kernels::UpdateOperands all{
       flat(), flat(), {flat(), flat()}, {torch::zeros({})}, torch::ones({}), torch::zeros({})};
@@ -194,6 +194,15 @@ TEST_F(HugeTensors, TheOptimizersReachTheirEnd) {
     ours.sgd(operands, {0.1, 0.9, 0.1, false});
   }
   EXPECT_TRUE(identical(end_of(all.weights), end.weights));
+
+  // The table would add the parts of the blocks that do not run.
+  namespace cuda = detail::cuda;
+  const cuda::Slice slice{.gradients = all.gradients[0].data_ptr<float>(), .count = kRows * kWidth};
+  const auto parts = torch::zeros({(slice.count / cuda::kChunk) + 1});
+  cuda::SquaresArguments a{{&slice, 1}, parts.data_ptr<float>()};
+  cuda::Gpu::at(0).launch({"update", "squares"}, cuda::Format::kFp32,
+                          {parts.numel(), 1, cuda::kUsualThreads}, &a, {});
+  EXPECT_LE(relative_error(parts[-1], end.gradients[0].square().sum()), 1e-6);
 }
 
 }  // namespace

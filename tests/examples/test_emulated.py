@@ -7,7 +7,7 @@ import shutil
 import uuid
 
 import pytest
-from conftest import BIN, read_metrics, run_job
+from conftest import BIN, read_checkpoint, read_metrics, run_job
 from test_hugging_face import (
     BATCH,
     CLIP,
@@ -105,6 +105,19 @@ def test_in_fp32_it_follows_transformers(tmp_path, emulate, family, settings, ra
     assert losses(lines) == pytest.approx(expected, rel=0, abs=1e-4)
     assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=0, abs=1e-4)
     assert lines[-1]["val_loss"] == pytest.approx(val_loss, rel=0, abs=1e-4)
+
+
+def test_a_deterministic_run_gives_the_same_bits_when_resumed(tmp_path, job, short):
+    def run(name, *ends):
+        flags = ("--deterministic", "--schedule", "constant", "--warmup", 0, *short[2:])
+        for steps in ends:
+            outcome = job(
+                2, "tandem-lm-emulated", *flags, "--steps", steps, "--out", tmp_path / name
+            )
+            assert (outcome.status, outcome.err) == (0, "")
+        return read_checkpoint(tmp_path / name / "checkpoints" / "step-00000004")[1]
+
+    assert run("unbroken", 4) == run("resumed", 2, 4)
 
 
 def test_a_race_or_a_fallback_fails_the_run(emulate, short):

@@ -6,6 +6,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "device/device.h"
 #include "kernels/cuda/gpu.h"
@@ -223,10 +224,12 @@ void Operation::check(const Problem& problem, c10::Device device, at::ScalarType
 }
 
 void Operation::check(c10::Device device, at::ScalarType dtype) const {
-  // The last has more rows than the norm's backward has blocks.
-  const std::int64_t many = (2 * cuda::Gpu::at(gpu_index(device)).multiprocessors()) + 1;
+  // Each of that kernel's blocks takes several rows only once they fill the GPU.
+  const std::int64_t many = std::string_view(name) == "norm_backward"
+                                ? (4 * cuda::Gpu::at(gpu_index(device)).multiprocessors()) + 1
+                                : 5;
   for (const auto& problem : {Problem{3, 77, 1, 1}, Problem{5, 264, 3}, Problem{2, 8208, 2},
-                              Problem{2, 2051, 0}, Problem{many, 4096, 0}})
+                              Problem{many, 2047, 0}, Problem{many, 4096, 0}})
     check(problem, device, dtype);
 }
 

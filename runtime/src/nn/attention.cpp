@@ -89,24 +89,29 @@ bool deserves_a_plan(const Heads& heads, bool causal) {
   return policy.admits(shape);
 }
 
+bool passes(const AttentionRoute& route, const at::Tensor& like) {
+  const auto variant = detail::concat(like.scalar_type(), " ", like.size(3));
+  return detail::kernels::passes(route.name, variant, [&] { route.check(like); });
+}
+
+bool suits_flash_attention(const at::Tensor& query) {
+  return query.element_size() == 2 && query.size(3) <= 256 &&
+         detail::cuda::Gpu::at(detail::gpu_index(query.device())).capability() >= 80;
+}
+
 const AttentionRoute& choose_route(const Heads& heads, const AttentionOptions& options) {
   const auto& query = heads.query;
-  const int gpu = detail::gpu_index(query.device());
   if (query.numel() == 0) return detail::kUnfusedAttention;
-  if (gpu < 0) return detail::kBlockAttention;
-  const auto passes = [&](const AttentionRoute& route) {
-    const auto variant = detail::concat(query.scalar_type(), " ", query.size(3));
-    return detail::kernels::passes(route.name, variant, [&] { route.check(query); });
-  };
-  if (query.element_size() == 2 && query.size(3) <= 256 &&
-      detail::cuda::Gpu::at(gpu).capability() >= 80) {
+  if (!detail::is_gpu(query.device())) return detail::kBlockAttention;
+  if (suits_flash_attention(query)) {
     if (options.window == 0 && options.documents.empty() &&
-        deserves_a_plan(heads, options.causal) && passes(detail::kPlannedAttention))
+        deserves_a_plan(heads, options.causal) && passes(detail::kPlannedAttention, query))
       return detail::kPlannedAttention;
     const bool fits = query.size(0) * query.size(2) <= std::numeric_limits<std::int32_t>::max();
-    if (fits && passes(detail::kPackedAttention)) return detail::kPackedAttention;
+    if (fits && passes(detail::kPackedAttention, query)) return detail::kPackedAttention;
   }
-  return passes(detail::kBlockAttention) ? detail::kBlockAttention : detail::kUnfusedAttention;
+  return passes(detail::kBlockAttention, query) ? detail::kBlockAttention
+                                                : detail::kUnfusedAttention;
 }
 
 }  // namespace
@@ -128,3 +133,10 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
 }
 
 }  // namespace tandem::nn
+
+void tandem::detail::check_attention_routes(const at::Tensor& like) {
+  nn::passes(kBlockAttention, like);
+  if (!nn::suits_flash_attention(like)) return;
+  nn::passes(kPlannedAttention, like);
+  nn::passes(kPackedAttention, like);
+}

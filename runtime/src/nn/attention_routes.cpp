@@ -20,7 +20,8 @@ namespace {
 
 using nn::AttentionOptions;
 using Tensors = std::vector<at::Tensor>;
-using Call = at::Tensor (*)(Heads heads, const at::Tensor& mask, const AttentionOptions& options);
+using Call = at::Tensor (*)(const Heads& heads, const at::Tensor& mask,
+                            const AttentionOptions& options);
 
 std::optional<at::Tensor> if_defined(const at::Tensor& mask) {
   return mask.defined() ? std::optional(mask) : std::nullopt;
@@ -37,17 +38,14 @@ Heads without_groups(const Heads& heads) {
   return {heads.query, repeated(heads.key), repeated(heads.value)};
 }
 
-at::Tensor fused_call(Heads heads, const at::Tensor& mask, const AttentionOptions& options) {
-  // The GPU's kernel for fp32 or a mask knows no groups, and libtorch would then store all scores.
-  if (is_gpu(heads.query.device()) && (heads.query.element_size() > 2 || mask.defined()))
-    heads = without_groups(heads);
+at::Tensor fused_call(const Heads& heads, const at::Tensor& mask, const AttentionOptions& options) {
   return at::scaled_dot_product_attention(heads.query, heads.key, heads.value, if_defined(mask), 0,
                                           options.causal && !mask.defined(), options.scale,
                                           has_groups(heads));
 }
 
-at::Tensor unfused_call(Heads heads, const at::Tensor& mask, const AttentionOptions& options) {
-  heads = without_groups(heads);
+at::Tensor unfused_call(const Heads& heads, const at::Tensor& mask,
+                        const AttentionOptions& options) {
   return std::get<0>(at::_scaled_dot_product_attention_math(
       heads.query, heads.key, heads.value, if_defined(mask), 0, options.causal && !mask.defined(),
       std::nullopt, options.scale));
@@ -137,16 +135,17 @@ at::Tensor packed(const Heads& heads, const AttentionOptions& options) {
 }
 
 at::Tensor fused_blocks(const Heads& heads, const AttentionOptions& options) {
-  if (!heads.query.is_cuda()) return in_blocks(fused_call, heads, options);
+  if (!is_gpu(heads.query.device())) return in_blocks(fused_call, heads, options);
   auto& context = at::globalContext();
   const auto restore = c10::make_scope_exit(
       [&context, was = context.userEnabledCuDNNSDP()] { context.setSDPUseCuDNN(was); });
   context.setSDPUseCuDNN(false);
-  return in_blocks(fused_call, heads, options);
+  // The kernel that is left knows no groups, and libtorch would then store all scores.
+  return in_blocks(fused_call, without_groups(heads), options);
 }
 
 at::Tensor unfused_blocks(const Heads& heads, const AttentionOptions& options) {
-  return in_blocks(unfused_call, heads, options);
+  return in_blocks(unfused_call, without_groups(heads), options);
 }
 
 // From the definition, and sharing nothing with the routes.

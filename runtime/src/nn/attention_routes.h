@@ -34,4 +34,8 @@ extern const AttentionRoute kBlockAttention;
 /// The same blocks, by matrix products and a softmax.
 extern const AttentionRoute kUnfusedAttention;
 
+/// Checks now each route that could be taken for heads like these on a GPU, which would otherwise
+/// happen at its first use.
+void check_attention_routes(const at::Tensor& like);
+
 }  // namespace tandem::detail

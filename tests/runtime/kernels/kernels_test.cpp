@@ -62,6 +62,12 @@ TEST_F(Kernels, CrossEntropyTakesClassesThatAreRuledOut) {
   EXPECT_NEAR(logits.abs().sum().item<double>(), 1.5, 1e-6);
 }
 
+TEST_F(Kernels, TheNormSumsMoreChunksThanABlockHasThreads) {
+  const auto values = at::arange(1500, on_gpu());
+  EXPECT_EQ(kernels::cuda_table().squared_norm(values.split(1)).item<double>(),
+            1499.0 * 1500 * 2999 / 6);
+}
+
 // In fp32, 1 - 0.99999 is off by a thousandth.
 TEST_F(Kernels, AdamWsFirstStepIsTheRateWhateverTheBetas) {
   for (const double beta : {0.0, 0.99999}) {

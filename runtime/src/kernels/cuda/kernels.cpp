@@ -228,8 +228,7 @@ at::Tensor squared_norm(at::TensorList gradients) {
   auto total = at::empty({}, like.options().dtype(at::kDouble));
   launch({"update", "squares"}, like, table.grid(),
          cuda::SquaresArguments{table.slices(), address<float>(parts)});
-  const int threads = parts.numel() > kMostThreads ? kMostThreads : 2 * kWarp;
-  launch({"update", "total"}, like, {1, 1, threads},
+  launch({"update", "total"}, like, {1, 1, kMostThreads},
          cuda::TotalArguments{address<float>(parts), address<double>(total), parts.numel()});
   return total;
 }
