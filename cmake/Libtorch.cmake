@@ -164,22 +164,20 @@ function(tandem_import_cuda remedy)
   target_link_libraries(tandem::cudart INTERFACE "${found_CUDART}")
   add_library(tandem::nccl INTERFACE IMPORTED GLOBAL)
   target_link_libraries(tandem::nccl INTERFACE "${found_NCCL}")
-  # NVRTC opens its builtins by name, and a wheel's folder is on no search path. A library that the
-  # program has loaded at its start is found all the same. cuDNN's attention needs that too.
   add_library(tandem::nvrtc INTERFACE IMPORTED GLOBAL)
-  target_link_libraries(
-    tandem::nvrtc INTERFACE "-Wl,--push-state,--no-as-needed" "${found_NVRTC_BUILTINS}" "-Wl,--pop-state"
-                            "${found_NVRTC}")
+  target_link_libraries(tandem::nvrtc INTERFACE "${found_NVRTC}")
   if(WITH_HEADERS)
     target_include_directories(tandem::cudart INTERFACE "${found_CUDART_INCLUDE}" "${found_CUDA_CRT_INCLUDE}"
                                                         "${found_CCCL_INCLUDE}")
     target_include_directories(tandem::nccl INTERFACE "${found_NCCL_INCLUDE}")
     target_include_directories(tandem::nvrtc INTERFACE "${found_NVRTC_INCLUDE}")
   endif()
-  # Nothing refers to torch_cuda by name; loading it is what registers the kernels.
+  # Nothing refers to torch_cuda by name; loading it is what registers the kernels. NVRTC, which cuDNN
+  # uses too, opens its builtins by name, and a wheel's folder is on no search path; but it finds them
+  # if they are loaded. The two share one pair of flags, since CMake would merge a second with it.
   add_library(tandem::torch_cuda INTERFACE IMPORTED GLOBAL)
   target_link_libraries(
     tandem::torch_cuda
-    INTERFACE "-Wl,--push-state,--no-as-needed" "${torch_lib}/libtorch_cuda.so" "-Wl,--pop-state"
-              "${torch_lib}/libc10_cuda.so" tandem::cudart tandem::nvrtc)
+    INTERFACE "-Wl,--push-state,--no-as-needed" "${torch_lib}/libtorch_cuda.so" "${found_NVRTC_BUILTINS}"
+              "-Wl,--pop-state" "${torch_lib}/libc10_cuda.so" tandem::cudart tandem::nvrtc)
 endfunction()

@@ -19,5 +19,7 @@ def test_a_program_that_links_tandem_can_compile():
 
 
 @pytest.mark.parametrize("program", ["tandem", "tandem-lm", "test-runtime"])
-def test_the_programs_load_them_at_their_start(program):
-    assert re.search(r"libnvrtc-builtins\S+ => /", without_toolkit(program, "--list").out)
+def test_the_programs_load_them_and_libtorchs_kernels_at_their_start(program):
+    libraries = without_toolkit(program, "--list").out
+    assert re.search(r"libnvrtc-builtins\S+ => /", libraries)
+    assert "libtorch_cuda.so => /" in libraries
