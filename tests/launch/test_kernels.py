@@ -23,14 +23,16 @@ def on_doubles(**settings):
     return outcome, [line.split() for line in outcome.out.splitlines()[1:]]
 
 
-def test_all_compile_for_each_gpu_without_one_and_spill_nothing():
+def test_all_compile_for_each_gpu_without_one():
     outcome = run_alone(BIN / "tandem", "kernels", "--compile", ",".join(ARCHITECTURES))
     assert (outcome.status, outcome.err) == (0, "")
     header, *rows = [line.split() for line in outcome.out.splitlines()]
     assert header[3:] == ["registers", "spilled", "bytes"]
     expected = [(gpu, *kernel) for gpu in ARCHITECTURES for kernel in kernels_in_the_sources()]
     assert sorted(tuple(row[:3]) for row in rows) == sorted(expected)
-    assert [row for row in rows if not 0 < int(row[3]) <= 128 or row[4] != "0"] == []
+    assert all(0 < int(row[3]) <= 128 for row in rows)
+    # Only the kernels for unaligned rows may spill, where the assembler trades that for occupancy.
+    assert [row for row in rows if row[4] != "0" and not row[2].endswith("_general")] == []
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <mutex>
 #include <span>
 
 #include "device/device.h"
@@ -190,57 +192,73 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int
          {a.rows, 1, threads_for(vectors_in(a.classes, logits), kMostThreads)}, a);
 }
 
-/// The addresses of a launch's tensors, sent to the device. They would not fit into its arguments.
-class SliceTable {
- public:
-  explicit SliceTable(const UpdateOperands& on) {
-    std::vector<cuda::Slice> slices;
-    for (std::size_t i = 0; i < on.gradients.size(); ++i) {
-      const auto of = [i](const Tensors& all) {
-        return all.empty() ? nullptr : all[i].data_ptr<float>();
-      };
-      const Index count = on.gradients[i].numel();
-      slices.push_back({of(on.gradients),
-                        of(on.weights),
-                        {of(on.state[0]), of(on.state[1]), of(on.state[2])},
-                        of(on.steps),
-                        count,
-                        chunks_});
-      chunks_ += divide_up(count, cuda::kChunk);
-    }
-    bytes_ = upload(std::as_bytes(std::span(slices)), on.gradients[0].device());
-    slices_ = {address<cuda::Slice>(bytes_), std::ssize(slices)};
-  }
+/// The addresses of a launch's tensors, on the device. They would not fit into its arguments.
+struct SliceTable {
+  Grid grid() const { return {chunks, 1, kUsualThreads}; }
 
-  cuda::Slices slices() const { return slices_; }
-  Grid grid() const { return {chunks_, 1, kUsualThreads}; }
-
- private:
-  at::Tensor bytes_;
-  cuda::Slices slices_{};
-  Index chunks_ = 0;
+  cuda::Slices slices;
+  Index chunks;
+  at::Tensor memory;
+  /// A float for each chunk, if the table has only gradients.
+  at::Tensor parts;
 };
+
+// The same addresses come in every step, so their tables are kept.
+SliceTable table_of(const UpdateOperands& on) {
+  std::vector<cuda::Slice> slices;
+  Index chunks = 0;
+  for (std::size_t i = 0; i < on.gradients.size(); ++i) {
+    const auto of = [i](const Tensors& all) {
+      return all.empty() ? nullptr : all[i].data_ptr<float>();
+    };
+    const Index count = on.gradients[i].numel();
+    slices.push_back({of(on.gradients),
+                      of(on.weights),
+                      {of(on.state[0]), of(on.state[1]), of(on.state[2])},
+                      of(on.steps),
+                      count,
+                      chunks});
+    chunks += divide_up(count, cuda::kChunk);
+  }
+  const auto bytes = std::as_bytes(std::span(slices));
+  const auto& like = on.gradients[0];
+
+  // By stream too, since libtorch's allocator orders a block's uses only on the one that took it.
+  using Key = std::pair<void*, std::vector<std::byte>>;
+  constexpr std::size_t kMostTables = 256;
+  static std::mutex mutex;
+  static auto* const tables = new std::map<Key, SliceTable>;
+  Key key{compute_stream(like.device()).handle, {bytes.begin(), bytes.end()}};
+  const std::scoped_lock lock(mutex);
+  if (const auto known = tables->find(key); known != tables->end()) return known->second;
+  if (tables->size() == kMostTables) tables->clear();
+  const auto memory = upload(bytes, like.device());
+  return (*tables)[std::move(key)] = {
+             {address<cuda::Slice>(memory), std::ssize(slices)},
+             chunks,
+             memory,
+             on.weights.empty() ? at::empty({chunks}, like.options()) : at::Tensor()};
+}
 
 at::Tensor squared_norm(at::TensorList gradients) {
   const auto& like = gradients[0];
-  const SliceTable table({.gradients = gradients.vec()});
-  const auto parts = at::empty({table.grid().x}, like.options());
+  const auto table = table_of({.gradients = gradients.vec()});
+  auto* parts = address<float>(table.parts);
   auto total = at::empty({}, like.options().dtype(at::kDouble));
-  launch({"update", "squares"}, like, table.grid(),
-         cuda::SquaresArguments{table.slices(), address<float>(parts)});
+  launch({"update", "squares"}, like, table.grid(), cuda::SquaresArguments{table.slices, parts});
   launch({"update", "total"}, like, {1, 1, kMostThreads},
-         cuda::TotalArguments{address<float>(parts), address<double>(total), parts.numel()});
+         cuda::TotalArguments{parts, address<double>(total), table.chunks});
   return total;
 }
 
 cuda::UpdateArguments update_arguments(const SliceTable& table, const UpdateOperands& on) {
-  return {table.slices(), on.divisor.const_data_ptr<float>(), on.skip.const_data_ptr<float>()};
+  return {table.slices, on.divisor.const_data_ptr<float>(), on.skip.const_data_ptr<float>()};
 }
 
 float single(double value) { return static_cast<float>(value); }
 
 void adamw(const UpdateOperands& on, const AdamWSettings& settings) {
-  const SliceTable table(on);
+  const auto table = table_of(on);
   const auto update = update_arguments(table, on);
   const auto beta = [](double value) {
     return cuda::Beta{single(value), single(1 - value), single(std::log(value))};
@@ -254,7 +272,7 @@ void adamw(const UpdateOperands& on, const AdamWSettings& settings) {
 }
 
 void sgd(const UpdateOperands& on, const SgdSettings& settings) {
-  const SliceTable table(on);
+  const auto table = table_of(on);
   launch({"update", "sgd"}, on.divisor, table.grid(),
          cuda::SgdArguments{update_arguments(table, on), single(settings.lr),
                             single(settings.momentum), single(settings.weight_decay),
