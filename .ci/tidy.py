@@ -62,6 +62,8 @@ def main() -> None:
     # These are built only without CUDA, or only with a sanitizer.
     for name in ("collectives/src/cuda/absent.cpp", "tests/support/mpi_order.cpp"):
         jobs.setdefault(ROOT / name, jobs[ROOT / "collectives" / "src" / "world.cpp"])
+    for name in ("runtime/src/device/cpu.cpp", "runtime/src/kernels/cuda/absent.cpp"):
+        jobs.setdefault(ROOT / name, jobs[ROOT / "runtime" / "src" / "optim" / "sgd.cpp"])
     sources = [path for path in jobs if not path.is_relative_to(ROOT / "build")]
     if len(sys.argv) > 1:
         sources = [Path(name).resolve() for name in sys.argv[1:]]
