@@ -247,7 +247,10 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
   const auto backward = [step](const Tensors& saved, const Tensors& gradients,
                                std::vector<bool> needed) {
     needed[0] = needed[0] || needed.back();
-    auto all = project_backward(step, 2, {saved, needed, gradients[1], false, gradients[0]});
+    Tensors all(saved.size());
+    all[0] = gradients[0];
+    if (gradients[1].defined())
+      all = project_backward(step, 2, {saved, needed, gradients[1], false, gradients[0]});
     all.push_back(needed.back() ? all[0] : at::Tensor());
     return all;
   };
@@ -328,8 +331,13 @@ std::array<at::Tensor, 3> rotary_heads(const at::Tensor& joined, const at::Tenso
   };
   const auto backward = [=, sizes = joined.sizes().vec()](const Tensors& tables,
                                                           const Tensors& gradients, const auto&) {
-    const auto all = at::empty(sizes, gradients[0].options());
-    move(gradients, tables, true, split_heads(all, size, key_heads));
+    const auto all = at::empty(sizes, tables[0].options());
+    const auto to = split_heads(all, size, key_heads);
+    auto from = gradients;
+    for (std::size_t part = 0; part < from.size(); ++part) {
+      if (!from[part].defined()) from[part] = at::zeros(to[part].sizes(), all.options());
+    }
+    move(from, tables, true, to);
     return Tensors{all};
   };
   const auto parts = as_one_node("rotary_heads", {joined}, {cos, sin}, forward, backward);

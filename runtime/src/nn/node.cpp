@@ -40,7 +40,7 @@ class FusedNode final : public autograd::Node {
     if (std::ranges::none_of(gradients, &at::Tensor::defined)) return Tensors(num_outputs());
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       // Some of libtorch's derivatives are zeros that have no memory.
-      if (!gradients[i].defined() || gradients[i]._is_zerotensor())
+      if (gradients[i].defined() && gradients[i]._is_zerotensor())
         gradients[i] = input_metadata(i).zeros_like();
     }
     Tensors saved;

@@ -11,6 +11,7 @@ namespace tandem::detail {
 using Tensors = std::vector<at::Tensor>;
 
 /// Gets the saved tensors, the outputs' gradients and which inputs need one, and returns those.
+/// An output that was not used has an undefined gradient, but some output has one.
 using Backward = std::function<Tensors(const Tensors& saved, const Tensors& gradients,
                                        std::vector<bool> needed)>;
 

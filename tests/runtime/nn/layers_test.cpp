@@ -142,6 +142,22 @@ TEST_P(Fused, TheResidualSumJoinsTheNorm) {
           return join(stream, torch::linear(plain::norm(stream, in[2], 0.1), in[3]), in[1]);
         });
   }
+  // What only an unused result depends on gets no gradient, and so no weight decay.
+  const auto result = [](const Tensors& in, int which) {
+    return nn::add_norm_linear(in[0], in[1], in[2], 0.1, {{in[3]}})[which];
+  };
+  Tensors in;
+  for (const auto& shape : Shapes{{2, 8}, {2, 8}, {8}, {3, 8}})
+    in.push_back(on_device(torch::randn(shape)));
+  const auto stream_alone =
+      evaluate([&](auto& each) { return result(each, 0); }, in, GetParam(), ~0U);
+  EXPECT_TRUE(stream_alone[1].equal(stream_alone[2]) && stream_alone[1].any().item<bool>());
+  EXPECT_FALSE(stream_alone[3].defined() || stream_alone[4].defined());
+  expect_same(
+      {{2, 8}, {2, 8}, {8}, {3, 8}}, [&](auto& each) { return result(each, 1); },
+      [](auto& each) {
+        return torch::linear(plain::norm(each[0] + each[1], each[2], 0.1), each[3]);
+      });
 }
 
 TEST_P(Fused, SwiGluAloneAndBeforeAProduct) {
