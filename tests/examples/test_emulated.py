@@ -120,6 +120,12 @@ def test_a_deterministic_run_gives_the_same_bits_when_resumed(tmp_path, job, sho
     assert run("unbroken", 4) == run("resumed", 2, 4)
 
 
+@pytest.mark.parametrize(("algorithms", "warns"), [("Ring", False), ("^NVLS", True)])
+def test_deterministic_warns_of_sums_in_a_switch(emulate, short, algorithms, warns):
+    outcome, _ = emulate(*short, "--deterministic", NCCL_ALGO=algorithms)
+    assert (outcome.status, "NVLink switch" in outcome.err) == (0, warns)
+
+
 def test_a_race_or_a_fallback_fails_the_run(emulate, short):
     outcome, _ = emulate(*short, TANDEM_DOUBLES_FAIL="cudaStreamWaitEvent:40")
     assert outcome.status != 0

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <exception>
+#include <regex>
 #include <utility>
 
 #include "device/device.h"
@@ -41,7 +42,14 @@ void warn_of_missing_step() {
 // NCCL has chosen its algorithms with the world, so it is too late to set this here.
 void warn_of_unordered_sums(const WorldState& world) {
   if (world.device_kind() != DeviceKind::kCuda || world.size() == 1 || world.rank() != 0) return;
-  if (std::getenv("NCCL_ALGO") != nullptr) return;
+  // It lists the algorithms to use, or after a caret those to leave out.
+  const char* setting = std::getenv("NCCL_ALGO");
+  const std::string list = setting != nullptr ? setting : "^";
+  const auto allows = [&](const char* name) {
+    return std::regex_search(list, std::regex(concat("\\b", name, "\\b"), std::regex::icase)) !=
+           list.starts_with('^');
+  };
+  if (!allows("NVLS") && !allows("NVLSTree")) return;
   log::warning(
       "[Engine] deterministic is set, but NCCL may sum in an NVLink switch, in no fixed order; "
       "start the job with NCCL_ALGO=^NVLS,NVLSTree");
