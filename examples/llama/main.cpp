@@ -22,7 +22,8 @@ int train(const Flags& flags) {
   tandem::AdamW optimizer = training::make_optimizer(engine, flags.weight_decay);
   if (!run.resume(engine, optimizer, data.training)) load_weights(engine, source);
   if (flags.plain_layers && !flags.eval_only)
-    run.report().say("libtorch's kernels in the layers, as --plain-layers asks");
+    run.report().say(
+        "with --plain-layers that holds for the update; the layers run libtorch's kernels");
 
   training::Run::Validate validate;
   if (auto* loader = data.validation ? &*data.validation : nullptr) {

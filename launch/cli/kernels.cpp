@@ -29,12 +29,15 @@ std::string row(const std::string& first, const std::string& second, const std::
   return concat(std::left, std::setw(9), first, std::setw(10), second, std::setw(23), name);
 }
 
+// As --dtype spells them, in the order of cuda::Format.
+constexpr const char* kDtypeNames[] = {"fp32", "bf16", "fp16"};
+
 std::string usage_table(const std::string& architecture) {
   std::string lines;
   for (const auto& program : cuda::all_programs(architecture)) {
     for (const auto& [kernel, registers, spilled] : cuda::measure_usage(program)) {
-      lines += concat(row(architecture, cuda::name_of(program.format), kernel), std::setw(9),
-                      registers, std::setw(15), spilled, "\n");
+      lines += concat(row(architecture, kDtypeNames[static_cast<int>(program.format)], kernel),
+                      std::setw(9), registers, std::setw(15), spilled, "\n");
     }
   }
   return lines;
@@ -45,7 +48,7 @@ void compile_all(const std::vector<std::string>& architectures) {
   tables.reserve(architectures.size());
   for (const auto& each : architectures)
     tables.push_back(std::async(std::launch::async, usage_table, each));
-  std::cout << row("GPU", "format", "kernel") << "registers  spilled bytes\n";
+  std::cout << row("GPU", "dtype", "kernel") << "registers  spilled bytes\n";
   for (auto& table : tables) std::cout << table.get() << std::flush;
 }
 
@@ -103,7 +106,7 @@ int check_and_time(std::int64_t tokens) {
   int failures = 0;
   std::cout << row("check", "dtype", "operation") << "      GB/s  libtorch      copy\n";
   for (const auto dtype : dtypes_of(device)) {
-    const std::string dtype_name(c10::getDtypeNames(dtype).first);
+    const char* dtype_name = kDtypeNames[dtype == at::kFloat ? 0 : dtype == at::kBFloat16 ? 1 : 2];
     for (const auto& operation : kernels::operations()) {
       if (!operation.takes(dtype)) continue;
       try {

@@ -13,7 +13,7 @@ UPDATE = ["squared_norm", "adamw", "sgd"]
 
 def kernels_in_the_sources():
     for path in (ROOT / "runtime" / "src" / "kernels" / "cuda").glob("*.cu"):
-        formats = ["Fp32"] if path.stem == "update" else ["Fp32", "Bf16", "Fp16"]
+        formats = ["fp32"] if path.stem == "update" else ["fp32", "bf16", "fp16"]
         for name in re.findall(r"^TANDEM_KERNEL\((\w+)", path.read_text(), re.MULTILINE):
             yield from ((each, name) for each in formats)
 
@@ -35,9 +35,15 @@ def test_all_compile_for_each_gpu_without_one():
     assert [row for row in rows if row[4] != "0" and not row[2].endswith("_general")] == []
 
 
+def test_an_old_gpu_gets_all_but_bf16():
+    outcome = run_alone(BIN / "tandem", "kernels", "--compile", "sm_75")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert {line.split()[1] for line in outcome.out.splitlines()[1:]} == {"fp32", "fp16"}
+
+
 @pytest.mark.parametrize(
     ("architecture", "status", "words"),
-    [("sm_11", 1, "does not compile in Fp32 for sm_11"), ("h100", 2, "such as sm_80")],
+    [("sm_11", 1, "does not know sm_11; it knows sm_"), ("h100", 2, "such as sm_80")],
 )
 def test_what_cannot_be_compiled_fails(architecture, status, words):
     outcome = run_alone(BIN / "tandem", "kernels", "--compile", architecture)
@@ -55,8 +61,8 @@ def test_without_a_gpu_it_says_what_it_can_do():
 def test_each_is_checked_and_timed_beside_a_copy():
     outcome, (*rows, last) = on_doubles()
     assert (outcome.status, outcome.err, last) == (0, "", ["ok", "all", "attention"])
-    expected = [["ok", "float32", name] for name in LAYERS + UPDATE]
-    expected += [["ok", dtype, name] for dtype in ("bfloat16", "float16") for name in LAYERS]
+    expected = [["ok", "fp32", name] for name in LAYERS + UPDATE]
+    expected += [["ok", dtype, name] for dtype in ("bf16", "fp16") for name in LAYERS]
     assert [row[:3] for row in rows] == expected
     assert all(len([float(rate) for rate in row[3:]]) == 3 for row in rows)
 
@@ -65,5 +71,5 @@ def test_a_wrong_kernel_is_named_and_not_timed():
     outcome, rows = on_doubles(TANDEM_DOUBLES_PLANT="cross_entropy_index")
     assert outcome.status == 1
     assert [row[:5] for row in rows if row[0] != "ok"] == [
-        ["FAILED", "float32", "cross_entropy", "it", "differs"]
+        ["FAILED", "fp32", "cross_entropy", "it", "differs"]
     ]

@@ -50,12 +50,27 @@ int version() {
   return (1000 * major) + (10 * minor);
 }
 
+/// Such as 90, for "sm_90" or "sm_90a".
+int known_capability(const std::string& architecture) {
+  int count = 0;
+  check(nvrtcGetNumSupportedArchs(&count), "nvrtcGetNumSupportedArchs");
+  std::vector<int> known(count);
+  check(nvrtcGetSupportedArchs(known.data()), "nvrtcGetSupportedArchs");
+  const int capability = std::stoi(architecture.substr(architecture.find('_') + 1));
+  if (std::ranges::count(known, capability) > 0) return capability;
+  std::string names;
+  for (const int each : known) names += concat(" sm_", each);
+  throw Error("[NVRTC] this libtorch's compiler does not know ", architecture, "; it knows", names);
+}
+
 struct Output {
   std::string cubin;
   std::string log;
 };
 
 Output run_compiler(const Program& program, const std::vector<std::string>& options) {
+  if (known_capability(program.architecture) < 80 && program.format == Format::kBf16)
+    throw Error("[NVRTC] bf16 needs sm_80 or later, and this is ", program.architecture);
   nvrtcProgram handle = nullptr;
   check(nvrtcCreateProgram(&handle, source_of(program).c_str(), "kernels.cu", 0, nullptr, nullptr),
         "nvrtcCreateProgram");
@@ -84,12 +99,13 @@ Output run_compiler(const Program& program, const std::vector<std::string>& opti
 }  // namespace
 
 std::vector<Program> all_programs(const std::string& architecture) {
+  const bool has_bf16 = known_capability(architecture) >= 80;
   std::vector<Program> programs;
   for (const auto& [name, text] : kFiles) {
     if (!name.ends_with(".cu") || name == "prelude.cu") continue;
     const std::string file(name.substr(0, name.find('.')));
     for (const auto format : {Format::kFp32, Format::kBf16, Format::kFp16}) {
-      if (format == Format::kFp32 || file != "update")
+      if ((format == Format::kFp32 || file != "update") && (format != Format::kBf16 || has_bf16))
         programs.push_back({file, format, architecture});
     }
   }
