@@ -54,8 +54,10 @@ test_program(test-runtime-doubles runtime_tests doubles_tests test_net job_main 
 test_program(faulty-job-doubles faulty_job test_net doubles ${doubles_device})
 foreach(ranks 2 3)
   mpi_test(collectives-doubles ${ranks} doubles test-collectives-doubles)
-  mpi_test(runtime-doubles ${ranks} doubles test-runtime-doubles)
 endforeach()
+mpi_test(runtime-doubles 2 doubles test-runtime-doubles)
+# A third rank changes nothing for these, which are slow on an emulated GPU.
+mpi_test(runtime-doubles 3 doubles test-runtime-doubles --gtest_filter=-Attention.*:Fused.*:FusedLayers.*:Huge*:Kernels.*)
 mpi_test(runtime-doubles 4 doubles test-runtime-doubles ${hybrid_tests})
 # Here NCCL's calls return ncclInProgress.
 set_property(TEST collectives-doubles.3 runtime-doubles.3 runtime-doubles.4 APPEND PROPERTY ENVIRONMENT NCCL_COMM_BLOCKING=0)

@@ -23,18 +23,23 @@
 #define TANDEM_TEXT_OF(word) #word
 #define TANDEM_SYMBOL(name, format) "tandem_" #name "_" TANDEM_TEXT_OF(format)
 /// The enclosing namespace has kPlanted, the name of its fault.
-#define TANDEM_KERNEL(name, threads, Arguments)                                        \
-  void name(const Arguments& a);                                                       \
-  const bool name##_is_added = tandem::test::emulator::add_kernel(                     \
-      kPlanted, TANDEM_SYMBOL(name, TANDEM_FORMAT), threads,                           \
-      [](const void* arguments) { name(*static_cast<const Arguments*>(arguments)); }); \
+#define TANDEM_KERNEL(name, threads, Arguments)                                                 \
+  void name(const Arguments& a);                                                                \
+  const bool name##_is_added =                                                                  \
+      tandem::test::emulator::add_kernel(kPlanted, TANDEM_SYMBOL(name, TANDEM_FORMAT), threads, \
+                                         tandem::detail::cuda::call<Arguments, name>);          \
   void name(const Arguments& a)
 #define TANDEM_ACCESS(base, place, writes) \
   tandem::test::emulator::access(base, place, sizeof(*place), alignof(decltype(*place)), writes)
 #define TANDEM_REQUIRE(condition, message) \
-  if (!(condition)) tandem::test::emulator::fail("asserts: " message)
+  ((condition) ? void() : tandem::test::emulator::fail("asserts: " message))
 
 namespace tandem::detail::cuda {
+
+template <typename Arguments, void (*kKernel)(const Arguments&)>
+void call(const void* arguments) {
+  kKernel(*static_cast<const Arguments*>(arguments));
+}
 
 inline void __syncthreads() { test::emulator::synchronize_block(); }
 inline float __shfl_xor_sync(unsigned /*all_lanes*/, float value, int lane_mask) {
