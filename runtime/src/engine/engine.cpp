@@ -63,11 +63,12 @@ Engine::Engine(World& world, const EngineOptions& options) {
   world.state()->backend().enter_thread();
   at::set_num_threads(world.threads());
   detail::kernels::agree(*world.state(), options.compute_dtype);
+  detail::kernels::free_slice_tables();  // those of the checks
   state_ = std::make_unique<detail::EngineState>(world.state(), options);
   detail::RandomState::share(*world.state());
 }
 
-Engine::~Engine() = default;
+Engine::~Engine() { detail::kernels::free_slice_tables(); }
 
 void Engine::check_shardable(const torch::nn::Module* module, const std::type_info& type) const {
   state_->check_building("shard");

@@ -74,14 +74,15 @@ StepStats EngineState::step(const Optimizers& optimizers) {
     world_->host().require_same(label("engine.step"), describe_rates(optimizers));
     schedule_->drain();  // of evaluations since finish_gradients
     execute();
-    recorded("update", "update", [&] {
+    const auto update = [&] {
       // Each element counts once in the norm.
       const auto decision = totals_.decide(
           sharding_.is_first_replica ? reduced_gradients() : Tensors(), root_disturbed());
       record = decision.record;
-      budget_.measure_update([&] { run_optimizers(optimizers, decision); },
-                             [&] { return record->figures().skipped(); });
-    });
+      run_optimizers(optimizers, decision);
+    };
+    recorded("update", "update",
+             [&] { budget_.measure_update(update, [&] { return record->figures().skipped(); }); });
 
     for (auto* parameter : model_.parameters()) {
       parameter->used = false;

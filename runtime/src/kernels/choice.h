@@ -35,6 +35,9 @@ bool passes(const std::string& name, const std::string& variant,
 /// Says that libtorch's operations stand in on `device`, which only TANDEM_KERNELS=tandem refuses.
 void note_fallback(c10::Device device, const char* why);
 
+/// Frees what the update's kernels keep on a GPU from step to step. They make it again if need be.
+void free_slice_tables();
+
 /// Such as "Tandem's kernels, compiled for sm_90 and checked against libtorch".
 std::string describe(c10::Device device, c10::ScalarType dtype);
 

@@ -10,6 +10,7 @@
 
 #include "device/device.h"
 #include "device/upload.h"
+#include "kernels/choice.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/table.h"
 
@@ -203,7 +204,21 @@ struct SliceTable {
   at::Tensor parts;
 };
 
-// The same addresses come in every step, so their tables are kept.
+// The same addresses come in every step, so their tables are kept. They go by stream too, since
+// libtorch's allocator orders a block's uses only on the one that took it.
+struct KeptTables {
+  using Key = std::pair<void*, std::vector<std::byte>>;
+  static constexpr std::size_t kMost = 256;
+
+  std::mutex mutex;
+  std::map<Key, SliceTable> tables;
+};
+
+KeptTables& kept_tables() {
+  static auto* const instance = new KeptTables;
+  return *instance;
+}
+
 SliceTable table_of(const UpdateOperands& on) {
   std::vector<cuda::Slice> slices;
   Index chunks = 0;
@@ -223,17 +238,13 @@ SliceTable table_of(const UpdateOperands& on) {
   const auto bytes = std::as_bytes(std::span(slices));
   const auto& like = on.gradients[0];
 
-  // By stream too, since libtorch's allocator orders a block's uses only on the one that took it.
-  using Key = std::pair<void*, std::vector<std::byte>>;
-  constexpr std::size_t kMostTables = 256;
-  static std::mutex mutex;
-  static auto* const tables = new std::map<Key, SliceTable>;
-  Key key{compute_stream(like.device()).handle, {bytes.begin(), bytes.end()}};
+  KeptTables::Key key{compute_stream(like.device()).handle, {bytes.begin(), bytes.end()}};
+  auto& [mutex, tables] = kept_tables();
   const std::scoped_lock lock(mutex);
-  if (const auto known = tables->find(key); known != tables->end()) return known->second;
-  if (tables->size() == kMostTables) tables->clear();
+  if (const auto known = tables.find(key); known != tables.end()) return known->second;
+  if (tables.size() == KeptTables::kMost) tables.clear();
   const auto memory = upload(bytes, like.device());
-  return (*tables)[std::move(key)] = {
+  return tables[std::move(key)] = {
              {address<cuda::Slice>(memory), std::ssize(slices)},
              chunks,
              memory,
@@ -280,6 +291,11 @@ void sgd(const UpdateOperands& on, const SgdSettings& settings) {
 }
 
 }  // namespace
+
+void free_slice_tables() {
+  const std::scoped_lock lock(kept_tables().mutex);
+  kept_tables().tables.clear();
+}
 
 const Table& cuda_table() {
   static constexpr Table kTable = {norm,   norm_backward, swiglu,       swiglu_backward,
