@@ -45,9 +45,10 @@ void in_parallel(Index tasks, Index elements_each, const Task& task) {
 at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum) {
   auto x = branch.defined() ? sum : in.x;
   if (branch.defined()) at::add_out(x, in.x, branch);
-  const Rows from(x), gains(in.gain), to(at::empty(x.sizes(), x.options()));
+  const auto gain = in.gain.contiguous();
+  const Rows from(x), to(at::empty(x.sizes(), x.options()));
   in_parallel(count_rows(x), x.size(-1), [&, row = row_of(x)](Index i) {
-    loops::norm(row, from[i], gains[0], static_cast<float>(in.eps), to[i]);
+    loops::norm(row, from[i], gain.const_data_ptr(), static_cast<float>(in.eps), to[i]);
   });
   return to.tensor();
 }
@@ -60,12 +61,13 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
   const auto& x = in.x;
   const Index count = count_rows(x);
   const Index blocks = (count + kBlock - 1) / kBlock;
-  const Rows from(x), gains(in.gain), gradient(dy), dx(at::empty(x.sizes(), x.options()));
+  const auto gain = in.gain.contiguous();
+  const Rows from(x), gradient(dy), dx(at::empty(x.sizes(), x.options()));
   const Rows sums(at::zeros({blocks, x.size(-1)}, at::kFloat));
   in_parallel(blocks, kBlock * x.size(-1), [&, row = row_of(x)](Index block) {
     for (Index i = block * kBlock; i < std::min(count, (block + 1) * kBlock); ++i) {
-      loops::norm_backward(row, from[i], gains[0], static_cast<float>(in.eps), gradient[i],
-                           recomputes, dx[i], static_cast<float*>(sums[block]));
+      loops::norm_backward(row, from[i], gain.const_data_ptr(), static_cast<float>(in.eps),
+                           gradient[i], recomputes, dx[i], static_cast<float*>(sums[block]));
     }
   });
   deliver(sums.tensor().sum(0), d_gain);

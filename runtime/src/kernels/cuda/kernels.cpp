@@ -80,7 +80,7 @@ at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tens
   cuda::NormArguments a{.x = address(x),
                         .branch = address(other),
                         .sum = address(sum),
-                        .gain = address(gain),
+                        .gain = gain.const_data_ptr(),
                         .y = address(y),
                         .rows = count_rows(x),
                         .width = x.size(-1),
@@ -97,7 +97,7 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
   const auto x = dense(in.x), gain = dense(in.gain), gradient = dense(dy), other = dense(d_stream);
   const auto dx = at::empty(x.sizes(), x.options());
   cuda::NormBackwardArguments a{.x = address(x),
-                                .gain = address(gain),
+                                .gain = gain.const_data_ptr(),
                                 .dy = address(gradient),
                                 .d_stream = address(other),
                                 .dx = address(dx),
