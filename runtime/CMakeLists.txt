@@ -43,12 +43,15 @@ add_library(
   src/engine/binding.cpp
   src/engine/budget.cpp
   src/engine/call.cpp
+  src/engine/clipping_check.cpp
   src/engine/deterministic_mode.cpp
   src/engine/edit.cpp
   src/engine/engine.cpp
+  src/engine/engine_misuse.cpp
   src/engine/engine_state.cpp
   src/engine/engine_step.cpp
   src/engine/executor.cpp
+  src/engine/former_memory.cpp
   src/engine/gate.cpp
   src/engine/gradients.cpp
   src/engine/graph.cpp
@@ -58,9 +61,12 @@ add_library(
   src/engine/random_state.cpp
   src/engine/replay.cpp
   src/engine/sharing.cpp
+  src/engine/slice.cpp
   src/engine/step_totals.cpp
+  src/engine/tensor_uses.cpp
   src/engine/unit.cpp
   src/engine/verify.cpp
+  src/engine/watched_storage.cpp
   src/optim/adamw.cpp
   src/optim/fused.cpp
   src/optim/sgd.cpp)

@@ -78,6 +78,7 @@ test_objects(
   runtime/engine/edit_test.cpp
   runtime/engine/interface_test.cpp
   runtime/engine/parameters_test.cpp
+  runtime/engine/porting_test.cpp
   runtime/engine/precision_test.cpp
   runtime/engine/property_test.cpp
   runtime/engine/recompute_test.cpp

@@ -61,6 +61,7 @@ void call_model(tandem::World& world, tandem::Engine& engine) {
   engine.edit(model, [] {});
   engine.edit(model, [](const std::string& /*name*/, at::Tensor& weight) { weight.zero_(); });
   engine.edit(unit, [] {});
+  engine.edit_slices([] {});
   use(engine.compute_dtype(), engine.device(), engine.memory(), engine.kernels());
 
   const auto report = tandem::verify(

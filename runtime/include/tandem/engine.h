@@ -144,9 +144,13 @@ class Engine {
   void edit(const torch::nn::ModuleHolder<Impl>& module, const Function& function) {
     edit(*module.ptr(), function);
   }
+  /// Runs `function` while the slices of `parameters()` may be written in place, then has forward
+  /// use what it wrote. It takes no memory. If `function` throws, the engine stops. All ranks call
+  /// it.
+  void edit_slices(const std::function<void()>& function);
 
   // These are local.
-  /// This rank's fp32 slices, one per floating-point parameter, for the optimizer.
+  /// This rank's flat fp32 slices, one per floating-point parameter, for the optimizer and to read.
   std::vector<at::Tensor> parameters() const;
   /// The same slices, in the same order, with what they are parts of.
   std::vector<NamedParameter> named_parameters() const;

@@ -1,6 +1,7 @@
 #include "tandem/collectives.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include "device/device.h"
 #include "device/inline_collective.h"
@@ -34,6 +35,7 @@ at::Tensor stage(World& world, const std::string& call, const at::Tensor& tensor
   if (!tensor.defined() || tensor.layout() != at::kStrided) {
     throw Error("[", call, "] the tensor is undefined or not dense");
   }
+  RECORD_USER_SCOPE("tandem::collective");  // which the engine's ClippingCheck looks for
   world.state()->host().require_same(
       call, {detail::concat("a ", tensor.scalar_type(), " tensor of shape ", tensor.sizes())});
   return tensor.detach().to(device(world), wire_type(tensor.scalar_type())).contiguous();

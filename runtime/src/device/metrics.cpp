@@ -1,5 +1,7 @@
 #include "tandem/metrics.h"
 
+#include <ATen/record_function.h>
+
 #include <cmath>
 #include <cstring>
 #include <string>
@@ -16,6 +18,7 @@ double Timestamp::seconds_since(const Timestamp& earlier) const {
 }
 
 std::vector<double> max_over_ranks(World& world, std::vector<double> values) {
+  RECORD_USER_SCOPE("tandem::max_over_ranks");
   const std::string own(reinterpret_cast<const char*>(values.data()),
                         values.size() * sizeof(double));
   const auto all = world.state()->host().all_gather("max_over_ranks", own);

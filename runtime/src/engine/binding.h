@@ -7,14 +7,15 @@
 #include <string>
 #include <vector>
 
-// Everything that leans on libtorch's storage and autograd internals is in this file's source.
+#include "engine/watched_storage.h"
+
 namespace tandem::detail {
 
 /// Points a unit's parameters at a buffer, or at nothing.
 ///
 /// The parameters are views of one storage that follows the buffer, and so are the views that
-/// autograd saves. While unbound, any use of a parameter throws, and its version is off by one, so
-/// that autograd refuses the saved views too.
+/// autograd saves or that a program keeps. While unbound, any use of these throws, and their
+/// version is off by one, so that autograd refuses the saved views too.
 class Binding {
  public:
   Binding(at::Device device, std::int64_t bytes);
@@ -26,8 +27,10 @@ class Binding {
 
   void bind(const at::Tensor& buffer);
   void unbind();
-  /// The part of the latest buffer that holds the parameters.
-  const at::Tensor& bytes() const { return bytes_; }
+  /// A flag on the device: whether the weights have changed since `bind`. Undefined if they cannot
+  /// have.
+  at::Tensor changed() const { return storage_.changed(); }
+  bool takes_checksums() const { return storage_.is_exposed(); }
   /// Makes autograd refuse every graph built so far.
   void outdate();
   /// Lets the next call deliver its own gradients, instead of adding to an earlier call's.
@@ -37,7 +40,7 @@ class Binding {
   std::optional<std::size_t> first_disturbed() const;
   /// Makes the parameters views again, after they were given other data on purpose.
   void restore();
-  bool shares_memory_with(const at::Tensor& tensor) const;
+  bool shares_memory_with(const at::Tensor& tensor) const { return storage_.backs(tensor); }
 
  private:
   struct View {
@@ -47,22 +50,16 @@ class Binding {
     std::int64_t offset;
   };
 
-  const c10::Storage& storage() const { return bound_ ? present_ : absent_; }
   std::int64_t version() const { return version_ + (bound_ ? 0 : 1); }
   void point(const View& view) const;
   void switch_to(bool bound);
 
-  c10::Storage present_;
-  c10::Storage absent_;
-  c10::Storage former_;  // what `absent_` was before the latest refusal was set
-  at::Tensor bytes_;
+  WatchedStorage storage_;
+  std::string refusal_;
   std::vector<View> views_;
   std::int64_t version_ = 0;
   bool bound_ = false;
 };
-
-/// A one-element tensor that any likely change of `bytes` changes.
-at::Tensor checksum(const at::Tensor& bytes);
 
 /// Sets the version that autograd compares with the one it saved.
 void set_version(const at::Tensor& tensor, std::int64_t version);

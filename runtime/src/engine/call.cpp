@@ -13,19 +13,6 @@
 #include "failure.h"
 
 namespace tandem::detail {
-namespace {
-
-// It stops the engine, since what was written may be the shard itself.
-void refuse_write(Unit& unit) {
-  unit.engine().guarded([&] {
-    unit.check_parameters();  // which names the parameter, if it can
-    throw Error("[forward] unit '", unit.name(),
-                "' changed its weights through data() or a pointer, and the change would be lost. "
-                "Compute with a changed copy, or change them inside engine.edit");
-  });
-}
-
-}  // namespace
 
 struct Call::State {
   std::shared_ptr<Unit> unit;
@@ -33,7 +20,6 @@ struct Call::State {
   Tensors inputs;
   std::uint64_t first_node = 0;
   std::unique_ptr<Replay> replay;
-  at::Tensor audit;
   bool ended = false;
 
   void end(bool gated) {
@@ -51,8 +37,6 @@ Call::Call(const std::shared_ptr<Unit>& unit, torch::nn::Module& module, Tensors
   }
   unit->engine().begin_call(*unit);
   unit->binding().reset_accumulators();
-  if (at::GradMode::is_enabled() && unit->is_due_for_audit())
-    state_->audit = checksum(unit->binding().bytes());
   state_->first_node = at::sequence_number::peek();
 }
 
@@ -83,8 +67,7 @@ void Call::keep(Rerun rerun) {
 }
 
 void Call::finish(const std::vector<at::Tensor*>& outputs) {
-  auto& [unit, module, inputs, first_node, replay, audit, ended] = *state_;
-  if (audit.defined() && !audit.equal(checksum(unit->binding().bytes()))) refuse_write(*unit);
+  auto& [unit, module, inputs, first_node, replay, ended] = *state_;
   for (auto* output : outputs) {
     if (unit->binding().shares_memory_with(*output)) *output = output->clone();
   }

@@ -46,12 +46,12 @@ void align_replicas(EngineState& engine, const Unit& unit) {
 }
 
 // Says whether that changed anything.
-bool store(const Parameter& parameter) {
+bool store(const Unit& unit, const Parameter& parameter) {
   const auto part = parameter.tensor.reshape({-1})
                         .slice(0, parameter.slot.begin, parameter.slot.end)
                         .to(parameter.slice.device(), at::kFloat);
   if (part.equal(parameter.slice)) return false;
-  parameter.slice.copy_(part);
+  unit.shard().narrow(0, parameter.slot.shard_start, part.numel()).copy_(part);
   return true;
 }
 
@@ -83,6 +83,7 @@ void edit_units(EngineState& engine, const std::vector<Unit*>& units,
 
     for (auto* unit : engine.model().scheduled_units()) {
       if (std::ranges::count(units, unit) == 0) unit->check_parameters();
+      unit->check_slices(true);
     }
     engine.check_root("engine.edit");
 
@@ -95,7 +96,7 @@ void edit_units(EngineState& engine, const std::vector<Unit*>& units,
     }
     std::uint8_t changed = 0;
     for (auto* unit : units) {
-      for (const auto& parameter : unit->parameters()) changed |= store(parameter) ? 1 : 0;
+      for (const auto& parameter : unit->parameters()) changed |= store(*unit, parameter) ? 1 : 0;
     }
     // Loading replaces buffers with tensors that may be on another device.
     for (const auto& [name, tensor] : engine.model().unsharded()) {
@@ -104,6 +105,16 @@ void edit_units(EngineState& engine, const std::vector<Unit*>& units,
     engine.world().host().merge_flags("the end of engine.edit", {&changed, 1});
     for (auto* unit : changed != 0 ? units : std::vector<Unit*>()) align_replicas(engine, *unit);
     return changed != 0;
+  });
+}
+
+void edit_slices(EngineState& engine, const std::function<void()>& function) {
+  engine.load("engine.edit_slices", [&] {
+    function();
+    engine.model().root().check_parameters();
+    // A root that computes on its shard has just changed with it.
+    if (!engine.binds_shards()) engine.check_root("the end of engine.edit_slices");
+    for (const auto* unit : engine.model().scheduled_units()) align_replicas(engine, *unit);
   });
 }
 

@@ -15,4 +15,7 @@ std::vector<Unit*> units_under(const torch::nn::Module& module, EngineState& eng
 void edit_units(EngineState& engine, const std::vector<Unit*>& units,
                 const std::function<void()>& function);
 
+/// Runs `function` while the slices may be written, and makes their values the model's.
+void edit_slices(EngineState& engine, const std::function<void()>& function);
+
 }  // namespace tandem::detail

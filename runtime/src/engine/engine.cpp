@@ -149,6 +149,10 @@ void Engine::edit(torch::nn::Module& module,
   }
 }
 
+void Engine::edit_slices(const std::function<void()>& function) {
+  if (state_->shards()) detail::edit_slices(*state_, function);
+}
+
 std::vector<at::Tensor> Engine::parameters() const {
   std::vector<at::Tensor> slices;
   for (auto& parameter : named_parameters()) slices.push_back(std::move(parameter.slice));
@@ -157,6 +161,7 @@ std::vector<at::Tensor> Engine::parameters() const {
 
 std::vector<NamedParameter> Engine::named_parameters() const {
   if (!state_->is_attached()) throw Error("[parameters] call engine.attach(model) first");
+  state_->hand_out_slices();
   std::vector<NamedParameter> named;
   for (const auto* parameter : state_->model().parameters()) {
     named.push_back({.name = parameter->name(),

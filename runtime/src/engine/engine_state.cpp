@@ -29,15 +29,8 @@ void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& seed) {
   at::autocast::clear_cache();
 }
 
-constexpr int kSuspiciouslyMany = 2048;
 // An engine that never steps, but passes gradients on, would collect them for ever.
 constexpr std::size_t kMostCallSpans = 1 << 16;
-
-void warn_of_missing_step() {
-  log::warning(
-      "[Engine] backward has been called, but engine.step has not; an optimizer's own step() "
-      "updates nothing");
-}
 
 // NCCL has chosen its algorithms with the world, so it is too late to set this here.
 void warn_of_unordered_sums(const WorldState& world) {
@@ -80,7 +73,6 @@ EngineState::~EngineState() {
   try {
     if (std::uncaught_exceptions() == exceptions_at_start_ && failure_.empty() &&
         !world_->host().diverged()) {
-      if (backward_calls_ > 1 && !ever_finished_) warn_of_missing_step();
       world_->backend().drain();
       return;
     }
@@ -117,13 +109,6 @@ void EngineState::check_idle(const char* call) const {
   if (phase_ != Phase::kIdle) {
     throw Error("[", call, "] called from inside ",
                 phase_ == Phase::kEdit ? "engine.edit" : "backward");
-  }
-}
-
-void EngineState::check_undisturbed() const {
-  for (const auto& unit : model_.units()) {
-    unit->check_parameters();
-    unit->check_slices();
   }
 }
 
@@ -223,6 +208,8 @@ void EngineState::follow_requires_grad() {
 
 void EngineState::begin_call(Unit& unit) {
   check_idle("forward");
+  shape_questions_.reset();
+  check_weights_for(unit);
   split_random_streams();
   world_->note(unit.labels().call);
   executor_->recorder().set_backward(false);
@@ -257,7 +244,12 @@ void EngineState::begin_backward(const std::vector<Unit*>& gates, Phase phase) {
 
 void EngineState::backward(const at::Tensor& loss, const at::Tensor& weight) {
   check_idle("backward");
-  if (gradients_finished_) throw Error("[backward] after finish_gradients, call step first");
+  shape_questions_.reset();
+  if (gradients_finished_) {
+    throw Error(
+        "[backward] after finish_gradients, call step first: engine.step(optimizer), not the "
+        "optimizer's own");
+  }
   const auto gates = plan_backward(loss, *this);
   // The gradient may pass through other engines' units, such as those of a frozen critic.
   std::vector<EngineState*> engines = {this};
@@ -272,7 +264,7 @@ void EngineState::backward(const at::Tensor& loss, const at::Tensor& weight) {
 
   split_random_streams();
   world_->note(label("engine.backward"));
-  if (++backward_calls_ == kSuspiciouslyMany) warn_of_missing_step();
+  ++backward_calls_;
   try {
     for (auto* engine : engines) {
       engine->begin_backward(gates, engine == this ? Phase::kBackward : Phase::kOthersBackward);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,13 +10,16 @@
 #include <vector>
 
 #include "engine/budget.h"
+#include "engine/clipping_check.h"
 #include "engine/deterministic_mode.h"
 #include "engine/executor.h"
 #include "engine/graph.h"
 #include "engine/model.h"
 #include "engine/optimizers.h"
 #include "engine/sharding.h"
+#include "engine/slice.h"
 #include "engine/step_totals.h"
+#include "engine/tensor_uses.h"
 #include "schedule/schedule.h"
 #include "tandem/engine.h"
 #include "world_state.h"
@@ -40,6 +44,7 @@ class EngineState {
   Budget& budget() { return budget_; }
   const Sharding& sharding() const { return sharding_; }
   bool is_attached() const { return executor_ != nullptr; }
+  bool binds_shards() const { return schedule_->options().binds_shards(); }
   /// What the journal calls an operation of this engine.
   std::string label(const std::string& operation) const { return operation + suffix_; }
   /// Counts updates, edits and loads.
@@ -76,11 +81,22 @@ class EngineState {
   /// Runs `write`, which fills the shards. If it throws, the engine is unusable.
   void load(const char* call, const std::function<void()>& write);
 
+  // These throw for a use whose result would silently differ from plain libtorch's.
+  void check_parameter_use(Unit& unit, const Parameter& parameter, TensorUse use);
+  void check_slice_use(const Parameter& parameter, TensorUse use) const;
+  /// The program is getting the slices, perhaps to sort them into groups.
+  void hand_out_slices();
+
  private:
   enum class Phase : std::uint8_t { kIdle, kCall, kBackward, kOthersBackward, kEdit };
 
   void check_alive(const char* call) const;
   void check_undisturbed() const;
+  /// Throws if a call of `unit` could meet weights that are older than the slices.
+  void check_weights_for(Unit& unit);
+  void check_no_gradient_is_pending(const Parameter& parameter, TensorUse use) const;
+  /// Whether the caller is the program itself, on the engine's thread and outside its calls.
+  bool is_between_calls() const;
   void execute();
   void split_random_streams();
   void follow_requires_grad();
@@ -90,9 +106,8 @@ class EngineState {
   /// Runs `work` as a span of the compute lane.
   void recorded(const char* kind, const char* name, const std::function<void()>& work);
   void publish_weights();
-  at::Tensor root_checksum();
-  /// A flag on the device: whether this rank's part of the root has changed since its gather.
-  at::Tensor root_disturbed();
+  /// A flag on the device: whether this rank has a write to weights that no check has refused yet.
+  at::Tensor unseen_writes();
 
   std::shared_ptr<WorldState> world_;
   EngineOptions options_;
@@ -112,11 +127,12 @@ class EngineState {
   Phase phase_ = Phase::kIdle;
   const Unit* active_unit_ = nullptr;
   int backward_calls_ = 0;  // in this step
-  bool ever_finished_ = false;
+  int last_called_ = std::numeric_limits<int>::max();
   bool gradients_finished_ = false;
   std::uint64_t weights_version_ = 0;
   std::vector<CallSpan> call_spans_;
-  at::Tensor gathered_root_checksum_;
+  std::optional<ClippingCheck> clipping_check_;
+  std::optional<ShapeQuestionRecorder> shape_questions_;
   std::string failure_;
   std::optional<DeterministicMode> deterministic_mode_;
 };

@@ -3,7 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <utility>
+#include <limits>
 
 #include "engine/engine_state.h"
 #include "kernels/choice.h"
@@ -31,7 +31,7 @@ void EngineState::complete_gradients(const char* call) {
   }
   if (used.back() != 0) kernels::share_faults(*world_);
   used.pop_back();
-  ever_finished_ = true;
+  gradients_finished_ = true;
   schedule_->drain();
   schedule_->sum_replicas();
   execute();
@@ -57,28 +57,32 @@ void EngineState::finish_gradients() {
     const at::NoGradGuard no_grad;
     complete_gradients("engine.finish_gradients");
     totals_.normalise(reduced_gradients());
-    gradients_finished_ = true;
+    if (sharding_.group.size > 1) clipping_check_.emplace(reduced_gradients());
   });
 }
 
 StepStats EngineState::step(const Optimizers& optimizers) {
   check_idle("step");
+  shape_questions_.reset();
   check_optimizers(optimizers, model_);
+  if (clipping_check_) clipping_check_->check();
+  clipping_check_.reset();
   check_undisturbed();
   model_.check_complete();
   std::shared_ptr<StepRecord> record;
   guarded([&] {
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    if (!std::exchange(gradients_finished_, false)) complete_gradients("engine.step");
+    if (!gradients_finished_) complete_gradients("engine.step");
     world_->host().require_same(label("engine.step"), describe_rates(optimizers));
     schedule_->drain();  // of evaluations since finish_gradients
     execute();
     const auto update = [&] {
       // Each element counts once in the norm.
       const auto decision = totals_.decide(
-          sharding_.is_first_replica ? reduced_gradients() : Tensors(), root_disturbed());
+          sharding_.is_first_replica ? reduced_gradients() : Tensors(), unseen_writes());
       record = decision.record;
+      for (const auto& unit : model_.units()) unit->open_slices();
       run_optimizers(optimizers, decision);
     };
     recorded("update", "update",
@@ -88,6 +92,7 @@ StepStats EngineState::step(const Optimizers& optimizers) {
       parameter->used = false;
       parameter->slice.mutable_grad().reset();
     }
+    gradients_finished_ = false;
     backward_calls_ = 0;
     schedule_->end_step();
     publish_weights();
@@ -123,37 +128,23 @@ void EngineState::settle(const char* call) {
 
 void EngineState::load(const char* call, const std::function<void()>& write) {
   change_weights(call, [&] {
-    guarded(write);
+    for (const auto& unit : model_.units()) unit->open_slices();
+    guarded([&] {
+      write();
+      check_undisturbed();
+    });
     return true;
   });
 }
 
-void EngineState::check_root(const char* call) {
-  std::uint8_t disturbed = root_disturbed().item<bool>() ? 1 : 0;
-  world_->host().merge_flags(label(call), {&disturbed, 1});
-  if (disturbed != 0) refuse_disturbed_root();
-}
-
 void EngineState::publish_weights() {
-  ++weights_version_;
+  if (weights_version_++ > 0) model_.former_memory().expire();
+  last_called_ = std::numeric_limits<int>::max();
   call_spans_.clear();
   at::autocast::clear_cache();
   for (const auto& unit : model_.units()) unit->weights_changed();
   schedule_->weights_changed();
   execute();
-  gathered_root_checksum_ = root_checksum();
 }
-
-// The root is always present, so a write through data() meets no refusal and leaves no version.
-at::Tensor EngineState::root_checksum() {
-  auto sum = at::zeros({}, at::dtype(at::kInt).device(device_));
-  for (const auto& segment : model_.root().layout().segments) {
-    const auto bytes = model_.root().own_bytes(model_.root().binding().bytes(), segment);
-    sum += checksum(bytes);
-  }
-  return sum;
-}
-
-at::Tensor EngineState::root_disturbed() { return root_checksum() != gathered_root_checksum_; }
 
 }  // namespace tandem::detail

@@ -123,6 +123,8 @@ void Executor::run(const Operation& operation, Stream stream) {
       break;
     case Kind::kUnbind:
       unit().check_parameters();
+      if (&unit() != units_.back())
+        unit().check_bound_weights();  // the root's are the step's to check
       unit().binding().unbind();
       break;
     case Kind::kOpen:

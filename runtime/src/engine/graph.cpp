@@ -10,6 +10,7 @@
 
 #include "engine/engine_state.h"
 #include "engine/gate.h"
+#include "engine/slice.h"
 
 namespace tandem::detail {
 namespace {
@@ -75,6 +76,8 @@ std::vector<Unit*> plan_backward(const at::Tensor& loss, EngineState& engine) {
       [&](Node& node) {
         nodes.push_back(node.sequence_nr());
         if (auto* gate = dynamic_cast<Gate*>(&node)) gates.push_back(gate);
+        const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
+        if (leaf != nullptr && is_slice(leaf->variable)) refuse_loss_on_slices();
       });
   std::ranges::sort(nodes);
   std::ranges::sort(gates, std::greater<>(), [](const Gate* gate) { return gate->sequence_nr(); });

@@ -22,7 +22,8 @@ struct CallSpan {
 };
 
 /// The units of the gates that a backward from `loss` will run, in that order, of whatever engine.
-/// Throws if one of them is unusable, or if backward would enter a call without passing its gate.
+/// Throws if one of them is unusable, or if backward would reach a slice, or enter a call without
+/// passing its gate.
 std::vector<Unit*> plan_backward(const at::Tensor& loss, EngineState& engine);
 
 /// Those of `inputs` that gradients from `outputs` can reach, with undefined tensors for the

@@ -31,6 +31,12 @@ Model::~Model() {
   for (const auto& unit : units_) unit->outlive_engine();
 }
 
+std::shared_ptr<Unit> Model::make_unit(std::vector<Parameter> parameters,
+                                       const UnitOptions& options) {
+  former_memory_.note(parameters);
+  return Unit::make(engine_, std::move(parameters), options);
+}
+
 std::shared_ptr<Unit> Model::add_unit(torch::nn::Module& module,
                                       std::shared_ptr<torch::nn::Module> husk,
                                       const UnitOptions& options) {
@@ -42,7 +48,7 @@ std::shared_ptr<Unit> Model::add_unit(torch::nn::Module& module,
       return other->binding().shares_memory_with(parameter.tensor);
     });
   });
-  auto unit = Unit::make(engine_, std::move(parameters), options);
+  auto unit = make_unit(std::move(parameters), options);
   move_unsharded(module, engine_.device());
   husks_.push_back(std::move(husk));
   return units_.emplace_back(std::move(unit));
@@ -65,12 +71,12 @@ void Model::attach(torch::nn::Module& model) {
   });
 
   const auto index = static_cast<int>(scheduled_units().size());
-  units_.push_back(
-      Unit::make(engine_, free_parameters(model, engine_.options().compute_dtype), {}));
+  units_.push_back(make_unit(free_parameters(model, engine_.options().compute_dtype), {}));
   root().identify("the root", index);
   move_unsharded(model, engine_.device());
   sharing_ = {};
   name_tensors(model);
+  former_memory_.name(parameters_);
   module_ = model.weak_from_this();
 }
 

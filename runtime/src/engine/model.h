@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/former_memory.h"
 #include "engine/sharing.h"
 #include "engine/unit.h"
 
@@ -45,8 +46,11 @@ class Model {
   const std::vector<Parameter*>& parameters() const { return parameters_; }
   /// Buffers and integer parameters.
   const std::vector<NamedTensor>& unsharded() const { return unsharded_; }
+  FormerMemory& former_memory() { return former_memory_; }
+  const FormerMemory& former_memory() const { return former_memory_; }
 
  private:
+  std::shared_ptr<Unit> make_unit(std::vector<Parameter> parameters, const UnitOptions& options);
   void order_units(const torch::nn::Module& model);
   void name_tensors(const torch::nn::Module& model);
 
@@ -55,6 +59,7 @@ class Model {
   std::vector<std::shared_ptr<Unit>> units_;
   std::vector<std::shared_ptr<torch::nn::Module>> husks_;
   SharingCheck sharing_;
+  FormerMemory former_memory_;
   std::vector<Parameter*> parameters_;
   std::vector<NamedTensor> unsharded_;
 };

@@ -1,13 +1,64 @@
 #include "engine/optimizers.h"
 
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
 #include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
 
 #include <iomanip>
+#include <set>
 #include <unordered_map>
 
+#include "engine/slice.h"
 #include "tandem/optim.h"
 
 namespace tandem::detail {
+namespace {
+
+template <typename... Options>
+double weight_decay_of(const torch::optim::OptimizerOptions& options) {
+  const auto of = [](const auto* known) { return known != nullptr ? known->weight_decay() : 0.0; };
+  return (of(dynamic_cast<const Options*>(&options)) + ...);
+}
+
+// A program that has asked for its slices' dimensions, and then decays all alike, has sorted by
+// them.
+void check_groups(const Optimizers& optimizers, const Model& model) {
+  ShapeQuestions asked;
+  const Parameter* matrix = nullptr;
+  for (const auto* parameter : model.parameters()) {
+    const auto questions = take_shape_questions(parameter->slice);
+    asked.dim_alone |= questions.dim_alone;
+    if (!questions.shape || parameter->shape.size() < 2) continue;
+    if (matrix == nullptr) matrix = parameter;
+  }
+  if (matrix == nullptr) return;
+
+  namespace optim = torch::optim;
+  std::set<double> decays;
+  int groups = 0;
+  bool has_empty_group = false;
+  for (const auto* optimizer : optimizers) {
+    for (const auto& group : optimizer->param_groups()) {
+      ++groups;
+      has_empty_group |= group.params().empty();
+      if (group.params().empty()) continue;
+      decays.insert(weight_decay_of<optim::AdamWOptions, optim::AdamOptions, optim::SGDOptions,
+                                    optim::RMSpropOptions, optim::AdagradOptions>(group.options()));
+    }
+  }
+  if (decays.size() > 1) return;
+  if (!has_empty_group && !(asked.dim_alone && (groups > 1 || decays.contains(0)))) return;
+  throw Error(
+      "[step] the optimizer's groups seem to be chosen by dim() or sizes() of the slices, "
+      "but those are all flat: '",
+      matrix->name(), "' has shape ", at::IntArrayRef(matrix->shape),
+      ". Ask the slices for neither, and use `shape` from engine.named_parameters()");
+}
+
+}  // namespace
 
 void check_optimizers(const Optimizers& optimizers, const Model& model) {
   std::unordered_map<const void*, int> uses;
@@ -45,6 +96,7 @@ void check_optimizers(const Optimizers& optimizers, const Model& model) {
       }
     }
   }
+  check_groups(optimizers, model);
 }
 
 std::vector<std::string> describe_rates(const Optimizers& optimizers) {

@@ -11,6 +11,7 @@
 #include "engine/gradients.h"
 #include "engine/parameter.h"
 #include "engine/sharding.h"
+#include "engine/watched_storage.h"
 #include "schedule/layout.h"
 #include "tandem/engine.h"
 #include "world_state.h"
@@ -39,6 +40,7 @@ class Unit {
   /// Throws if the engine is gone.
   EngineState& engine() const;
   bool belongs_to(const EngineState& engine) const { return engine_ == &engine; }
+  bool has_engine() const { return engine_ != nullptr; }
   void outlive_engine() { engine_ = nullptr; }
 
   /// `index` is the unit's number in the schedule, or -1 if it has no weights.
@@ -64,15 +66,23 @@ class Unit {
 
   /// Throws if a parameter was changed behind the engine's back.
   void check_parameters() const;
-  /// True once. A write through data() inside forward shows only in a checksum of the buffer, which
-  /// costs a wait for the device, so that is taken around one call alone.
-  bool is_due_for_audit() { return index_ >= 0 && !std::exchange(audited_, true); }
-  /// Throws if a slice was changed behind its back.
-  void check_slices() const;
+  /// Throws if the weights were written to since they were bound.
+  void check_bound_weights();
+  /// Throws if a slice was changed behind the engine's back. Unless it `may_wait` for a GPU, it may
+  /// leave the answer in `unread_writes`.
+  void check_slices(bool may_wait);
+  /// A flag on the device, or undefined: whether a check that did not wait has found a write.
+  const at::Tensor& unread_writes() const { return unread_writes_; }
+  bool takes_checksums() const { return slices_.is_exposed() || binding_.takes_checksums(); }
+  /// Lets the slices be written, until `weights_changed`.
+  void open_slices() { slices_.stop_watching(); }
   /// Accepts the slices' present values, and outdates graphs built on earlier ones.
   void weights_changed();
 
  private:
+  /// Reads a flag from a checksum. On a GPU only the unit's first is worth a wait in training.
+  bool is_set(const at::Tensor& changed, bool may_wait);
+
   EngineState* engine_;
   UnitOptions options_;
   std::string name_;
@@ -81,12 +91,15 @@ class Unit {
   std::vector<Parameter> parameters_;
   Layout layout_;
   at::Tensor shard_;
+  WatchedStorage slices_;
   Binding binding_;
   Gradients gradients_;
-  bool audited_ = false;
+  bool has_waited_ = false;
+  at::Tensor unread_writes_;
 };
 
-/// For a write to the root that only its checksum shows.
+/// For a write to the root, or a unit's `unread_writes`, which only a checksum shows.
 [[noreturn]] void refuse_disturbed_root();
+[[noreturn]] void refuse_loss_on_slices();
 
 }  // namespace tandem::detail

@@ -196,7 +196,6 @@ TEST(Update, RefusesOptimizersThatWouldDoTheWrongThing) {
   torch::serialize::OutputArchive archive;
   EXPECT_TRUE(refuses([&] { twins.optimizer->save(archive); }, {"sharded"}));
   EXPECT_TRUE(refuses([&] { AdamW(engine.parameters(), {.beta2 = 1}); }, {"beta2 is 1"}));
-  twins.optimizer->zero_grad();
   twins.step();  // none of that did any harm
 }
 

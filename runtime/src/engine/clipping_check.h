@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace tandem::detail {
+
+/// Finds gradients that are scaled by one rank's norm, as `clip_grad_norm_` on the slices would
+/// have it. Their values cannot show that: each rank's norm may be under the limit while the whole
+/// one is over it. So this follows the thread's operators while it lives, and looks for a norm of
+/// the gradients and then a scaling of them, with none of Tandem's collectives in between.
+class ClippingCheck {
+ public:
+  struct State;
+
+  explicit ClippingCheck(const std::vector<at::Tensor>& gradients);
+  ~ClippingCheck();
+  ClippingCheck(const ClippingCheck&) = delete;
+  ClippingCheck& operator=(const ClippingCheck&) = delete;
+
+  /// Throws if that has happened.
+  void check() const;
+
+ private:
+  std::shared_ptr<State> state_;
+  std::uint64_t callback_;
+};
+
+}  // namespace tandem::detail

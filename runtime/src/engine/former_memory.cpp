@@ -1,0 +1,56 @@
+#include "engine/former_memory.h"
+
+#include "tandem/error.h"
+
+namespace tandem::detail {
+
+void FormerMemory::note(const std::vector<Parameter>& parameters) {
+  for (const auto& parameter : parameters) {
+    const auto& tensor = parameter.tensor;
+    if (!tensor.has_storage() || tensor.numel() == 0) continue;
+    const auto& storage = tensor.storage();
+    auto& memory =
+        memories_.try_emplace(storage.unsafeGetStorageImpl(), Memory{storage.getWeakStorageImpl()})
+            .first->second;
+    memory.sharded_bytes += tensor.nbytes();
+    memory.parameter = tensor;
+    memory.counter = tensor.unsafeGetTensorImpl()->version_counter();
+    memory.version = memory.counter.enabled() ? memory.counter.current_version() : 0;
+  }
+}
+
+void FormerMemory::name(const std::vector<Parameter*>& parameters) {
+  // Memory that holds other things too stays the user's.
+  std::erase_if(memories_, [](const auto& entry) {
+    const auto storage = entry.second.storage.lock();
+    return !storage || entry.second.sharded_bytes < storage->nbytes();
+  });
+  for (auto& [storage, memory] : memories_) {
+    for (const auto* parameter : parameters) {
+      if (parameter->tensor.is_same(memory.parameter)) memory.name = parameter->name();
+    }
+  }
+}
+
+void FormerMemory::check() const {
+  for (const auto& [storage, memory] : memories_) {
+    if (!memory.counter.enabled() || memory.counter.current_version() == memory.version) continue;
+    throw Error("[Engine] a view of '", memory.name,
+                "' from before shard or attach was written to, and the change would be lost. "
+                "Initialise weights before those calls, and change them later inside engine.edit");
+  }
+}
+
+void FormerMemory::expire() {
+  for (const auto& [address, memory] : memories_) {
+    const auto storage = memory.storage.lock();
+    if (!storage) continue;
+    storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        concat("[Engine] this tensor shared the memory of '", memory.name,
+               "' before shard or attach, and has not followed its changes. Take views of weights "
+               "anew in forward; to keep the starting values, clone them"));
+  }
+  memories_.clear();
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+// Slices are flat, so a program that sorts them by dim() puts all in one group, and its optimizer
+// looks like any other. To give them their parameters' dimensions would break every program that
+// takes them as flat. So a slice remembers whether the program has asked for its dimensions.
+namespace tandem::detail {
+
+/// Elements [start, start + length) of `storage`, which shows `shard`. It is no view in autograd's
+/// eyes, and has a version of its own.
+at::Tensor make_slice(const c10::Storage& storage, const at::Tensor& shard, std::int64_t start,
+                      std::int64_t length);
+bool is_slice(const at::Tensor& tensor);
+
+/// What a program has asked of a slice itself, outside libtorch's operators.
+struct ShapeQuestions {
+  /// Its dim() or sizes(), which may have been on the way to its values.
+  bool shape = false;
+  /// Its dim(), and then at once that of another slice.
+  bool dim_alone = false;
+};
+/// Since the last call.
+ShapeQuestions take_shape_questions(const at::Tensor& slice);
+
+/// Slices remember this thread's questions while one of these lives.
+class ShapeQuestionRecorder {
+ public:
+  ShapeQuestionRecorder();
+  ~ShapeQuestionRecorder();
+  ShapeQuestionRecorder(const ShapeQuestionRecorder&) = delete;
+  ShapeQuestionRecorder& operator=(const ShapeQuestionRecorder&) = delete;
+
+ private:
+  std::uint64_t callback_;
+};
+
+}  // namespace tandem::detail
