@@ -1,90 +1,202 @@
 """Turns a conversation into tokens, and marks those that the assistant says."""
 
 import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizing import BadInputError
+from tokenizing.completeness import Completeness, texts_in
+from tokenizing.conversation import CONTENT_KEYS, Conversation, read_conversation
+from tokenizing.documents import continued, tokenize
 from tokenizing.records import Record
-
-Message = dict[str, Any]
-
-
-def encode(tokenizer: Any, record: Record) -> tuple[list[int], list[int]]:
-    """The tokens, and for each whether it counts."""
-    try:
-        fields = record.fields or {}
-        messages, first = messages_of(fields)
-        ids, mask = apply_template(tokenizer, messages, first, fields.get("tools"))
-    except Exception as error:  # a template may raise anything
-        raise BadInputError(f"{record.place}: {error}") from error
-    if not any(mask[1:]):
-        raise BadInputError(f"{record.place}: there is no turn of the role 'assistant' to learn")
-    return ids, mask
+from tokenizing.template import Template, Turn
 
 
-def messages_of(fields: dict[str, Any]) -> tuple[list[Message], int]:
-    """The conversation, and the number of the first message that may count."""
-    if fields.get("messages") is not None:
-        return as_messages(fields["messages"], None), 0
-    if fields.get("prompt") is None or fields.get("completion") is None:
-        raise BadInputError(f"it has {list(fields)}; use 'messages', or 'prompt' and 'completion'")
-    prompt = as_messages(fields["prompt"], "user")
-    return prompt + as_messages(fields["completion"], "assistant"), len(prompt)
+@dataclass
+class Sample:
+    ids: list[int] = field(default_factory=list)
+    # For each, whether it counts.
+    mask: list[int] = field(default_factory=list)
 
 
-def as_messages(value: Any, role_of_text: str | None) -> list[Message]:
-    if role_of_text and isinstance(value, str):
-        return [{"role": role_of_text, "content": value}]
-    if not isinstance(value, list) or not all(map(is_message, value)):
-        raise BadInputError("messages are a list of objects with a 'role' and a text as 'content'")
-    # Parquet fills in null for the keys that only other messages have.
-    return [{key: item for key, item in each.items() if item is not None} for each in value]
+def any_of(texts: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def is_message(value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and isinstance(value.get("role"), str)
-        and (isinstance(value.get("content"), str) or bool(value.get("tool_calls")))
-    )
+class ChatEncoder:
+    """Gives each answer the tokens of the very prompt that it has at inference."""
+
+    def __init__(self, tokenizer: Any, ignored: Collection[str]) -> None:
+        self.tokenizer = tokenizer
+        self.ignored = ignored
+        self.by_template: dict[str, TemplateEncoder] = {}
+        self.unread_keys: set[str] = set()
+
+    def encode(self, record: Record) -> list[Sample]:
+        """Several samples, where a later prompt does not go on from an earlier answer."""
+        try:
+            conversation = read_conversation(record, self.ignored)
+            source = self.tokenizer.get_chat_template(tools=conversation.options.get("tools"))
+            if source not in self.by_template:
+                self.by_template[source] = TemplateEncoder(self.tokenizer, source, conversation)
+            samples = self.by_template[source].encode(conversation)
+        except (BadInputError, ValueError, TypeError, RecursionError) as error:
+            raise BadInputError(f"{record.place}: {error}") from error
+        self.unread_keys |= conversation.others.keys() - CONTENT_KEYS
+        return samples
+
+    def stop_tokens(self) -> list[int]:
+        return sorted({token for each in self.by_template.values() for token in each.stop_tokens})
 
 
-def apply_template(
-    tokenizer: Any, messages: list[Message], first: int, tools: Any
-) -> tuple[list[int], list[int]]:
-    def render(count: int, **options: Any) -> Any:
-        options = {"tokenize": False} | options
-        return tokenizer.apply_chat_template(messages[:count], tools=tools, **options)
+class TemplateEncoder:
+    def __init__(self, tokenizer: Any, source: str, example: Conversation) -> None:
+        self.tokenizer = tokenizer
+        self.template = Template(source, tokenizer.special_tokens_map, example)
+        self.completeness = Completeness(self.template)
+        self.stop_tokens: set[int] = set()
+        self.last_text, self.last_ids = "", list[int]()
 
-    if re.search(r"\{%-?\s*generation\s*-?%\}", tokenizer.get_chat_template(tools=tools)):
-        # The template says itself what is the assistant's.
-        options = {"tokenize": True, "return_dict": True}
-        whole = render(len(messages), return_assistant_tokens_mask=True, **options)
-        prompt = len(render(first, **options)["input_ids"]) if first else 0
-        mask = [0 if i < prompt else each for i, each in enumerate(whole["assistant_masks"])]
-        return whole["input_ids"], mask
+        added = tokenizer.added_tokens_decoder
+        self.special = {n: token.content for n, token in added.items() if token.special}
+        # The text after such a token has the same tokens, whatever is before it.
+        self.borders = {
+            n: text
+            for n, text in self.special.items()
+            if not (added[n].normalized or added[n].single_word)
+        }
+        after = tokenize(tokenizer, self.template.after_answer)
+        ends = [n for n in after if n in self.special]
+        ends = ends or [n for n in after if n in added and added[n].content.strip()][-1:]
+        self.end_marker: int | None = ends[0] if ends else None
 
-    text = render(len(messages))
-    turns = []
-    for number in range(first, len(messages)):
-        if messages[number]["role"] != "assistant":
-            continue
-        if number == 0:
-            raise BadInputError("it starts with the assistant; put a user or system message first")
-        before, through = render(number, add_generation_prompt=True), render(number + 1)
-        if not (text.startswith(before) and text.startswith(through)):
+        special = set(self.special.values())
+        self.any_special = any_of(special)
+        # An answer may hold tokens such as <think> and </think>, but none that frame a turn.
+        framing = {
+            text
+            for text in self.any_special.findall(self.template.around_turns)
+            if "</" + text.lstrip("</") not in special
+        }
+        ending = {added[n].content for n in ends} | {tokenizer.eos_token} - {None}
+        self.any_framing = any_of(framing | ending | {tokenizer.bos_token} - {None})
+        self.endings = tuple(ending)
+
+    def encode(self, conversation: Conversation) -> list[Sample]:
+        self.check_special_tokens(conversation)
+        turns = [self.template.turn(conversation, number) for number in conversation.answers]
+        has_rest = conversation.answers[-1] + 1 < len(conversation.messages)
+        whole = self.template.render(conversation, conversation.messages) if has_rest else ""
+        self.completeness.check(conversation, turns, whole)
+
+        samples = [Sample()]
+        for turn in turns:
+            prompt = self.tokens(turn.prompt)
+            if not extend(samples[-1], prompt):
+                samples.append(Sample(list(prompt), [0] * len(prompt)))
+            self.add_answer(samples[-1], turn, prompt)
+        if has_rest:
+            extend(samples[-1], self.tokens(whole))
+        if not (samples := [sample for sample in samples if any(sample.mask[1:])]):
+            raise BadInputError("the chat template marks none of it with {% generation %}")
+        return samples
+
+    def check_special_tokens(self, conversation: Conversation) -> None:
+        """Also takes an end marker off an answer that has one, since the template adds its own."""
+        for number, message in enumerate(conversation.messages, 1):
+            is_answer = message["role"] == "assistant"
+            if is_answer and (content := message.get("content", "").rstrip()).endswith(
+                self.endings
+            ):
+                end = max(filter(content.endswith, self.endings), key=len)
+                message["content"] = content.removesuffix(end)
+            pattern = self.any_framing if is_answer else self.any_special
+            refuse_token(pattern, message, f"message {number} ({message['role']})")
+        for key in ("tools", "documents"):
+            refuse_token(self.any_special, conversation.options.get(key), f"'{key}'")
+
+    def tokens(self, text: str) -> list[int]:
+        """Where `text` goes on from the last one, it encodes only what may have changed."""
+        kept, start = 0, 0
+        if text.startswith(self.last_text):
+            for place in reversed(range(len(self.last_ids))):
+                if (border := self.borders.get(self.last_ids[place])) is not None:
+                    kept, start = place, self.last_text.rfind(border)
+                    break
+        ids: list[int] = tokenize(self.tokenizer, text[max(start, 0) :])
+        if kept and (start < 0 or ids[:1] != self.last_ids[kept : kept + 1]):
+            kept, ids = 0, tokenize(self.tokenizer, text)  # it was not spelled out, as with <unk>
+        self.last_text, self.last_ids = text, self.last_ids[:kept] + ids
+        return self.last_ids
+
+    def add_answer(self, sample: Sample, turn: Turn, prompt: list[int]) -> None:
+        both = self.tokens(turn.prompt + turn.answer)
+        if both[: len(prompt)] == prompt:
+            answer = both[len(prompt) :]
+            mask = self.marked_tokens(turn, both)[len(prompt) :]
+        else:  # a token would span the prompt's end
+            answer = continued(self.tokenizer, "\n", turn.answer)
+            mask = [int(any(self.marked_tokens(turn, both)[len(prompt) - 1 :]))] * len(answer)
+        if any(mask) or not answer:
+            self.count_end(answer, mask)
+        sample.ids += answer
+        sample.mask += mask
+
+    def marked_tokens(self, turn: Turn, ids: list[int]) -> list[int]:
+        if turn.marked is None:
+            return [1] * len(ids)
+        text, mask = turn.prompt + turn.answer, [0] * len(ids)
+        for start, end in turn.marked:
+            if end <= len(turn.prompt):
+                continue
+            first, last = 0, len(ids)
+            if start > len(turn.prompt):
+                before = self.tokens(text[:start])
+                first = len(before) - (before != ids[: len(before)])  # a token may span the start
+            if end < len(text):
+                last = min(last, len(self.tokens(text[:end])))
+            mask[first:last] = [1] * (last - first)
+        return mask
+
+    def count_end(self, answer: list[int], mask: list[int]) -> None:
+        """A model stops only if it learns a token to stop at."""
+        places = [n for n, token in enumerate(answer) if token == self.end_marker][-1:]
+        last = len(answer) - 1
+        while last > max(places, default=-1):
+            # A tool call may end otherwise than a text.
+            if answer[last] in self.special:
+                places.append(last)
+            if answer[last] in self.special or self.tokenizer.decode(answer[last]).strip():
+                break
+            last -= 1
+        if not places:
+            if self.tokenizer.eos_token_id is None:
+                raise BadInputError(
+                    "the chat template ends an answer with no special token, and the tokenizer has "
+                    "no 'eos_token', so the model could not learn to stop; give it one"
+                )
+            places.append(len(answer))
+            answer.append(self.tokenizer.eos_token_id)
+            mask.append(1)
+        for place in places:
+            mask[place] = 1
+            self.stop_tokens.add(answer[place])
+
+
+def extend(sample: Sample, ids: list[int]) -> bool:
+    """If `ids` go on from the sample, adds their rest, which does not count."""
+    if ids[: len(sample.ids)] != sample.ids:
+        return False
+    sample.mask += [0] * (len(ids) - len(sample.ids))
+    sample.ids = list(ids)
+    return True
+
+
+def refuse_token(pattern: re.Pattern[str], value: Any, what: str) -> None:
+    for text in texts_in(value, with_keys=True):
+        if found := pattern.search(text):
             raise BadInputError(
-                f"the template writes message {number + 1} otherwise once more follow, so its "
-                "tokens cannot be told; use prompt and completion, or {% generation %} markers"
+                f"{what} spells the special token {found[0]}, which would pass for the chat "
+                "template's own; remove it, or spell it otherwise"
             )
-        turns.append((len(before), len(through)))
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    return encoded.input_ids, [
-        int(
-            any(
-                start < turn_end and max(end, start + 1) > turn_start
-                for turn_start, turn_end in turns
-            )
-        )
-        for start, end in encoded.offset_mapping
-    ]

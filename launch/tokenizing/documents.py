@@ -11,27 +11,40 @@ BATCH = 256
 
 
 def encode(tokenizer: Any, source: Iterator[Record], field: str) -> Iterator[list[int]]:
-    # Whatever the tokenizer itself puts before a text, such as Llama's start token.
-    marked, plain = tokenizer("a").input_ids, tokenize(tokenizer, "a")
-    start = marked[: marked.index(plain[0])]
+    start, end_text = start_tokens(tokenizer), tokenizer.eos_token
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def before_end(text: str) -> str:
+        """A text that has its end token already gets no second one."""
+        bare = text.rstrip()
+        return bare.removesuffix(end_text) if end_text and bare.endswith(end_text) else text
+
+    def started(ids: list[int]) -> list[int]:
+        return ids if ids[: len(start)] == start else start + ids
 
     for has_fields, group in itertools.groupby(source, lambda record: record.fields is not None):
         if has_fields:
-            texts = filter(None, (text_of(record, field) for record in group))
+            texts = filter(None, (before_end(text_of(record, field)) for record in group))
             while batch := list(itertools.islice(texts, BATCH)):
-                yield from (start + ids + end for ids in tokenize(tokenizer, batch))
+                yield from (started(ids) + end for ids in tokenize(tokenizer, batch))
             continue
         before = ""
         for record in group:
+            piece = before_end(record.piece) if record.is_last_piece else record.piece
             yield (
-                continued(tokenizer, before, record.piece)
+                continued(tokenizer, before, piece)
                 if before
-                else start + tokenize(tokenizer, record.piece)
+                else started(tokenize(tokenizer, piece))
             )
-            before = "" if record.is_last_piece else record.piece[-16:]
+            before = "" if record.is_last_piece else piece[-16:]
             if record.is_last_piece:
                 yield end
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """Whatever the tokenizer itself puts before a text, such as Llama's start token."""
+    marked, plain = tokenizer("a").input_ids, tokenize(tokenizer, "a")
+    return list(marked[: marked.index(plain[0])])
 
 
 def tokenize(tokenizer: Any, text: str | list[str]) -> Any:

@@ -1,21 +1,34 @@
-"""Streams the records of text, JSON Lines and Parquet files."""
+"""Streams the records of text, JSON Lines, CSV and Parquet files."""
 
 import codecs
 import gzip
 import io
+import itertools
 import json
 import re
-import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizing import BadInputError
+from tokenizing import BadInputError, tables
 
 PIECE = 1 << 18
 LONGEST_LINE = 1 << 26
+HEAD = 1 << 12
+JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+OTHER_FORMATS = {
+    "compressed with zstd": rb"\x28\xb5\x2f\xfd",
+    "compressed with xz": rb"\xfd7zXZ\0",
+    "compressed with bzip2": rb"BZh\d1AY&SY",
+    "a zip archive or an Office file": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+    "a tar archive": rb"(?s:.{257})ustar[ \0]",
+    "an Arrow file": rb"ARROW1\0|\xff\xff\xff\xff",
+    "a PDF file": rb"%PDF-\d",
+    "an RTF file": rb"\{\\rtf",
+}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 @dataclass
@@ -26,87 +39,148 @@ class Record:
     fields: dict[str, Any] | None = None
     piece: str = ""
     is_last_piece: bool = False
+    # Parquet fills in null for the keys that only other objects have.
+    has_filled_nulls: bool = False
 
 
-def find_files(inputs: list[Path]) -> list[Path]:
-    files = []
-    for path in inputs:
-        if not path.exists():
-            raise BadInputError(f"there is no file '{path}'")
-        files += files_in(path) if path.is_dir() else [path]
-    return files
+@dataclass
+class Reader:
+    # Those by which a record is known.
+    keys: Collection[str]
+    only_fields: bool = False
+    only_text: bool = False
+
+    def read(self, files: list[Path]) -> Iterator[Record]:
+        for path in files:
+            try:
+                yield from self.read_file(path)
+            except UnicodeError as error:
+                raise BadInputError(f"'{path}' is not UTF-8 text; convert it") from error
+            except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+                raise BadInputError(f"'{path}' is damaged: {error}") from error
+
+    def read_file(self, path: Path) -> Iterator[Record]:
+        with path.open("rb") as file:
+            if file.peek(4).startswith(b"PAR1") and not self.only_text:
+                yield from read_parquet(path)
+                return
+            text = open_text(path, file)
+            head = text.read(HEAD)
+            if "\0" in head:
+                raise BadInputError(f"'{path}' has a NUL byte, so it is no text, nor is it Parquet")
+            suffixes = suffixes_of(path)
+            if self.only_text:
+                yield from read_text(path, head, text)
+            elif suffixes & {".jsonl", ".json", ".ndjson"} or JSON_START.match(head):
+                yield from read_lines(path, lines_of(path, head, text))
+            elif suffixes & {".csv", ".tsv"} or tables.is_header(head.split("\n")[0], self.keys):
+                usual = "\t" if ".tsv" in suffixes else ","
+                rows = tables.read_rows(str(path), lines_of(path, head, text), self.keys, usual)
+                for place, cells in rows:
+                    # An empty answer in a table is a missing one, not one to learn.
+                    kept = {
+                        key: cell for key, cell in cells.items() if cell or not self.only_fields
+                    }
+                    yield Record(place, kept)
+            elif self.only_fields:
+                yield from read_lines(path, lines_of(path, head, text))
+            elif suffixes & {".xml", ".yaml", ".yml"}:
+                raise BadInputError(
+                    f"'{path}' would be one document, markup and all; convert it to JSON Lines, "
+                    "or pass --plain"
+                )
+            else:
+                yield from read_text(path, head, text)
 
 
-def files_in(folder: Path) -> list[Path]:
-    """Of a data set as it is downloaded, the records for training, without what describes them."""
-    inner = sorted(path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    found = [path for path in inner if not any(part.startswith(".") for part in path.parts)]
-    data = [path for path in found if {".jsonl", ".ndjson", ".parquet"} & set(path.suffixes)]
-    if not data:
-        data = [path for path in found if path.name.lower() != "readme.md"]
-    held_out = re.compile(r"(?<![a-z])(test|val|valid|validation)(?![a-z])", re.IGNORECASE)
-    training = [path for path in data if not held_out.search(str(path))] or data
-    if left := sorted(set(found) - set(training)):
-        names = ", ".join(map(str, left[:5])) + (f" and {len(left) - 5} more" * (len(left) > 5))
-        print(f"tokenize: in '{folder}', these are left out: {names}", file=sys.stderr)
-    return [folder / path for path in training]
+def suffixes_of(path: Path) -> set[str]:
+    return {suffix.lower() for suffix in path.suffixes}
 
 
-def read(files: list[Path], only_fields: bool) -> Iterator[Record]:
-    for path in files:
-        try:
-            yield from read_file(path, only_fields)
-        except UnicodeError as error:
-            raise BadInputError(f"'{path}' is not UTF-8 text; convert it") from error
-        except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
-            raise BadInputError(f"'{path}' is damaged: {error}") from error
+def holds_records(path: Path, keys: Collection[str]) -> bool:
+    """Whether a JSON or CSV file is data, and not a description of it."""
+    suffixes = suffixes_of(path)
+    if not suffixes & {".json", ".csv", ".tsv"}:
+        return False
+    try:
+        with path.open("rb") as file:
+            head = open_text(path, file).read(16 * HEAD)
+    except (BadInputError, EOFError, ValueError, OSError, zlib.error):
+        return True  # and reading it says what is wrong
+    if ".json" in suffixes:
+        return any(re.search(rf'"{re.escape(key)}"\s*:\s*["\[]', head) for key in keys)
+    return any(tables.separator_of(line, keys) for line in head.split("\n")[:5])
 
 
-def read_file(path: Path, only_fields: bool) -> Iterator[Record]:
-    with path.open("rb") as file:
-        if file.peek(4).startswith(b"PAR1"):
-            yield from read_parquet(path)
-            return
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = io.TextIOWrapper(stream, encoding="utf-16" if wide else "utf-8-sig")
-        is_json = {".jsonl", ".json", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
-        yield from read_lines(path, text) if is_json or only_fields else read_text(path, text)
+def open_text(path: Path, file: io.BufferedReader) -> io.TextIOBase:
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    start = stream.peek(512)
+    if start.startswith(LFS_POINTER):
+        raise BadInputError(f"'{path}' is a Git LFS pointer; fetch the file with git lfs pull")
+    for kind, pattern in OTHER_FORMATS.items():
+        if re.match(pattern, start):
+            raise BadInputError(f"'{path}' is {kind}; make text, JSON Lines or Parquet of it")
+    wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(stream, encoding="utf-16" if wide else "utf-8-sig")
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
     import pyarrow.parquet  # slow, and seldom needed
 
     batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
-    rows = (row for batch in batches for row in batch.to_pylist())
+    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
     for number, row in enumerate(rows, 1):
-        yield Record(f"'{path}', row {number}", row)
+        yield Record(f"'{path}', row {number}", row, has_filled_nulls=True)
 
 
-def read_lines(path: Path, text: io.TextIOBase) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+def lines_of(path: Path, head: str, text: io.TextIOBase) -> Iterator[str]:
+    first = io.StringIO(head + text.readline(LONGEST_LINE))
+    lines = itertools.chain(first, iter(lambda: text.readline(LONGEST_LINE), ""))
+    for number, line in enumerate(lines, 1):
+        if len(line) >= LONGEST_LINE:
+            raise BadInputError(f"'{path}', line {number} has over {LONGEST_LINE:,} characters")
+        yield line
+
+
+def with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise BadInputError(f"an object has the key '{max(fields, key=keys.count)}' twice")
+    return fields
+
+
+parse_json = json.JSONDecoder(object_pairs_hook=with_unique_keys).decode
+
+
+def read_lines(path: Path, lines: Iterator[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
         place = f"'{path}', line {number}"
-        if len(line) == LONGEST_LINE:
-            raise BadInputError(f"{place} has over {LONGEST_LINE:,} characters")
         if line.isspace():
             continue
         try:
-            fields = json.loads(line)
-            json.dumps(fields, ensure_ascii=False).encode()
+            fields = parse_json(line)
+            if "\\ud" in line or "\\uD" in line:
+                json.dumps(fields, ensure_ascii=False).encode()
+        except BadInputError as error:
+            raise BadInputError(f"{place}: {error}") from error
         except UnicodeError as error:
             raise BadInputError(f"{place} has half of a surrogate pair") from error
         except (ValueError, RecursionError):
             fields = None
         if not isinstance(fields, dict):
-            raise BadInputError(f"{place} is no JSON object; JSON Lines has one on each line")
+            raise BadInputError(
+                f"{place} is no JSON object; JSON Lines has one on each line. See also --plain"
+            )
         yield Record(place, fields)
 
 
-def read_text(path: Path, text: io.TextIOBase) -> Iterator[Record]:
+def read_text(path: Path, head: str, text: io.TextIOBase) -> Iterator[Record]:
     held = ""
-    while more := text.read(PIECE):
+    first = head + text.read(PIECE - len(head))
+    for more in itertools.chain([first], iter(lambda: text.read(PIECE), "")):
         if "\0" in more:
-            raise BadInputError(f"'{path}' is neither text, JSON Lines nor Parquet")
+            raise BadInputError(f"'{path}' has a NUL byte, so it is no text, nor is it Parquet")
         if held:
             cut = place_to_cut(held)
             yield Record(f"'{path}'", piece=held[:cut])

@@ -1,63 +1,31 @@
-"""launch/tokenize against the tokenizer itself."""
+"""launch/tokenize on documents, files and folders, against the tokenizer itself."""
 
+import bz2
 import gzip
 import json
+import lzma
 import random
-import runpy
-import sys
 
 import numpy as np
 import pyarrow.parquet
 import pytest
-from conftest import ROOT
-from safetensors.numpy import load_file
-from small_tokenizer import TEMPLATE, WORDS, make_tokenizer
+from small_tokenizer import WORDS, make_tokenizer
+from tokenize_runs import refusal, stream, tokenize, write_lines
 
 TEXTS = ["the fox", "ça va\ntrès bien", 'a "lazy" dog']
-CHAT = [
-    {"role": "system", "content": "a dog"},
-    {"role": "user", "content": "the fox"},
-    {"role": "assistant", "content": "ça va"},
-    {"role": "user", "content": "ça va"},
-    {"role": "assistant", "content": "très bien"},
-]
-
-
-@pytest.fixture
-def tokenize(tmp_path, monkeypatch):
-    """In this process, since transformers is slow to import. Returns the folder."""
-    monkeypatch.syspath_prepend(ROOT / "launch")
-
-    def run(*arguments):
-        out = tmp_path / f"tokens é {len(list(tmp_path.iterdir()))}"
-        flags = ["--model", tmp_path / "model", "--out", out, *arguments]
-        monkeypatch.setattr(sys, "argv", ["tokenize", *map(str, flags)])
-        runpy.run_module("tokenizing", run_name="__main__")
-        return out
-
-    return run
-
-
-def stream(folder):
-    return [token for path in sorted(folder.glob("*.npy")) for token in np.load(path).tolist()]
-
-
-def write_lines(path, records):
-    path.write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records))
-    return path
 
 
 @pytest.mark.parametrize("marks_start", [False, True])
-def test_a_long_text_gives_the_tokens_of_the_whole(tmp_path, tokenize, marks_start):
+def test_a_long_text_gives_the_tokens_of_the_whole(tmp_path, marks_start):
     tokenizer = make_tokenizer(tmp_path / "model", marks_start=marks_start)
     text = " ".join(random.Random(0).choices([*WORDS.split(), "\n", " "], k=150_000))
     (tmp_path / "long.txt").write_text(text)
-    out = tokenize(tmp_path / "long.txt", "--shard-tokens", 100_000)
+    out = tokenize(tmp_path, tmp_path / "long.txt", "--shard-tokens", 100_000)
     assert stream(out) == [*tokenizer(text).input_ids, tokenizer.eos_token_id]
     assert np.load(out / "train_00001.npy").dtype == "<u2"
 
 
-def test_records_give_the_same_however_they_are_stored(tmp_path, tokenize):
+def test_records_give_the_same_however_they_are_stored(tmp_path):
     tokenizer = make_tokenizer(tmp_path / "model", marks_start=True)
     tokenizer.add_tokens([f"<{i}>" for i in range(66_000)])
     tokenizer.save_pretrained(tmp_path / "model")
@@ -70,20 +38,22 @@ def test_records_give_the_same_however_they_are_stored(tmp_path, tokenize):
     (tmp_path / "c.jsonl").write_bytes(("\ufeff" + plain.replace("\n", "\r\n\r\n")).encode())
     (tmp_path / "d.jsonl").write_text(plain, encoding="utf-16")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "e.data")
-    assert stream(tokenize(*sorted(tmp_path.glob("?.*")), "--field", "body")) == expected * 5
+    assert (
+        stream(tokenize(tmp_path, *sorted(tmp_path.glob("?.*")), "--field", "body")) == expected * 5
+    )
 
 
-def test_a_downloaded_folder_gives_its_training_records(tmp_path, tokenize, capsys):
+def test_a_downloaded_folder_gives_its_training_records(tmp_path, capsys):
     tokenizer = make_tokenizer(tmp_path / "model")
     (tmp_path / "set" / "data").mkdir(parents=True)
     (tmp_path / "set" / "README.md").write_text("a card")
     for name in ("train", "test"):
         write_lines(tmp_path / "set" / "data" / f"{name}-00.jsonl", [{"text": name}])
-    assert tokenizer.decode(stream(tokenize(tmp_path / "set"))) == "train<end>"
+    assert tokenizer.decode(stream(tokenize(tmp_path, tmp_path / "set"))) == "train<end>"
     assert "left out: README.md, data/test-00.jsonl" in capsys.readouterr().err
 
 
-def test_tandem_lm_refuses_the_tokens_of_another_tokenizer(tmp_path, tokenize, job):
+def test_tandem_lm_refuses_the_tokens_of_another_tokenizer(tmp_path, job):
     make_tokenizer(tmp_path / "model")
     make_tokenizer(tmp_path / "other", marks_start=True)
     config = tmp_path / "other" / "config.json"
@@ -91,72 +61,165 @@ def test_tandem_lm_refuses_the_tokens_of_another_tokenizer(tmp_path, tokenize, j
     config.write_text(
         json.dumps(dict.fromkeys(sizes, 400) | {"num_hidden_layers": 1, "num_attention_heads": 4})
     )
-    tokens = tokenize(write_lines(tmp_path / "a.jsonl", [{"text": WORDS}] * 20))
+    tokens = tokenize(tmp_path, write_lines(tmp_path / "a.jsonl", [{"text": WORDS}] * 20))
     outcome = job(1, "tandem-lm", "--model", config, "--data", tokens, "--steps", 1)
     assert (outcome.status, "is not this model's" in outcome.err) == (1, True)
 
 
-MARKED = TEMPLATE.replace(
-    "{{ m.content }}<end>",
-    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>{% endgeneration %}"
-    "{% else %}{{ m.content }}<end>{% endif %}",
-).replace("\n", "{{ '\\n' }}")
+def test_a_document_that_has_its_start_or_end_token_gets_no_second(tmp_path):
+    tokenizer = make_tokenizer(tmp_path / "model", marks_start=True)
+    texts = ["<start> the fox<end>", "<start> the fox", "the fox<end>\n"]
+    write_lines(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    (tmp_path / "b.txt").write_text("<start> the fox<end>\n")
+    tokens = stream(tokenize(tmp_path, tmp_path / "a.jsonl", tmp_path / "b.txt"))
+    assert tokens == [*tokenizer("the fox").input_ids, tokenizer.eos_token_id] * 4
 
 
-@pytest.mark.parametrize("template", [TEMPLATE, MARKED])
-def test_only_the_assistants_tokens_count(tmp_path, tokenize, capsys, template):
-    tokenizer = make_tokenizer(tmp_path / "model", template)
-    records = [
-        {"prompt": "the fox", "completion": "ça va"},
-        {"messages": CHAT},
-        {"prompt": CHAT[:4], "completion": CHAT[4:]},
-    ]
-    shard = load_file(
-        tokenize("--chat", "--seq-len", 40, write_lines(tmp_path / "a.jsonl", records))
-        / "chat_00000.safetensors"
-    )
-    tokens, masks = (np.split(shard[name], shard["offsets"][1:-1]) for name in ("tokens", "mask"))
-    assert tokens[1].tolist() == tokenizer.apply_chat_template(CHAT)["input_ids"]
-    counted = [tokenizer.decode(ids[mask == 1]) for ids, mask in zip(tokens, masks, strict=True)]
-    assert counted == ["ça va<end>", "ça va<end>très bien<end>", "très bien<end>"]
-    report = capsys.readouterr().err
-    assert ("2 conversations are longer" in report, "line 2" in report) == (True, True)
+CSV = 'id,text\n1,"the fox, a dog"\n2,"ça ""va""\ntrès bien"\n'
+LINES = '{"text": "the fox, a dog"}\n{"text": "ça \\"va\\"\\ntrès bien"}\n'
 
 
 @pytest.mark.parametrize(
-    ("content", "flags", "words"),
+    ("name", "content"),
     [
-        (b'{"text": "a"}\n{"text": "b"', [], "line 2 is no JSON object"),
-        (b'{"text": "a"}\n{"body": "b"}', [], "line 2 has no text in 'text', but has ['body']"),
-        (b'{"text": "\\ud800"}', [], "line 1 has half of a surrogate pair"),
-        (b'{"text": "\xe9"}', [], "is not UTF-8"),
-        (b"\x1f\x8b\x08 cut", [], "is damaged"),
-        (b"PAR1 cut", [], "is damaged"),
-        (b"\n", [], "the input is empty"),
-        (b'{"messages": []}', [], "see --chat"),
-        (b'{"text": "a"}', ["--chat"], "line 1: it has ['text']"),
-        (b'{"messages": [{"from": "human"}]}', ["--chat"], "'role'"),
-        (json.dumps({"messages": CHAT[:2]}).encode(), ["--chat"], "no turn of the role"),
-        (b'{"text": "a"}', ["--out", "/"], "not an empty folder"),
+        ("a.csv", CSV.encode()),
+        ("a.csv", CSV.replace(',"', ', "').replace("id,text", "ID, Text").encode()),
+        ("a.CSV.gz", gzip.compress(CSV.encode())),
+        ("a.csv", ("\ufeff" + CSV + ",\n\n").replace("\n", "\r\n").encode()),
+        ("a.csv", ("sep=;\n" + CSV.replace(',"', ';"').replace(",t", ";t")).encode()),
+        ("a.csv", 'text\n"the fox, a dog"\n"ça ""va""\ntrès bien"'.encode()),
+        ("a.tsv", 'text\tid\nthe fox, a dog\t1\n"ça ""va""\ntrès bien"\t2\n'.encode()),
+        ("a.txt", CSV.replace(',"', '\t"').replace(",t", "\tt").encode("utf-16")),
+        ("a.txt", LINES.encode()),
+        ("a", LINES.encode()),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_is_named_and_leaves_no_folder(tmp_path, tokenize, content, flags, words):
+def test_tables_and_json_lines_give_a_document_for_each_record(tmp_path, name, content):
+    tokenizer = make_tokenizer(tmp_path / "model")
+    (tmp_path / name).write_bytes(content)
+    text = tokenizer.decode(stream(tokenize(tmp_path, tmp_path / name)))
+    assert text == 'the fox, a dog<end>ça "va"\ntrès bien<end>'
+
+
+def test_plain_reads_any_text_as_one_document_and_prose_is_no_table(tmp_path):
+    tokenizer = make_tokenizer(tmp_path / "model")
+    for name, text, flags in [("a.csv", CSV, ["--plain"]), ("a.txt", "text, and more\n[1]", [])]:
+        (tmp_path / name).write_text(text)
+        assert (
+            tokenizer.decode(stream(tokenize(tmp_path, tmp_path / name, *flags))) == text + "<end>"
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b"', "line 2 is no JSON object"),
+        ("a.jsonl", b'{"text": "a"}\n{"b": "b"}', "line 2 has no text in 'text', but has ['b']"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1 has half of a surrogate pair"),
+        ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: an object has the key 'text' twice"),
+        ("a.jsonl", b'{"text": "\xe9"}', "is not UTF-8"),
+        ("a.jsonl", b"\x1f\x8b\x08 cut", "is damaged"),
+        ("a.jsonl", b"PAR1 cut", "is damaged"),
+        ("a.jsonl", b"\n", "the input is empty"),
+        ("a.jsonl", b'{"messages": []}', "see --chat"),
+        ("a.txt", b'[\n {\n  "text": "a"\n }\n]', "line 1 is no JSON object"),
+        ("a.csv", b"id,body\n1,a", "must name a column 'text'"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,a, b', "line 4 has 3 cells"),
+        ("a.csv", b'id,text\n1,"a\n2,b', "line 2 is no row"),
+        ("a.csv", b"text,text\na,b", "'text' twice"),
+        ("a.csv", b"id,text\n1,a\nid,text\n2,b", "line 3 repeats the header"),
+        ("a.yaml", b"- text: a", "--plain"),
+        ("a.txt", b"%PDF-1.4\n", "a PDF file"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "zstd"),
+        ("a.txt.xz", lzma.compress(b"a"), "with xz"),
+        ("a.txt.bz2", bz2.compress(b"a"), "bzip2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_and_leaves_no_folder(tmp_path, name, content, words):
     make_tokenizer(tmp_path / "model")
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(SystemExit) as failure:
-        tokenize(tmp_path / "a.jsonl", *flags)
-    assert words in failure.value.code
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "model"]
+    (tmp_path / name).write_bytes(content)
+    assert words in refusal(tmp_path, tmp_path / name)
+
+
+def folder_of(path, *names):
+    for name in names:
+        write_lines(path / name, [{"text": name}])
+    return path
+
+
+def names_read(folder, *arguments):
+    tokenizer = make_tokenizer(folder / "model")
+    return tokenizer.decode(stream(tokenize(folder, *arguments))).split("<end>")[:-1]
+
+
+def test_the_last_telling_word_of_a_path_holds_a_file_out(tmp_path):
+    training = ["device.jsonl", "test_run/train.jsonl"]
+    held_out = ["Dev.jsonl", "a_eval0.jsonl", "train/test.jsonl", "val/a.jsonl"]
+    assert names_read(tmp_path, folder_of(tmp_path / "set", *training, *held_out)) == training
+
+
+def test_held_out_files_alone_are_read_only_by_name(tmp_path):
+    folder = folder_of(tmp_path / "set", "dev.jsonl", "test.jsonl")
+    assert names_read(tmp_path, folder / "dev.jsonl") == ["dev.jsonl"]
+    assert "only files that are named as held out: dev.jsonl" in refusal(tmp_path, folder)
+
+
+def test_a_folder_gives_all_its_records_once(tmp_path):
+    folder = folder_of(tmp_path / "set", "a.jsonl", "b.JSONL", "c.json")
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress((folder / "a.jsonl").read_bytes()))
+    (folder / "a.csv").write_text("text\na.jsonl\n")
+    (folder / "d.csv").write_text("text\nd.csv\n")
+    (folder / "dataset_info.json").write_text('{"features": {"text": {"dtype": "string"}}}')
+    (folder / "more").symlink_to(folder_of(tmp_path / "elsewhere", "e.jsonl"))
+    (folder / "more" / "back").symlink_to(folder)
+    assert names_read(tmp_path, folder) == ["a.jsonl", "b.JSONL", "c.json", "d.csv", "e.jsonl"]
 
 
 @pytest.mark.parametrize(
-    ("template", "words"),
+    ("pattern", "numbers", "missing"),
     [
-        (None, "no chat template"),
-        (TEMPLATE.replace("m.content", "m.content if loop.last"), "cannot be told"),
+        ("train-{:05}-of-00003.jsonl", [0, 1], 2),
+        ("train-{:05}-of-00003.jsonl", [1, 3], 2),
+        ("c4-{:03}.jsonl", [7, 8, 10], 9),
+        ("part{}/a.jsonl", [1, 2, 4], 3),
     ],
 )
-def test_a_template_that_gives_no_mask_is_refused(tmp_path, tokenize, template, words):
-    make_tokenizer(tmp_path / "model", template)
-    with pytest.raises(SystemExit, match=words):
-        tokenize("--chat", write_lines(tmp_path / "a.jsonl", [{"messages": CHAT}]))
+def test_a_series_that_lacks_a_shard_is_refused(tmp_path, pattern, numbers, missing):
+    names = [pattern.format(number) for number in numbers]
+    folder = folder_of(tmp_path / "set", *names)
+    make_tokenizer(tmp_path / "model")
+    for inputs in ([folder], [folder / name for name in names]):
+        assert f"{pattern.format(missing)}' is missing" in refusal(tmp_path, *inputs)
+    assert names_read(tmp_path, folder, "--allow-gaps") == names
+
+
+def test_whole_series_chosen_shards_and_years_are_read(tmp_path):
+    names = ["1-of-2.jsonl", "2-of-2.jsonl", "2019.jsonl", "2021.jsonl", "p0.jsonl", "p1.jsonl"]
+    folder = folder_of(tmp_path / "set", *names, "p2.jsonl")
+    assert names_read(tmp_path, folder) == [*names, "p2.jsonl"]
+    chosen = ["p0.jsonl", "p2.jsonl", "0-of-9.jsonl"]
+    folder_of(folder, chosen[-1])
+    assert names_read(tmp_path, *(folder / name for name in chosen)) == chosen
+
+
+@pytest.mark.parametrize(
+    "flags", [("--field", "a", "--field", "text"), ("--out", "b"), ("--chat", "--field", "text")]
+)
+def test_no_flag_is_overridden(tmp_path, monkeypatch, capsys, flags):
+    monkeypatch.chdir(tmp_path)
+    make_tokenizer(tmp_path / "model")
+    assert refusal(tmp_path, folder_of(tmp_path / "set", "a.jsonl"), *flags) == 2
+    assert "keep one" in capsys.readouterr().err
+
+
+def test_out_replaces_no_input_model_or_checkpoint(tmp_path):
+    make_tokenizer(tmp_path / "model")
+    folder = folder_of(tmp_path / "set", "a.jsonl")
+    saved = folder_of(tmp_path / "step-00000001", "manifest.json", "rank-00000.safetensors")
+    (tmp_path / "link").symlink_to(folder)
+    for out in (folder, folder / "a.jsonl", "link", "new/../set", "model", saved, tmp_path):
+        assert "not an empty folder" in refusal(tmp_path, folder, out=tmp_path / out)
+    assert "inside a checkpoint" in refusal(tmp_path, folder, out=saved / "tokens")

@@ -1,0 +1,196 @@
+"""Reads a record as a conversation, in the one spelling that chat templates take."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizing import BadInputError
+from tokenizing.records import Record, parse_json
+
+Message = dict[str, Any]
+
+SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+READ_KEYS = frozenset({"tools", "documents", "chat_template_kwargs", "weight", *SYSTEM_KEYS})
+# What data sets call the parts of a conversation. Other keys describe a record, as 'id' does.
+CONTENT_KEYS = frozenset(
+    {"prompt", "instruction", "input", "context", "question", "history", "conversations"}
+    | {"completion", "response", "output", "answer", "chosen", "rejected"}
+    | {"reasoning", "reasoning_content", "thinking", "enable_thinking", "functions", "tool_calls"}
+    | {"image", "images", "audio", "audios", "video", "videos"}
+)
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    # The numbers of the messages that count.
+    answers: list[int]
+    # What the template gets beside the messages: tools, documents and its own settings.
+    options: dict[str, Any]
+    # The record's other keys, which the template does not get.
+    others: dict[str, Any]
+
+
+def says_something(value: Any) -> bool:
+    return value is not None and value not in ("", [], {})
+
+
+def read_conversation(record: Record, ignored: Collection[str]) -> Conversation:
+    fields = {
+        key: without_nulls(value) if record.has_filled_nulls else value
+        for key, value in (record.fields or {}).items()
+        if key not in ignored and value is not None
+    }
+    if "messages" in fields:
+        messages, first = as_messages(fields.pop("messages"), None, ignored), 0
+    elif "prompt" in fields and "completion" in fields:
+        messages = as_messages(fields.pop("prompt"), "user", ignored)
+        first = len(messages)
+        messages += as_messages(fields.pop("completion"), "assistant", ignored)
+    else:
+        raise BadInputError(f"it has {list(fields)}; use 'messages', or 'prompt' and 'completion'")
+    fields = {key: value for key, value in fields.items() if says_something(value)}
+    if fields.get("weight", 1) not in (1, "1") or fields.get("label") is False:
+        key = "label" if fields.get("label") is False else "weight"
+        raise BadInputError(
+            f"its '{key}' is {json.dumps(fields[key], default=str)}, but all records count alike; "
+            f"remove the record, or pass --ignore {key}"
+        )
+    for key in SYSTEM_KEYS:
+        if key in fields:
+            first += add_system_text(messages, key, fields[key])
+    options = read_options(fields)
+    for message in messages:
+        if "tool_calls" in message:
+            calls = as_objects(message["tool_calls"], "'tool_calls'")
+            message["tool_calls"] = [read_call(call, options.get("tools", [])) for call in calls]
+    answers = [n for n, message in enumerate(messages) if take_weight(message) and n >= first]
+    if not answers:
+        raise BadInputError("there is no turn of the role 'assistant' to learn")
+    others = {key: value for key, value in fields.items() if key not in READ_KEYS}
+    return Conversation(messages, answers, options, others)
+
+
+def without_nulls(value: Any, but: Collection[str] = ()) -> Any:
+    if isinstance(value, list):
+        return [without_nulls(item, but) for item in value]
+    if isinstance(value, dict):
+        return {k: without_nulls(v, but) for k, v in value.items() if v is not None or k in but}
+    return value
+
+
+def decoded(value: Any) -> Any:
+    """Tables, and OpenAI's API, hold nested values as JSON text."""
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
+    value = decoded(value)
+    objects = [decoded(item) for item in value] if isinstance(value, list) else None
+    if objects is None or not all(isinstance(item, dict) for item in objects):
+        raise BadInputError(f"{what} is no list of objects")
+    return objects
+
+
+def as_messages(value: Any, role_of_text: str | None, ignored: Collection[str]) -> list[Message]:
+    if role_of_text and isinstance(value, str):
+        return [{"role": role_of_text, "content": value}]
+    objects = as_objects(value, "what should hold the messages")
+    return [read_message(each, ignored) for each in objects]
+
+
+def read_message(stored: Message, ignored: Collection[str]) -> Message:
+    message = {
+        key: value
+        for key, value in stored.items()
+        if key not in ignored and (says_something(value) or (key == "content" and value == ""))
+    }
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(map(text_of_part, message["content"]))
+    role, content = message.get("role"), message.get("content")
+    has_calls_alone = content is None and "tool_calls" in message
+    if not isinstance(role, str) or not (isinstance(content, str) or has_calls_alone):
+        raise BadInputError(
+            f"a message has {list(message)}; it needs a 'role', and a text as 'content' or else "
+            "'tool_calls'"
+        )
+    if role != "assistant" and role.strip().lower() in ("assistant", "gpt", "model", "bot"):
+        raise BadInputError(f"the role '{role}' would not be learnt; call it 'assistant'")
+    return message
+
+
+def text_of_part(part: Any) -> str:
+    said = {k: v for k, v in part.items() if says_something(v)} if isinstance(part, dict) else {}
+    kind, text = said.pop("type", "unknown"), said.pop("text", "")
+    if kind != "text" or not isinstance(text, str):
+        raise BadInputError(f"a message has a part of the type '{kind}'; only 'text' has tokens")
+    if said:
+        raise BadInputError(f"a part of a message has {list(said)}; only its 'text' has tokens")
+    return text
+
+
+def add_system_text(messages: list[Message], key: str, text: Any) -> int:
+    """Returns the number of messages added."""
+    own = [message.get("content") for message in messages if message["role"] == "system"]
+    if text in own:
+        return 0
+    if own or not isinstance(text, str):
+        raise BadInputError(
+            f"its '{key}' must be a text, and the only system text; remove one, or pass "
+            f"--ignore {key}"
+        )
+    messages.insert(0, {"role": "system", "content": text})
+    return 1
+
+
+def read_options(fields: dict[str, Any]) -> dict[str, Any]:
+    settings = decoded(fields.get("chat_template_kwargs", {}))
+    if not isinstance(settings, dict):
+        raise BadInputError("'chat_template_kwargs' is no object")
+    options = {key: value for key, value in settings.items() if says_something(value)}
+    for key in ("tools", "documents"):
+        if objects := as_objects(fields.get(key, []), f"'{key}'"):
+            # A file that was once a table has nulls where no JSON schema may.
+            options[key] = without_nulls(objects, but=("default", "const"))
+    return options
+
+
+def function_of(tool_or_call: dict[str, Any]) -> dict[str, Any]:
+    function = tool_or_call.get("function")
+    return function if isinstance(function, dict) else tool_or_call
+
+
+def read_call(stored: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
+    call = {key: value for key, value in stored.items() if value is not None}
+    function = dict(function_of(call))
+    name, arguments = function.get("name"), decoded(function.get("arguments") or {})
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        raise BadInputError("a tool call needs a 'name', and a JSON object as its 'arguments'")
+    for tool in map(function_of, tools):
+        schema = tool.get("parameters")
+        if tool.get("name") == name and isinstance(schema, dict):
+            # In a file that was once a table, the arguments of other tools are null.
+            known = schema.get("properties", {})
+            arguments = {k: v for k, v in arguments.items() if v is not None or k in known}
+    return with_function(call, function | {"arguments": arguments})
+
+
+def with_function(tool_or_call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:
+    is_flat = function_of(tool_or_call) is tool_or_call
+    return function if is_flat else tool_or_call | {"function": function}
+
+
+def take_weight(message: Message) -> bool:
+    """Removes a message's weight, and says whether it is an answer that counts."""
+    is_answer = message["role"] == "assistant"
+    weight = message.pop("weight", is_answer)
+    if weight not in (0, is_answer):
+        raise BadInputError(
+            f"a message of the role '{message['role']}' has the weight {weight!r}; use "
+            f"{'0 or 1' if is_answer else '0'}, or pass --ignore weight"
+        )
+    return bool(weight)
