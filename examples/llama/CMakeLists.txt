@@ -1,4 +1,4 @@
-add_library(llama_settings STATIC config.cpp cost.cpp flags.cpp model_source.cpp)
+add_library(llama_settings STATIC config.cpp cost.cpp flags.cpp model_files.cpp model_source.cpp token_folder.cpp)
 tandem_own_target(llama_settings)
 target_compile_options(llama_settings PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(llama_settings PUBLIC .)

@@ -13,7 +13,11 @@ int train(const Flags& flags) {
   ModelSource source = find_model(flags.model);
   tandem::World world(MPI_COMM_WORLD, flags.world);
   Data data = open_data(world, flags, source);
-  if (data.is_text) source.use_byte_tokens();
+  if (data.is_text) {
+    source.use_byte_tokens();
+  } else if (!flags.eval_only || !flags.out.empty() || !source.weights) {
+    source.use_tokens_of(flags.data);  // but not for weights that are only evaluated
+  }
   training::Run run(world, flags, run_options(source, flags));
 
   tandem::Engine engine(world, training::engine_options(world, flags));

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstdint>
 #include <fstream>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "tandem/error.h"
+#include "token_folder.h"
 #include "training/text.h"
 
 namespace llama {
@@ -20,6 +22,9 @@ using tandem::Error;
 using training::concat;
 
 constexpr const char* kConfig = "config.json";
+constexpr const char* kGeneration = "generation_config.json";
+constexpr const char* kStart = "bos_token_id";
+constexpr const char* kEnd = "eos_token_id";
 constexpr const char* kByteLevel = "tandem_byte_level";
 
 std::vector<std::pair<std::string, Config>> presets() {
@@ -32,28 +37,37 @@ std::vector<std::pair<std::string, Config>> presets() {
           {"llama3-70b", {128256, 8192, 28672, 80, 64, 8, 128, 1e-5, 5e5}}};
 }
 
-std::string read_text(const fs::path& path, std::uintmax_t most_mib) {
-  if (!fs::is_regular_file(path)) throw Error("there is no such file");
-  if (fs::file_size(path) > most_mib << 20) throw Error("it is over ", most_mib, " MiB long");
-  std::string text(fs::file_size(path), '\0');
-  if (!std::ifstream(path).read(text.data(), std::ssize(text))) throw Error("it cannot be read");
-  if (path.filename().string().starts_with("tokenizer.model")) return text;  // which is binary
-  if (text.find('\0') != std::string::npos) throw Error("it is not UTF-8 text; save it as that");
-  // These files come out with an export, and transformers refuses a byte-order mark.
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  return text;
+bool has_vocabulary(const Texts& files) {
+  return std::ranges::any_of(files, [](const auto& file) { return holds_vocabulary(file.first); });
 }
 
-bool holds_vocabulary(const std::string& name) {
-  return name == "tokenizer.json" || name.starts_with("tokenizer.model") || name == "vocab.json" ||
-         name == "tekken.json";
+// Rewrites a JSON file among `files` only if `change` changes it.
+void edit(Texts& files, const std::string& name, const std::function<void(Json&)>& change) try {
+  const Json before = Json::parse(files.at(name));
+  Json after = before;
+  change(after);
+  if (after != before) files[name] = after.dump(2) + "\n";
+} catch (const Json::exception& error) {
+  throw Error("--model: its ", name, ": ", error.what());
 }
 
-bool goes_with_weights(const std::string& name) {
-  static const std::set<std::string> kOthers = {
-      "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",     "merges.txt",
-      "chat_template.jinja",   "chat_template.json",      "generation_config.json"};
-  return holds_vocabulary(name) || kOthers.contains(name);
+// Where the keys are absent, transformers takes tokens 1 and 2 for the start and the end of a text.
+void override_default_tokens(Json& settings) {
+  settings.emplace(kStart, nullptr);
+  settings.emplace(kEnd, nullptr);
+}
+
+// eos_token_id is null, a token or a list of them.
+void add_stop_tokens(Json& settings, const std::vector<std::int64_t>& tokens) {
+  Json& stops = settings[kEnd];
+  for (const auto token : tokens) {
+    if (stops.is_null() || stops == token) {
+      stops = token;
+      continue;
+    }
+    if (!stops.is_array()) stops = Json::array({stops});
+    if (std::find(stops.begin(), stops.end(), token) == stops.end()) stops.push_back(token);
+  }
 }
 
 // Some bytes from all over each file, hashed with FNV-1a. Checkpoints hold it, so it cannot change.
@@ -101,36 +115,75 @@ Json byte_tokenizer() {
 
 bool ModelSource::has_own_tokens() const {
   if (Json::parse(files.at(kConfig)).contains(kByteLevel)) return false;
-  return (weights && config.vocab_size > 256) ||
-         std::ranges::any_of(files, [](const auto& file) { return holds_vocabulary(file.first); });
+  return (weights && config.vocab_size > 256) || has_vocabulary(files);
 }
 
 void ModelSource::use_byte_tokens() {
-  Json json = Json::parse(files.at(kConfig));
-  json[kByteLevel] = true;
-  // transformers would otherwise take bytes 1 and 2 for the start and the end of a text.
-  json.emplace("bos_token_id", nullptr);
-  json.emplace("eos_token_id", nullptr);
-  files[kConfig] = json.dump(2);
+  if (!has_vocabulary(files)) name_tokens(std::nullopt);
+  edit(files, kConfig, [](Json& json) {
+    json[kByteLevel] = true;
+    override_default_tokens(json);
+  });
   files.emplace("tokenizer.json", byte_tokenizer().dump());
   files.emplace("tokenizer_config.json", R"({"tokenizer_class": "PreTrainedTokenizerFast"})");
 }
 
-void ModelSource::check_tokens(const fs::path& folder) const {
-  const auto path = folder / "tokens.json";
-  const auto tokenizer = files.find("tokenizer.json");
-  if (std::error_code ignored; tokenizer == files.end() || !fs::exists(path, ignored)) return;
-  try {
-    // Unlike the ordered kind, this one reads a large object quickly.
-    auto vocabulary = std::move(nlohmann::json::parse(tokenizer->second)["model"]["vocab"]);
-    const auto samples = nlohmann::json::parse(read_text(path, 1))
-                             .value("samples", std::map<std::string, std::int64_t>());
-    for (const auto& [token, id] : samples) {
-      if (!vocabulary.is_object() || vocabulary[token] == id) continue;
-      throw Error("its token ", id, " is not this model's; run launch/tokenize with this --model");
+void ModelSource::name_tokens(std::optional<std::int64_t> start) {
+  for (const auto* name : {kConfig, kGeneration}) {
+    if (!files.contains(name)) continue;
+    edit(files, name, [&](Json& json) {
+      json[kStart] = start && *start < config.vocab_size ? Json(*start) : Json();
+      json[kEnd] = nullptr;
+    });
+  }
+}
+
+void ModelSource::use_tokens_of(const std::string& data) {
+  const bool had_vocabulary = has_vocabulary(files);
+  if (!weights && !had_vocabulary) edit(files, kConfig, override_default_tokens);
+  for (const auto& folder : token_folders(data)) {
+    if (folder.stop_tokens.empty()) continue;
+    if (!weights && !has_vocabulary(files)) name_tokens(folder.start_token);
+    if (folder.is_chat || !has_vocabulary(files)) {
+      if (auto tokenizer = folder.tokenizer_files(); !tokenizer.empty()) {
+        std::erase_if(files, [](const auto& file) { return is_tokenizer_file(file.first); });
+        files.merge(tokenizer);
+      }
     }
-  } catch (const std::exception& error) {
-    throw Error("'", path.string(), "': ", error.what());
+    files.emplace(kGeneration, "{}");
+    Json model;
+    edit(files, kConfig, [&](Json& json) {
+      add_stop_tokens(json, folder.stop_tokens);
+      model = json;
+    });
+    edit(files, kGeneration, [&](Json& json) {
+      for (const auto* key : {kStart, kEnd, "pad_token_id"}) {
+        if (!json.contains(key) && !model[key].is_null()) json[key] = model[key];
+      }
+      add_stop_tokens(json, folder.stop_tokens);
+    });
+  }
+  if (!had_vocabulary) check_tokens(data);  // only now is there a tokenizer to compare with
+}
+
+void ModelSource::check_tokens(const fs::path& data) const {
+  const auto folders = token_folders(data);
+  const auto tokenizer = files.find("tokenizer.json");
+  if (folders.empty() || tokenizer == files.end()) return;
+  // Unlike the ordered kind, this one reads a large object quickly.
+  nlohmann::json vocabulary;
+  try {
+    vocabulary = std::move(nlohmann::json::parse(tokenizer->second)["model"]["vocab"]);
+  } catch (const nlohmann::json::exception& error) {
+    throw Error("--model: its tokenizer.json: ", error.what());
+  }
+  if (!vocabulary.is_object()) return;
+  for (const auto& folder : folders) {
+    for (const auto& [token, id] : folder.samples) {
+      if (vocabulary[token] == id) continue;
+      throw Error("'", folder.path.string(), "': its token ", id,
+                  " is not this model's; run launch/tokenize with this --model");
+    }
   }
 }
 
@@ -168,7 +221,7 @@ ModelSource find_model(const std::string& name) {
     if (path.filename() == kConfig) {
       for (const auto& entry : fs::directory_iterator(fs::absolute(path).parent_path())) {
         path = entry;
-        if (goes_with_weights(path.filename()))
+        if (is_tokenizer_file(path.filename()) || path.filename() == kGeneration)
           source.files[path.filename()] = read_text(path, 256);
       }
     }

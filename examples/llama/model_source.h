@@ -1,15 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "config.h"
+#include "model_files.h"
 
 namespace llama {
-
-using Texts = std::map<std::string, std::string>;
 
 /// What --model names.
 struct ModelSource {
@@ -23,10 +22,17 @@ struct ModelSource {
   bool has_own_tokens() const;
   /// Says in its files that its tokens are bytes, with a tokenizer for transformers.
   void use_byte_tokens();
-  /// Throws if launch/tokenize wrote `folder` with another tokenizer.
-  void check_tokens(const std::filesystem::path& folder) const;
+  /// Says in its files what training on `data` teaches: where to stop, and with which tokenizer and
+  /// chat template. Its identity stays.
+  void use_tokens_of(const std::string& data);
+  /// Throws if launch/tokenize wrote `data` with another tokenizer, or wrote more of it.
+  void check_tokens(const std::filesystem::path& data) const;
   /// All that makes it the model it is, by name.
   Texts identity() const;
+
+ private:
+  /// Replaces the start token in its files, and leaves them no stop token.
+  void name_tokens(std::optional<std::int64_t> start);
 };
 
 std::string preset_names();

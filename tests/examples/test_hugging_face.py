@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from conftest import BIN, run_alone
 from safetensors.numpy import load_file, save_file
+from tokenize_runs import tokenize, write_lines
 
 torch = pytest.importorskip("torch", reason="TANDEM_TORCH names a libtorch without Python")
 transformers = pytest.importorskip("transformers")
+small_tokenizer = pytest.importorskip("small_tokenizer")
 
 VOCABULARY, LENGTH, BATCH, STEPS, LR, DECAY, CLIP = 301, 24, 6, 10, 3e-3, 0.1, 1.0
 LLAMA3_ROPE = {
@@ -223,3 +225,36 @@ def test_what_does_not_fit_is_named(tmp_path, job):
     ]:
         save_file(weights | more, source / "model.safetensors")
         assert words in message("--data", tmp_path / "data.bin")
+
+
+def test_a_model_from_scratch_names_only_tokens_that_its_tokenizer_has(tmp_path, job):
+    tokenizer = small_tokenizer.make_tokenizer(tmp_path / "model", marks_start=True)
+    path = write_lines(tmp_path / "a.jsonl", [{"text": "the fox"}] * 20)
+    tokens = tokenize(tmp_path, path, "--shard-tokens", 50)
+    (np.arange(200) % 200).astype("<u2").tofile(tmp_path / "raw.bin")
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 320)
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4}
+    borrowed = tmp_path / "borrowed.json"
+    borrowed.write_text(json.dumps(sizes | {"bos_token_id": 300, "eos_token_id": 301}))
+    (tmp_path / "text").write_text(small_tokenizer.WORDS)
+
+    def train(model, data):
+        flags = ("--device", "cpu", "--seq-len", 8, "--steps", 1, "--val-fraction", 0)
+        flags += ("--global-batch", 1, "--export", tmp_path / "export")
+        return job(1, "tandem-lm", "--model", model, "--data", data, *flags)
+
+    for model, data, expected in [
+        ("tiny", tmp_path / "raw.bin", (None, None)),
+        (borrowed, tmp_path / "text", (None, None)),
+        (borrowed, tokens / "*.npy", (0, 1)),
+        ("30m", tokens, (0, 1)),
+    ]:
+        outcome = train(model, data)
+        assert outcome.status == 0, outcome.err
+        config = transformers.AutoConfig.from_pretrained(tmp_path / "export")
+        assert (config.bos_token_id, config.eos_token_id) == expected
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert exported("the fox<end>").input_ids == tokenizer("the fox<end>").input_ids
+
+    (tokens / "train_00001.npy").unlink()
+    assert "wrote 2 shards, but the folder has 1" in train("30m", tokens).err

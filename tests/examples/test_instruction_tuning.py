@@ -6,7 +6,8 @@ import random
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, read_metrics, run_alone, run_job
+import tokenize_runs
+from conftest import BIN, ROOT, read_metrics, run_alone, run_job
 
 torch = pytest.importorskip("torch", reason="TANDEM_TORCH names a libtorch without Python")
 transformers = pytest.importorskip("transformers")
@@ -147,3 +148,50 @@ def test_so_is_smollm2(tmp_path):
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
     assert follow_the_recipe(tmp_path, Path(model), 128, 1e-4) == ""
+
+
+def test_a_tuned_base_model_stops_at_the_end_marker_that_it_learnt(tmp_path):
+    """The base model has no template, and ends its texts with another token."""
+    tokenizer = small_tokenizer.make_tokenizer(tmp_path / "instruct")
+    small_tokenizer.make_tokenizer(tmp_path / "base", template=None)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = sizes | {"vocab_size": len(tokenizer), "num_attention_heads": 4, "eos_token_id": 0}
+    (tmp_path / "base" / "config.json").write_text(json.dumps(config))
+    records = [{"prompt": word, "completion": "Aye."} for word in ("fox", "dog", "box", "va")]
+    path = tokenize_runs.write_lines(tmp_path / "a.jsonl", records)
+    data = tokenize_runs.tokenize(tmp_path, "--chat", path, model="instruct")
+
+    def train(steps, export):
+        outcome = run_job(
+            1,
+            "tandem-lm",
+            *("--device", "cpu", "--model", tmp_path / "base" / "config.json", "--data", data),
+            *("--seq-len", 32, "--global-batch", 4, "--lr", 2e-2, "--val-fraction", 0),
+            *("--steps", steps, "--out", tmp_path / "run", "--export", tmp_path / export),
+        )
+        assert outcome.status == 0, outcome.err
+        return outcome.out
+
+    # The run starts on a folder as the first release wrote it.
+    description = (data / "tokens.json").read_text()
+    old = ("tokenizer", "chat", "tokens", "conversations", "counted_tokens", "longest", "samples")
+    (data / "tokens.json").write_text(json.dumps({k: json.loads(description)[k] for k in old}))
+    (data / "tokenizer").rename(tmp_path / "aside")
+    train(2, "early")
+    assert json.loads((tmp_path / "early" / "config.json").read_text())["eos_token_id"] == 0
+    (data / "tokens.json").write_text(description)
+    (tmp_path / "aside").rename(data / "tokenizer")
+    assert "resuming after step 2" in train(60, "tuned")
+
+    later = ("checkpoint", "export", tmp_path / "run", tmp_path / "later")
+    assert run_alone(BIN / "tandem", *later).status == 0
+    for folder in (tmp_path / "tuned", tmp_path / "later"):
+        for name in ("config.json", "generation_config.json"):
+            assert json.loads((folder / name).read_text())["eos_token_id"] == [0, 1]
+        exported = transformers.AutoTokenizer.from_pretrained(folder)
+        prompt = exported.apply_chat_template(
+            [{"role": "user", "content": "fox"}], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        answer = model.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :]
+        assert exported.decode(answer) == "Aye.<end>"
