@@ -5,6 +5,8 @@ target_sources(
   tandem_plain
   PRIVATE src/data/order.cpp
           src/data/remote/s3_account.cpp
+          src/data/remote/s3_signature.cpp
+          src/data/remote/sha256.cpp
           src/data/sampler.cpp
           src/data/storage/address.cpp
           src/data/storage/blob.cpp

@@ -10,6 +10,7 @@ target_sources(
           runtime/data/mutation_test.cpp
           runtime/data/parsers.cpp
           runtime/data/s3_account_test.cpp
+          runtime/data/s3_signature_test.cpp
           runtime/data/sampler_test.cpp
           runtime/data/tar_test.cpp
           runtime/data/token_files_test.cpp)

@@ -1,5 +1,7 @@
 """Servers on the loopback interface that count what they send, and misbehave on request."""
 
+import hashlib
+import hmac
 import http.client
 import re
 import threading
@@ -23,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         status, headers, body = fault if isinstance(fault, tuple) else server.answer(self)
-        self.send_response(status)
+        self.send_response_only(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
@@ -85,6 +87,34 @@ class FileServer(Server):
             return 416, {}, b""
         extent = f"bytes {first}-{first + len(body) - 1}/{path.stat().st_size}"
         return 206, headers | {"Content-Range": extent}, body
+
+
+class SigningServer(FileServer):
+    """Checks Signature Version 4 as Amazon's S3 does, which wants every x-amz header signed."""
+
+    def __init__(self, folder, secret):
+        super().__init__(folder)
+        self.secret = secret
+
+    def answer(self, request):
+        headers = request.headers
+        fields = dict(re.findall(r"(\w+)=([^, ]+)", headers["Authorization"]))
+        names = fields["SignedHeaders"].split(";")
+        needed = {name.lower() for name in headers if name.lower().startswith("x-amz-")}
+        if not needed | {"host"} <= set(names):
+            return 403, {}, b"<Code>AccessDenied</Code>"
+        url = urlsplit(request.path)
+        lines = ["GET", url.path, url.query, *(f"{name}:{headers[name]}" for name in sorted(names))]
+        lines += ["", fields["SignedHeaders"], hashlib.sha256(b"").hexdigest()]
+        scope = fields["Credential"].split("/", 1)[1]
+        digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()
+        text = "\n".join(["AWS4-HMAC-SHA256", headers["x-amz-date"], scope, digest])
+        code = f"AWS4{self.secret}".encode()
+        for part in [*scope.split("/"), text]:
+            code = hmac.digest(code, part.encode(), "sha256")
+        if code.hex() != fields["Signature"]:
+            return 403, {}, b"<Code>SignatureDoesNotMatch</Code>"
+        return super().answer(request)
 
 
 class Relay(Server):

@@ -1,14 +1,16 @@
 """Shards on an HTTP server."""
 
 import gzip
+import os
 import shutil
 import ssl
 import subprocess
+import time
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from servers import FileServer
+from servers import FileServer, SigningServer
 from shards import Loader, size_of, window_sums, write_tars, write_tokens
 
 
@@ -102,6 +104,49 @@ def test_dropped_stalled_and_refused_requests_change_nothing(loader, server):
     server.fault = lambda number, request: "stall" if number == 40 else faults.get(number % 17)
     order = loader.sums("tar", server.url + "/{00,01}.tar", cache_bytes=1_500_000, timeout=1)
     assert sorted(order) == sorted(sums)
+
+
+def test_retry_after_is_heeded_in_seconds_and_as_a_date(loader, server):
+    sums = write_tokens(server.folder, [20_000])
+    # The date is by the server's clock, which is far behind.
+    dates = {
+        "Date": "Sat, 01 Jan 2000 10:00:00 GMT",
+        "Retry-After": "Sat, 01 Jan 2000 10:00:01 GMT",
+    }
+    faults = {
+        1: (429, {"retry-after": 1}, b"slow down"),
+        2: (503, dates, b""),
+        3: (429, {"Retry-After": "soon"}, b""),
+    }
+    times = []
+    server.fault = lambda number, request: times.append(time.monotonic()) or faults.get(number)
+    assert sorted(loader.sums("tokens", server.url + "/train_00000.npy")) == sorted(sums)
+    assert min(np.diff(times[:3])) >= 1
+
+
+@pytest.mark.full
+def test_a_server_cannot_hold_a_job_with_retry_after(loader, server):
+    server.fault = lambda number, request: (429, {"Retry-After": 86400}, b"")
+    error = loader.error("tokens", server.url + "/train_00000.npy", retries=2, timeout=1)
+    assert "answered 429 and asks to wait 86400 s (3 attempts)" in error
+
+
+def test_a_session_token_is_signed(loader, tmp_path):
+    """TANDEM_TEST_LIBCURL may name another libcurl.so.4 to do it with."""
+    sums = write_tokens(tmp_path / "s3" / "a-bucket" / "odd é+name", [20_000])
+    with SigningServer(tmp_path / "s3", "a/secret+") as server:
+        loader.environment |= {
+            "AWS_ENDPOINT_URL": server.url,
+            "AWS_ACCESS_KEY_ID": "KEYID",
+            "AWS_SECRET_ACCESS_KEY": server.secret,
+            "AWS_SESSION_TOKEN": "a/token+" * 100 + "==",
+        }
+        if library := os.getenv("TANDEM_TEST_LIBCURL"):
+            loader.environment["LD_PRELOAD"] = library
+        ours = loader.sums("tokens", "s3://a-bucket/odd é+name/train_00000.npy")
+    assert sorted(ours) == sorted(sums)
+    token = loader.environment["AWS_SESSION_TOKEN"]
+    assert all(sent["x-amz-security-token"] == token for _, sent in server.requests)
 
 
 def test_a_server_that_stays_down_ends_the_job_and_is_no_bad_sample(loader, server):

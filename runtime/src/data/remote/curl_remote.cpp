@@ -145,7 +145,7 @@ class CurlRemote final : public Remote {
   void cancel() override { client_->cancel(); }
 
  private:
-  // The query is sorted and encoded here, since older versions of libcurl sign it as it is.
+  // The query is sorted and encoded, as its signature requires.
   std::string read_page(const std::string& prefix, const S3Address& address,
                         const std::string& token) {
     Request request = {

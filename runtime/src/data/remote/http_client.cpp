@@ -8,12 +8,14 @@
 #include <chrono>
 #include <cmath>
 #include <cstdlib>
+#include <ctime>
 #include <exception>
 #include <new>
 #include <random>
 #include <utility>
 
 #include "data/remote/s3_account.h"
+#include "data/remote/s3_signature.h"
 #include "data/source_error.h"
 #include "data/storage/address.h"
 #include "tandem/log.h"
@@ -23,6 +25,9 @@ namespace {
 
 // A server that has never answered is more likely mistyped than down.
 constexpr int kRetriesAtFirst = 5;
+// The pauses that a server asks for may add up to so many timeouts for one request. By default that
+// is half of the time for which a rank waits for its data.
+constexpr int kAskedTimeouts = 10;
 
 std::optional<std::int64_t> leading_number(std::string_view text) {
   std::int64_t value = 0;
@@ -49,6 +54,19 @@ void read_header(std::string_view line, Reply& reply) {
   }
   if (name == "etag" || (name == "last-modified" && reply.version.empty())) reply.version = value;
   if (name == "x-amz-bucket-region") reply.bucket_region = url_encode(value.substr(0, 40));
+  if (name == "retry-after") reply.retry_after = value;
+  if (name == "date") reply.date = value;
+}
+
+// Retry-After has seconds or a date. That is by the server's clock, which need not agree with ours.
+std::chrono::seconds asked_pause(const Reply& reply) {
+  if (reply.retry_after.find_first_not_of("0123456789.") == std::string::npos) {
+    return std::chrono::seconds(leading_number(reply.retry_after).value_or(0));
+  }
+  const auto then = curl_getdate(reply.retry_after.c_str(), nullptr);
+  const auto sent = curl_getdate(reply.date.c_str(), nullptr);
+  const auto now = sent >= 0 ? sent : std::time(nullptr);
+  return std::chrono::seconds(std::max(then, now) - now);
 }
 
 // The rest of S3's error text may quote the key's id or the token.
@@ -152,17 +170,23 @@ void HttpClient::cancel() {
 }
 
 // The pause varies, so that the ranks of a job do not all come back at once.
-void HttpClient::pause(int failures) {
+void HttpClient::pause(int failures, std::chrono::seconds asked) {
+  using Clock = std::chrono::steady_clock;
   std::random_device random;
   const double longest = std::min(10.0, std::ldexp(0.1, failures));
-  const std::chrono::duration<double> time(
+  const std::chrono::duration<double> backoff(
       std::uniform_real_distribution(longest / 2, longest)(random));
+  const auto end = Clock::now() + asked + std::chrono::duration_cast<Clock::duration>(backoff);
   std::unique_lock lock(mutex_);
-  cancelling_.wait_for(lock, time, [this] { return cancelled_.load(); });
+  // In slices, since a loader that stops wakes nobody.
+  while (!cancelled_ && !is_abandoned() && Clock::now() < end) {
+    cancelling_.wait_until(lock, std::min(end, Clock::now() + std::chrono::milliseconds(100)));
+  }
 }
 
 Reply HttpClient::get(Request& request, const Receiver& receive, const std::vector<int>& expected,
                       const std::function<void()>& restart) {
+  auto patience = kAskedTimeouts * options_.timeout;
   for (int failures = 0;;) {
     if (cancelled_ || is_abandoned())
       throw SourceError("reading '", request.name, "' was cancelled");
@@ -181,9 +205,11 @@ Reply HttpClient::get(Request& request, const Receiver& receive, const std::vect
     const bool is_denied = request.is_s3 && (reply.status == 400 || reply.status == 403);
     const bool is_renewed = is_whole && is_denied && renew(attempt.account);
     if (is_whole && !is_renewed && std::ranges::count(expected, reply.status) > 0) return reply;
+    const auto asked = reply.status >= 300 ? asked_pause(reply) : std::chrono::seconds(0);
+    const auto wish = asked.count() > 0 ? concat(" and asks to wait ", asked.count(), " s") : "";
     const auto reason = is_whole
                             ? concat("the server answered ", reply.status, code.empty() ? "" : " ",
-                                     code, remedy(request, reply, attempt.account))
+                                     code, wish, remedy(request, reply, attempt.account))
                             : curl_easy_strerror(attempt.result);
     if (request.begin > begin) continue;
     const bool goes_on =
@@ -193,9 +219,11 @@ Reply HttpClient::get(Request& request, const Receiver& receive, const std::vect
       throw SourceError("cannot read '", request.name, "': ", reason,
                         failures > 0 ? concat(" (", failures + 1, " attempts)") : "");
     }
-    (failures == 3 ? log::warning
-                   : log::debug)(concat("trying '", request.name, "' again: ", reason));
-    pause(failures++);
+    const auto granted = std::min(asked, patience);
+    patience -= granted;
+    const bool is_long = failures == 3 || granted >= options_.timeout;
+    (is_long ? log::warning : log::debug)(concat("trying '", request.name, "' again: ", reason));
+    pause(failures++, granted);
   }
 }
 
@@ -252,18 +280,12 @@ void HttpClient::perform(Attempt& attempt) {
 #endif
   }
   if (!account.access_key_id.empty()) {
-    // The hash of an empty body, which S3 demands and older versions of libcurl leave out.
-    headers.reset(
-        curl_slist_append(nullptr,
-                          "x-amz-content-sha256: "
-                          "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"));
-    if (!account.session_token.empty())
-      curl_slist_append(headers.get(),
-                        concat("x-amz-security-token: ", account.session_token).c_str());
+    for (const auto& line : signed_headers(request.url, account, std::time(nullptr))) {
+      auto* const list = curl_slist_append(headers.get(), line.c_str());
+      if (list == nullptr) throw std::bad_alloc();
+      if (!headers) headers.reset(list);
+    }
     set(CURLOPT_HTTPHEADER, headers.get());
-    set(CURLOPT_AWS_SIGV4, concat("aws:amz:", account.region, ":s3").c_str());
-    set(CURLOPT_USERNAME, account.access_key_id.c_str());
-    set(CURLOPT_PASSWORD, account.secret_access_key.c_str());
   }
   attempt.result = curl_easy_perform(handle.get());
   curl_easy_reset(handle.get());  // keeps the connection

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -34,6 +35,9 @@ struct Reply {
   /// The ETag, or else the time of the last change.
   std::string version;
   std::string bucket_region;
+  /// The headers of these names, as they are written.
+  std::string retry_after;
+  std::string date;
 };
 
 /// GET requests over connections that are kept open, with retries. Thread-safe.
@@ -57,7 +61,7 @@ class HttpClient {
   struct Attempt;
 
   void perform(Attempt& attempt);
-  void pause(int failures);
+  void pause(int failures, std::chrono::seconds asked);
   /// Reads the key anew, since temporary ones are replaced. Says whether it differs from `used`.
   bool renew(const S3Options& used);
 
