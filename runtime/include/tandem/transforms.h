@@ -42,7 +42,7 @@ struct RandomResizedCrop {
   std::array<double, 2> ratio = {3.0 / 4, 4.0 / 3};
 };
 
-/// Mirrors left and right.
+/// Mirrors left and right. Left and right landmarks change places.
 struct RandomFlip {
   double probability = 0.5;
 };

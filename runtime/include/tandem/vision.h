@@ -29,6 +29,13 @@ struct ImageOptions {
   std::filesystem::path annotations;
   /// How WebDataset shards are shuffled and fetched.
   TarOptions shards;
+  /// Whether images are turned upright as their EXIF orientation says. If unset, one with boxes or
+  /// landmarks is taken as it was annotated, and is a bad sample if that cannot be told; the others
+  /// are taken as stored.
+  std::optional<bool> apply_exif;
+  /// Refuses class folders with BMP, PGM, PPM, TIFF or WebP files at once, and not only when such
+  /// a file is read. For a loader that may skip no bad samples.
+  bool refuse_undecodable = false;
 };
 
 /// An image data set as torchvision leaves it on disk, detected from its files; or WebDataset
@@ -50,6 +57,9 @@ class ImageDataset final : public Dataset {
   /// The samples but for a `fraction` that is spread evenly over them, and that fraction. Each part
   /// gets at least one.
   std::pair<ImageDataset, ImageDataset> split(double fraction) const;
+  /// Whether both read images from the same file or shard. Copies are not seen, and a part from
+  /// `split` counts as its whole.
+  bool shares_files_with(const ImageDataset& other) const;
 
   std::int64_t size() const override;
   std::vector<Field> fields() const override;
@@ -70,7 +80,8 @@ class ImageDataset final : public Dataset {
   int width_ = 0;
 };
 
-/// The splits of the data set at `path`. One that is not divided has "train" only.
+/// The splits of the data set at `path`. One that is not divided has "train" only, and one that
+/// has only held-out splits has no "train".
 std::vector<std::string> image_splits(const std::filesystem::path& path,
                                       const StorageOptions& storage = {});
 
@@ -79,7 +90,8 @@ std::vector<std::string> image_splits(const std::filesystem::path& path,
 int default_workers(const World& world);
 
 /// For a data set of your own: decodes a JPEG or PNG file and transforms it into `to`, a contiguous
-/// fp32 CPU tensor of 3 × height × width. `seed` decides the random transforms.
+/// fp32 CPU tensor of 3 × height × width. `seed` decides the random transforms. Boxes or points
+/// of your own are not moved, and EXIF orientation is not applied.
 void load_image(const std::filesystem::path& file, const std::vector<Transform>& transforms,
                 std::uint64_t seed, const at::Tensor& to);
 

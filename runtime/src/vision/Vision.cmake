@@ -31,6 +31,7 @@ target_link_libraries(tandem_vision_libraries INTERFACE JPEG::JPEG PNG::PNG ZLIB
 add_library(
   tandem_vision_plain STATIC
   src/vision/catalog.cpp
+  src/vision/exif.cpp
   src/vision/formats/bytes.cpp
   src/vision/formats/coco.cpp
   src/vision/formats/idx.cpp
@@ -48,6 +49,7 @@ add_library(
   src/vision/readers/coco.cpp
   src/vision/readers/detect.cpp
   src/vision/readers/folder.cpp
+  src/vision/readers/folder_files.cpp
   src/vision/readers/mnist.cpp
   src/vision/readers/places365.cpp
   src/vision/readers/reader.cpp

@@ -1,6 +1,7 @@
 #include "vision/catalog.h"
 
 #include <algorithm>
+#include <system_error>
 #include <utility>
 
 #include "hash.h"
@@ -56,9 +57,9 @@ std::uint64_t Catalog::fingerprint() const {
   std::uint64_t hash = size();
   for (std::int64_t i = 0; i < files.size(); ++i) hash = combine(hash, hash_bytes(files[i]));
   for (const auto label : labels) hash = combine(hash, label);
-  for (const auto& of_image : boxes) {
-    hash = combine(hash, of_image.size());
-    for (const auto& box : of_image) hash = combine(hash, box.label);
+  for (const auto& annotation : annotations) {
+    hash = combine(hash, annotation.boxes.size());
+    for (const auto& box : annotation.boxes) hash = combine(hash, box.label);
   }
   const std::int64_t probes = arrays.empty() ? 0 : std::min<std::int64_t>(size(), 64);
   std::vector<char> buffer;
@@ -67,6 +68,29 @@ std::uint64_t Catalog::fingerprint() const {
     hash = combine(hash, hash_bytes({bytes, bytes + layout.bytes()}));
   }
   return hash;
+}
+
+std::vector<std::uint64_t> Catalog::file_ids() const {
+  std::vector<std::uint64_t> ids;
+  ids.reserve(arrays.size() + files.size());
+  for (const auto& array : arrays) ids.push_back(hash_bytes(real_path(array.path).native()));
+  std::string_view parent;
+  std::uint64_t parent_id = 0;
+  for (std::int64_t i = 0; i < files.size(); ++i) {
+    const auto name = files[i].rfind('/') + 1;
+    if (i == 0 || files[i].substr(0, name) != parent) {
+      parent = files[i].substr(0, name);
+      parent_id = hash_bytes(real_path(folder / parent).native());
+    }
+    ids.push_back(combine(parent_id, hash_bytes(files[i].substr(name))));
+  }
+  return ids;
+}
+
+std::filesystem::path real_path(const std::filesystem::path& path) {
+  std::error_code error;
+  auto real = std::filesystem::canonical(path, error);
+  return error ? path : real;
 }
 
 std::unique_ptr<Image> open_image_file(const std::filesystem::path& path,

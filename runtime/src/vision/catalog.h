@@ -54,6 +54,8 @@ struct Catalog {
   /// Checkpoints store it, so it must never change. Of image files it takes only the names, so that
   /// a run can go on after a damaged one is replaced.
   std::uint64_t fingerprint() const;
+  /// A hash of the path of each file that holds images, the same however its folder is reached.
+  std::vector<std::uint64_t> file_ids() const;
 
   std::string format;
   std::vector<std::string> classes;
@@ -61,6 +63,8 @@ struct Catalog {
   // The images are either files in a folder, or arrays.
   std::filesystem::path folder;
   Names files;
+  /// One of them whose name already tells that it is neither JPEG nor PNG; empty if none does.
+  std::filesystem::path undecodable;
   std::vector<ImageArray> arrays;
   PlaneLayout layout;
 
@@ -69,14 +73,19 @@ struct Catalog {
   std::vector<Column> columns;
   /// The same number of x, y pairs for each image.
   std::vector<float> landmarks;
+  /// For each landmark, the one that it becomes in a mirror.
+  std::vector<int> mirrored_landmarks;
 
   /// For each image, or empty.
-  std::vector<std::vector<Box>> boxes;
+  std::vector<Annotation> annotations;
   /// What the set calls a box's flag.
   std::string flag;
   /// COCO's id of each class.
   std::vector<std::int64_t> category_ids;
 };
+
+/// `path`, absolute and without links if it exists.
+std::filesystem::path real_path(const std::filesystem::path& path);
 
 /// An image file, which refers to `buffer`. Errors name the file.
 std::unique_ptr<Image> open_image_file(const std::filesystem::path& path,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tandem/error.h"
+#include "vision/exif.h"
 #include "vision/source.h"
 
 namespace tandem::vision::detail {
@@ -16,15 +17,16 @@ namespace {
 
 class CatalogSource final : public Source {
  public:
-  explicit CatalogSource(Catalog catalog) : catalog_(std::move(catalog)) {
+  CatalogSource(Catalog catalog, std::optional<bool> apply_exif)
+      : catalog_(std::move(catalog)), apply_exif_(apply_exif) {
     format = catalog_.format;
     classes = catalog_.classes;
     channels = catalog_.layout.channels;
     fingerprint = tandem::detail::concat("images ", std::hex, catalog_.fingerprint());
     if (!catalog_.labels.empty()) fields.push_back({"label", {}, at::kLong});
-    if (!catalog_.boxes.empty()) add_box_fields();
+    if (!catalog_.annotations.empty()) add_box_fields();
     if (!catalog_.landmarks.empty()) {
-      fields.push_back({"landmarks", {std::ssize(catalog_.landmarks) / catalog_.size() / 2, 2}});
+      fields.push_back({"landmarks", {std::ssize(catalog_.mirrored_landmarks), 2}});
     }
     for (const auto& column : catalog_.columns) {
       fields.push_back({column.name, column.shape, at::kLong});
@@ -34,6 +36,7 @@ class CatalogSource final : public Source {
   std::int64_t size() const override { return catalog_.size(); }
   std::string origin(std::int64_t index) const override { return catalog_.origin(index); }
   std::shared_ptr<const Order> order() const override { return nullptr; }
+  std::vector<std::uint64_t> file_ids() const override { return catalog_.file_ids(); }
 
   std::optional<std::int64_t> label(std::int64_t index) const override {
     if (catalog_.labels.empty()) return std::nullopt;
@@ -41,17 +44,18 @@ class CatalogSource final : public Source {
   }
 
   std::unique_ptr<Image> open(std::int64_t index, std::vector<char>& buffer) const override {
-    return catalog_.open(index, buffer);
+    auto image = catalog_.open(index, buffer);
+    if (catalog_.annotations.empty() && catalog_.landmarks.empty()) {
+      return apply_exif_.value_or(false) ? turn_upright(std::move(image)) : std::move(image);
+    }
+    return naming([&] { return origin(index); },
+                  [&] { return as_annotated(std::move(image), index); });
   }
 
   void annotate(std::int64_t index, const Plan& plan, const Sample& sample) const override {
     if (!catalog_.labels.empty()) sample.values<std::int64_t>("label")[0] = catalog_.labels[index];
-    if (!catalog_.boxes.empty()) write_boxes(catalog_.boxes[index], plan, sample);
-    if (!catalog_.landmarks.empty()) {
-      const auto to = sample.values<float>("landmarks");
-      std::copy_n(&catalog_.landmarks[index * to.size()], to.size(), to.begin());
-      for (std::size_t i = 0; i < to.size(); i += 2) plan.map_point(to[i], to[i + 1]);
-    }
+    if (!catalog_.annotations.empty()) write_boxes(catalog_.annotations[index].boxes, plan, sample);
+    if (!catalog_.landmarks.empty()) write_landmarks(index, plan, sample);
     for (const auto& column : catalog_.columns) {
       const auto to = sample.values<std::int64_t>(column.name);
       std::copy_n(&column.values[index * to.size()], to.size(), to.begin());
@@ -59,9 +63,45 @@ class CatalogSource final : public Source {
   }
 
  private:
+  // Tools differ in whether they turn an image upright before it is annotated. The size that they
+  // note tells, if turning changes it.
+  std::unique_ptr<Image> as_annotated(std::unique_ptr<Image> image, std::int64_t index) const {
+    const bool has_boxes = !catalog_.annotations.empty();
+    const bool has_positions = !has_boxes || !catalog_.annotations[index].boxes.empty();
+    const Extent noted = has_boxes ? catalog_.annotations[index].extent : Extent{};
+    const bool is_noted = noted.width > 0 && noted.height > 0;
+    const int orientation = exif_orientation(image->exif());
+    const Extent upright = upright_extent(image->extent(), orientation);
+    const bool size_tells = is_noted && upright != image->extent();
+    if (has_positions && orientation != 1 && !size_tells && !apply_exif_) {
+      throw Error("it has the EXIF orientation ", orientation,
+                  ", and its annotation may be of the upright image or of the stored one; set "
+                  "apply_exif to true if the tool showed it upright, and else to false");
+    }
+    if (apply_exif_.value_or(size_tells && noted == upright))
+      image = turn_upright(std::move(image));
+    const Extent extent = image->extent();
+    if (has_positions && is_noted && extent != noted) {
+      throw Error("it has ", extent.height, " x ", extent.width,
+                  " pixels, but its boxes were drawn on ", noted.height, " x ", noted.width,
+                  "; use the image that was annotated, or scale the boxes and correct the size");
+    }
+    return image;
+  }
+
+  void write_landmarks(std::int64_t index, const Plan& plan, const Sample& sample) const {
+    const auto to = sample.values<float>("landmarks");
+    const float* from = &catalog_.landmarks[index * to.size()];
+    for (std::size_t i = 0; i < catalog_.mirrored_landmarks.size(); ++i) {
+      const std::size_t source = plan.mirrors() ? catalog_.mirrored_landmarks[i] : i;
+      std::copy_n(from + (2 * source), 2, &to[2 * i]);
+      plan.map_point(to[2 * i], to[(2 * i) + 1]);
+    }
+  }
+
   void add_box_fields() {
     std::int64_t most = 1;
-    for (const auto& boxes : catalog_.boxes) most = std::max(most, std::ssize(boxes));
+    for (const auto& each : catalog_.annotations) most = std::max(most, std::ssize(each.boxes));
     fields.push_back({"boxes", {most, 4}, at::kFloat, 0});
     fields.push_back({"labels", {most}, at::kLong, -1});
     fields.push_back({catalog_.flag, {most}, at::kBool, 0});
@@ -91,12 +131,13 @@ class CatalogSource final : public Source {
   }
 
   Catalog catalog_;
+  std::optional<bool> apply_exif_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Source> catalog_source(Catalog catalog) {
-  return std::make_shared<CatalogSource>(std::move(catalog));
+std::shared_ptr<const Source> catalog_source(Catalog catalog, const ImageOptions& options) {
+  return std::make_shared<CatalogSource>(std::move(catalog), options.apply_exif);
 }
 
 }  // namespace tandem::vision::detail

@@ -1,22 +1,53 @@
 #include "vision/image.h"
 
-#include <utility>
+#include <algorithm>
 
 #include "tandem/error.h"
 
 namespace tandem::vision::detail {
 
-std::unique_ptr<Image> open_image(std::string_view bytes) {
-  if (bytes.starts_with("\xff\xd8\xff")) return open_jpeg(bytes);
-  if (bytes.starts_with("\x89PNG\r\n\x1a\n")) return open_png(bytes);
-  if (bytes.empty()) throw Error("it is empty");
-  constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
-      {"BM", "BMP"},   {"GIF8", "GIF"},        {"P5", "PGM"},   {"P6", "PPM"},
-      {"II*", "TIFF"}, {{"MM\0*", 4}, "TIFF"}, {"RIFF", "WebP"}};
-  for (const auto& [start, name] : kOthers) {
-    if (bytes.starts_with(start)) throw Error("it is a ", name, " file; convert it to JPEG or PNG");
+std::string_view image_format(std::string_view bytes) {
+  using namespace std::string_view_literals;
+  struct Signature {
+    std::string_view format;
+    /// A question mark stands for any byte.
+    std::string_view bytes;
+    std::size_t offset = 0;
+  };
+  static constexpr Signature kSignatures[] = {{"JPEG", "\xff\xd8\xff"},
+                                              {"PNG", "\x89PNG\r\n\x1a\n"},
+                                              {"BMP", "BM????\0\0\0\0"sv},
+                                              {"GIF", "GIF8?a"},
+                                              {"PBM", "P4\n"},
+                                              {"PGM", "P5\n"},
+                                              {"PGM", "P5 "},
+                                              {"PPM", "P6\n"},
+                                              {"PPM", "P6 "},
+                                              {"TIFF", "II*\0"sv},
+                                              {"TIFF", "MM\0*"sv},
+                                              {"WebP", "RIFF????WEBP"},
+                                              {"AVIF", "ftypavi", 4},
+                                              {"HEIF", "ftyphei", 4},
+                                              {"HEIF", "ftypmif1", 4},
+                                              {"JPEG 2000", "jP  \r\n", 4},
+                                              {"JPEG XL", "JXL \r\n", 4},
+                                              {"JPEG XL", "\xff\x0a"},
+                                              {"DICOM", "DICM", 128}};
+  const auto fits = [](char wanted, char found) { return wanted == '?' || wanted == found; };
+  for (const auto& [format, start, offset] : kSignatures) {
+    const auto found = bytes.substr(std::min(offset, bytes.size()), start.size());
+    if (std::ranges::equal(start, found, fits)) return format;
   }
-  throw Error("it is neither a JPEG nor a PNG file");
+  return {};
+}
+
+std::unique_ptr<Image> open_image(std::string_view bytes) {
+  const auto format = image_format(bytes);
+  if (format == "JPEG") return open_jpeg(bytes);
+  if (format == "PNG") return open_png(bytes);
+  if (bytes.empty()) throw Error("it is empty");
+  if (format.empty()) throw Error("it is neither a JPEG nor a PNG file");
+  throw Error("it is a ", format, " file; convert it to JPEG or PNG");
 }
 
 void check_extent(std::int64_t width, std::int64_t height) {

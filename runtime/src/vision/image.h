@@ -14,6 +14,11 @@ constexpr std::int64_t kMostImageBytes = std::int64_t{1} << 30;
 /// Deflate cannot shrink anything by more than this factor.
 constexpr std::int64_t kMostDeflation = 1032;
 
+/// How much of a file `image_format` looks at.
+constexpr std::size_t kSignatureBytes = 132;
+/// What comes before EXIF data in a JPEG file.
+constexpr std::string_view kExifPrefix("Exif\0\0", 6);
+
 /// Red in the lowest byte, then green and blue. The highest byte means nothing.
 using Pixel = std::uint32_t;
 static_assert(std::endian::native == std::endian::little);
@@ -56,9 +61,15 @@ class Image {
   Image& operator=(const Image&) = delete;
 
   virtual Extent extent() const = 0;
+  /// The file's EXIF data, if any. Neither `extent` nor `decode` heeds it.
+  virtual std::string_view exif() const { return {}; }
   /// Decodes `part`, which is not empty, and as little else as the format allows. Call it once.
   virtual Pixels decode(const Rect& part, std::vector<Pixel>& buffer) = 0;
 };
+
+/// The name of the image format that starts with these bytes; empty if none does.
+std::string_view image_format(std::string_view bytes);
+inline bool is_decoded(std::string_view format) { return format == "JPEG" || format == "PNG"; }
 
 /// Chooses the decoder from the first bytes. `bytes` must outlive the result.
 std::unique_ptr<Image> open_image(std::string_view bytes);

@@ -9,6 +9,7 @@
 #include "hash.h"
 #include "split.h"
 #include "tandem/error.h"
+#include "tandem/log.h"
 #include "tandem/vision.h"
 #include "vision/catalog.h"
 #include "vision/plan.h"
@@ -45,10 +46,11 @@ std::shared_ptr<const detail::Source> open_shards(const std::string& pattern,
   if (!options.label.empty()) throw Error("label is '", options.label, "'; shards have only cls");
   const auto splits = detail::split_shards(pattern, options.shards.storage);
   const auto split = splits.find(options.split);
-  if (split != splits.end()) return detail::shard_source(split->second, options.shards);
+  if (split != splits.end()) return detail::shard_source(split->second, options);
   std::string names;
   for (const auto& each : splits) names += " '" + each.first + "'";
-  throw Error("the shards have no split '", options.split, "', only", names);
+  throw Error("the shards have no split '", options.split, "', only", names,
+              "; ask for one of those, or name the shards themselves");
 }
 
 std::shared_ptr<const detail::Source> open_source(const std::filesystem::path& path,
@@ -60,7 +62,17 @@ std::shared_ptr<const detail::Source> open_source(const std::filesystem::path& p
   if (catalog.size() == 0) {
     throw Error("'", path.string(), "' has no images in the split '", options.split, "'");
   }
-  return detail::catalog_source(std::move(catalog));
+  if (!catalog.undecodable.empty()) {
+    const auto file = catalog.undecodable.string();
+    if (options.refuse_undecodable) {
+      throw Error("'", file,
+                  "' is neither a JPEG nor a PNG file; convert or remove all such files, "
+                  "or let bad samples be skipped");
+    }
+    log::warning("[ImageDataset] only JPEG and PNG are decoded, so files such as '" + file +
+                 "' will be bad samples");
+  }
+  return detail::catalog_source(std::move(catalog), options);
 }
 
 void require_extent(const Plan& plan, Extent wanted) {
@@ -131,6 +143,13 @@ std::pair<ImageDataset, ImageDataset> ImageDataset::split(double fraction) const
   parts.first.chosen_ = std::move(kept);
   parts.second.chosen_ = std::move(taken);
   return parts;
+}
+
+bool ImageDataset::shares_files_with(const ImageDataset& other) const {
+  auto theirs = other.source_->file_ids();
+  std::ranges::sort(theirs);
+  return std::ranges::any_of(source_->file_ids(),
+                             [&](auto id) { return std::ranges::binary_search(theirs, id); });
 }
 
 std::int64_t ImageDataset::size() const { return chosen_ ? std::ssize(*chosen_) : source_->size(); }

@@ -103,11 +103,28 @@ class Jpeg final : public Image {
     check_extent(state_.image_width, state_.image_height);
     state_.out_color_space = state_.num_components == 4 ? JCS_CMYK : JCS_EXT_RGBX;
     const auto scans = bytes.substr(bytes.size() - state_.src->bytes_in_buffer);
+    header_ = bytes.substr(0, bytes.size() - scans.size());
     has_end_ = scans.rfind("\xff\xd9") != std::string_view::npos;
   }
 
   Extent extent() const override {
     return {static_cast<int>(state_.image_width), static_cast<int>(state_.image_height)};
+  }
+
+  // A segment is 0xff, a marker, and a length that counts itself.
+  std::string_view exif() const override {
+    const auto byte = [&](std::size_t at) { return static_cast<unsigned char>(header_[at]); };
+    for (std::size_t at = 2; at + 4 <= header_.size();) {
+      if (byte(at) != 0xff || byte(at + 1) == 0xff) {  // padding
+        ++at;
+        continue;
+      }
+      const std::size_t length = std::max(2, (byte(at + 2) << 8) | byte(at + 3));
+      const auto content = header_.substr(at + 4, length - 2);
+      if (byte(at + 1) == JPEG_APP0 + 1 && content.starts_with(kExifPrefix)) return content;
+      at += 2 + length;
+    }
+    return {};
   }
 
   Pixels decode(const Rect& part, std::vector<Pixel>& buffer) override {
@@ -146,6 +163,7 @@ class Jpeg final : public Image {
   }
 
   Decompressor state_;
+  std::string_view header_;
   bool has_end_ = false;
 };
 

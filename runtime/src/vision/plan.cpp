@@ -163,6 +163,10 @@ std::optional<Corners> Plan::map(const Corners& box) const {
   return std::nullopt;
 }
 
+bool Plan::mirrors() const {
+  return std::ranges::count_if(passes, [](const Pass& pass) { return pass.x.mirrored; }) % 2 == 1;
+}
+
 void Plan::map_point(float& x, float& y) const {
   for (const auto& pass : passes) {
     // A point names a pixel, whose middle is half a pixel further on.

@@ -69,6 +69,8 @@ struct Plan {
   /// The part of a box that is still seen, if any.
   std::optional<Corners> map(const Corners& box) const;
   void map_point(float& x, float& y) const;
+  /// Whether left and right have changed places in the end.
+  bool mirrors() const;
 
   std::vector<Pass> passes;
   std::vector<Hole> holes;

@@ -1,6 +1,5 @@
 #include <png.h>
 
-#include <algorithm>
 #include <array>
 #include <csetjmp>
 #include <cstddef>
@@ -59,10 +58,14 @@ class Decompressor {
   png_infop info_;
 };
 
+std::size_t chunk_length(std::string_view bytes, std::size_t at) {
+  return png_get_uint_32(reinterpret_cast<png_const_bytep>(&bytes[at]));
+}
+
 // libpng allocates a chunk's length before it reads the chunk.
 void check_chunk_lengths(std::string_view bytes) {
   for (std::size_t at = 8; at + 8 <= bytes.size();) {
-    const std::size_t length = png_get_uint_32(reinterpret_cast<png_const_bytep>(&bytes[at]));
+    const auto length = chunk_length(bytes, at);
     if (length > bytes.size() - at) throw Error("bad PNG: it is cut off");
     if (bytes.substr(at + 4, 4) == "IDAT") return;
     at += length + 12;
@@ -71,7 +74,7 @@ void check_chunk_lengths(std::string_view bytes) {
 
 class Png final : public Image {
  public:
-  explicit Png(std::string_view bytes) : state_(bytes) {
+  explicit Png(std::string_view bytes) : bytes_(bytes), state_(bytes) {
     check_chunk_lengths(bytes);
     int bits = 0;
     state_.run([&](png_structp png, png_infop info) {
@@ -81,7 +84,6 @@ class Png final : public Image {
       extent_ = {static_cast<int>(png_get_image_width(png, info)),
                  static_cast<int>(png_get_image_height(png, info))};
       bits = png_get_bit_depth(png, info) * png_get_channels(png, info);
-      is_deep_grey_ = bits == 16 && png_get_color_type(png, info) == PNG_COLOR_TYPE_GRAY;
     });
     check_extent(extent_.width, extent_.height);
     if (count() * bits / 8 > kMostDeflation * static_cast<std::int64_t>(bytes.size())) {
@@ -91,14 +93,20 @@ class Png final : public Image {
 
   Extent extent() const override { return extent_; }
 
+  std::string_view exif() const override {
+    for (std::size_t at = 8; at + 8 <= bytes_.size(); at += chunk_length(bytes_, at) + 12) {
+      if (bytes_.substr(at + 4, 4) == "eXIf")
+        return bytes_.substr(at + 8, chunk_length(bytes_, at));
+    }
+    return {};
+  }
+
   Pixels decode(const Rect& part, std::vector<Pixel>& buffer) override {
     Pixel* to = room_in(buffer, count());
     state_.run([&](png_structp png, png_infop info) {
-      if (!is_deep_grey_) {
-        png_set_expand(png);
-        png_set_strip_16(png);
-        png_set_gray_to_rgb(png);
-      }
+      png_set_expand(png);
+      png_set_strip_16(png);
+      png_set_gray_to_rgb(png);
       png_set_filler(png, 0, PNG_FILLER_AFTER);
       const int passes = png_set_interlace_handling(png);
       png_read_update_info(png, info);
@@ -111,20 +119,15 @@ class Png final : public Image {
         }
       }
     });
-    if (is_deep_grey_) {  // Pillow clips these, where it scales all other 16-bit images
-      std::transform(to, to + count(), to, [](Pixel big_endian) {
-        return ((big_endian & 255) != 0 ? 255 : (big_endian >> 8) & 255) * 0x010101;
-      });
-    }
     return Pixels{to, extent_.width}.from(part.x, part.y);
   }
 
  private:
   std::int64_t count() const { return std::int64_t{extent_.width} * extent_.height; }
 
+  std::string_view bytes_;
   Decompressor state_;
   Extent extent_;
-  bool is_deep_grey_ = false;
 };
 
 }  // namespace

@@ -4,11 +4,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "tandem/error.h"
 #include "tandem/tar_dataset.h"
+#include "vision/exif.h"
 #include "vision/readers/reader.h"
+#include "vision/readers/shards.h"
 #include "vision/source.h"
 
 namespace tandem::vision::detail {
@@ -32,8 +35,11 @@ std::string_view image_in(const TarSample& sample) {
 
 class ShardSource final : public Source {
  public:
-  ShardSource(const std::string& pattern, const TarOptions& options)
-      : shards_(pattern, {}, {}, options) {
+  ShardSource(const std::string& pattern, const ImageOptions& options)
+      : pattern_(pattern),
+        storage_(options.shards.storage),
+        turns_upright_(options.apply_exif.value_or(false)),
+        shards_(pattern, {}, {}, options.shards) {
     format = "WebDataset";
     fingerprint = "images " + shards_.fingerprint();
     fields = {{"label", {}, at::kLong}};
@@ -64,7 +70,8 @@ class ShardSource final : public Source {
                       throw Error("it has no member cls with a number");
                     }
                     buffer.assign(bytes.begin(), bytes.end());
-                    return open_image({buffer.data(), buffer.size()});
+                    auto image = open_image({buffer.data(), buffer.size()});
+                    return turns_upright_ ? turn_upright(std::move(image)) : std::move(image);
                   });
   }
 
@@ -72,17 +79,23 @@ class ShardSource final : public Source {
     sample.values<std::int64_t>("label")[0] = shards_.label(index).value_or(-1);
   }
 
+  std::vector<std::uint64_t> file_ids() const override { return shard_ids(pattern_, storage_); }
+
  private:
   static std::string name_of(const TarSample& sample) {
     return sample.shard() + ": " + sample.key();
   }
 
+  std::string pattern_;
+  StorageOptions storage_;
+  bool turns_upright_;
   TarDataset shards_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Source> shard_source(const std::string& pattern, const TarOptions& options) {
+std::shared_ptr<const Source> shard_source(const std::string& pattern,
+                                           const ImageOptions& options) {
   return std::make_shared<ShardSource>(pattern, options);
 }
 

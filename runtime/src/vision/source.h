@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "tandem/dataset.h"
-#include "tandem/tar_dataset.h"
+#include "tandem/vision.h"
 #include "vision/catalog.h"
 #include "vision/image.h"
 #include "vision/plan.h"
@@ -27,6 +27,8 @@ class Source {
   virtual void annotate(std::int64_t index, const Plan& plan, const Sample& sample) const = 0;
   virtual std::optional<std::int64_t> label(std::int64_t index) const = 0;
   virtual std::shared_ptr<const Order> order() const = 0;
+  /// Equal for a file that two sources both read.
+  virtual std::vector<std::uint64_t> file_ids() const = 0;
 
   std::string format;
   std::vector<std::string> classes;
@@ -36,7 +38,7 @@ class Source {
   std::string fingerprint;
 };
 
-std::shared_ptr<const Source> catalog_source(Catalog catalog);
-std::shared_ptr<const Source> shard_source(const std::string& pattern, const TarOptions& options);
+std::shared_ptr<const Source> catalog_source(Catalog catalog, const ImageOptions& options);
+std::shared_ptr<const Source> shard_source(const std::string& pattern, const ImageOptions& options);
 
 }  // namespace tandem::vision::detail

@@ -30,5 +30,6 @@ target_link_libraries(image-mutate PRIVATE test_base tandem_vision_libraries)
 
 python_test(runtime/vision/test_image_readers)
 python_test(runtime/vision/test_image_pixels FULL)
+python_test(runtime/vision/test_image_targets)
 python_test(runtime/vision/test_image_parsers)
 python_test(runtime/vision/test_tandem_images FULL)

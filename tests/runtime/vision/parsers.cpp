@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tandem/error.h"
+#include "vision/exif.h"
 #include "vision/formats/annotations.h"
 #include "vision/formats/arrays.h"
 #include "vision/formats/pickle.h"
@@ -20,7 +21,7 @@ namespace tandem::vision::detail {
 namespace {
 
 void decode(std::string_view bytes) {
-  const auto image = open_image(bytes);
+  const auto image = turn_upright(open_image(bytes));
   const auto extent = image->extent();
   if (extent.width * extent.height > 1 << 18) return;  // valid, but slow
   static const std::vector<Transform> choices[] = {

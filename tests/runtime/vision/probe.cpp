@@ -36,6 +36,7 @@ ImageDataset open(const Json& request) {
   ImageOptions options{.split = request.value("split", "train"),
                        .label = request.value("label", ""),
                        .annotations = request.value("annotations", "")};
+  if (request.contains("apply_exif")) options.apply_exif = request["apply_exif"].get<bool>();
   for (const auto& json : request["transforms"]) options.transforms.push_back(make_transform(json));
   return ImageDataset(request["path"].get<std::string>(), options);
 }

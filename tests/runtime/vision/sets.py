@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import struct
+import tarfile
 from typing import ClassVar
 
 import numpy as np
@@ -29,6 +30,14 @@ def encode(image, kind="JPEG", **settings):
     stream = io.BytesIO()
     image.save(stream, kind, **settings)
     return stream.getvalue()
+
+
+def exif(orientation, endian=">"):
+    tags = Image.Exif()
+    tags.endian = endian
+    tags[0x010F] = "a camera"
+    tags[0x0112] = orientation
+    return tags.tobytes()
 
 
 def write(path, content):
@@ -126,6 +135,15 @@ def stl10(root):
 def files(folder, names, **size):
     for seed, name in enumerate(names):
         write(folder / name, encode(picture(seed=seed + len(folder.name), **size)))
+
+
+def shard(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if path.suffix == ".tgz" else "w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
 
 
 def places365(root, size="256"):

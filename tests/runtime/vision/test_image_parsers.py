@@ -16,6 +16,7 @@ def write_corpus(root):
     array = sets.idx(sets.noise(2, 3, 4))
     contents = [b"d" + sets.encode(image), b"d" + sets.encode(image, progressive=True)]
     contents += [b"d" + sets.encode(image.convert("CMYK"))]
+    contents += [b"d" + sets.encode(image, kind, exif=sets.exif(7)) for kind in ("JPEG", "PNG")]
     contents += [b"d" + sets.encode(each, "PNG") for each in (image, image.quantize(9))]
     contents += [b"i" + array, b"i" + gzip.compress(array, mtime=0), b"t/a/b.jpg 1\r\n\nc  22\n"]
     labels = [[1, 300, 2**40], np.arange(3), list(np.arange(3))]

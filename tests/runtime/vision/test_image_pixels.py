@@ -71,7 +71,6 @@ def kinds_of_file():
         "interlaced": png(83, 61, 8, 6, woven, interlace=1),
         "gamma": png(83, 61, 8, 6, four, extra=chunk(b"gAMA", struct.pack(">I", 100000))),
         "two bits": png(84, 61, 2, 0, deep[:, :21]),
-        "16-bit grey": png(83, 61, 16, 0, (deep[:, :83] * np.uint16(2)).astype(">u2")),
         "16-bit grey and alpha": png(83, 61, 16, 4, deep[:, : 83 * 4]),
         "16-bit colour": png(83, 61, 16, 2, deep[:, : 83 * 6]),
     }
@@ -86,7 +85,10 @@ PACKAGED = [
 
 
 def assert_decodes_as_pillow(root, content, crops):
-    pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
+    image = Image.open(io.BytesIO(content))
+    if image.mode == "I;16":  # which Pillow would clip
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    pixels = np.asarray(image.convert("RGB"))
     assert np.array_equal(read(one_file(root, content)).samples[0]["image"], planes(pixels))
     # A lossless copy is decoded whole, and the same seeds give it the same crops.
     copy = sets.encode(Image.fromarray(pixels), "PNG", compress_level=0)
@@ -100,6 +102,15 @@ def assert_decodes_as_pillow(root, content, crops):
 @pytest.mark.parametrize("kind", FILES)
 def test_a_file_and_its_parts_decode_as_in_pillow_whatever_its_name(tmp_path, kind):
     assert_decodes_as_pillow(tmp_path, FILES[kind], {1: 300, 17: 200, 50: 50})
+
+
+@pytest.mark.parametrize("extra", [b"", chunk(b"tRNS", bytes(2))], ids=["opaque", "transparent"])
+def test_16_bit_grey_is_scaled_like_16_bit_colour(tmp_path, extra):
+    levels = np.arange(1 << 16).reshape(256, 256).astype(">u2")
+    grey = read(one_file(tmp_path, png(256, 256, 16, 0, levels, extra=extra))).samples[0]["image"]
+    colour = read(one_file(tmp_path, png(256, 256, 16, 2, levels.repeat(3, axis=1))))
+    assert np.array_equal(grey, colour.samples[0]["image"])
+    np.testing.assert_allclose(grey[0], levels / 65535, rtol=0, atol=LEVEL)
 
 
 @pytest.mark.full
@@ -190,11 +201,11 @@ def random_parts(root, steps, count):
 
     Those follow from where two landmarks have gone.
     """
-    corners = [0, 0, WIDTH - 1, HEIGHT - 1] + [0] * 6
+    corners = [0, 0] * 2 + [WIDTH - 1, HEIGHT - 1] * 3  # each the same as its mirror partner
     sets.celeba(root, count=3, landmarks=corners, width=WIDTH, height=HEIGHT)
     for sample in read(root, *steps, indices=[0] * count).samples:
         size = np.array(sample["image"].shape[:0:-1])
-        first, last = sample["landmarks"][:2].astype(float) + 0.5
+        first, last = sample["landmarks"][1:3].astype(float) + 0.5
         mirrored = first[0] > last[0]
         if mirrored:
             first[0], last[0] = size[0] - first[0], size[0] - last[0]

@@ -1,13 +1,11 @@
 """Each reader against torchvision's own class on the same folder."""
 
 import gzip
-import io
 import json
 import os
 import pickle
 import shutil
 import struct
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -122,7 +120,7 @@ def test_stl10(tmp_path, split):
 def test_an_image_folder_has_torchvisions_order(tmp_path):
     root = tmp_path / "set é"
     names = ["b/2.jpg", "b/10.JPG", "b/z/1.jpeg", "b/z-y/1.png", "b/z/a/1.jpg", "b/a b/é.jpg"]
-    sets.files(root, [*names, "B/1.jpg", "train/1.jpg", "é/1.jpg", ".hidden/1.jpg", "stray.jpg"])
+    sets.files(root, [*names, "B/1.jpg", "train/1.jpg", "é/1.jpg", "b/.1.jpg", "stray.jpg"])
     sets.files(tmp_path / "elsewhere", ["1.jpg"])
     (root / "b" / "link").symlink_to(tmp_path / "elsewhere")
     (root / "linked").symlink_to(tmp_path / "elsewhere")
@@ -151,6 +149,46 @@ def test_splits_are_never_taken_for_classes(tmp_path):
         read(tmp_path / "b")
 
 
+@pytest.mark.parametrize(
+    ("folders", "words"),
+    [
+        (["training/x", "training/y", "testing/x", "testing/y"], "testing' looks like a split"),
+        (["train/x", "train/y", "more/x", "more/y"], "train' looks like a split"),
+        (["train_images", "test_images"], "test_images' looks like a split"),
+        (["Val/x", "Val/y", "Test/x", "Test/y"], "Test' looks like a split"),
+        (["x/train", "x/test", "y/train", "y/test"], "x/test' looks held out"),
+    ],
+)
+def test_splits_under_other_names_or_inside_classes_are_refused(tmp_path, folders, words):
+    sets.files(tmp_path, [f"{folder}/1.jpg" for folder in folders])
+    with pytest.raises(Refused, match=words):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["valid", "invalid"],
+        ["bullet train", "freight train"],
+        ["bullet train", "test tube", "x", "y", "z"],
+        ["train/1", "train/2", "car/1", "car/2", "bus/1"],
+    ],
+)
+def test_a_class_may_be_named_like_a_split(tmp_path, folders):
+    sets.files(tmp_path, [f"{folder}/1.jpg" for folder in folders])
+    assert read(tmp_path).classes == datasets.ImageFolder(tmp_path).classes
+
+
+@pytest.mark.parametrize("splits", [["dev", "test"], ["val"]])
+def test_held_out_folders_alone_are_no_training_split(tmp_path, splits):
+    sets.files(tmp_path, [f"{split}/{c}/1.jpg" for split in splits for c in "xy"])
+    with pytest.raises(Refused, match=f"no split 'train'; use one of '{splits[0]}'"):
+        read(tmp_path)
+    by_split, by_folder = read(tmp_path, split=splits[0]), read(tmp_path / splits[0])
+    assert by_split.splits == splits
+    assert by_split.classes == by_folder.classes == ["x", "y"]
+
+
 def test_splits_share_the_training_labels(tmp_path):
     sets.files(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "valid/b/1.jpg", "test/c/1.jpg"])
     assert read(tmp_path, split="val").labels == [1]
@@ -159,10 +197,45 @@ def test_splits_share_the_training_labels(tmp_path):
 
 
 def test_the_litter_of_other_programs_is_passed_over(tmp_path):
-    sets.files(tmp_path, ["a/1.jpg", "b/1.jpg"])
-    sets.write(tmp_path / "a" / "._1.jpg", "metadata")
-    (tmp_path / ".ipynb_checkpoints").mkdir()
+    sets.files(tmp_path, [f"{split}/{c}/1.jpg" for split in ("train", "val") for c in "ab"])
+    clean = read(tmp_path)
+    litter = [".ipynb_checkpoints", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"]
+    for place in ("", "train", "val", "train/a"):
+        sets.files(tmp_path / place, [f"{name}/plot.jpg" for name in litter])
+    for name in ("._1.jpg", ".DS_Store", "Thumbs.db", "BMW.txt", "README"):
+        sets.write(tmp_path / "train/a" / name, "BMW, and other text")
+    sets.files(tmp_path / "train", ["preview.jpg", "a/1.jpg.bak"])
+    sets.write(tmp_path / "train/a/1.gif", sets.encode(sets.picture(), "GIF"))
+    ours = read(tmp_path)
+    assert (ours.classes, ours.splits) == (["a", "b"], ["train", "val"])
+    assert ours.labels == read(tmp_path, split="val").labels == [0, 1]
+    assert ours.fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("2.gif", sets.encode(sets.picture(), "GIF"), r"\(GIF\); convert it"),
+        ("2.HEIC", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", r"\(HEIF\); convert it"),
+        ("2", sets.encode(sets.picture()), r"\(JPEG\); end its name in"),
+        ("2.png?raw=1", sets.encode(sets.picture(), "PNG"), r"\(PNG\); end its name in"),
+        ("2.webp", sets.encode(sets.picture(), "WEBP"), "WebP file; convert it"),
+        ("2.bmp", sets.encode(sets.picture(), "BMP"), "BMP file; convert it"),
+    ],
+    ids=range(6),
+)
+def test_no_image_is_left_out_for_its_name(tmp_path, name, content, words):
+    sets.files(tmp_path, ["a/1.jpg", "b/1.jfif"])
     assert read(tmp_path).labels == [0, 1]
+    sets.write(tmp_path / "a" / name, content)
+    with pytest.raises(Refused, match=f"a/2.*{words}"):
+        read(tmp_path)
+
+
+def test_many_images_outside_the_class_folders_are_refused(tmp_path):
+    sets.files(tmp_path, ["a/1.jpg", "b/1.jpg", "1.jpg", "2.jpg"])
+    with pytest.raises(Refused, match="has 2 images outside its class folders"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize("size", ["256", "large"])
@@ -231,15 +304,6 @@ def test_a_list_may_have_a_byte_order_mark_but_utf16_is_named(tmp_path):
         read(tmp_path)
 
 
-def shard(path, members):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w:gz" if path.suffix == ".tgz" else "w") as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-
-
 @pytest.mark.parametrize("layout", ["{}-{}.tar", "{}/{}.tgz"])
 def test_shards_give_what_their_folder_gives_and_keep_validation_apart(tmp_path, layout):
     root = tmp_path / "test {shards}"
@@ -250,7 +314,7 @@ def test_shards_give_what_their_folder_gives_and_keep_validation_apart(tmp_path,
             for file in sorted((tmp_path / split / str(label)).iterdir()):
                 members[f"{file.stem}.cls"] = str(label).encode()
                 members[f"{file.stem}.{field}"] = file.read_bytes()
-            shard(root / layout.format(split, label), members)
+            sets.shard(root / layout.format(split, label), members)
     for split in ("train", "val"):
         ours = read(root, split=split)
         assert_same(ours, datasets.ImageFolder(tmp_path / split))
@@ -263,6 +327,16 @@ def test_shards_give_what_their_folder_gives_and_keep_validation_apart(tmp_path,
     assert_same(read(pattern), datasets.ImageFolder(tmp_path / "val"))
 
 
+def test_held_out_shards_alone_are_trained_on_only_by_name(tmp_path):
+    sets.shard(tmp_path / "val-0.tar", {"a.cls": b"1", "a.jpg": sets.encode(sets.picture())})
+    for path in (tmp_path, tmp_path / "*.tar"):
+        with pytest.raises(Refused, match="no split 'train', only 'val'"):
+            read(path)
+        assert read(path, split="val").labels == [1]
+    for name in ("val-0.tar", "val-*.tar"):
+        assert read(tmp_path / name).labels == [1]
+
+
 @pytest.mark.parametrize(
     ("members", "words"),
     [
@@ -272,7 +346,7 @@ def test_shards_give_what_their_folder_gives_and_keep_validation_apart(tmp_path,
     ],
 )
 def test_a_bad_sample_in_a_shard_is_named(tmp_path, members, words):
-    shard(tmp_path / "0.tar", {"a.cls": b"0", "a.jpg": sets.encode(sets.picture())} | members)
+    sets.shard(tmp_path / "0.tar", {"a.cls": b"0", "a.jpg": sets.encode(sets.picture())} | members)
     with pytest.raises(Refused, match=rf"0\.tar: b'.*{words}"):
         read(tmp_path)
 

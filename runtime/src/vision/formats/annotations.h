@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "vision/image.h"
 #include "vision/plan.h"
 
 namespace tandem::vision::detail {
@@ -17,13 +18,20 @@ struct Box {
   bool is_flagged = false;
 };
 
+/// What a set says of one image.
+struct Annotation {
+  std::vector<Box> boxes;
+  /// The size of the image that they were drawn on; 0 where the set does not say.
+  Extent extent;
+};
+
 /// COCO's annotations. Images and categories are in the order of their ids, and a box's label is
 /// its category's place in that order.
 struct Coco {
   struct Entry {
     std::int64_t id;
     std::string name;
-    std::vector<Box> boxes;
+    Annotation annotation;
   };
   std::vector<Entry> images;
   std::vector<Entry> categories;
@@ -34,6 +42,6 @@ Coco parse_coco(std::istream& json);
 
 const std::vector<std::string>& voc_classes();
 /// The objects in one image's XML.
-std::vector<Box> parse_voc(std::string_view xml);
+Annotation parse_voc(std::string_view xml);
 
 }  // namespace tandem::vision::detail

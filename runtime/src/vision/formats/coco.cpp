@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kDeepest = 64;
 
-struct Annotation {
+struct Instance {
   std::int64_t image;
   std::int64_t category;
   Box box;
@@ -53,6 +53,9 @@ class Listener final : public nlohmann::json::json_sax_t {
     if (key_ == "image_id") entry_.image = value;
     if (key_ == "category_id") entry_.category = value;
     if (key_ == "iscrowd") entry_.is_crowd = value != 0;
+    const auto side = static_cast<int>(std::clamp<std::int64_t>(value, 0, kMostPixels));
+    if (key_ == "width") entry_.extent.width = side;
+    if (key_ == "height") entry_.extent.height = side;
     return true;
   }
   bool number_unsigned(std::uint64_t value) override {
@@ -80,7 +83,7 @@ class Listener final : public nlohmann::json::json_sax_t {
   }
 
   Coco coco;
-  std::vector<Annotation> annotations;
+  std::vector<Instance> annotations;
 
  private:
   struct Entry {
@@ -89,6 +92,7 @@ class Listener final : public nlohmann::json::json_sax_t {
     std::optional<std::int64_t> category;
     std::optional<std::string> name;
     std::vector<double> bbox;
+    Extent extent;
     bool is_crowd = false;
   };
 
@@ -120,7 +124,7 @@ class Listener final : public nlohmann::json::json_sax_t {
       if (!entry_.id || !entry_.name) {
         throw Error("entry ", entries.size(), " of '", list_, "' lacks an integer id or a name");
       }
-      entries.push_back({*entry_.id, std::move(*entry_.name)});
+      entries.push_back({*entry_.id, std::move(*entry_.name), {.extent = entry_.extent}});
     }
   }
 
@@ -158,7 +162,7 @@ Coco parse_coco(std::istream& json) {
                   ", which is not listed");
     }
     box.label = static_cast<std::int32_t>(category - coco.categories.data());
-    image->boxes.push_back(box);
+    image->annotation.boxes.push_back(box);
   }
   return coco;
 }

@@ -4,6 +4,7 @@
 #include <pugixml.hpp>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "tandem/error.h"
@@ -21,7 +22,7 @@ const std::vector<std::string>& voc_classes() {
   return names;
 }
 
-std::vector<Box> parse_voc(std::string_view xml) {
+Annotation parse_voc(std::string_view xml) {
   pugi::xml_document document;
   const auto result =
       document.load_buffer(xml.data(), xml.size(), pugi::parse_default | pugi::parse_trim_pcdata);
@@ -45,7 +46,10 @@ std::vector<Box> parse_voc(std::string_view xml) {
                      static_cast<std::int32_t>(label - voc_classes().begin()),
                      object.child("difficult").text().as_bool()});
   }
-  return boxes;
+  const auto side = [&](const char* tag) {
+    return annotation.child("size").child(tag).text().as_int();
+  };
+  return {std::move(boxes), {side("width"), side("height")}};
 }
 
 }  // namespace tandem::vision::detail

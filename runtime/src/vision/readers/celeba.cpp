@@ -125,6 +125,8 @@ Catalog read(const Request& request) {
   for (const auto value : table("list_landmarks_align_celeba.txt", 2, 10).values) {
     catalog.landmarks.push_back(static_cast<float>(value));
   }
+  // The left and the right eye, the nose, and the left and the right corner of the mouth.
+  catalog.mirrored_landmarks = {1, 0, 2, 4, 3};
   return catalog;
 }
 

@@ -54,7 +54,7 @@ Catalog read_coco(const fs::path& images, const fs::path& annotations) {
   for (auto& image : coco.images) {
     catalog.files.add(image.name);
     catalog.columns[0].values.push_back(image.id);
-    catalog.boxes.push_back(std::move(image.boxes));
+    catalog.annotations.push_back(std::move(image.annotation));
   }
   for (auto& category : coco.categories) {
     catalog.classes.push_back(std::move(category.name));

@@ -9,6 +9,7 @@
 #include "tandem/error.h"
 #include "tandem/log.h"
 #include "vision/formats/bytes.h"
+#include "vision/readers/folder_files.h"
 #include "vision/readers/reader.h"
 
 namespace tandem::vision::detail {
@@ -50,7 +51,7 @@ bool has_only_shards(const fs::path& folder) {
   if (!is_folder(folder)) return false;
   const auto listing = list(folder);
   return std::ranges::any_of(listing.files, is_tar) &&
-         std::ranges::all_of(listing.folders, [](const auto& name) { return name[0] == '.'; });
+         std::ranges::all_of(listing.folders, is_hidden_or_system);
 }
 
 Found detect(const fs::path& root) {

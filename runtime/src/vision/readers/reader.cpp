@@ -35,6 +35,12 @@ Listing list(const fs::path& folder) {
   return listing;
 }
 
+std::string lower_case(std::string_view name) {
+  std::string lower(name);
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
 std::string whole_file(const fs::path& path, std::int64_t limit) {
   const tandem::detail::InputFile file(path);
   if (file.size() > limit) {

@@ -57,6 +57,8 @@ struct Listing {
 /// Sorted by name. Links are followed, and one that leads nowhere counts as a file.
 Listing list(const fs::path& folder);
 
+std::string lower_case(std::string_view name);
+
 std::string whole_file(const fs::path& path, std::int64_t limit);
 /// Calls `parse` with the file's bytes.
 template <typename Parse>

@@ -1,12 +1,25 @@
 #include "vision/readers/shards.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "data/storage/role.h"
 #include "data/storage/storage.h"
+#include "hash.h"
+#include "vision/catalog.h"
 
 namespace tandem::vision::detail {
 namespace {
+
+using tandem::detail::Found;
+
+std::vector<Found> find_shards(const std::string& pattern, const StorageOptions& options) {
+  auto shards = tandem::detail::Storage(options).find(pattern);
+  std::erase_if(shards, [](const Found& found) {
+    return found.in_folder ? !tandem::detail::is_tar(found.name) : found.name.ends_with(".index");
+  });
+  return shards;
+}
 
 std::string split_of(const std::string& name) {
   const auto role = tandem::detail::role_in(name);
@@ -28,14 +41,29 @@ std::string escaped(std::string_view address) {
 std::map<std::string, std::string> split_shards(const std::string& pattern,
                                                 const StorageOptions& options) {
   std::map<std::string, std::string> splits;
-  for (const auto& found : tandem::detail::Storage(options).find(pattern)) {
-    if (found.in_folder ? !tandem::detail::is_tar(found.name) : found.name.ends_with(".index"))
-      continue;
+  const auto shards = find_shards(pattern, options);
+  for (const auto& found : shards) {
     auto& joined = splits[split_of(found.name)];
     joined += (joined.empty() ? "" : "::") + escaped(found.address);
   }
-  if (splits.size() <= 1) return {{"train", pattern}};
+  if (splits.size() > 1) return splits;
+  if (splits.empty() || splits.contains("train")) return {{"train", pattern}};
+  // Held-out shards are trained on only if the pattern itself names them, as "val-*.tar" does.
+  const bool names_them = split_of(pattern.substr(pattern.rfind('/') + 1)) != "train";
+  const bool is_consent = std::ranges::none_of(shards, [&](const Found& found) {
+    return found.by_wildcard ? !names_them : found.in_folder;
+  });
+  if (is_consent) return {{"train", splits.begin()->second}};
   return splits;
+}
+
+std::vector<std::uint64_t> shard_ids(const std::string& pattern, const StorageOptions& options) {
+  const auto shards = find_shards(pattern, options);
+  std::vector<std::uint64_t> ids(shards.size());
+  std::ranges::transform(shards, ids.begin(), [](const Found& found) {
+    return tandem::detail::hash_bytes(real_path(found.address).native());
+  });
+  return ids;
 }
 
 }  // namespace tandem::vision::detail

@@ -30,7 +30,7 @@ Catalog read(const Request& request) {
                   .flag = "difficult"};
   for (const auto& id : read_lines(list_of(request.folder, request.split))) {
     catalog.files.add(id + ".jpg");
-    catalog.boxes.push_back(
+    catalog.annotations.push_back(
         parse_file(request.folder / "Annotations" / (id + ".xml"), kMostXmlBytes, parse_voc));
   }
   return catalog;
