@@ -1,8 +1,10 @@
 #include "data.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "saved_run.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 #include "tandem/vision.h"
@@ -20,13 +22,27 @@ using vision::ImageDataset;
 constexpr std::int64_t kSmall = 128;
 
 ImageDataset open_labelled(const std::string& path, const std::string& split, const Flags& flags) {
-  ImageDataset images(path, {.split = split, .label = flags.label});
+  ImageDataset images(
+      path,
+      {.split = split, .label = flags.label, .refuse_undecodable = flags.max_bad_samples == 0});
   for (std::int64_t i = 0; i < images.size(); ++i) {
     if (images.label(i).value_or(-1) >= 0) continue;
     throw Error("image ", i, " in the split '", split, "' of this ", images.format(),
                 " data has no class, so it cannot serve for classifying");
   }
   return images;
+}
+
+void require_two_classes(const ImageDataset& images, const Flags& flags) {
+  std::set<std::int64_t> labels;
+  for (std::int64_t i = 0; i < images.size() && labels.size() < 2; ++i) {
+    labels.insert(images.label(i).value_or(0));
+  }
+  if ((flags.eval_only ? images.classes().size() : labels.size()) >= 2) return;
+  throw Error("all images in the split '", flags.split, "' of --data have the one class '",
+              images.classes()[*labels.begin()],
+              "', and classifying needs two or more; name data with several, such as the folder "
+              "that has a folder for each class");
 }
 
 // Empty if there is none.
@@ -38,23 +54,53 @@ std::string find_validation_split(const std::string& path) {
   return {};
 }
 
-/// May take the images from `training`.
-std::optional<ImageDataset> open_validation(ImageDataset& training, const Flags& flags) {
-  const auto& path = flags.val_data.empty() ? flags.data : flags.val_data;
-  auto split = flags.val_split.empty() ? find_validation_split(path) : flags.val_split;
-  if (split.empty() && !flags.val_data.empty()) split = "train";
+// Empty if the images are to be taken from training.
+std::string validation_split(const Flags& flags) {
+  if (flags.val_fraction) return {};
+  if (!flags.val_split.empty()) return flags.val_split;
+  auto split = find_validation_split(flags.val_data.empty() ? flags.data : flags.val_data);
+  if (!flags.val_data.empty()) return split.empty() ? "train" : split;
   // A split such as "all" or "trainval" holds the one that was found.
   const bool overlaps = flags.split == "all" || flags.split.find(split) != std::string::npos ||
                         split.starts_with(flags.split);
-  if (flags.val_data.empty() && flags.val_split.empty() && overlaps && !flags.eval_only)
-    split.clear();
+  return overlaps && !flags.eval_only ? "" : split;
+}
+
+// Whether the flags name one split for both training and validation, in so many words.
+bool validates_on_training(const Flags& flags) {
+  const auto split = validation_split(flags);
+  if (split != flags.split || !(flags.val_data.empty() || flags.val_data == flags.data))
+    return false;
+  return flags.eval_only || !flags.val_split.empty() || split == "train";
+}
+
+/// May take the images from `training`.
+std::optional<ImageDataset> open_validation(const tandem::World& world, ImageDataset& training,
+                                            const Flags& flags) {
   if (flags.val_fraction == 0) return std::nullopt;
-  if (flags.val_fraction || split.empty()) {
+  const auto split = validation_split(flags);
+  if (split.empty()) {
     auto [most, rest] = training.split(flags.val_fraction.value_or(0.05));
+    if (flags.eval_only) check_saved_part(flags.out, training.fingerprint(), most.fingerprint());
     training = std::move(most);
     return rest;
   }
+  if (training.format() == "CelebA" && (flags.label.empty() || flags.label == "identity") &&
+      flags.val_split.empty() && flags.val_data.empty()) {
+    if (world.rank() == 0) {
+      tandem::log::warning(
+          "there is no validation, since CelebA's splits show different people; "
+          "give --val-fraction, or try --label Smiling");
+    }
+    return std::nullopt;
+  }
+  const auto& path = flags.val_data.empty() ? flags.data : flags.val_data;
   auto images = open_labelled(path, split, flags);
+  if (!validates_on_training(flags) && training.shares_files_with(images)) {
+    throw Error("the split '", split,
+                "' to validate on has files that are trained on too; "
+                "name other images with --val-data or --val-split, or give --val-fraction");
+  }
   const auto [theirs, ours] = std::ranges::mismatch(images.classes(), training.classes());
   if (theirs != images.classes().end()) {
     throw Error("label ", theirs - images.classes().begin(), " is '", *theirs,
@@ -101,10 +147,9 @@ std::vector<vision::Transform> random_transforms(const Task& task, const std::st
 
 Data open_data(tandem::World& world, const Flags& flags) {
   auto training = open_labelled(flags.data, flags.split, flags);
-  if (training.format() == "CelebA" && flags.label.empty() && world.rank() == 0) {
-    tandem::log::warning("CelebA's splits show different people; try --label Smiling");
-  }
-  const auto validation = open_validation(training, flags);
+  require_two_classes(training, flags);
+  if (flags.eval_only && !flags.allow_changes) check_saved_classes(flags.out, training.classes());
+  const auto validation = open_validation(world, training, flags);
   const Task task = make_task(training, flags);
   const auto transforms =
       flags.no_augment ? plain_transforms(task) : random_transforms(task, training.format());
@@ -122,10 +167,11 @@ Data open_data(tandem::World& world, const Flags& flags) {
                                 .last_batch = tandem::LastBatch::kWrap,
                                 .max_bad_samples = flags.max_bad_samples,
                                 .uneven_shares = flags.resumes()};
-  const auto summary = concat(training.format(), ": ", training.size(), " images to train on and ",
-                              validation ? validation->size() : 0, " to validate on, in ",
-                              task.classes.size(), " classes, at ", task.image_size, " x ",
-                              task.image_size, ", with ", options.workers, " worker(s) per rank");
+  const auto summary =
+      concat(training.format(), ": ", training.size(), " images to train on and ",
+             validates_on_training(flags) ? "the same " : "", validation ? validation->size() : 0,
+             " to validate on, in ", task.classes.size(), " classes, at ", task.image_size, " x ",
+             task.image_size, ", with ", options.workers, " worker(s) per rank");
   Data data{task, summary, steps, {world, training.with(transforms), options}};
   if (validation) {
     options.shuffle = false;

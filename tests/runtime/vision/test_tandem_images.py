@@ -28,6 +28,18 @@ def run(job, tmp_path):
     return run
 
 
+@pytest.fixture
+def refusal(job):
+    """Runs tandem-images, which must fail, and returns what it said."""
+
+    def refusal(*flags):
+        outcome = job(1, "tandem-images", "--device", "cpu", "--steps", 1, *flags)
+        assert outcome.status == 1, outcome.out
+        return outcome.err
+
+    return refusal
+
+
 def colours(root, count, size=16):
     """Reddish, greenish and bluish images in turns."""
     for i in range(count):
@@ -130,6 +142,73 @@ def test_data_that_does_not_fit_is_refused(job, tmp_path):
         outcome = job(1, "tandem-images", "--device", "cpu", *flags)
         assert outcome.status == 1
         assert words in outcome.err
+
+
+def shards(root, labels):
+    image = sets.encode(sets.picture(16, 16))
+    for number in range(2):
+        members = {}
+        for i, label in enumerate(labels):
+            members |= {f"{i}.cls": b"%d" % label, f"{i}.jpg": image}
+        sets.shard(root / f"{number}.tar", members)
+    return root
+
+
+def test_one_class_is_refused(refusal, tmp_path):
+    sets.files(tmp_path / "flat", ["images/1.jpg", "images/2.jpg", ".ipynb_checkpoints/1.jpg"])
+    assert "the one class 'images'" in refusal("--data", tmp_path / "flat")
+    assert "the one class '3'" in refusal("--data", shards(tmp_path / "shards", [3, 3]))
+
+
+def test_a_format_that_is_not_decoded_is_refused_at_the_start(refusal, run, tmp_path):
+    data = colours(tmp_path / "data", 6)
+    sets.write(data / "b/converted.webp", sets.encode(sets.picture(16, 16)))
+    sets.write(data / "r/web.webp", sets.encode(sets.picture(16, 16), "WEBP"))
+    flags = ["--data", data, "--global-batch", 1, "--no-shuffle", "--val-fraction", 0]
+    assert "r/web.webp' is neither a JPEG nor a PNG" in refusal(*flags)
+    assert len(run(1, *flags, "--steps", 1, "--max-bad-samples", 1)) == 1
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "a link",
+        "a shard",
+        pytest.param("a split's folder", marks=pytest.mark.full),
+        pytest.param("a split of all", marks=pytest.mark.full),
+    ],
+)
+def test_validating_on_training_images_is_refused(refusal, tmp_path, case):
+    flags = ["--data", tmp_path]
+    if case == "a link":
+        (tmp_path / "val").symlink_to(colours(tmp_path / "train", 3))
+    elif case == "a shard":
+        flags += ["--val-data", shards(tmp_path, [0, 1]) / "1.tar"]
+    elif case == "a split's folder":
+        flags += ["--val-data", colours(tmp_path / "train", 3)]
+    else:
+        sets.celeba(tmp_path)
+        flags += ["--split", "all", "--val-split", "valid"]
+    assert "has files that are trained on too" in refusal(*flags)
+
+
+def test_a_checkpoint_is_not_judged_on_other_classes_or_on_what_it_learnt(refusal, run, tmp_path):
+    data, out = colours(tmp_path / "data", 12), tmp_path / "out"
+    flags = ["--data", data, "--global-batch", 4]
+    trained = run(1, *flags, "--steps", 1, "--val-fraction", 0.25, out=out)[-1]
+    again = run(1, *flags, "--eval-only", "--val-fraction", 0.25, out=out)[-1]
+    assert again["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-5)
+    assert "would now be set aside" in refusal(*flags, "--eval-only", "--out", out)
+    (data / "b").rename(data / "sky")
+    error = refusal(*flags, "--eval-only", "--out", out)
+    assert 'label 0 is "b" in the checkpoint but "g" in --data' in error
+
+
+@pytest.mark.full
+def test_celebas_identities_are_not_validated_on_other_people(run, tmp_path):
+    sets.celeba(tmp_path / "data")
+    last = run(1, "--data", tmp_path / "data", "--steps", 1, "--global-batch", 4)[-1]
+    assert "val_accuracy" not in last
 
 
 @pytest.mark.full
