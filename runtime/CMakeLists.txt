@@ -3,15 +3,19 @@ add_library(
   tandem_plain STATIC
   src/chat/chat_shards.cpp
   src/checkpoint/checksum.cpp
+  src/checkpoint/finder.cpp
   src/checkpoint/folder.cpp
   src/checkpoint/folder_lock.cpp
+  src/checkpoint/health.cpp
   src/checkpoint/json.cpp
   src/checkpoint/manifest.cpp
+  src/checkpoint/retention.cpp
   src/checkpoint/safetensors.cpp
   src/checkpoint/staging.cpp
   src/checkpoint/stored.cpp
   src/checkpoint/weight_files.cpp
   src/checkpoint/writer.cpp
+  src/engine/loss_history.cpp
   src/engine/recorder.cpp
   src/engine/step_record.cpp
   src/file.cpp
@@ -30,6 +34,7 @@ add_library(
   tandem_runtime STATIC
   src/chat/chat_dataset.cpp
   src/checkpoint/checkpoints.cpp
+  src/checkpoint/engine_record.cpp
   src/checkpoint/entries.cpp
   src/checkpoint/export.cpp
   src/checkpoint/import.cpp

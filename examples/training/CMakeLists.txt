@@ -8,6 +8,6 @@ target_compile_options(training_settings PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(training_settings PUBLIC ..)
 target_link_libraries(training_settings PUBLIC tandem::collectives PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 
-add_library(training STATIC run.cpp setup.cpp)
+add_library(training STATIC outputs.cpp run.cpp setup.cpp)
 tandem_torch_target(training)
 target_link_libraries(training PUBLIC training_settings tandem::runtime)

@@ -81,10 +81,13 @@ void add_outputs(FlagParser& parser, Flags& flags) {
   const auto keep = [&](const std::string& text) {
     flags.keep = parse_count_or_all("--keep", text, 1).value_or(0);
   };
-  parser.add("--keep", keep, "N|all", "The newest checkpoints to keep", "2");
+  parser.add("--keep", keep, "N|all",
+             "The newest checkpoints to keep (default: 2, or more if the run kept more before)");
   parser.toggle("--no-save", flags.no_save, "Write no checkpoints");
   parser.toggle("--allow-changes", flags.allow_changes,
                 "Resume although the model, data, seed or batches have changed");
+  parser.toggle("--rollback", flags.rollback,
+                "If the run has diverged, resume from its last healthy checkpoint");
   parser.path("--export", flags.export_to,
               "A folder for the final weights, as Hugging Face lays them out");
   parser.choice("--export-dtype", flags.export_dtype, {"fp32", "bf16", "fp16"}, "Of those weights");

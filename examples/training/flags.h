@@ -41,9 +41,10 @@ struct Flags {
   std::string out;
   std::int64_t save_every = 1000;
   /// 0 for all.
-  int keep = 2;
+  std::optional<int> keep;
   bool no_save = false;
   bool allow_changes = false;
+  bool rollback = false;
   std::string export_to;
   std::string export_dtype = "fp32";
   std::string trace;

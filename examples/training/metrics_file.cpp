@@ -66,13 +66,16 @@ std::string metrics_line(std::int64_t step, const Metrics& metrics) {
   return with({{"step", step}}, metrics);
 }
 
-fs::path MetricsFile::rewind(std::int64_t step) const {
+fs::path MetricsFile::rewind(std::int64_t step, bool keep_copy) const {
   fs::path earlier;
-  if (step > 0) {
-    replace(path_, Lines(path_, step + 1).before);
-  } else if (fs::is_regular_file(path_) && fs::file_size(path_) > 0) {
+  if ((step == 0 || keep_copy) && fs::is_regular_file(path_) && fs::file_size(path_) > 0) {
     for (int i = 1; earlier.empty() || fs::exists(earlier); ++i)
       earlier = path_.parent_path() / concat("metrics.", i, ".jsonl");
+  }
+  if (step > 0) {
+    if (!earlier.empty()) fs::copy_file(path_, earlier);
+    replace(path_, Lines(path_, step + 1).before);
+  } else if (!earlier.empty()) {
     fs::rename(path_, earlier);
   }
   sync();

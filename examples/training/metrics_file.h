@@ -21,8 +21,9 @@ class MetricsFile {
   explicit MetricsFile(std::filesystem::path path) : path_(std::move(path)) {}
 
   /// Drops the lines after `step`, which are about to be made again. From step 0 they may be
-  /// another run's, so the file gets a numbered name, which is returned.
-  std::filesystem::path rewind(std::int64_t step) const;
+  /// another run's, so the file gets a numbered name, which is returned. From a later step, a copy
+  /// does if `keep_copy` is set.
+  std::filesystem::path rewind(std::int64_t step, bool keep_copy = false) const;
   void add(std::int64_t step, const Metrics& metrics) const;
   /// Sets values in the line of `step`, which is made if there is none.
   void amend(std::int64_t step, const Metrics& metrics) const;

@@ -44,8 +44,8 @@ void Report::say(const std::string& line) const {
   if (active_) std::cout << line << '\n' << std::flush;
 }
 
-void Report::start_after(std::int64_t step) const {
-  const auto earlier = file_ ? file_->rewind(step) : fs::path();
+void Report::start_after(std::int64_t step, bool rolled_back) const {
+  const auto earlier = file_ ? file_->rewind(step, rolled_back) : fs::path();
   if (!earlier.empty()) say("earlier metrics are now in " + earlier.string());
   if (!events_) return;
   if (!earlier.empty()) events_->set_aside(earlier.stem().extension());

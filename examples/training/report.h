@@ -41,8 +41,9 @@ class Report {
   Report(bool active, const std::filesystem::path& folder, std::int64_t steps, std::string items);
 
   void say(const std::string& line) const;
-  /// Says that the next step will be the one after `step`.
-  void start_after(std::int64_t step) const;
+  /// Says that the next step will be the one after `step`. If the run has `rolled_back` to there,
+  /// the metrics so far are kept under another name.
+  void start_after(std::int64_t step, bool rolled_back = false) const;
   void add(const StepMetrics& metrics);
   /// For a validation of the weights of `step`, outside training.
   void add_validation(std::int64_t step, const Metrics& validation) const;

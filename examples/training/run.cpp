@@ -1,7 +1,6 @@
 #include "training/run.h"
 
 #include <ATen/ops/zeros.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <utility>
@@ -9,6 +8,7 @@
 #include "tandem/collectives.h"
 #include "tandem/log.h"
 #include "tandem/weights.h"
+#include "training/outputs.h"
 #include "training/setup.h"
 #include "training/text.h"
 
@@ -32,23 +32,12 @@ Run::Run(tandem::World& world, Flags flags, RunOptions options)
                                   .pin_ahead = !flags_.no_save && !flags_.eval_only});
   } else if (flags_.save_every != Flags().save_every && !flags_.no_save) {
     throw tandem::Error("--save-every needs --out, the folder to save in");
+  } else if (flags_.rollback) {
+    throw tandem::Error("--rollback needs --out, the folder of the run");
   }
   if (!flags_.export_to.empty())
     tandem::prepare_export(world, flags_.export_to, {.files = options_.files});
-  if (!flags_.trace.empty() && world.rank() == 0) check_trace();
-}
-
-void Run::check_trace() const {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  if (fs::is_directory(flags_.trace, ignored))
-    throw tandem::Error("--trace '", flags_.trace, "' is a folder; name a file");
-  auto folder = fs::absolute(flags_.trace).parent_path();
-  while (!fs::exists(folder, ignored) && folder.has_relative_path()) folder = folder.parent_path();
-  if (!fs::is_directory(folder, ignored) || access(folder.c_str(), W_OK) != 0) {
-    throw tandem::Error("--trace '", flags_.trace, "' cannot be written, since '", folder.string(),
-                        "' is no writable folder");
-  }
+  if (world.rank() == 0) check_outputs(flags_, options_.inputs, options_.files);
 }
 
 bool Run::resume(tandem::Engine& engine, torch::optim::Optimizer& optimizer,
@@ -62,8 +51,9 @@ bool Run::resume(tandem::Engine& engine, torch::optim::Optimizer& optimizer,
   checkpoints_->track("optimizer", optimizer);
   checkpoints_->track("loader", loader);
   checkpoints_->track("schedule", schedule_);
-  const auto saved = checkpoints_->resume(
-      {.weights_only = flags_.eval_only, .allow_changes = flags_.allow_changes});
+  const auto saved = checkpoints_->resume({.weights_only = flags_.eval_only,
+                                           .allow_changes = flags_.allow_changes,
+                                           .rollback = flags_.rollback});
   step_ = saved.value_or(0);
   if (flags_.eval_only && !saved) {
     const auto problem = "--out '" + flags_.out + "' has no checkpoint";
@@ -72,7 +62,7 @@ bool Run::resume(tandem::Engine& engine, torch::optim::Optimizer& optimizer,
   }
   if (flags_.eval_only) return saved.has_value();
 
-  report_.start_after(step_);
+  report_.start_after(step_, checkpoints_->rolled_back());
   const auto earlier = std::exchange(schedule_, learning_rate_.describe());
   if (step_ >= flags_.steps) {
     report_.say(concat("the run is at step ", step_, " already; raise --steps to go on"));
@@ -206,6 +196,7 @@ int Run::train(const std::function<void(tandem::Step&)>& accumulate, const Valid
 
 void Run::finish() {
   if (checkpoints_) checkpoints_->wait();
+  if (!flags_.eval_only) tandem::check_weights(*engine_);
   if (flags_.export_to.empty()) return;
   tandem::export_weights(*engine_, flags_.export_to,
                          {.dtype = dtype_named(flags_.export_dtype), .files = options_.files});

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tandem/checkpoints.h"
 #include "tandem/data_loader.h"
@@ -27,6 +28,8 @@ struct RunOptions {
   std::map<std::string, std::string> settings;
   /// What goes with the weights, in checkpoints and exports.
   std::map<std::string, std::string> files;
+  /// The files and folders that the run reads, which no output may replace.
+  std::vector<std::string> inputs;
 };
 
 /// All that surrounds the steps of training: the learning rate, metrics, validation, checkpoints,
@@ -38,7 +41,7 @@ class Run {
   /// Returns keys that start with "val_". Empty if there is nothing to validate on.
   using Validate = std::function<Metrics()>;
 
-  /// Claims --out and checks --export, so it comes before any slow work.
+  /// Claims --out and checks the other outputs, so it comes before any slow work.
   Run(tandem::World& world, Flags flags, RunOptions options);
 
   const Report& report() const { return report_; }
@@ -72,10 +75,9 @@ class Run {
   Pending& add_pending(const tandem::StepStats& stats);
   /// Waits for the pending step, if there is one, and reports it. Local.
   void flush();
-  /// Waits for the last checkpoint, and exports.
+  /// Waits for the last checkpoint, refuses weights that are of no use, and exports.
   void finish();
   bool is_due(std::int64_t interval) const;
-  void check_trace() const;
   void write_trace();
 
   tandem::World& world_;

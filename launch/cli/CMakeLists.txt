@@ -27,4 +27,5 @@ target_link_libraries(tandem PRIVATE tandem_commands tandem_doctor tandem_planne
 add_library(tandem_report STATIC report.cpp report_chart.cpp report_metrics.cpp report_text.cpp report_timeline.cpp)
 tandem_own_target(tandem_report)
 target_compile_options(tandem_report PRIVATE $<$<CONFIG:Release>:-O1>)
-target_link_libraries(tandem_report PRIVATE tandem::collectives nlohmann_json::nlohmann_json)
+target_include_directories(tandem_report PRIVATE "${PROJECT_SOURCE_DIR}/runtime/src")
+target_link_libraries(tandem_report PRIVATE tandem::collectives tandem_plain nlohmann_json::nlohmann_json)

@@ -8,6 +8,7 @@
 #include "checkpoint/entries.h"
 #include "checkpoint/export.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/health.h"
 #include "tandem/log.h"
 
 namespace tandem::cli {
@@ -38,6 +39,27 @@ StoredCheckpoint first_good(const std::vector<std::filesystem::path>& paths, boo
     }
 }
 
+/// Empty unless the run has diverged.
+std::string describe_divergence(const detail::Paths& paths) try {
+  const auto health = detail::Health::of(paths);
+  // A path that names one checkpoint says nothing of the others.
+  return health.divergence.empty() || paths.size() == 1 ? health.divergence : health.advice();
+} catch (const detail::CannotRead& error) {
+  return concat("the run's health is unknown: ", error.what());
+}
+
+void print_health(const detail::Manifest& manifest, const detail::Paths& paths) {
+  const auto divergence = describe_divergence(paths);
+  print("health   ", !divergence.empty()        ? divergence
+                     : manifest.engines.empty() ? "not recorded"
+                                                : "no sign of divergence");
+  for (const auto& [entry, texts] : manifest.engines) {
+    const auto history = detail::EngineRecord::of(manifest, entry).history;
+    print("  ", entry, ": ", history.skipped_all() ? "every step was skipped" : history.describe());
+  }
+  if (manifest.keep) print("keep     ", manifest.keep == 0 ? "all" : concat(*manifest.keep));
+}
+
 std::string choose_engine(const detail::Manifest& manifest, const std::string& wanted) {
   std::vector<std::string> engines;
   std::string names;
@@ -61,6 +83,7 @@ int inspect_checkpoint(const std::string& path) {
   print(stored.path().string());
   print("format ", manifest.version, ", step ", manifest.step, ", saved on ", manifest.ranks,
         " rank(s), ", std::fixed, std::setprecision(1), bytes / (1 << 20), " MiB");
+  print_health(manifest, paths);
   for (const auto& [name, value] : manifest.settings) print("setting  ", name, ": ", value);
   for (const auto& [name, file] : manifest.files)
     print("file     ", name, ", ", file.bytes, " bytes");
@@ -96,7 +119,10 @@ int verify_checkpoints(const std::string& path) {
 }
 
 int export_checkpoint(const std::string& path, const ExportRequest& request) {
-  auto stored = first_good(detail::find_checkpoints(path), true);
+  const auto paths = detail::find_checkpoints(path);
+  auto stored = first_good(paths, true);
+  if (const auto divergence = describe_divergence(paths); !divergence.empty())
+    log::warning(divergence);
   const auto step = stored.manifest().step;
   const auto folder = request.folder.empty() ? concat("export-step-", step) : request.folder;
   const std::map<std::string, at::ScalarType> dtypes = {

@@ -70,7 +70,7 @@ int run(int argc, char** argv) {
         ->required();
     return command;
   };
-  add("inspect", "Show what the newest one holds")->callback([&] {
+  add("inspect", "Show the run's health, and what the newest one holds")->callback([&] {
     status = inspect_checkpoint(path);
   });
   add("verify", "Read each one, and fail if any is damaged")->callback([&] {

@@ -8,7 +8,10 @@
 #include <numeric>
 #include <set>
 #include <sstream>
+#include <string_view>
 
+#include "checkpoint/folder.h"
+#include "output_file.h"
 #include "report_chart.h"
 #include "report_metrics.h"
 #include "report_style.h"
@@ -22,6 +25,13 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::concat;
+
+// An earlier report is known by it.
+constexpr std::string_view kStart =
+    "<!DOCTYPE html>\n<html lang='en'><head><meta charset='utf-8'>"
+    "<meta name='viewport' content='width=device-width, initial-scale=1'>"
+    "<meta http-equiv='Content-Security-Policy' "
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\"><title>";
 
 /// Such as tokens_per_s.
 std::vector<std::string> rate_keys(const RunMetrics& run) {
@@ -133,12 +143,8 @@ std::string draw_page(const fs::path& folder) {
 
   const auto name = escaped(fs::canonical(folder).filename().string());
   std::ostringstream page;
-  page << "<!DOCTYPE html>\n<html lang='en'><head><meta charset='utf-8'>"
-          "<meta name='viewport' content='width=device-width, initial-scale=1'>"
-          "<meta http-equiv='Content-Security-Policy' "
-          "content=\"default-src 'none'; style-src 'unsafe-inline'\"><title>"
-       << name << " - Tandem</title><style>" << kReportStyle << "</style></head>\n<body><h1>"
-       << name << "</h1><p>" << extent(run) << "</p>\n"
+  page << kStart << name << " - Tandem</title><style>" << kReportStyle
+       << "</style></head>\n<body><h1>" << name << "</h1><p>" << extent(run) << "</p>\n"
        << notices << headline_figures(run) << "<main>";
   for (const auto& chart : main_charts(run)) page << draw_chart(chart, run);
   page << timeline;
@@ -152,8 +158,10 @@ std::string draw_page(const fs::path& folder) {
 }  // namespace
 
 void write_report(const std::string& folder, const std::string& to) {
-  const auto page = draw_page(folder);
   const auto path = to.empty() ? fs::path(folder) / "report.html" : fs::path(to);
+  detail::check_outside_checkpoints(path);
+  detail::check_replaceable(path, "report", kStart);
+  const auto page = draw_page(folder);
   std::ofstream file(path, std::ios::binary);
   file << page;
   file.close();

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "file.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -52,6 +53,17 @@ void write_file(const fs::path& path, std::string_view content) {
   OutputFile file(path);
   file.append(content);
   file.finish();
+}
+
+void check_replaceable(const fs::path& path, std::string_view kind, std::string_view signature) {
+  std::error_code ignored;
+  // Behind a folder that is yet to be made, ".." leads back to what exists.
+  const auto file = fs::exists(path, ignored) ? path : fs::weakly_canonical(path, ignored);
+  if (!fs::is_regular_file(file, ignored)) return;
+  // An empty file passes, and so does an output that a crash cut short.
+  if (signature.starts_with(InputFile(file).head(std::ssize(signature)))) return;
+  throw Error("cannot write '", path.string(), "': it is no earlier ", kind,
+              " and would be lost; name another file, or delete that one");
 }
 
 void make_folder(const fs::path& path) {

@@ -28,6 +28,11 @@ class OutputFile {
 
 void write_file(const std::filesystem::path& path, std::string_view content);
 
+/// Throws if `path` is a file with other content than an earlier output of this `kind`, such as
+/// "trace", all of which start with `signature`. So no input is lost, whatever it is called.
+void check_replaceable(const std::filesystem::path& path, std::string_view kind,
+                       std::string_view signature);
+
 /// Makes a folder, and its parents, with their names on the disk.
 void make_folder(const std::filesystem::path& path);
 

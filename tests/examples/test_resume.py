@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import BIN, Job, read_checkpoint, read_metrics, run_alone, run_job
+from safetensors.numpy import load_file, save_file
 
 STORED = Path(__file__).parents[1] / "runtime" / "checkpoint" / "stored"
 PREEMPTED = 75
@@ -75,7 +76,7 @@ def tandem(*arguments, **options):
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_a_second_run_goes_on_to_the_same_end(runs, dtype):
-    runs.run(3, 20, "--dtype", dtype)
+    runs.run(3, 20, "--dtype", dtype, "--keep", 1)
     unbroken = runs.take_result()
     runs.run(3, 10, "--dtype", dtype, "--save-every", 3, "--keep", 3)
     assert runs.saved() == [6, 9, 10]
@@ -181,6 +182,107 @@ def test_eval_only_gives_the_checkpoints_loss_and_keeps_each_step_once(runs):
     assert runs.saved() == [4]
 
 
+@pytest.mark.parametrize("rate", [3e4, 7])
+def test_a_run_that_blows_up_keeps_its_last_healthy_checkpoint_and_rolls_back(runs, rate):
+    flags = ("--save-every", 5, "--threads", 1)
+    assert runs.run(1, 30, *flags).err == ""
+    assert runs.saved() == [25, 30]
+    healthy = runs.losses()
+    advice = (
+        f"healthy checkpoint is '{runs.checkpoint(30)}'; to go back to that, resume with --roll"
+    )
+    assert runs.run(2, 45, *flags, "--lr", rate).err.count(advice) == 1
+    assert advice in runs.run(1, 60, *flags, "--lr", rate).err
+    assert runs.saved() == [30, 55, 60]
+    assert advice in tandem("inspect", runs.out).out
+    ruined = (runs.out / "metrics.jsonl").read_text()
+
+    assert "2 later checkpoint(s) stay" in runs.run(1, 40, *flags, "--rollback").err
+    assert (runs.out / "metrics.1.jsonl").read_text() == ruined
+    assert "resuming after step 40" in runs.run(1, 45, *flags, "--rollback").out
+    assert runs.saved() == [40, 45]
+    assert len(list(runs.out.glob("checkpoints/*.diverged"))) == 2
+    assert runs.losses()[:30] == healthy
+    assert [step for step, _ in runs.losses()] == list(range(1, 46))
+    assert max(loss for _, loss in runs.losses()) < 3.2
+    assert "no sign of divergence" in tandem("inspect", runs.out).out
+
+
+def test_a_resume_that_does_not_say_what_to_keep_keeps_as_the_job_before(runs):
+    runs.run(1, 3, "--save-every", 1, "--keep", "all")
+    runs.run(1, 5, "--save-every", 1)
+    assert runs.saved() == [1, 2, 3, 4, 5]
+    runs.run(1, 6, "--keep", 3)
+    runs.run(1, 7)
+    assert runs.saved() == [5, 6, 7]
+
+
+def test_a_run_that_skipped_every_step_fails_and_exports_nothing(runs, tmp_path):
+    model, export = tmp_path / "model", tmp_path / "export"
+    runs.run(1, 1, "--no-save", "--export", model)
+    shutil.copytree(model, export)
+    earlier = contents(export)
+    weights = load_file(model / "model.safetensors")
+    weights["model.norm.weight"][:] = 3e38
+    save_file(weights, model / "model.safetensors")
+    for steps, more in ((2, ()), (4, ("--export", export))):
+        outcome = runs.run(2, steps, "--model", model, *more, status=1)
+        assert "every step was skipped" in outcome.err
+    outcome = tandem("export", runs.out, export)
+    assert (outcome.status, "every step was skipped" in outcome.err) == (1, True)
+    assert contents(export) == earlier
+
+
+def test_weights_that_are_not_finite_fail_the_run_and_are_not_exported(runs, tmp_path):
+    export = tmp_path / "export"
+    runs.run(1, 2, "--export", export)
+    earlier = contents(export)
+    ruinous = ("--lr", 1e30, "--weight-decay", 1e30, "--keep", 1, "--export", export)
+    assert "values that are not finite" in runs.run(2, 3, *ruinous, status=1).err
+    outcome = tandem("export", runs.out, export)
+    assert (outcome.status, "values that are not finite" in outcome.err) == (1, True)
+    assert f"healthy checkpoint is '{runs.checkpoint(2)}'" in outcome.err
+    assert (runs.saved(), contents(export)) == ([2, 3], earlier)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def test_no_output_replaces_an_input_or_a_checkpoint(runs, tmp_path):
+    export, trace = tmp_path / "export", tmp_path / "trace.json"
+    runs.run(1, 1, "--export", export, "--trace", trace)
+    (tmp_path / "link").symlink_to(runs.data)
+    (tmp_path / "run.toml").write_text("seed = 0\n")
+    (tmp_path / "links").mkdir()
+    for path in export.iterdir():
+        (tmp_path / "links" / path.name).symlink_to(path)
+    before = contents(tmp_path)
+    cases = [
+        ("would be lost", "--trace", tmp_path / "link"),
+        ("would be lost", "--trace", tmp_path / "run.toml", "--config", tmp_path / "run.toml"),
+        ("a run's checkpoints", "--trace", runs.checkpoint(1) / "manifest.json"),
+        ("also written for --out", "--trace", runs.out / "checkpoints" / ".." / "metrics.jsonl"),
+        ("a run's checkpoints", "--export", runs.checkpoint(2)),
+        ("which the run reads", "--export", export, "--model", tmp_path / "links"),
+    ]
+    for words, *flags in cases:
+        outcome = runs.run(1, 2, *flags, status=1)
+        assert (words in outcome.err, outcome.out) == (True, ""), outcome.err
+    assert "a run's checkpoints" in tandem("export", runs.out, runs.checkpoint(1) / "files").err
+    assert contents(tmp_path) == before
+    runs.run(1, 2, "--export", export, "--trace", trace)
+    assert trace.read_bytes() != before[trace]
+
+
+def test_a_deterministic_run_says_that_it_resumes_under_other_kernels(runs):
+    runs.run(1, 1, "--deterministic")
+    assert runs.run(1, 2, "--deterministic").err == ""
+    outcome = runs.run(1, 3, "--deterministic", environment={"TANDEM_KERNELS": "libtorch"})
+    assert "and now has 'libtorch's kernels" in outcome.err
+
+
 def test_a_second_live_job_is_refused_and_a_signal_stops_the_first(runs):
     first = Job(2, "tandem-lm", *runs.flags(10**8, "--save-every", 0))
     try:
@@ -260,7 +362,7 @@ def test_kills_at_random_moments_lose_nothing(runs, kills):
 
     runs.run(2, committed + 3, *flags)
     broken = runs.take_result()
-    runs.run(2, committed + 3)
+    runs.run(2, committed + 3, "--keep", 1)
     assert runs.take_result() == broken
 
 
@@ -275,3 +377,10 @@ def test_the_stored_run_of_format_1_resumes(runs):
     runs.run(3, 4)
     # What the run that wrote it did next.
     assert runs.losses() == [(4, pytest.approx(3.1350001, rel=1e-6))]
+
+
+def test_the_stored_run_of_format_1_survives_a_blow_up_although_it_has_no_history(runs):
+    shutil.copytree(STORED / "format-1-lm", runs.out / "checkpoints")
+    runs.run(1, 9, "--save-every", 1, "--lr", 7)
+    assert runs.saved() == [3, 8, 9]
+    assert "resuming after step 3" in runs.run(1, 4, "--rollback").out

@@ -230,3 +230,17 @@ def test_bad_input_gets_one_message_and_no_page(tmp_path, text, flags, message):
     assert (outcome.status, len(outcome.err.splitlines())) == (1, 1)
     assert message in outcome.err
     assert not (tmp_path / "report.html").exists()
+
+
+def test_a_page_replaces_an_earlier_one_and_no_other_file(tmp_path):
+    write_metrics(tmp_path, [{"step": 1, "loss": 1}])
+    report(tmp_path)
+    write_metrics(tmp_path, [{"step": 1, "loss": 2}])
+    assert report(tmp_path).figures() == {"last loss": "2"}
+    metrics = tmp_path / "metrics.jsonl"
+    before = metrics.read_text()
+    (tmp_path / "link.html").symlink_to(metrics)
+    for page in (metrics, tmp_path / "link.html"):
+        outcome = run_alone(BIN / "tandem", "report", tmp_path, "--out", page)
+        assert (outcome.status, "no earlier report" in outcome.err) == (1, True)
+    assert metrics.read_text() == before

@@ -24,8 +24,10 @@ class CheckpointsState;
 constexpr int kPreemptedStatus = 75;
 
 struct CheckpointOptions {
-  /// The newest checkpoints to keep; 0 for all.
-  int keep = 2;
+  /// The newest checkpoints to keep; 0 for all. Unset, it is 2, or more if the job that this one
+  /// resumes kept more. While a run's losses are far worse than they were, its last healthy
+  /// checkpoint stays too.
+  std::optional<int> keep;
   /// Makes SIGUSR1 ask for a stop, for the rest of the process's life; see `stop_requested`.
   bool stop_on_signal = false;
   /// What makes this run the one it is, as UTF-8 text by name. `resume` refuses other values.
@@ -48,11 +50,15 @@ struct ResumeOptions {
   /// Only warns of changed settings and of a loader's changed order. A loader whose data set has
   /// changed starts at its beginning.
   bool allow_changes = false;
+  /// If the run has diverged, takes its last healthy checkpoint in place of the newest. The run's
+  /// own later ones stay on the disk under other names, unless `weights_only` leaves them as they
+  /// are. A healthy run resumes as usual, so a job may always set it.
+  bool rollback = false;
 };
 
 /// Saves a run's state into a folder that all ranks share, and resumes it on any number of ranks.
 ///
-/// All ranks make every call but `track`, and construct and destroy it together.
+/// All ranks make every call but the local ones, and construct and destroy it together.
 class Checkpoints {
  public:
   /// Makes the folder, and throws if another live job uses it.
@@ -85,6 +91,8 @@ class Checkpoints {
   /// Throws, with nothing changed, if all are damaged or that one does not fit. Call it last before
   /// the training loop, so that nothing draws random numbers in between.
   std::optional<std::int64_t> resume(const ResumeOptions& options = {});
+  /// Whether the last `resume` went back past newer checkpoints, for `rollback`. Local.
+  bool rolled_back() const;
 
   /// Copies this rank's state to host memory, and writes it in the background. Call it between
   /// steps. It begins with `wait`.

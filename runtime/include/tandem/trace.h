@@ -20,6 +20,10 @@ class Trace {
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
+  /// Throws now if a write to `path` would be refused later: a trace replaces no file but an
+  /// earlier trace, and goes into no checkpoint. Local.
+  static void check_path(const std::filesystem::path& path);
+
   /// Has rank 0 write the lanes of all ranks. All ranks call it.
   void write(const std::filesystem::path& path);
   /// Writes those of this rank. Local, but it waits for the transfers that were recorded.

@@ -33,9 +33,15 @@ struct ExportOptions {
 
 /// Writes the parameters, a tied one under its first name, and rank 0's buffers into a folder as
 /// Hugging Face does. They stream through rank 0 in small pieces. It replaces an earlier export,
-/// and refuses to replace any other file. All ranks call it.
+/// and refuses to replace any other file or to write into a checkpoint. It throws, and leaves the
+/// earlier export, where `check_weights` would, and if a weight is too large for the dtype. All
+/// ranks call it.
 void export_weights(Engine& engine, const std::filesystem::path& folder,
                     const ExportOptions& options = {});
+
+/// Throws if a parameter is not finite, if a buffer holds NaN, or if the engine has taken steps,
+/// before a resume too, and skipped them all. All ranks call it.
+void check_weights(Engine& engine);
 
 /// Makes `folder`, and throws now if it would refuse an export later. All ranks call it.
 void prepare_export(World& world, const std::filesystem::path& folder,

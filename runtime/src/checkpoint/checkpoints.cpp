@@ -6,15 +6,16 @@
 #include <atomic>
 #include <csignal>
 #include <exception>
-#include <sstream>
 #include <utility>
 
+#include "checkpoint/engine_record.h"
 #include "checkpoint/entries.h"
+#include "checkpoint/finder.h"
 #include "checkpoint/folder_lock.h"
+#include "checkpoint/retention.h"
 #include "checkpoint/staging.h"
 #include "engine/engine_state.h"
 #include "output_file.h"
-#include "tandem/log.h"
 
 namespace tandem {
 namespace detail {
@@ -39,7 +40,8 @@ void handle_stop_signal() {
 
 void check(const fs::path& folder, const CheckpointOptions& options) {
   if (folder.empty()) throw Error("the folder's path is empty");
-  if (options.keep < 0) throw Error("keep is ", options.keep, "; use 1 or more, or 0 for all");
+  if (const int keep = options.keep.value_or(0); keep < 0)
+    throw Error("keep is ", keep, "; use 1 or more, or 0 for all");
   for (const auto& [name, content] : options.files) check_file_name(name);
   Manifest{.settings = options.settings}.text();  // refuses now what a save would
 }
@@ -52,21 +54,24 @@ class CheckpointsState {
                    CheckpointOptions options)
       : world_(std::move(world)),
         folder_(folder.empty() ? folder : fs::absolute(folder)),
+        finder_(*world_),
+        retention_(folder_, options.keep),
         settings_(options.settings),
         pins_ahead_(options.pin_ahead && world_->device_kind() == DeviceKind::kCuda) {
     if (options.stop_on_signal) handle_stop_signal();
-    on_disk("Checkpoints", [&] {
+    finder_.on_disk("Checkpoints", [&] {
       check(folder, options);
       if (world_->rank() != 0) return;
+      check_outside_checkpoints(folder_.path());
       make_folder(folder_.path());
       lock_ = std::make_unique<FolderLock>(folder_.path());
       folder_.sweep();
     });
     const auto token = world_->host().broadcast("Checkpoints", lock_ ? lock_->token() : "");
-    on_disk("Checkpoints", [&] { FolderLock::check_shared(folder_.path(), token); });
-    must_resume_ = !listed_by_first_rank([&] { return own_checkpoints(); }).empty();
-    writer_ =
-        std::make_unique<Writer>(*world_, folder_, token, options.keep, std::move(options.files));
+    finder_.on_disk("Checkpoints", [&] { FolderLock::check_shared(folder_.path(), token); });
+    must_resume_ = !own_checkpoints().empty();
+    writer_ = std::make_unique<Writer>(
+        *world_, folder_, token, [this] { retention_.prune(); }, std::move(options.files));
     entries_.emplace(kRandom, random_entry(kRandom, *world_));
   }
 
@@ -116,7 +121,10 @@ class CheckpointsState {
     if (step < newest_)
       throw Error("[Checkpoints] cannot save step ", step, "; use ", newest_, " or more");
 
-    Manifest manifest{.step = step, .ranks = world_->size(), .settings = settings_};
+    Manifest manifest{
+        .step = step, .ranks = world_->size(), .settings = settings_, .keep = retention_.keep()};
+    for (const auto& [name, engine] : engines_)
+      manifest.engines[name] = record_engine(*engine).texts();
     for (const auto& [name, entry] : entries_) manifest.entries[name] = entry.kind;
     Snapshot snapshot(*world_, std::move(manifest));
     world_->host().all_or_none("Checkpoints::save", [&] {
@@ -133,35 +141,39 @@ class CheckpointsState {
   std::optional<std::int64_t> resume(ResumeOptions options) {
     for (const auto& [name, engine] : engines_) engine->settle("resume");
     wait();
-    auto paths = listed_by_first_rank([&] { return own_checkpoints(); });
+    rolled_back_ = false;
+    auto paths = own_checkpoints();
     const bool is_own = !paths.empty();
     if (!is_own && !options.from.empty())
-      paths = listed_by_first_rank([&] { return find_checkpoints(fs::absolute(options.from)); });
+      paths = finder_.list([&] { return find_checkpoints(fs::absolute(options.from)); });
     if (paths.empty()) return std::nullopt;
     // A run that began with another's weights is, once it has saved, resumed like any other.
     if (is_own && !options.from.empty()) options.weights_only = false;
     const bool is_new_run = !is_own && options.weights_only;
 
-    std::vector<std::string> faults;
-    const auto stored = first_whole(paths, faults);
-    Restore restore(*world_, *stored, options);
-    on_disk("resume", [&] {
+    auto found = finder_.choose(paths, options.rollback);
+    const auto& manifest = found.stored->manifest();
+    Restore restore(*world_, *found.stored, options);
+    finder_.on_disk("resume", [&] {
       if (!is_new_run) compare_settings(restore);
-      plan(restore, stored->path().string());
+      plan(restore, found.stored->path().string());
+      if (is_new_run) return;
+      for (const auto& [name, engine] : engines_) plan_engine_record(restore, name, *engine);
     });
-    on_disk("resume", [&] {
-      for (std::size_t i = 0; i < faults.size() && world_->rank() == 0; ++i) {
-        // Left in the list, it would count as newer than what is saved next.
-        const auto aside = is_own ? CheckpointFolder::set_aside(paths[i]) : paths[i];
-        log::warning(concat("[resume] ", faults[i], ". Falling back to '", stored->path().string(),
-                            "'; the damaged one is kept as '", aside.string(), "'"));
-      }
+    finder_.on_first_rank("resume", [&] {
+      if (is_own) retention_.inherit(paths);
+      found.pass_over_damaged(is_own);
     });
     restore.carry_out();
-    must_resume_ = false;
-    newest_ = is_own ? stored->manifest().step : 0;
-    return is_new_run ? 0 : stored->manifest().step;
+    rolled_back_ = !found.unhealthy.empty();
+    const bool moves = is_own && !options.weights_only;
+    finder_.on_first_rank("resume", [&] { found.pass_over_unhealthy(moves); });
+    // What is saved before checkpoints that are still listed would be pruned as older.
+    must_resume_ = is_own && rolled_back_ && !moves;
+    newest_ = is_own ? manifest.step : 0;
+    return is_new_run ? 0 : manifest.step;
   }
+  bool rolled_back() const { return rolled_back_; }
 
   bool stop_requested() {
     expect_saves();
@@ -175,60 +187,8 @@ class CheckpointsState {
   }
 
  private:
-  std::function<void()> excused(const std::function<void()>& work) {
-    return [this, work] {
-      const auto excuse = world_->excuse();
-      work();
-    };
-  }
-  void on_disk(const char* call, const std::function<void()>& work) {
-    world_->host().all_or_none(call, excused(work));
-  }
-
-  std::vector<fs::path> own_checkpoints() const {
-    std::vector<fs::path> paths;
-    for (const auto& item : folder_.list()) paths.push_back(item.path);
-    return paths;
-  }
-
-  // Hosts may see a folder's changes at different times.
-  std::vector<fs::path> listed_by_first_rank(const std::function<std::vector<fs::path>()>& list) {
-    std::string joined;
-    on_disk("resume", [&] {
-      if (world_->rank() != 0) return;
-      for (const auto& path : list()) joined.append(path).push_back('\0');
-    });
-    std::istringstream names(world_->host().broadcast("resume", joined));
-    std::vector<fs::path> paths;
-    for (std::string name; std::getline(names, name, '\0');) paths.emplace_back(name);
-    return paths;
-  }
-
-  /// Adds to `faults` what is wrong with each one before it.
-  std::unique_ptr<StoredCheckpoint> first_whole(const std::vector<fs::path>& paths,
-                                                std::vector<std::string>& faults) {
-    for (const auto& path : paths) {
-      std::unique_ptr<StoredCheckpoint> stored;
-      std::uint8_t may_be_whole = 0;
-      const auto open = [&] {
-        try {
-          stored = std::make_unique<StoredCheckpoint>(path);
-          stored->verify(world_->rank(), world_->size());
-        } catch (const std::exception& error) {
-          may_be_whole = dynamic_cast<const CannotRead*>(&error) != nullptr ||
-                         dynamic_cast<const Error*>(&error) == nullptr;
-          throw;
-        }
-      };
-      auto fault = world_->host().first_failure("resume", excused(open));
-      if (fault.empty()) return stored;
-      world_->host().merge_flags("resume", {&may_be_whole, 1});
-      if (may_be_whole != 0) throw Error("[resume] ", fault);
-      faults.push_back(std::move(fault));
-    }
-    std::string all;
-    for (const auto& fault : faults) all += (all.empty() ? "" : "; ") + fault;
-    throw Error("[resume] no checkpoint is whole: ", all, ". To start anew, use another folder");
+  Paths own_checkpoints() {
+    return finder_.list([&] { return paths_of(folder_.list()); });
   }
 
   void compare_settings(Restore& restore) const {
@@ -261,6 +221,8 @@ class CheckpointsState {
 
   std::shared_ptr<WorldState> world_;
   CheckpointFolder folder_;
+  Finder finder_;
+  Retention retention_;
   Texts settings_;
   bool pins_ahead_;
   int exceptions_at_start_ = std::uncaught_exceptions();
@@ -268,6 +230,7 @@ class CheckpointsState {
   std::map<std::string, Entry> entries_;
   NamedEngines engines_;
   bool must_resume_ = false;
+  bool rolled_back_ = false;
   std::int64_t newest_ = 0;
   bool expects_saves_ = false;
   std::int64_t expected_bytes_ = kSmallEntries;
@@ -336,6 +299,7 @@ std::optional<std::int64_t> Checkpoints::resume(const ResumeOptions& options) {
   return state_->resume(options);
 }
 
+bool Checkpoints::rolled_back() const { return state_->rolled_back(); }
 void Checkpoints::save(std::int64_t step) { state_->save(step); }
 void Checkpoints::wait() { state_->wait(); }
 bool Checkpoints::stop_requested() { return state_->stop_requested(); }

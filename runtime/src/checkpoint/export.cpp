@@ -3,10 +3,12 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 #include <sstream>
 #include <utility>
 
 #include "checkpoint/entries.h"
+#include "checkpoint/health.h"
 #include "checkpoint/tensors.h"
 #include "checkpoint/weight_files.h"
 #include "device/inline_collective.h"
@@ -16,12 +18,16 @@ namespace tandem {
 namespace detail {
 namespace {
 
+constexpr const char* kRemedy =
+    "go back to a healthy checkpoint, which `tandem checkpoint inspect` names";
+
 using Take = std::function<void(const at::Tensor&)>;
 
 /// A tensor to export. `stream` passes its elements on, in order and in pieces.
 struct Source {
   TensorSpec spec;
   std::function<void(const Take&)> stream;
+  bool is_parameter = true;
 };
 
 /// Runs a piece of work on the files, wherever those are written.
@@ -35,13 +41,34 @@ void check(const ExportOptions& options) {
     throw Error("[export_weights] file_bytes is ", options.file_bytes, "; use 1 or more");
 }
 
-at::Tensor converted(const at::Tensor& piece, const TensorSpec& spec) {
-  auto result = piece.to(at::kCPU).to(dtype_of(spec)).contiguous();
-  if (result.scalar_type() == at::kHalf && result.isinf().any().item<bool>() &&
-      !piece.isinf().any().item<bool>()) {
-    throw Error("'", spec.name, "' has values too large for fp16; export in bf16 or fp32");
-  }
-  return result;
+/// Infinities are ordinary in buffers, such as masks. It takes no memory of the tensor's size.
+bool is_sound(const at::Tensor& values, bool is_parameter) {
+  if (!values.is_floating_point() || values.element_size() == 1 || values.numel() == 0) return true;
+  const auto largest = values.max().item<double>();  // NaN if any element is
+  if (!is_parameter) return !std::isnan(largest);
+  return std::isfinite(largest) && std::isfinite(values.min().item<double>());
+}
+
+void check_sound(const std::string& name, const at::Tensor& values, bool is_parameter) {
+  if (is_sound(values, is_parameter)) return;
+  throw Error("'", name, "' has values that are not finite; ", kRemedy);
+}
+
+void check_trained(const LossHistory& history) {
+  if (!history.skipped_all()) return;
+  throw Error(
+      "every step was skipped, so the model has learned nothing: its losses or gradients were not "
+      "finite, or no sample counted. Check the data, the starting weights and the dtype");
+}
+
+at::Tensor converted(const at::Tensor& piece, const Source& source) {
+  const auto on_host = piece.to(at::kCPU);
+  auto result = on_host.to(dtype_of(source.spec)).contiguous();
+  if (is_sound(result, source.is_parameter)) return result;
+  check_sound(source.spec.name, on_host, source.is_parameter);
+  throw Error("'", source.spec.name, "' has values too large for ",
+              result.scalar_type() == at::kHalf ? "fp16; export in bf16 or" : "bf16; export in",
+              " fp32");
 }
 
 void write_sources(std::vector<Source> sources, const std::filesystem::path& folder,
@@ -60,7 +87,7 @@ void write_sources(std::vector<Source> sources, const std::filesystem::path& fol
   for (const auto& source : sources) {
     source.stream([&](const at::Tensor& piece) {
       on_disk([&] {
-        const auto bytes = converted(piece, source.spec);
+        const auto bytes = converted(piece, source);
         files->append({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
       });
     });
@@ -113,6 +140,7 @@ void stream_slices(WorldState& world, const at::Tensor& slice,
 void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
                        const std::filesystem::path& folder, ExportOptions options) {
   check(options);
+  check_trained(EngineRecord::of(checkpoint.manifest(), entry).history);
   options.files = checkpoint.attached_files();
   const auto weights = weight_key(entry, "");
   const auto buffers = buffer_key(entry, "");
@@ -137,7 +165,8 @@ void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
         fill(whole, stored);
         take(whole);
       };
-      sources.push_back({{tensor.name.substr(buffers.size()), stored.dtype, stored.shape}, stream});
+      sources.push_back(
+          {{tensor.name.substr(buffers.size()), stored.dtype, stored.shape}, stream, false});
     }
   }
   write_sources(std::move(sources), folder, options, [](const auto& work) { work(); });
@@ -153,6 +182,8 @@ void export_weights(Engine& engine, const std::filesystem::path& folder,
   if (!state.shards()) return;
   detail::check(options);
   state.change_weights(kCall, [&] {
+    state.guarded([&] { state.totals().judge_all(); });
+    world.host().all_or_none(kCall, [&] { detail::check_trained(state.totals().history()); });
     const auto lengths = detail::slice_lengths(state);
     std::vector<detail::Source> sources;
     for (std::size_t i = 0; i < lengths.size(); ++i) {
@@ -164,9 +195,26 @@ void export_weights(Engine& engine, const std::filesystem::path& folder,
     for (const auto& buffer : state.model().unsharded()) {
       sources.push_back(
           {detail::spec_of(buffer.name, buffer.tensor.scalar_type(), buffer.tensor.sizes()),
-           [&](const detail::Take& take) { take(buffer.tensor); }});
+           [&](const detail::Take& take) { take(buffer.tensor); }, false});
     }
     detail::write_sources(std::move(sources), folder, options, detail::on_first_rank(world, kCall));
+    return false;
+  });
+}
+
+void check_weights(Engine& engine) {
+  constexpr const char* kCall = "check_weights";
+  auto& state = engine.state();
+  if (!state.shards()) return;
+  state.change_weights(kCall, [&] {
+    state.guarded([&] { state.totals().judge_all(); });
+    state.world().host().all_or_none(kCall, [&] {
+      detail::check_trained(state.totals().history());
+      for (const auto* parameter : state.model().parameters())
+        detail::check_sound(parameter->name(), parameter->slice, true);
+      for (const auto& [name, tensor] : state.model().unsharded())
+        detail::check_sound(name, tensor, false);
+    });
     return false;
   });
 }

@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
 #include <iomanip>
+#include <iterator>
+#include <numeric>
 #include <optional>
 
+#include "checkpoint/folder_lock.h"
 #include "checkpoint/manifest.h"
 #include "output_file.h"
 #include "tandem/log.h"
@@ -41,8 +45,24 @@ std::vector<fs::path> paths_in(const fs::path& folder) {
   return paths;
 }
 
-void warn_of_leftover(const std::exception& error) {
-  log::warning(concat("[Checkpoints] old files stay on the disk: ", error.what()));
+/// Where a write to `path` would go, even through a link to what is not there yet.
+fs::path destination_of(const fs::path& path) {
+  constexpr int kMostLinks = 40;
+  std::error_code ignored;
+  fs::path place;
+  auto rest = fs::absolute(path);
+  for (int links = 0; !rest.empty();) {
+    const auto name = *rest.begin();
+    rest = std::accumulate(std::next(rest.begin()), rest.end(), fs::path(), std::divides());
+    if (name == "..") {
+      place = place.parent_path();
+    } else if (fs::is_symlink(place / name, ignored) && ++links <= kMostLinks) {
+      rest = fs::read_symlink(place / name) / rest;
+    } else if (name != "." && !name.empty()) {
+      place /= name;
+    }
+  }
+  return place;
 }
 
 }  // namespace
@@ -73,25 +93,18 @@ void CheckpointFolder::sweep() const try {
     if (path.filename().string().starts_with(kDraft)) fs::remove_all(path);
   }
 } catch (const std::exception& error) {
-  warn_of_leftover(error);
+  log::warning(concat("[Checkpoints] old files stay on the disk: ", error.what()));
 }
 
-void CheckpointFolder::prune(int keep) const try {
-  int steps = 0;
-  std::int64_t last_step = -1;
-  for (const auto& item : list()) {
-    const bool is_superseded = std::exchange(last_step, item.step) == item.step;
-    if (is_superseded || (keep > 0 && ++steps > keep))
-      rename_durably(item.path, draft(item.path.filename()));
-  }
+void CheckpointFolder::remove(const std::vector<fs::path>& checkpoints) const {
+  for (const auto& path : checkpoints) rename_durably(path, draft(path.filename()));
   sweep();
-} catch (const std::exception& error) {
-  warn_of_leftover(error);
 }
 
-fs::path CheckpointFolder::set_aside(const fs::path& checkpoint) {
-  fs::path aside = checkpoint.string() + ".damaged";
-  for (int i = 2; fs::exists(aside); ++i) aside = concat(checkpoint.string(), ".damaged-", i);
+fs::path CheckpointFolder::set_aside(const fs::path& checkpoint, const std::string& reason) {
+  const auto name = concat(checkpoint.string(), ".", reason);
+  fs::path aside = name;
+  for (int i = 2; fs::exists(aside); ++i) aside = concat(name, "-", i);
   rename_durably(checkpoint, aside);
   return aside;
 }
@@ -108,6 +121,19 @@ std::vector<fs::path> find_checkpoints(const fs::path& path) {
     paths.push_back(std::move(item.path));
   if (paths.empty()) throw Error("'", path.string(), "' is no checkpoint, and holds none");
   return paths;
+}
+
+void check_outside_checkpoints(const fs::path& output) {
+  std::error_code ignored;
+  for (auto path = destination_of(output); path.has_relative_path(); path = path.parent_path()) {
+    const bool is_checkpoint = fs::exists(path / Manifest::part_name(0), ignored);
+    const bool is_reserved = item_at(path) || path.filename().string().starts_with(kDraft) ||
+                             path.filename() == FolderLock::kName;
+    if (is_checkpoint || (is_reserved && FolderLock::was_taken(path.parent_path()))) {
+      throw Error("cannot write '", output.string(), "': '", path.string(),
+                  "' belongs to a run's checkpoints; name another place");
+    }
+  }
 }
 
 }  // namespace tandem::detail

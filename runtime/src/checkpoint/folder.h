@@ -29,10 +29,11 @@ class CheckpointFolder {
   void commit(const std::filesystem::path& draft, std::int64_t step) const;
   /// Deletes drafts. What cannot be deleted gets a warning.
   void sweep() const;
-  /// Likewise, and all but the newest `keep` steps, unless that is 0.
-  void prune(int keep) const;
-  /// Takes a damaged one out of the list, but leaves it on the disk. Returns where.
-  static std::filesystem::path set_aside(const std::filesystem::path& checkpoint);
+  /// Likewise, and `checkpoints`. Throws if one of those keeps its name.
+  void remove(const std::vector<std::filesystem::path>& checkpoints) const;
+  /// Takes one out of the list, but leaves it on the disk with `reason` in its name. Returns where.
+  static std::filesystem::path set_aside(const std::filesystem::path& checkpoint,
+                                         const std::string& reason);
 
  private:
   std::filesystem::path path_;
@@ -41,5 +42,9 @@ class CheckpointFolder {
 /// What a user means by `path`: that checkpoint, or those in it or in its "checkpoints" folder,
 /// newest first. Throws if there is none.
 std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& path);
+
+/// Throws if `output`, under any spelling, is or lies in a checkpoint, or in a place that a run
+/// needs for a later one.
+void check_outside_checkpoints(const std::filesystem::path& output);
 
 }  // namespace tandem::detail

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-fs::path file_in(const fs::path& folder) { return folder / "lock"; }
+fs::path file_in(const fs::path& folder) { return folder / FolderLock::kName; }
 
 std::string holder_of(const fs::path& folder) {
   std::string line(512, '\0');
@@ -80,6 +80,13 @@ void FolderLock::acquire(const fs::path& folder) const {
     log::warning(concat("[Checkpoints] '", folder.string(), "' cannot be locked (",
                         std::generic_category().message(code), "); see that no other job uses it"));
   }
+}
+
+bool FolderLock::was_taken(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(file_in(folder), ignored)) return false;
+  const auto holder = holder_of(folder);
+  return holder.starts_with("process ") && holder.find(", job ") != std::string::npos;
 }
 
 void FolderLock::check_shared(const fs::path& folder, const std::string& token) {

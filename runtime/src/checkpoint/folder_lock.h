@@ -8,6 +8,8 @@ namespace tandem::detail {
 /// Keeps other jobs out of a folder. The system lifts it when this process ends, however it does.
 class FolderLock {
  public:
+  static constexpr const char* kName = "lock";
+
   /// Throws, naming the holder, if there is one.
   explicit FolderLock(const std::filesystem::path& folder);
   ~FolderLock();
@@ -18,6 +20,8 @@ class FolderLock {
   const std::string& token() const { return token_; }
   /// Throws unless `folder` is, from here too, the one whose lock has `token`.
   static void check_shared(const std::filesystem::path& folder, const std::string& token);
+  /// Whether any job, live or not, has locked `folder`.
+  static bool was_taken(const std::filesystem::path& folder);
 
  private:
   void acquire(const std::filesystem::path& folder) const;

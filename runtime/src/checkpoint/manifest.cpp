@@ -74,6 +74,7 @@ std::string Manifest::text() const {
   const auto rest =
       concat(" \"version\": ", version, ",\n \"step\": ", step, ",\n \"ranks\": ", ranks,
              ",\n \"entries\": ", by_lines(entries), ",\n \"settings\": ", by_lines(settings),
+             keep ? concat(",\n \"keep\": ", *keep) : "", ",\n \"engines\": ", by_lines(engines),
              ",\n \"files\": ", by_lines(all_files), ",\n \"values\": ", by_lines(values),
              ",\n \"tensors\": ", by_lines(all_tensors), "\n}\n");
   return first_line(rest) + rest;
@@ -95,6 +96,8 @@ Manifest Manifest::parse(std::string_view text) {
                     .entries = json.at("entries"),
                     .settings = json.at("settings"),
                     .values = json.at("values")};
+  if (json.contains("keep")) manifest.keep = count_of(json.at("keep"));
+  if (json.contains("engines")) json.at("engines").get_to(manifest.engines);
   for (const auto& [name, tensor] : object_at(json, "tensors"))
     manifest.tensors.emplace(name, tensor_of(name, tensor));
   for (const auto& [name, file] : object_at(json, "files")) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -53,6 +54,10 @@ struct Manifest {
   Texts values;
   std::map<std::string, Tensor> tensors;
   std::map<std::string, File> files;
+  /// How many checkpoints its job kept; 0 for all. Early checkpoints lack this and `engines`.
+  std::optional<std::int64_t> keep;
+  /// What is known of each engine's training, by the name of its entry.
+  std::map<std::string, Texts> engines;
 
   static std::string part_name(int rank);
 

@@ -43,6 +43,7 @@ class Restore {
 
   /// Notes a setting that has changed, unless it has not.
   void compare(const std::string& name, const std::string& then, const std::string& now);
+  bool has_changes() const { return !changes_.empty(); }
   /// Throws if any has, and that is not allowed.
   void check_changes() const;
   /// Throws if a tensor whose name starts with `prefix` was not asked for.

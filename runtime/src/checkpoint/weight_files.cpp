@@ -9,6 +9,8 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/folder.h"
+
 namespace tandem::detail {
 namespace {
 
@@ -48,6 +50,7 @@ std::string with_dtype(const std::string& config, const std::string& dtype) {
 
 void WeightFiles::check_folder(const fs::path& folder, const Texts& attached) {
   for (const auto& [name, content] : attached) check_file_name(name);
+  check_outside_checkpoints(folder);
   make_folder(folder);
   const auto ours = recorded_in(folder);
   for (const auto& entry : fs::directory_iterator(folder)) {

@@ -25,12 +25,12 @@ void block_file_size_signal() {
 
 }  // namespace
 
-Writer::Writer(WorldState& world, CheckpointFolder folder, std::string token, int keep,
-               Texts attached)
+Writer::Writer(WorldState& world, CheckpointFolder folder, std::string token,
+               std::function<void()> prune, Texts attached)
     : world_(world),
       folder_(std::move(folder)),
       token_(std::move(token)),
-      keep_(keep),
+      prune_(std::move(prune)),
       attached_(std::move(attached)),
       channel_(world.host().open_side_channel("Checkpoints")) {}
 
@@ -131,7 +131,7 @@ std::string Writer::conclude(const std::vector<std::string>& reports) {
     folder_.sweep();
     return cause_of(std::current_exception());
   }
-  folder_.prune(keep_);
+  prune_();
   return "";
 }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -29,8 +30,10 @@ struct Part {
 /// them and prunes, whatever the trainer is doing by then.
 class Writer {
  public:
-  /// `token` is the lock's. `attached` goes into each checkpoint. All ranks construct it.
-  Writer(WorldState& world, CheckpointFolder folder, std::string token, int keep, Texts attached);
+  /// `token` is the lock's. `attached` goes into each checkpoint. Rank 0's thread calls `prune`
+  /// after each commit. All ranks construct it.
+  Writer(WorldState& world, CheckpointFolder folder, std::string token, std::function<void()> prune,
+         Texts attached);
   /// Unless it was closed, gives up the save under way, and waits for no other rank.
   ~Writer();
   Writer(const Writer&) = delete;
@@ -54,7 +57,7 @@ class Writer {
   WorldState& world_;
   CheckpointFolder folder_;
   std::string token_;
-  int keep_;
+  std::function<void()> prune_;
   Texts attached_;
   std::unique_ptr<SideChannel> channel_;
   int saves_ = 0;

@@ -108,6 +108,7 @@ void StepTotals::judge_oldest() {
   const StepFigures figures = unjudged_.front()->figures();
   unjudged_.erase(unjudged_.begin());
   if (figures.root_disturbed != 0) refuse_disturbed_root();
+  history_.add(figures);
   skipped_in_a_row_ = figures.skipped() ? skipped_in_a_row_ + 1 : 0;
   if (skipped_in_a_row_ <= options_.max_skipped_steps) return;
   throw Error("[step] ", skipped_in_a_row_, " steps in a row were skipped, the last because ",

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/loss_history.h"
 #include "engine/step_record.h"
 #include "tandem/engine.h"
 #include "world_state.h"
@@ -42,6 +43,8 @@ class StepTotals {
   const at::Tensor& loss_scale() const { return loss_scale_; }
   const at::Tensor& steps_at_scale() const { return steps_at_scale_; }
   int& skipped_in_a_row() { return skipped_in_a_row_; }
+  /// Of the steps that have been judged.
+  LossHistory& history() { return history_; }
 
  private:
   void judge_oldest();
@@ -61,6 +64,7 @@ class StepTotals {
   std::vector<std::shared_ptr<StepRecord>> unjudged_;
   std::uint64_t steps_ = 0;
   int skipped_in_a_row_ = 0;
+  LossHistory history_;
 };
 
 }  // namespace tandem::detail

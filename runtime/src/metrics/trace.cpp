@@ -4,7 +4,9 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 
+#include "checkpoint/folder.h"
 #include "failure.h"
 #include "output_file.h"
 #include "world_state.h"
@@ -14,6 +16,8 @@ namespace detail {
 namespace {
 
 using Json = nlohmann::json;
+
+constexpr std::string_view kStart = R"({"displayTimeUnit":"ms","traceEvents":[)";
 
 std::string line_of(const Json& event) {
   return ",\n" + event.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -25,9 +29,10 @@ std::string lane_name(int lane) {
 }
 
 void write_events(const std::filesystem::path& path, const std::vector<std::string>& ranks) {
+  Trace::check_path(path);
   make_folder(std::filesystem::absolute(path).parent_path());
   OutputFile file(path);
-  file.append(R"({"displayTimeUnit":"ms","traceEvents":[)");
+  file.append(kStart);
   for (const auto& events : ranks)
     file.append(std::string_view(events).substr(&events == ranks.data() ? 1 : 0));
   file.append("\n]}\n");
@@ -87,6 +92,11 @@ Trace::Trace(World& world) {
 
 Trace::~Trace() {
   if (!state_->text) state_->world->timeline().stop();
+}
+
+void Trace::check_path(const std::filesystem::path& path) {
+  detail::check_outside_checkpoints(path);
+  detail::check_replaceable(path, "trace", detail::kStart);
 }
 
 void Trace::write(const std::filesystem::path& path) {

@@ -1,4 +1,5 @@
-target_sources(local_tests PRIVATE runtime/checkpoint/manifest_test.cpp runtime/checkpoint/safetensors_test.cpp)
+target_sources(local_tests PRIVATE runtime/checkpoint/health_test.cpp runtime/checkpoint/manifest_test.cpp
+                                   runtime/checkpoint/safetensors_test.cpp)
 target_sources(runtime_tests PRIVATE runtime/checkpoint/export_test.cpp runtime/checkpoint/import_test.cpp
                                      runtime/checkpoint/resume_test.cpp runtime/checkpoint/save_test.cpp)
 if(TARGET doubles_tests)

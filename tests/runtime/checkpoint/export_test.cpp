@@ -1,6 +1,8 @@
 #include "checkpoint/export.h"
 
 #include <cerrno>
+#include <cmath>
+#include <limits>
 
 #include "support/disk_faults.h"
 #include "support/errors.h"
@@ -77,6 +79,51 @@ TEST_F(Export, ThatFailsLeavesTheEarlierOne) {
   world().barrier();
   EXPECT_THAT(folder.names("out"), ElementsAre(".tandem-export", "model.safetensors"));
   EXPECT_EQ(content("out/model.safetensors"), earlier);
+}
+
+TEST_F(Export, RefusesWeightsThatAreNotFiniteAlsoAfterTheCast) {
+  export_weights(trainer.engine, out);
+  const auto earlier = content("out/model.safetensors");
+  const auto set_last = [&](float value) {
+    trainer.engine.edit(*trainer.net, [&](const std::string& name, Tensor& tensor) {
+      if (name == "layer4.gain") tensor.view(-1)[-1] = value;
+    });
+  };
+  for (const float value : {NAN, INFINITY, -INFINITY}) {
+    set_last(value);
+    EXPECT_TRUE(refuses([&] { check_weights(trainer.engine); }, {"'layer4.gain'", "not finite"}));
+    EXPECT_TRUE(refuses([&] { export_weights(trainer.engine, out, {.dtype = torch::kHalf}); },
+                        {"'layer4.gain'", "not finite"}));
+  }
+  set_last(std::numeric_limits<float>::max());
+  EXPECT_TRUE(refuses([&] { export_weights(trainer.engine, out, {.dtype = torch::kBFloat16}); },
+                      {"too large for bf16"}));
+  const auto buffer = (*trainer.net)["layer1.norm.running_mean"];
+  buffer[0] = NAN;
+  EXPECT_TRUE(refuses([&] { export_weights(trainer.engine, out); }, {"running_mean", "finite"}));
+  world().barrier();
+  EXPECT_THAT(folder.names("out"), ElementsAre(".tandem-export", "model.safetensors"));
+  EXPECT_EQ(content("out/model.safetensors"), earlier);
+  buffer[0] = -INFINITY;  // as in a mask
+  EXPECT_NO_THROW(check_weights(trainer.engine));
+  EXPECT_NO_THROW(export_weights(trainer.engine, out));
+}
+
+TEST_F(Export, RefusesAModelThatSkippedEveryStepAlsoAfterAResume) {
+  const SharedFolder other;
+  {
+    Trainer idle(other.path());
+    EXPECT_NO_THROW(export_weights(idle.engine, out)) << "before any step";
+    EXPECT_TRUE(idle.engine.step(*idle.optimizer).skipped());
+    EXPECT_TRUE(refuses([&] { export_weights(idle.engine, out); }, {"every step was skipped"}));
+    idle.checkpoints.save(1);
+  }
+  Trainer later(other.path());
+  later.checkpoints.resume();
+  EXPECT_TRUE(refuses([&] { check_weights(later.engine); }, {"every step was skipped"}));
+  later.train_to(1);
+  later.engine.step(*later.optimizer);
+  EXPECT_NO_THROW(export_weights(later.engine, out));
 }
 
 TEST_F(Export, ReplacesAllOfAnEarlierOneAndNothingElse) {

@@ -241,6 +241,27 @@ TEST_F(Resume, ChangedSettingsAreNamedUnlessTheyAreAllowed) {
   }
 }
 
+TEST_F(Resume, RollsBackPastARuinousUpdateThatNoLossHasSeen) {
+  Trainer trainer(folder.path(), {.checkpoints = {.keep = 1}});
+  trainer.train_to(1);
+  trainer.checkpoints.save(1);
+  const auto healthy = trainer.state();
+  trainer.optimizer->param_groups()[0].options().set_lr(1e4);
+  trainer.train_to(2);
+  trainer.checkpoints.save(2);
+  EXPECT_EQ(trainer.checkpoints.resume(), 2);
+  EXPECT_FALSE(trainer.checkpoints.rolled_back());
+
+  EXPECT_EQ(trainer.checkpoints.resume({.weights_only = true, .rollback = true}), 1);
+  EXPECT_THAT(folder.names(), ElementsAre("lock", "step-00000001", "step-00000002"));
+  EXPECT_TRUE(refuses([&] { trainer.checkpoints.save(1); }, {"call resume first"}));
+
+  EXPECT_EQ(trainer.checkpoints.resume({.rollback = true}), 1);
+  EXPECT_TRUE(trainer.checkpoints.rolled_back());
+  EXPECT_TRUE(identical(trainer.state(), healthy));
+  EXPECT_THAT(folder.names(), ElementsAre("lock", "step-00000001", "step-00000002.diverged"));
+}
+
 TEST_F(Resume, CoversSeveralEnginesInOneCheckpoint) {
   Trainer trainer(folder.path());
   Engine engine(world());

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/health.h"
+#include "checkpoint/stored.h"
+#include "world_state.h"
+
+namespace tandem::detail {
+
+/// The checkpoint to resume from, and the newer ones that it stands in for.
+struct Found {
+  std::unique_ptr<StoredCheckpoint> stored;
+  /// Those that a rollback leaves behind, newest first, and why.
+  Paths unhealthy;
+  std::string divergence;
+  Paths damaged;
+  /// What is wrong with each of those.
+  std::vector<std::string> faults;
+
+  // These tell the user. With `set_aside` they also take the checkpoints out of their folder's
+  // list, where they would count as newer than what is saved next. One rank calls them.
+  void pass_over_damaged(bool set_aside) const;
+  void pass_over_unhealthy(bool set_aside) const;
+};
+
+/// Has the ranks agree on what is on the disk. All ranks make every call.
+class Finder {
+ public:
+  explicit Finder(WorldState& world) : world_(world) {}
+
+  /// Runs `work`, and throws on all ranks if it throws on any.
+  void on_disk(const char* call, const std::function<void()>& work);
+  void on_first_rank(const char* call, const std::function<void()>& work);
+  /// What `make` returns on rank 0. Hosts may see a folder's changes at different times.
+  Paths list(const std::function<Paths()>& make);
+  /// The first of `checkpoints` that is whole; with `rollback`, from the last healthy one on.
+  Found choose(Paths checkpoints, bool rollback);
+
+ private:
+  std::function<void()> excused(const std::function<void()>& work);
+  void open_first_whole(const Paths& checkpoints, Found& found);
+
+  WorldState& world_;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,144 @@
+#include "checkpoint/health.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <iomanip>
+
+#include "file.h"
+#include "tandem/error.h"
+#include "text.h"
+
+namespace tandem::detail {
+namespace {
+
+// By how much the weights' norm may grow between two checkpoints without raising doubt, and
+// without counting as a divergence.
+constexpr double kDoubtfulGrowth = 2;
+constexpr double kRuinousGrowth = 10;
+
+/// An earlier checkpoint, by its place in the list.
+struct Earlier {
+  std::size_t index;
+  EngineRecord record;
+};
+
+/// The newest from `start` on that ended well, and whose weights a later step has vouched for; or
+/// else the oldest. Adds to `unread` those on the way that could be it.
+std::optional<Earlier> find_fallback(const Paths& checkpoints, std::size_t start,
+                                     const std::string& entry, const LossHistory& history,
+                                     Paths& unread) {
+  std::optional<Earlier> oldest;
+  for (auto index = start; index < checkpoints.size(); ++index) {
+    const auto stored = open_unless_damaged(checkpoints[index]);
+    if (!stored) {
+      unread.push_back(checkpoints[index]);
+      continue;
+    }
+    const auto& then =
+        oldest.emplace(Earlier{index, EngineRecord::of(stored->manifest(), entry)}).record.history;
+    if (then.ends_well() && then.steps() < history.last_good_step()) break;
+  }
+  return oldest;
+}
+
+bool has_grown(const EngineRecord& then, const EngineRecord& now, double factor) {
+  if (!now.weight_norm || !std::isfinite(then.weight_norm.value_or(0))) return false;
+  if (!std::isfinite(*now.weight_norm)) return true;
+  // Weights that are still untrained may be all but zero.
+  return then.weight_norm && then.history.steps() > 0 &&
+         *now.weight_norm > factor * *then.weight_norm;
+}
+
+std::string find_divergence(const EngineRecord& now, const std::optional<Earlier>& fallback) {
+  if (now.history.has_diverged()) return now.history.describe();
+  if (!fallback || !has_grown(fallback->record, now, kRuinousGrowth)) return "";
+  const double norm = now.weight_norm.value_or(0);
+  if (!std::isfinite(norm)) return "the weights' norm is not finite";
+  return concat("the weights' norm is ", norm, ", and was ",
+                fallback->record.weight_norm.value_or(0));
+}
+
+}  // namespace
+
+Paths paths_of(const std::vector<CheckpointFolder::Item>& items) {
+  Paths paths;
+  paths.reserve(items.size());
+  for (const auto& item : items) paths.push_back(item.path);
+  return paths;
+}
+
+std::unique_ptr<StoredCheckpoint> open_unless_damaged(const std::filesystem::path& path) try {
+  return std::make_unique<StoredCheckpoint>(path);
+} catch (const CannotRead&) {
+  throw;
+} catch (const Error&) {
+  return nullptr;
+}
+
+EngineRecord EngineRecord::of(const Manifest& manifest, const std::string& entry) {
+  const auto text_in = [](const Texts& texts, const std::string& name) {
+    const auto found = texts.find(name);
+    return found == texts.end() ? "" : found->second;
+  };
+  const auto found = manifest.engines.find(entry);
+  if (found == manifest.engines.end()) {
+    const auto skipped =
+        to_number<std::int64_t>(text_in(manifest.values, entry + "/skipped_in_a_row"));
+    return {.history = LossHistory::unrecorded(manifest.step, skipped.value_or(0))};
+  }
+  return {.history = LossHistory(found->second),
+          .weight_norm = to_number<double>(text_in(found->second, "weight_norm")),
+          .kernels = text_in(found->second, "kernels")};
+}
+
+Texts EngineRecord::texts() const {
+  auto texts = history.texts();
+  if (weight_norm) texts["weight_norm"] = concat(std::setprecision(3), *weight_norm);
+  if (!kernels.empty()) texts["kernels"] = kernels;
+  return texts;
+}
+
+Health Health::of(const Paths& checkpoints) {
+  std::size_t start = 0;
+  std::unique_ptr<StoredCheckpoint> newest;
+  while (!newest && start < checkpoints.size()) newest = open_unless_damaged(checkpoints[start++]);
+  Health health;
+  if (!newest) return health;
+
+  // Engines go wrong apart, so each has a fallback of its own. The oldest is healthy for all.
+  std::size_t last_healthy = 0;
+  const auto& engines = newest->manifest().engines;
+  for (const auto& [entry, texts] : engines) {
+    const auto now = EngineRecord::of(newest->manifest(), entry);
+    if (now.history.steps() == 0) continue;
+    Paths unread;
+    const auto fallback = find_fallback(checkpoints, start, entry, now.history, unread);
+    if (now.history.ends_well() && !(fallback && has_grown(fallback->record, now, kDoubtfulGrowth)))
+      continue;
+    health.fallbacks.insert(health.fallbacks.end(), unread.begin(), unread.end());
+    if (fallback) health.fallbacks.push_back(checkpoints[fallback->index]);
+
+    const auto divergence = find_divergence(now, fallback);
+    if (divergence.empty()) continue;
+    health.divergence += concat(health.divergence.empty() ? "" : "; ",
+                                engines.size() > 1 ? "for '" + entry + "', " : "", divergence);
+    const bool is_healthy = fallback && fallback->record.history.ends_well();
+    last_healthy = std::max(last_healthy, is_healthy ? fallback->index : checkpoints.size());
+  }
+  if (health.divergence.empty()) return health;
+  health.divergence =
+      concat("the run has diverged: at step ", newest->manifest().step, " ", health.divergence);
+  if (last_healthy < checkpoints.size()) health.last_healthy = checkpoints[last_healthy];
+  return health;
+}
+
+std::string Health::advice() const {
+  if (last_healthy.empty())
+    return divergence + ". It has no healthy checkpoint; to start anew, use another folder";
+  return concat(divergence, ". Its last healthy checkpoint is '", last_healthy.string(),
+                "'; to go back to that, resume with --rollback (rollback in ResumeOptions)");
+}
+
+}  // namespace tandem::detail

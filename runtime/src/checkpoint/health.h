@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/folder.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/stored.h"
+#include "engine/loss_history.h"
+
+// What a run's checkpoints say of its health. It all comes from their manifests.
+namespace tandem::detail {
+
+using Paths = std::vector<std::filesystem::path>;
+
+Paths paths_of(const std::vector<CheckpointFolder::Item>& items);
+
+/// Reads the manifest. Null if that is damaged; throws if it cannot be read.
+std::unique_ptr<StoredCheckpoint> open_unless_damaged(const std::filesystem::path& path);
+
+/// What a checkpoint says of one engine's training.
+struct EngineRecord {
+  LossHistory history;
+  /// Of all its parameters. It shows a ruinous update that no loss has seen yet.
+  std::optional<double> weight_norm;
+  /// What a deterministic engine's bits depend on; empty for any other.
+  std::string kernels;
+
+  /// Of the engine that was tracked as `entry`, also from a checkpoint that holds no record.
+  static EngineRecord of(const Manifest& manifest, const std::string& entry);
+  Texts texts() const;
+};
+
+struct Health {
+  /// What must stay beside the newest checkpoint, in case that is ruined.
+  Paths fallbacks;
+  /// Why the run counts as diverged; empty unless it does. Mere doubt only adds a fallback.
+  std::string divergence;
+  /// Of a run that has diverged. Empty if there is none.
+  std::filesystem::path last_healthy;
+
+  /// Of a run's checkpoints, newest first.
+  static Health of(const Paths& checkpoints);
+  /// The divergence, and what to do about it.
+  std::string advice() const;
+};
+
+}  // namespace tandem::detail

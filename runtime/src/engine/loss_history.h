@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace tandem::detail {
+
+struct StepFigures;
+
+/// What an engine's losses say of its weights. It depends on the steps' figures alone, so it is the
+/// same on all ranks, and in a resumed run as in an unbroken one.
+///
+/// A step is good if its loss, and the median of the latest ones, are within a tolerance of the
+/// lowest such median so far. A loss is that of the weights before its step's update, so a good
+/// step vouches only for what was saved before it.
+class LossHistory {
+ public:
+  using Texts = std::map<std::string, std::string>;
+
+  LossHistory() = default;
+  /// From `texts()`. Throws if a value is missing or no number.
+  explicit LossHistory(const Texts& texts);
+  /// For weights that were trained before any history was kept.
+  static LossHistory unrecorded(std::int64_t steps, std::int64_t skipped_in_a_row);
+  Texts texts() const;
+
+  void add(const StepFigures& figures);
+  /// Forgets the level of the losses, for data on which it is another.
+  void reset_baseline();
+
+  /// Those that had anything to learn from, skipped or not.
+  std::int64_t steps() const { return steps_; }
+  /// Counted like `steps`; 0 for none.
+  std::int64_t last_good_step() const { return last_good_step_; }
+  bool ends_well() const { return last_good_step_ == steps_; }
+  /// Whether the latest losses are too bad, or have been bad for too long, to be noise.
+  bool has_diverged() const;
+  bool skipped_all() const { return skipped_ > 0 && updates_ == 0; }
+  /// Such as "the loss is 212, and was 2.9 at best".
+  std::string describe() const;
+
+ private:
+  /// Calls `visit` with the name of each number, and the member.
+  template <typename Self, typename Visit>
+  static void for_each_number(Self& self, const Visit& visit);
+  void add_loss(double loss);
+  /// The part of the tolerance that does not depend on noise.
+  double margin() const;
+  double tolerance() const;
+
+  std::int64_t steps_ = 0;
+  std::int64_t updates_ = 0;
+  std::int64_t skipped_ = 0;
+  std::int64_t last_good_step_ = 0;
+  /// Steps in a row whose losses were several tolerances off, or not finite.
+  std::int64_t far_off_ = 0;
+  /// The steps that `noise_` was measured at. Until the first, `best_` is the first loss.
+  std::int64_t noise_samples_ = 0;
+  double first_ = 0;
+  double best_ = 0;
+  /// The typical difference between one loss and the next.
+  double noise_ = 0;
+  double last_ = 0;
+  /// Of the latest steps that were not skipped, oldest first.
+  std::vector<double> recent_;
+};
+
+}  // namespace tandem::detail
