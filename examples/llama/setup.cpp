@@ -18,7 +18,8 @@ training::RunOptions run_options(const ModelSource& source, const Flags& flags) 
           .flops_per_item = flops_per_token(source.config, flags.seq_len),
           .default_lr = std::min(3e-3, 0.4 / static_cast<double>(source.config.hidden_size)),
           .settings = settings,
-          .files = source.files};
+          .files = source.files,
+          .inputs = {flags.model, flags.data, flags.val_data}};
 }
 
 Llama build_sharded(tandem::Engine& engine, const Config& config, std::int64_t seed,
