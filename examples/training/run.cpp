@@ -125,6 +125,7 @@ void Run::flush() {
   metrics.loss = stats.loss();
   metrics.grad_norm = stats.grad_norm();
   metrics.skipped = stats.skipped();
+  ++(metrics.skipped ? skipped_ : updates_);
   metrics.step_ms = 1000 * end.seconds_since(start);
   metrics.items_per_s = 1000 * stats.weight() / metrics.step_ms;
   if (const auto peak = tandem::peak_flops(world_, engine_->compute_dtype());
@@ -197,6 +198,11 @@ int Run::train(const std::function<void(tandem::Step&)>& accumulate, const Valid
 void Run::finish() {
   if (checkpoints_) checkpoints_->wait();
   if (!flags_.eval_only) tandem::check_weights(*engine_);
+  // A single one may be an ordinary overflow, in a job that resumed just before the end.
+  if (updates_ == 0 && skipped_ > 1) {
+    throw tandem::Error("all ", skipped_, " steps since resuming were skipped, so this job has ",
+                        "trained nothing. If the run has diverged, resume with --rollback");
+  }
   if (flags_.export_to.empty()) return;
   tandem::export_weights(*engine_, flags_.export_to,
                          {.dtype = dtype_named(flags_.export_dtype), .files = options_.files});

@@ -93,6 +93,9 @@ class Run {
   std::optional<tandem::Trace> trace_;
   std::int64_t first_traced_ = 0;
   std::int64_t step_ = 0;
+  /// Of this job's steps.
+  std::int64_t skipped_ = 0;
+  std::int64_t updates_ = 0;
   tandem::Timestamp step_start_;
   std::optional<Pending> pending_;
   double waited_before_ = 0;

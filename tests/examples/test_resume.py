@@ -233,6 +233,11 @@ def test_a_run_that_skipped_every_step_fails_and_exports_nothing(runs, tmp_path)
     assert contents(export) == earlier
 
 
+def test_a_resumed_job_that_skips_all_its_steps_fails(runs):
+    runs.run(1, 2, "--lr", 1e12, "--warmup", 0)
+    assert "all 3 steps since resuming were skipped" in runs.run(1, 5, status=1).err
+
+
 def test_weights_that_are_not_finite_fail_the_run_and_are_not_exported(runs, tmp_path):
     export = tmp_path / "export"
     runs.run(1, 2, "--export", export)
