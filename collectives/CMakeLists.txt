@@ -1,11 +1,13 @@
 set(sources
     src/cores.cpp
+    src/deadline.cpp
     src/devices.cpp
     src/failure.cpp
     src/host_channel.cpp
     src/journal.cpp
     src/log.cpp
     src/mpi_calls.cpp
+    src/progress.cpp
     src/side_channel.cpp
     src/timeline.cpp
     src/watchdog.cpp

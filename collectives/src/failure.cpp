@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 
+#include "deadline.h"
 #include "hash.h"
 #include "mpi_calls.h"
 #include "tandem/log.h"
@@ -14,11 +15,7 @@ namespace {
 
 std::atomic<bool> inside_run = false;
 
-std::string with_rank(const std::string& cause) {
-  int rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  return concat("rank ", rank, ": ", cause);
-}
+std::string with_rank(const std::string& cause) { return concat(rank_name(), ": ", cause); }
 
 // Whether every rank fails with this cause at about this time.
 bool shared_by_all(const MpiGroup& group, const std::string& cause) {
@@ -50,7 +47,8 @@ void report_uncaught_exceptions() {
     int ended = 0;
     MPI_Finalized(&ended);
     if (ended == 0 && std::current_exception()) {
-      log::error(with_rank(cause_of(std::current_exception())));
+      const auto cause = with_rank(cause_of(std::current_exception()));
+      attempt(Seconds(3), [cause] { log::error(cause); });
     }
     previous();
   });
@@ -63,8 +61,20 @@ void report_leaving(int rank) {
 }  // namespace detail
 
 int run(int& argc, char**& argv, const std::function<int()>& body) {
+  return run(argc, argv, WorldOptions().timeout, body);
+}
+
+int run(int& argc, char**& argv, std::chrono::duration<double> timeout,
+        const std::function<int()>& body) {
+  detail::set_job_timeout("run", timeout);
   const bool ends_mpi = detail::start_mpi(argc, argv);
-  detail::MpiGroup group(MPI_COMM_WORLD);
+  const auto deadline_for = [](const char* awaited) {
+    return detail::Deadline(detail::lenient(detail::job_timeout()), detail::rank_name(), awaited);
+  };
+  auto group = [&] {
+    const auto deadline = deadline_for("the other ranks to call tandem::run");
+    return detail::MpiGroup(MPI_COMM_WORLD);
+  }();
   detail::inside_run = true;
   std::string cause;
   try {
@@ -72,11 +82,12 @@ int run(int& argc, char**& argv, const std::function<int()>& body) {
     // Ending MPI waits for all ranks, and those may be waiting for this one elsewhere.
     if (status != 0) return status;
     group.close();
-    if (ends_mpi) MPI_Finalize();
+    if (ends_mpi) detail::end_mpi();
     return 0;
   } catch (...) {
     cause = detail::cause_of(std::current_exception());
   }
+  const auto deadline = deadline_for("the other ranks to leave after an error");
   if (!detail::shared_by_all(group, cause)) detail::abort_job(detail::with_rank(cause));
   if (group.rank() == 0) log::error(cause);
   // The first rank to exit has the others killed, so none may before the cause is out.

@@ -1,10 +1,15 @@
 #include "mpi_calls.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <thread>
+#include <utility>
 
+#include "deadline.h"
+#include "host_name.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -12,8 +17,14 @@
 extern "C" [[gnu::weak]] bool orte_execute_quiet;
 
 namespace tandem::detail {
+namespace {
 
 using namespace std::chrono_literals;
+
+// While MPI starts and once it ends, MPI_Abort is not allowed.
+std::atomic<bool> may_abort = true;
+
+}  // namespace
 
 void check_mpi(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
@@ -35,19 +46,46 @@ bool start_mpi(int& argc, char**& argv) {
   if (flag != 0) return false;
   // Without mpirun, Open MPI would fork a daemon that needs ssh.
   setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+  may_abort = false;
+  const Deadline deadline(lenient(job_timeout()), "a rank on " + host_name(),
+                          "MPI to start; some rank is frozen, has not started or is cut off");
   check_mpi(MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &flag), "MPI_Init_thread");
+  may_abort = true;
   return true;
 }
 
+void end_mpi() {
+  const Deadline deadline(lenient(job_timeout()), rank_name(),
+                          "MPI to end; some rank is frozen or still at work");
+  may_abort = false;
+  MPI_Finalize();
+}
+
+std::string rank_name(MPI_Comm communicator) {
+  int rank = 0;
+  MPI_Comm_rank(communicator, &rank);
+  return concat("rank ", rank);
+}
+
+void attempt(Seconds limit, const std::function<void()>& work) noexcept try {
+  std::packaged_task<void()> task(work);
+  const auto done = task.get_future();
+  std::thread(std::move(task)).detach();
+  done.wait_for(limit);
+} catch (const std::exception&) {
+  work();  // there is no thread to be had, and the risk is better than silence
+}
+
 void abort_job(const std::string& cause) noexcept {
-  log::error(cause);
-  std::fflush(nullptr);
+  // A pipe may be full, or another thread may be stuck with the lock of a stream or of MPI.
+  attempt(3s, [&] { log::error(cause); });
+  attempt(2s, [] { std::fflush(nullptr); });
   // MPI_Abort would send mpirun a notice. With PMIx 4, one thread of mpirun may free that before
   // another has read it, which then prints ORTE_ERROR_LOG. Setting this any earlier, or through
   // the environment, would also hide the notices that explain why MPI cannot start.
   if (&orte_execute_quiet != nullptr) orte_execute_quiet = true;
-  MPI_Abort(MPI_COMM_WORLD, 1);
-  std::_Exit(1);
+  if (may_abort) attempt(5s, [] { MPI_Abort(MPI_COMM_WORLD, 1); });
+  std::_Exit(1);  // which makes the launcher end the other ranks
 }
 
 bool poll_until(const std::function<bool()>& done, const std::function<bool()>& give_up) {
@@ -57,7 +95,7 @@ bool poll_until(const std::function<bool()>& done, const std::function<bool()>& 
   while (true) {
     const auto before = Clock::now();
     // Open MPI's tests look first and progress afterwards, so only a second one sees the result.
-    for (int attempt = 0; attempt < 2; ++attempt) {
+    for (int look = 0; look < 2; ++look) {
       if (done()) return true;
     }
     if (give_up && give_up()) return false;

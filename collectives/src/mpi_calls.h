@@ -15,10 +15,19 @@ using Seconds = std::chrono::duration<double>;
 /// Throws unless `status` is MPI_SUCCESS.
 void check_mpi(int status, const char* call);
 
-/// Starts MPI if it is not running, and says whether it did.
+/// Starts MPI if it is not running, and says whether it did. Both wait for the other ranks, and end
+/// the job if that outlasts its timeout.
 bool start_mpi(int& argc, char**& argv);
+void end_mpi();
 
-/// Prints `cause` and ends every rank of the job with status 1.
+/// Such as "rank 3", by its number in `communicator`.
+std::string rank_name(MPI_Comm communicator = MPI_COMM_WORLD);
+
+/// Runs `work`, which may block for ever, on a thread of its own, and waits for at most `limit`.
+void attempt(Seconds limit, const std::function<void()>& work) noexcept;
+
+/// Prints `cause` and ends every rank of the job with status 1, whatever other threads are stuck
+/// in.
 [[noreturn]] void abort_job(const std::string& cause) noexcept;
 
 /// Calls `done`, which makes MPI progress, until it says yes, and sleeps in between, where MPI's

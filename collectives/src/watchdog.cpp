@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "deadline.h"
+#include "progress.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -18,6 +20,10 @@ constexpr auto kFarewellGrace = 4s;
 
 Seconds inquiry_time(Seconds timeout) { return std::min<Seconds>(timeout / 4, 3s); }
 
+std::string describe_error(int rank, const std::exception& error, const Journal& journal) {
+  return concat("rank ", rank, ": ", error.what(), ". Its last operations: ", journal.last(4));
+}
+
 }  // namespace
 
 Watchdog::Wait::Wait(Watchdog& watchdog, const std::string& operation) : watchdog_(watchdog) {
@@ -30,10 +36,13 @@ Watchdog::Wait::~Wait() {
   watchdog_.host_ = {};
 }
 
-Watchdog::Excuse::Excuse(Watchdog& watchdog) : watchdog_(watchdog) { ++watchdog_.excuses_; }
+Watchdog::Excuse::Excuse(Watchdog& watchdog) : watchdog_(watchdog) {
+  begin_counting_progress();
+  ++watchdog_.excuses_;
+}
 
 Watchdog::Excuse::~Excuse() {
-  watchdog_.excuse_ended_ = true;
+  end_counting_progress();
   --watchdog_.excuses_;
 }
 
@@ -43,9 +52,28 @@ Watchdog::Watchdog(MPI_Comm parent, const Journal& journal, Seconds timeout)
 Watchdog::~Watchdog() { stop(); }
 
 void Watchdog::watch(Communicator* communicator) {
+  poller_ = {};
+  if (communicator != nullptr) {
+    poller_ = std::jthread(
+        [this, communicator](const std::stop_token& stop) { follow(*communicator, stop); });
+  }
   const std::scoped_lock lock(mutex_);
-  communicator_ = communicator;
   collectives_.clear();
+}
+
+// Any call of CUDA or NCCL may wait for a lock that a stuck call holds, so this has its own thread.
+void Watchdog::follow(Communicator& communicator, const std::stop_token& stop) try {
+  Deadline deadline(lenient(2 * timeout_), concat("rank ", group_.rank()), "its device to answer");
+  for (std::uint64_t known = 0; sleep_unless_stopped(stop, kPeriod); deadline.renew()) {
+    const auto finished = communicator.poll();
+    const std::scoped_lock lock(mutex_);
+    for (; known < finished; ++known) {
+      if (!collectives_.empty()) collectives_.pop_front();
+      collective_since_ = Clock::now();
+    }
+  }
+} catch (const std::exception& error) {
+  if (!stop.stop_requested()) abort_job(describe_error(group_.rank(), error, journal_));
 }
 
 void Watchdog::expect(const std::string& operation) {
@@ -83,6 +111,7 @@ void Watchdog::close() {
 }
 
 void Watchdog::abandon() noexcept {
+  poller_.request_stop();  // it may be stuck, and what it uses is never destroyed
   stop();
   if (group_.size() == 1) return;
   // An empty message leaves at once and needs no buffer.
@@ -94,13 +123,27 @@ void Watchdog::abandon() noexcept {
 
 void Watchdog::run() {
   try {
-    while (true) {
+    // Its calls of MPI could still wait for a lock that another thread holds.
+    Deadline deadline(lenient(2 * timeout_), concat("rank ", group_.rank()), "MPI to answer");
+    auto progress = progress_count();
+    auto last_round = Clock::now();
+    auto resumed_at = last_round;
+    for (;; deadline.renew()) {
       {
         std::unique_lock lock(mutex_);
         if (wake_.wait_for(lock, kPeriod, [this] { return stopping_; })) return;
       }
       exchange_messages(true);
-      if (excuse_ended_.exchange(false) || excuses_ > 0) spread_excuse();
+      const auto now = Clock::now();
+      // The process has been suspended, and its calls get their time anew.
+      if (now - std::exchange(last_round, now) > timeout_ / 2) resumed_at = now;
+      const bool is_excused = excuses_ > 0;  // first, so that the count includes its start
+      if (const auto count = progress_count(); count != std::exchange(progress, count)) {
+        excused_at_ = now;
+        owes_excuse_ = true;
+      }
+      spread_excuse();
+      check_disk(is_excused, std::max(excused_at_, resumed_at));
       if (const auto waiting = longest_wait()) act_on(*waiting);
       if (farewell_ && Clock::now() - farewell_->second > kFarewellGrace) {
         abort_job(
@@ -108,30 +151,36 @@ void Watchdog::run() {
       }
     }
   } catch (const std::exception& error) {
-    abort_job(concat("rank ", group_.rank(), ": ", error.what(),
-                     ". Its last operations: ", journal_.last(4)));
+    abort_job(describe_error(group_.rank(), error, journal_));
   }
 }
 
 std::optional<Watchdog::Waiting> Watchdog::longest_wait() {
   const std::scoped_lock lock(mutex_);
-  if (communicator_ != nullptr) {
-    for (const auto finished = communicator_->poll(); finished_ < finished; ++finished_) {
-      if (!collectives_.empty()) collectives_.pop_front();
-      collective_since_ = Clock::now();
-    }
-  }
   if (!collectives_.empty() && (host_.operation == nullptr || collective_since_ < host_.since)) {
     return Waiting{.operation = collectives_.front(), .since = collective_since_};
   }
   return host_.operation != nullptr ? std::optional(host_) : std::nullopt;
 }
 
+// Any rank's progress counts, since one call may have to wait for the others' bytes.
+void Watchdog::check_disk(bool is_excused, Clock::time_point moved_at) const {
+  const auto call = oldest_disk_call();
+  const auto now = Clock::now();
+  const bool call_is_stuck = call && now - std::max(call->since, moved_at) > timeout_;
+  if (!call_is_stuck && (!is_excused || now - moved_at <= lenient(timeout_))) return;
+  abort_job(concat("timeout: rank ", group_.rank(), " waited ",
+                   (call_is_stuck ? timeout_ : lenient(timeout_)).count(), " s for ",
+                   call_is_stuck ? call->awaited : "its disk or device",
+                   ", and no bytes moved. Its last operations: ", journal_.last(4),
+                   ". If such a pause is normal, raise the timeout"));
+}
+
 // Through rank 0, so that the messages stay in proportion to the ranks.
 void Watchdog::spread_excuse() {
-  excused_at_ = Clock::now();
-  if (excused_at_ - excuse_sent_at_ < timeout_ / 8) return;
-  excuse_sent_at_ = excused_at_;
+  if (!owes_excuse_ || Clock::now() - excuse_sent_at_ < timeout_ / 8) return;
+  owes_excuse_ = false;
+  excuse_sent_at_ = Clock::now();
   if (group_.rank() != 0) send(Tag::kExcuse, 0, "");
   for (int rank = 1; group_.rank() == 0 && rank < group_.size(); ++rank)
     send(Tag::kExcuse, rank, "");
@@ -165,6 +214,13 @@ void Watchdog::act_on(Waiting waiting) {
   }
 }
 
+// Nothing, if this rank only waits for others.
+std::string Watchdog::own_answer() {
+  const auto call = oldest_disk_call();
+  if (call && Clock::now() - call->since > timeout_ / 2) return "is waiting for " + call->awaited;
+  return longest_wait() ? "" : concat("has not moved on from '", journal_.last(1), "'");
+}
+
 void Watchdog::on_message(Tag tag, int source, const std::string& text) {
   switch (tag) {
     case Tag::kJournal:
@@ -176,18 +232,19 @@ void Watchdog::on_message(Tag tag, int source, const std::string& text) {
       break;
     case Tag::kQuestion: {
       if (!questioned_at_) {
-        log::warning(concat("rank ", group_.rank(), "'s last operations: ", journal_.last(8)));
+        const auto line = concat("rank ", group_.rank(), "'s last operations: ", journal_.last(8));
+        attempt(0s, [line] { log::warning(line); });
       }
       lowest_asker_ = questioned_at_ ? std::min(lowest_asker_, source) : source;
       questioned_at_ = Clock::now();
-      send(Tag::kAnswer, source, longest_wait() ? "" : journal_.last(1));
+      send(Tag::kAnswer, source, own_answer());
       break;
     }
     case Tag::kAnswer: answers_[source] = text; break;
     case Tag::kFarewell: farewell_.emplace(source, Clock::now()); break;
     case Tag::kExcuse:
       excused_at_ = Clock::now();
-      if (group_.rank() == 0) spread_excuse();
+      if (group_.rank() == 0) owes_excuse_ = true;
       break;
   }
 }
@@ -202,7 +259,7 @@ std::string Watchdog::verdict(const Waiting& waiting) const {
     if (rank == group_.rank() || (!silent && answer->second.empty())) continue;
     if (++count > kMostNamed) continue;
     culprits += silent ? concat("rank ", rank, " does not answer (frozen, dead or cut off). ")
-                       : concat("rank ", rank, " has not moved on from '", answer->second, "'. ");
+                       : concat("rank ", rank, " ", answer->second, ". ");
   }
   if (count > kMostNamed) culprits += concat(count - kMostNamed, " more ranks are behind. ");
   if (count == 0) culprits = "all ranks are waiting, so suspect the network or a device. ";
@@ -223,7 +280,7 @@ void Watchdog::exchange_messages(bool react) {
     int found = 0;
     MPI_Status status;
     // Open MPI's probe looks first and takes in new messages afterwards.
-    for (int attempt = 0; attempt < 2 && found == 0; ++attempt) {
+    for (int look = 0; look < 2 && found == 0; ++look) {
       check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, group_.comm(), &found, &status),
                 "MPI_Iprobe");
     }

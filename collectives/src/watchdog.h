@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <thread>
 
@@ -21,6 +22,8 @@ namespace tandem::detail {
 ///
 /// A rank that has waited for a second shows its journal to the next rank, so that ranks that went
 /// different ways stop at once. Shortly before the timeout it asks all ranks what they are doing.
+///
+/// The thread neither calls the device nor waits for the log: those may be what is stuck.
 class Watchdog {
  public:
   /// While one exists, the host is waiting for other ranks in `operation`.
@@ -35,8 +38,8 @@ class Watchdog {
     Watchdog& watchdog_;
   };
 
-  /// While one exists, on any thread, this rank is busy with its disk and no rank's timeout runs.
-  /// It must not cover a wait for another rank.
+  /// While one exists, the progress of its thread restarts the timeout of every rank, and a lack
+  /// of progress ends the job. It must not cover a wait for another rank.
   class Excuse {
    public:
     explicit Excuse(Watchdog& watchdog);
@@ -76,9 +79,12 @@ class Watchdog {
 
   void run();
   void stop();
+  void follow(Communicator& communicator, const std::stop_token& stop);
   std::optional<Waiting> longest_wait();
+  void check_disk(bool is_excused, Clock::time_point moved_at) const;
   void act_on(Waiting waiting);
   void spread_excuse();
+  std::string own_answer();
   void on_message(Tag tag, int source, const std::string& text);
   std::string verdict(const Waiting& waiting) const;
   void send(Tag tag, int rank, std::string text);
@@ -92,13 +98,10 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable wake_;
   bool stopping_ = false;
-  Communicator* communicator_ = nullptr;
   std::deque<const std::string*> collectives_;
-  std::uint64_t finished_ = 0;
   Clock::time_point collective_since_;
   Waiting host_;
   std::atomic<int> excuses_ = 0;
-  std::atomic<bool> excuse_ended_ = false;
 
   // The thread's own.
   std::list<Message> outbox_;
@@ -110,8 +113,10 @@ class Watchdog {
   std::map<int, std::string> answers_;
   std::optional<Clock::time_point> questioned_at_;
   int lowest_asker_ = 0;
+  bool owes_excuse_ = false;
   std::optional<std::pair<int, Clock::time_point>> farewell_;
   std::thread thread_;
+  std::jthread poller_;  // asks the communicator what has finished
 };
 
 }  // namespace tandem::detail

@@ -1,11 +1,11 @@
 #include "tandem/world.h"
 
-#include <cmath>
 #include <cstdlib>
 #include <exception>
 #include <list>
 #include <mutex>
 
+#include "deadline.h"
 #include "failure.h"
 #include "tandem/log.h"
 #include "world_state.h"
@@ -19,9 +19,8 @@ void wait_for_all(MPI_Comm communicator, detail::Seconds timeout) {
   detail::check_mpi(MPI_Ibarrier(communicator, &barrier), "MPI_Ibarrier");
   const auto start = detail::Clock::now();
   if (detail::await({&barrier, 1}, [&] { return detail::Clock::now() - start > timeout; })) return;
-  int rank = 0;
-  MPI_Comm_rank(communicator, &rank);
-  detail::abort_job(detail::concat("timeout: rank ", rank, " waited ", timeout.count(),
+  detail::abort_job(detail::concat("timeout: ", detail::rank_name(communicator), " waited ",
+                                   timeout.count(),
                                    " s for the other ranks to construct the World"));
 }
 
@@ -48,9 +47,7 @@ std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptio
     throw Error("[World] threads is ", options.threads,
                 "; use 1 or more, or 0 to follow the cores");
   }
-  if (std::isnan(options.timeout.count()) || options.timeout < std::chrono::seconds(1)) {
-    throw Error("[World] timeout is ", options.timeout.count(), " s; use 1 s or more");
-  }
+  detail::set_job_timeout("World", options.timeout);
   int level = 0;
   MPI_Initialized(&level);
   if (level != 0) MPI_Query_thread(&level);
@@ -63,6 +60,10 @@ std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptio
   refuse_split_job();
   detail::report_uncaught_exceptions();
   wait_for_all(communicator, options.timeout);
+  // Longer than the timeout, since the watchdog knows more about the waits that it does cover.
+  const detail::Deadline deadline(detail::lenient(2 * options.timeout),
+                                  detail::rank_name(communicator),
+                                  "the World to start; some rank or its device is frozen");
   return std::make_shared<detail::WorldState>(communicator, options);
 }
 
@@ -75,8 +76,9 @@ void keep_forever(std::shared_ptr<detail::WorldState> state) {
 
 }  // namespace
 
-World::World(int& argc, char**& argv, const WorldOptions& options)
-    : ends_mpi_(detail::start_mpi(argc, argv)) {
+World::World(int& argc, char**& argv, const WorldOptions& options) {
+  detail::set_job_timeout("World", options.timeout);
+  ends_mpi_ = detail::start_mpi(argc, argv);
   state_ = open(MPI_COMM_WORLD, options);
 }
 
@@ -92,13 +94,16 @@ World::~World() {
       std::_Exit(1);
     }
     if (std::uncaught_exceptions() > exceptions_at_start_ || state_->host().diverged()) {
+      const detail::Deadline deadline(detail::lenient(state_->timeout()),
+                                      detail::concat("rank ", rank()),
+                                      "its communication to stop after an error");
       detail::report_leaving(rank());
       state_->abandon();
       keep_forever(state_);
       return;
     }
     state_->close();
-    if (ends_mpi_) MPI_Finalize();
+    if (ends_mpi_) detail::end_mpi();
   } catch (const std::exception& error) {
     detail::abort_job(error.what());
   }

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "deadline.h"
 #include "devices.h"
 #include "tandem/log.h"
 
@@ -84,12 +85,13 @@ Communicator& WorldState::collective(std::string_view operation) {
 void WorldState::close() {
   host_.agree("the end of its World");
   backend_->drain();
-  watchdog_.watch(nullptr);
   {
     const Watchdog::Wait wait(watchdog_, journal_.add("closing the communicator"));
+    watchdog_.watch(nullptr);
     backend_->close();
   }
   open_ = false;
+  const Deadline deadline(lenient(2 * timeout_), concat("rank ", rank()), "the World to close");
   watchdog_.close();
   host_.close();
   retired_.clear();

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <list>
 #include <string_view>
+#include <thread>
 #include <utility>
 
 #include "support/job.h"
@@ -102,10 +103,13 @@ void object(const std::string& violation) {
 void exit_at_violations() { model().exits = true; }
 
 bool is_to_fail(const char* call) {
-  const char* setting = std::getenv("TANDEM_DOUBLES_FAIL");
-  const std::string prefix = std::string(call) + ":";
-  if (setting == nullptr || !std::string_view(setting).starts_with(prefix)) return false;
-  return ++model().calls_towards_failure >= std::stoi(setting + prefix.size());
+  const auto is_due = [prefix = std::string(call) + ":"](const char* variable) {
+    const char* setting = std::getenv(variable);
+    if (setting == nullptr || !std::string_view(setting).starts_with(prefix)) return false;
+    return ++model().calls_towards_failure >= std::stoi(setting + prefix.size());
+  };
+  if (is_due("TANDEM_DOUBLES_HANG")) std::this_thread::sleep_for(std::chrono::hours(1));
+  return is_due("TANDEM_DOUBLES_FAIL");
 }
 
 std::function<bool(std::size_t)>& host_alloc_hook() { return model().host_alloc_hook; }

@@ -73,7 +73,8 @@ void object(const std::string& violation);
 void exit_at_violations();
 
 /// Whether this call is to fail. TANDEM_DOUBLES_FAIL=name:n makes it so from the n-th call on.
-/// cudaStreamWaitEvent fails silently, as if it had been forgotten.
+/// cudaStreamWaitEvent fails silently, as if it had been forgotten. With TANDEM_DOUBLES_HANG the
+/// call never returns and keeps the lock, so that all others wait behind it, as in a driver.
 bool is_to_fail(const char* call);
 /// If set, cudaHostAlloc first calls it with the size, unlocked, and fails unless it says yes.
 std::function<bool(std::size_t)>& host_alloc_hook();

@@ -22,7 +22,7 @@ struct WorldOptions {
   DeviceKind device = DeviceKind::kAuto;
   /// Compute threads of this rank. 0 takes OMP_NUM_THREADS, or else its share of the host's cores.
   int threads = 0;
-  /// The job ends when a rank has waited this long for the others.
+  /// The job ends when a rank has waited this long for the others, or for its disk.
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
   /// On the CPU, tells malloc to keep freed memory, so that activations cause no page faults.
   /// This affects the whole process.
@@ -74,5 +74,8 @@ class World {
 /// An exception ends the whole job with status 1; a cause that all ranks share is printed once.
 /// All ranks call it.
 int run(int& argc, char**& argv, const std::function<int()>& body);
+/// The same, with another limit than the default timeout on the wait for MPI to start.
+int run(int& argc, char**& argv, std::chrono::duration<double> timeout,
+        const std::function<int()>& body);
 
 }  // namespace tandem

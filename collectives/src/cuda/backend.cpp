@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <exception>
 #include <utility>
 
@@ -5,6 +6,7 @@
 #include "cuda/communicator.h"
 #include "cuda/handles.h"
 #include "devices.h"
+#include "host_name.h"
 
 // Headers alone. Their calls do nothing unless a profiler has been injected.
 #if __has_include(<nvtx3/nvToolsExt.h>)
@@ -15,14 +17,32 @@
 namespace tandem::detail {
 namespace {
 
-// A launcher that shows each rank a single GPU has already made the choice.
-int select_device(const Placement& placement) {
+cudaDeviceProp properties_of(int device) {
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  return properties;
+}
+
+// A launcher may show a rank one GPU, or only those near its cores. Ranks that are shown the same
+// ones take them in turn.
+int select_device(HostChannel& host, const Placement& placement) {
   const int count = find_gpus().count;
-  if (count > 1 && placement.local_size > count) {
-    throw Error("[World] ", placement.local_size, " ranks share a host with ", count,
-                " GPUs; start at most one rank per GPU");
+  std::string shown = host_name();
+  for (int device = 0; count < placement.local_size && device < count; ++device) {
+    const auto uuid = properties_of(device).uuid;
+    shown.append(uuid.bytes, sizeof(uuid.bytes));
   }
-  const int device = count == 1 ? 0 : placement.local_rank;
+  const auto all = host.all_gather("World", shown);
+  int device = placement.local_rank;
+  if (count == 1) {
+    device = 0;
+  } else if (count < placement.local_size) {
+    if (const auto ranks = std::ranges::count(all, shown); ranks > count) {
+      throw Error("[World] ", ranks, " ranks share a host with ", count,
+                  " GPUs; start at most one rank per GPU");
+    }
+    device = static_cast<int>(std::count(all.begin(), all.begin() + host.rank(), shown));
+  }
   check_cuda(cudaSetDevice(device), "cudaSetDevice");
   return device;
 }
@@ -30,8 +50,7 @@ int select_device(const Placement& placement) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(HostChannel& host, Journal& journal, Watchdog& watchdog, const Placement& placement)
-      : device_(select_device(placement)) {
-    check_cuda(cudaGetDeviceProperties(&properties_, device_), "cudaGetDeviceProperties");
+      : device_(select_device(host, placement)), properties_(properties_of(device_)) {
     refuse_shared_gpus(host, {properties_.uuid.bytes, sizeof(properties_.uuid.bytes)});
     const auto id = NcclCommunicator::share_id(host);
     const Watchdog::Wait wait(watchdog, journal.add("starting NCCL"));
@@ -93,7 +112,7 @@ class CudaBackend final : public Backend {
 
  private:
   int device_;
-  cudaDeviceProp properties_{};
+  cudaDeviceProp properties_;
   CudaStream communication_{true};
   CudaStream copy_{false};
   std::shared_ptr<CudaClock> clock_ = std::make_shared<CudaClock>();

@@ -1,20 +1,27 @@
 #include "cuda/communicator.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <string>
 #include <thread>
 #include <utility>
 
+#include "devices.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
+constexpr const char* kBoundGpuAdvice =
+    " This rank sees one GPU. If Slurm hides its host's others, NCCL cannot reach them; use "
+    "launch/slurm/srun.sbatch, or --gpus-per-node in place of --gpus-per-task and --gpu-bind";
+
 void check_nccl(ncclResult_t result, const char* call) {
   if (result == ncclSuccess) return;
+  const bool may_be_bound = std::getenv("SLURM_STEP_ID") != nullptr && find_gpus().count == 1;
   throw Error("[NCCL] ", call, " failed: ", ncclGetErrorString(result), ". ",
-              ncclGetLastError(nullptr));
+              ncclGetLastError(nullptr), may_be_bound ? kBoundGpuAdvice : "");
 }
 
 ncclDataType_t nccl_type(DType type) {
