@@ -9,6 +9,8 @@
 #include <system_error>
 #include <utility>
 
+#include "progress.h"
+#include "tandem/disk_call.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -26,9 +28,10 @@ namespace {
 
 }  // namespace
 
-// Without O_NONBLOCK, opening a pipe would wait for a writer.
-InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {
+  const DiskCall call("open", path_);
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor_ < 0) refuse(path_, errno);
   struct stat status = {};
   if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
@@ -42,8 +45,9 @@ InputFile::~InputFile() { close(descriptor_); }
 
 void InputFile::read(std::int64_t offset, void* to, std::int64_t bytes) const {
   for (std::int64_t done = 0; done < bytes;) {
-    const auto count =
-        pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
+    const DiskCall call("read", path_);
+    const auto count = pread(descriptor_, static_cast<char*>(to) + done,
+                             std::min(bytes - done, bytes_per_disk_call()), offset + done);
     if (count == 0) refuse(path_, concat("it is cut off at byte ", offset + done));
     if (count < 0 && errno != EINTR) refuse(path_, errno);
     done += std::max<std::int64_t>(count, 0);

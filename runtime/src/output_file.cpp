@@ -4,12 +4,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
 #include <utility>
+#include <vector>
 
+#include "deadline.h"
 #include "file.h"
+#include "progress.h"
+#include "tandem/disk_call.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -25,27 +30,48 @@ fs::path parent_of(const fs::path& path) { return fs::absolute(path).parent_path
 
 }  // namespace
 
-OutputFile::OutputFile(fs::path path)
-    : path_(std::move(path)),
-      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+OutputFile::OutputFile(fs::path path) : path_(std::move(path)), window_(bytes_per_disk_call()) {
+  const DiskCall call("create", path_);
+  descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor_ < 0) refuse(path_);
 }
 
 OutputFile::~OutputFile() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ < 0) return;
+  const DiskCall call("close", path_);
+  close(descriptor_);
 }
 
 void OutputFile::append(std::string_view bytes) {
   while (!bytes.empty()) {
-    const auto count = pwrite(descriptor_, bytes.data(), bytes.size(), size_);
+    if (unsynced_ == window_) sync_window();
+    const DiskCall call("write", path_);
+    const auto most = std::min({std::ssize(bytes), bytes_per_disk_call(), window_ - unsynced_});
+    const auto count = pwrite(descriptor_, bytes.data(), most, size_);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) refuse(path_, count < 0 ? errno : ENOSPC);
     bytes.remove_prefix(count);
     size_ += count;
+    unsynced_ += count;
   }
 }
 
+// A sync shows no progress until it returns, and the page cache could take hours of a slow disk's
+// work. So each sync gets what the last one's rate would write in an eighth of the timeout.
+void OutputFile::sync_window() {
+  constexpr double kFastestGrowth = 8;
+  constexpr double kLargest = 1 << 30;
+  const DiskCall call("sync", path_);
+  const auto start = Clock::now();
+  if (fdatasync(descriptor_) != 0) refuse(path_);
+  const double growth = std::min(kFastestGrowth, job_timeout() / 8 / Seconds(Clock::now() - start));
+  const double bytes = std::min(kLargest, growth * static_cast<double>(window_));
+  window_ = std::max(bytes_per_disk_call(), static_cast<std::int64_t>(bytes));
+  unsynced_ = 0;
+}
+
 void OutputFile::finish() {
+  const DiskCall call("sync", path_);
   if (fsync(descriptor_) != 0 || close(std::exchange(descriptor_, -1)) != 0) refuse(path_);
 }
 
@@ -67,6 +93,7 @@ void check_replaceable(const fs::path& path, std::string_view kind, std::string_
 }
 
 void make_folder(const fs::path& path) {
+  const DiskCall call("create", path);
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return;
   const auto parent = parent_of(path);
@@ -77,6 +104,7 @@ void make_folder(const fs::path& path) {
 }
 
 void sync_folder(const fs::path& path) {
+  const DiskCall call("sync", path);
   const int descriptor = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   const int code = descriptor >= 0 && fsync(descriptor) == 0 ? 0 : errno;
   if (descriptor >= 0) close(descriptor);
@@ -84,7 +112,20 @@ void sync_folder(const fs::path& path) {
   if (code != 0 && code != EINVAL && code != ENOTSUP && code != EACCES) refuse(path, code);
 }
 
+// File by file, so that removing a checkpoint of many ranks shows progress.
+void remove_tree(const fs::path& path) {
+  const DiskCall call("remove", path);
+  const bool is_folder = fs::is_directory(fs::symlink_status(path));
+  if (is_folder) {
+    for (const auto& inner : std::vector<fs::path>(fs::directory_iterator(path), {}))
+      remove_tree(inner);
+  }
+  if (unlinkat(AT_FDCWD, path.c_str(), is_folder ? AT_REMOVEDIR : 0) != 0 && errno != ENOENT)
+    throw Error("cannot remove '", path.string(), "': ", std::generic_category().message(errno));
+}
+
 void rename_durably(const fs::path& from, const fs::path& to) {
+  const DiskCall call("rename", from);
   if (std::rename(from.c_str(), to.c_str()) != 0) refuse(to);
   sync_folder(parent_of(to));
 }

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string_view>
 
-// Writing that survives a crash. Errors name the file.
+// Writing that survives a crash. Errors name the file, and every call is under the timeout.
 namespace tandem::detail {
 
 /// A new file, written from start to end.
@@ -21,9 +21,13 @@ class OutputFile {
   void finish();
 
  private:
+  void sync_window();
+
   std::filesystem::path path_;
   int descriptor_;
   std::int64_t size_ = 0;
+  std::int64_t window_;  // the most bytes that may be left to one sync
+  std::int64_t unsynced_ = 0;
 };
 
 void write_file(const std::filesystem::path& path, std::string_view content);
@@ -38,6 +42,9 @@ void make_folder(const std::filesystem::path& path);
 
 /// Returns once the names in a folder are on the disk.
 void sync_folder(const std::filesystem::path& path);
+
+/// Removes a file, or a folder with all that is in it. It need not exist.
+void remove_tree(const std::filesystem::path& path);
 
 /// Atomic, and on the disk when it returns.
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);

@@ -81,7 +81,7 @@ def test_a_kill_at_each_call_of_a_save_loses_nothing_and_ends_bit_identical(tmp_
 
 
 @pytest.mark.parametrize(
-    ("ranks", "fault"), [(3, "2 pwrite 1 9"), (3, "0 rename 1 9"), (1, "0 pwrite 1 9")]
+    ("ranks", "fault"), [(3, "2 any 1-6 1.5"), (3, "0 any 5-10 1.5"), (1, "0 any 3-8 1.5")]
 )
 def test_a_slow_save_does_not_trip_the_timeout(tmp_path, ranks, fault):
     folder = tmp_path / "checkpoints"
