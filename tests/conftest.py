@@ -123,6 +123,20 @@ def job():
 
 
 @pytest.fixture
+def open_mpi_5():
+    """The variables under which the programs, as they were built, run with Open MPI 5."""
+    prefix = (ROOT / ".venv" / "open-mpi-5").resolve()
+    if not (prefix / "bin" / "prted").exists():
+        pytest.skip("there is no Open MPI 5; run launch/setup --full with a conda tool on the PATH")
+    settings = {"TANDEM_MPIRUN": f"{prefix}/bin/mpirun", "LD_LIBRARY_PATH": f"{prefix}/lib"}
+    loaded = run_alone("ldd", BIN / "world-job", env=os.environ | settings).out
+    if f"{prefix}/lib/libmpi.so" not in loaded:
+        pytest.skip("these programs load no other MPI than that of their build")
+    # It warns of a host's interfaces that it cannot pair.
+    return settings | {"OMPI_MCA_btl_tcp_if_include": "lo"}
+
+
+@pytest.fixture
 def train(tmp_path):
     """Runs tandem-lm, which must succeed, and returns its metrics."""
 

@@ -13,9 +13,16 @@ if [[ ! -x $root/launch/slurm/job ]]; then
   exit 2
 fi
 
-# The SIGTERM that announces pre-emption would end Open MPI's daemons, and with them the ranks.
+# mpirun starts one task on each other node, a daemon, whose CPUs and GPUs all ranks there share.
+# shellcheck source=launch/slurm/step.sh
+source "$root/launch/slurm/step.sh"
+share_gpus 1
+unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK
+
+# The SIGTERM that announces pre-emption would end those daemons, and with them the ranks.
 if env --block-signal=TERM true 2>/dev/null; then
   export OMPI_MCA_orte_launch_agent=${OMPI_MCA_orte_launch_agent:-env --block-signal=TERM orted}
+  export PRTE_MCA_prte_launch_agent=${PRTE_MCA_prte_launch_agent:-env --block-signal=TERM prted} # Open MPI 5
 fi
 # It goes only to steps, and on one node mpirun starts none. This one stands in.
 if ((SLURM_JOB_NUM_NODES == 1)); then

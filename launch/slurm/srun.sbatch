@@ -13,6 +13,9 @@ if [[ ! -x $root/launch/slurm/job ]]; then
   exit 2
 fi
 
-# From Slurm 22.05 on, srun does not take this from sbatch.
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
-exec "$root/launch/slurm/job" srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit -- "$@"
+# shellcheck source=launch/slurm/step.sh
+source "$root/launch/slurm/step.sh"
+share_gpus 0
+# Some versions of srun do not take this from sbatch, and they differ in the variable that they read.
+cpus=${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}
+exec "$root/launch/slurm/job" srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit ${cpus:+"$cpus"} -- "$@"

@@ -1,7 +1,8 @@
-"""A real Slurm of two nodes, in a folder and in namespaces that have no network but loopback."""
+"""A real Slurm of two nodes, in a folder and in namespaces that reach no other network."""
 
 import os
 import shutil
+import stat
 import subprocess
 import time
 from pathlib import Path
@@ -11,8 +12,8 @@ import pytest
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter", "setpriv")
 
-# The nodes claim more cores than they may have. Jobs of `urgent` pre-empt those of `usual`. A
-# requeued job waits for `cred_expire` seconds.
+# The nodes claim more cores than they may have, and GPUs that are only names. Jobs of `urgent`
+# pre-empt those of `usual`. A requeued job waits for `cred_expire` seconds.
 SETTINGS = """
 ClusterName=tandem
 SlurmctldHost=localhost(127.0.0.1)
@@ -33,8 +34,9 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=node1 Port=7001 CPUs=4
-NodeName=node2 Port=7002 CPUs=4
+GresTypes=gpu
+NodeName=node1 Port=7001 CPUs=4 Gres=gpu:2
+NodeName=node2 Port=7002 CPUs=4 Gres=gpu:2
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=120
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
@@ -45,6 +47,11 @@ hostname localhost
 ip link set lo up
 # Slurm resolves no name on a host whose only address is 127.0.0.1.
 ip address add 127.0.0.2/8 dev lo
+# Open MPI 5's daemon takes no loopback address. Both ends of this link are in the namespace.
+ip link add wire type veth peer name other-end
+ip address add 198.18.0.1/30 dev wire
+ip link set other-end up
+ip link set wire up
 printf '127.0.0.1 localhost node1\\n127.0.0.2 node2\\n' >hosts
 mount --bind hosts /etc/hosts
 head -c 128 /dev/urandom >munge.key
@@ -70,6 +77,9 @@ class Slurm:
         for name in ("state", "node1", "node2"):
             (folder / name).mkdir()
         (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder))
+        for number in range(2):
+            os.mknod(folder / f"gpu{number}", stat.S_IFCHR, os.makedev(1, 3 + 2 * number))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("SLURM")
         } | {"PATH": PATH, "TMPDIR": str(folder), "SLURM_CONF": str(folder / "slurm.conf")}

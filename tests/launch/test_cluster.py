@@ -14,7 +14,7 @@ from test_launch import script
 MPIRUN = ROOT / "launch" / "mpirun"
 # These start a world and little else.
 WORLD = (BIN / "test-collectives", "--gtest_filter=-*")
-GPU_WORLD = (BIN / "test-collectives-doubles", "--gtest_filter=-*")
+GPU_WORLD = (BIN / "world-job-doubles", "run", "sum")
 LAUNCHERS = ("SLURM", "OMPI_COMM", "PMI", "WORLD_SIZE", "CUDA_VISIBLE")
 
 
@@ -36,32 +36,46 @@ def test_one_rank_may_be_asked_for_in_a_larger_allocation():
     assert start(*WORLD, SLURM_NTASKS="4", SLURM_STEP_NUM_TASKS="1").status == 0
 
 
-def on_gpus(first, second):
-    """Two ranks, each of which sees the GPUs that its digits name."""
+def on_gpus(*shown):
+    """Ranks, each of which sees the GPUs that its digits name."""
     if not GPU_WORLD[0].exists():
         pytest.skip("built without CUDA")
     ranks = [
         ("-n", 1, "env", f"TANDEM_DOUBLES_GPUS={gpus}", f"CUDA_VISIBLE_DEVICES={','.join(gpus)}")
-        for gpus in (first, second)
+        for gpus in shown
     ]
-    return start(MPIRUN, *ranks[0], *GPU_WORLD, ":", *ranks[1], *GPU_WORLD)
+    return start(MPIRUN, *[word for rank in ranks for word in (":", *rank, *GPU_WORLD)][1:])
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "chosen"),
-    [("45", "45", [("0", "4,5"), ("1", "4,5")]), ("4", "5", [("0", "4"), ("0", "5")])],
+    ("shown", "chosen"), [("45 45", "01"), ("4 5", "00"), ("01 23 01 23", "0011")]
 )
-def test_ranks_take_a_gpu_each_whether_they_see_all_or_one(first, second, chosen):
-    outcome = on_gpus(first, second)
+def test_ranks_take_a_gpu_each_whether_they_see_all_some_or_one(shown, chosen):
+    outcome = on_gpus(*shown.split())
     assert outcome.status == 0, outcome.err
     mapping = re.findall(r"rank \d: .*, GPU (\d) .*DEVICES=([\d,]+), cores", outcome.err)
-    assert mapping == chosen
+    assert mapping == list(zip(chosen, map(",".join, shown.split()), strict=True))
+
+
+def test_an_error_of_nccl_names_slurms_binding_if_a_rank_sees_one_gpu():
+    if not GPU_WORLD[0].exists():
+        pytest.skip("built without CUDA")
+    command = (MPIRUN, "-n", 1, *GPU_WORLD)
+    for gpus in ("0", "01"):
+        failing = {"TANDEM_DOUBLES_FAIL": "ncclCommGetAsyncError:1", "TANDEM_DOUBLES_GPUS": gpus}
+        outcome = start(*command, SLURM_STEP_ID="0", **failing)
+        assert (outcome.status, "--gpus-per-node" in outcome.err) == (1, gpus == "0")
 
 
 def test_two_ranks_on_one_gpu_are_refused():
     outcome = on_gpus("45", "54")
     assert outcome.status == 1
     assert f"ranks 0 and 1 have the same GPU of {os.uname().nodename}" in outcome.err
+
+
+def test_a_programs_own_flags_do_not_bind_it():
+    outcome = start(MPIRUN, "-n", 1, "sh", "-c", "nproc", "--bind-to", "core", OMP_NUM_THREADS="")
+    assert int(outcome.out) == len(os.sched_getaffinity(0))
 
 
 def test_a_rank_that_is_bound_to_one_core_is_warned():
@@ -122,6 +136,19 @@ def test_a_host_file_spans_two_hosts_with_the_settings_for_nccl(tmp_path):
     assert outcome.status == 0, outcome.err
     assert outcome.out.count("a $value\n") == 3
     assert re.findall(r"rank \d: tandem-host-(\d)", outcome.err) == ["0", "1", "1"]
+
+
+def test_srun_is_told_of_the_cpus_and_a_task_of_an_array_is_requeued_alone(tmp_path):
+    script(tmp_path / "srun", 'echo "$3 $SLURM_GPUS_PER_NODE $SLURM_TRES_PER_TASK"; exit 75')
+    script(tmp_path / "squeue", '[ "$3" = 7_3 ] && echo RUNNING')
+    script(tmp_path / "scontrol", 'echo "$*"')
+    slurm = {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "3", "JOB_NODELIST": "here"}
+    slurm |= {"CPUS_PER_TASK": "6", "TRES_PER_TASK": "cpu=6,gres/gpu:h100=1"}
+    slurm |= {"TASKS_PER_NODE": "8(x2)", "SUBMIT_DIR": str(ROOT)}
+    settings = {f"SLURM_{name}": value for name, value in slurm.items()}
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    outcome = start("bash", ROOT / "launch/slurm/srun.sbatch", "true", PATH=path, **settings)
+    assert (outcome.status, outcome.out) == (75, "--cpus-per-task=6 8 \nrequeue 7_3\n")
 
 
 # A launcher at its quickest.

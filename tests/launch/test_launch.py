@@ -172,6 +172,13 @@ def test_setup_without_apt_takes_everything_from_conda_forge_once(checkout, tool
     assert (checkout / ".venv" / "conda" / "conda-meta").is_dir()
 
 
+def test_setup_for_the_long_tests_adds_open_mpi_5(checkout):
+    settings, log = bare_system(checkout, "micromamba")
+    assert launch(checkout, "setup", "--full", **settings).returncode == 0
+    assert log.read_text().endswith("--override-channels --channel conda-forge openmpi=5\n")
+    assert (checkout / ".venv" / "open-mpi-5" / "conda-meta").is_dir()
+
+
 def test_setup_without_apt_or_conda_names_both_ways(checkout):
     settings, _ = bare_system(checkout)
     outcome = launch(checkout, "setup", **settings)
@@ -187,6 +194,15 @@ def test_setup_with_apt_adds_what_the_link_tests_need(checkout):
     assert "libspdlog-dev" in log.read_text()
     assert "iproute2" in log.read_text()
     assert not (checkout / ".venv" / "conda").exists()
+
+
+def test_no_bundle_is_made_of_open_mpi_5(checkout):
+    script(checkout / "launch" / "setup", "")
+    script(checkout / ".venv" / "libtorch" / "version.py", "")
+    script(checkout.parent / "tools" / "mpirun", "echo 'mpirun (Open MPI) 5.0.8'")
+    outcome = launch(checkout, "bundle", MPI_HOME="")
+    assert outcome.returncode == 1
+    assert "only Open MPI 4 can be packed, but this is 'mpirun (Open MPI) 5.0.8'" in outcome.stderr
 
 
 def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):

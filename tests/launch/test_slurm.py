@@ -1,6 +1,7 @@
 """The batch scripts on a real Slurm."""
 
 import json
+import re
 import shlex
 import shutil
 import tempfile
@@ -44,11 +45,13 @@ class Batch:
         self.flags += ("--schedule", "constant", "--warmup", 0, "--val-fraction", 0)
         self.out = self.folder / "my $run"
         self.id = None
+        self.environment = {}
 
-    def submit(self, launcher, *program, options=()):
-        shape = ("--ntasks=2", "--cpus-per-task=2", "--output=log", *options)
+    def submit(self, launcher, *program, options=(), shape=("--ntasks=2", "--cpus-per-task=2")):
+        shape = (*shape, "--output=log", *options)
         script = f"launch/slurm/{launcher}.sbatch"
-        self.id = self.slurm.ask("sbatch", "--parsable", *shape, script, *program, cwd=self.folder)
+        sbatch = ("env", *map("=".join, self.environment.items()), "sbatch", "--parsable")
+        self.id = self.slurm.ask(*sbatch, *shape, script, *program, cwd=self.folder)
 
     def train(self, launcher, before=(), options=()):
         """For ever, until `resume` sets an end."""
@@ -135,6 +138,43 @@ def test_a_preempted_job_saves_and_later_resumes(batch, launcher, nodes):
     urgent = batch.slurm.ask("sbatch", "--parsable", "-p", "urgent", "-n", 8, "--wrap", "true")
     batch.resume()
     assert batch.slurm.show(urgent)["JobState"] == "COMPLETED"
+
+
+def test_so_it_does_under_open_mpi_5(batch, open_mpi_5):
+    batch.environment = open_mpi_5
+    test_a_preempted_job_saves_and_later_resumes(batch, "mpirun", nodes=2)
+
+
+@BOTH_SCRIPTS
+@pytest.mark.parametrize(
+    ("shape", "on_second"),
+    [
+        ("--ntasks=4 --gpus-per-task=1 --cpus-per-task=2", ["0,1 4"] * 2),
+        ("--ntasks=4 --gpus-per-task=1 --cpus-per-gpu=2", ["0,1 4"] * 2),
+        ("--ntasks=4 --gpus-per-node=2 --gpu-bind=single:1 --cpus-per-task=2", ["0,1 4"] * 2),
+        ("--ntasks=3 --gpus-per-task=1 --cpus-per-task=2", ["0 2"]),
+    ],
+)
+def test_ranks_get_all_the_gpus_and_cpus_of_their_node(batch, launcher, shape, on_second):
+    program = ("sh", "-c", 'echo "$(hostname): $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE"')
+    # What a later Slurm would hand on to the step of mpirun's daemons.
+    batch.environment = {"SRUN_CPUS_PER_TASK": "2"} if "--cpus-per-task" in shape else {}
+    batch.submit(launcher, *program, shape=("--nodes=2", *shape.split()))
+    assert batch.wait_for_rest()[0] == "COMPLETED", batch.log()
+    assert re.findall("node1: (.*)", batch.log()) == ["0,1 4"] * 2
+    assert re.findall("node2: (.*)", batch.log()) == on_second
+
+
+def test_one_task_of_an_array_is_requeued_alone(batch):
+    program = 'trap "exit 75" USR1; touch started-$SLURM_ARRAY_TASK_ID; while sleep 0.1; do :; done'
+    # The last task has the array's own number. The trap must replace an inherited SIG_IGN.
+    program = ("env", "--default-signal=USR1", "sh", "-c", program)
+    batch.submit("srun", *program, shape=("--array=0-1", "--ntasks=1"))
+    batch.wait_until(lambda: len(list(batch.folder.glob("started-*"))) == 2)
+    other, batch.id = f"{batch.id}_0", f"{batch.id}_1"
+    batch.slurm.ask("scancel", "--batch", "--signal=USR1", batch.id)
+    assert batch.wait_for_rest()[:2] == ("PENDING", "1"), batch.log()
+    assert [batch.slurm.show(other)[key] for key in ("JobState", "Restarts")] == ["RUNNING", "0"]
 
 
 @BOTH_SCRIPTS
