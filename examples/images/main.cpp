@@ -10,6 +10,7 @@
 #include "tandem/collectives.h"
 #include "training/run.h"
 #include "training/setup.h"
+#include "training/start.h"
 
 namespace images {
 namespace {
@@ -94,8 +95,5 @@ int train(Flags flags) {
 }  // namespace images
 
 int main(int argc, char** argv) {
-  return tandem::run(argc, argv, [&] {
-    const auto flags = images::parse_flags(argc, argv);
-    return flags ? images::train(*flags) : 0;
-  });
+  return training::start(argc, argv, images::parse_flags, images::train);
 }

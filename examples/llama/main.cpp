@@ -5,6 +5,7 @@
 #include "inference.h"
 #include "setup.h"
 #include "training/setup.h"
+#include "training/start.h"
 
 namespace llama {
 namespace {
@@ -53,8 +54,5 @@ int train(const Flags& flags) {
 }  // namespace llama
 
 int main(int argc, char** argv) {
-  return tandem::run(argc, argv, [&] {
-    const auto flags = llama::parse_flags(argc, argv);
-    return flags ? llama::train(*flags) : 0;
-  });
+  return training::start(argc, argv, llama::parse_flags, llama::train);
 }

@@ -16,6 +16,7 @@
 #include <optional>
 #include <system_error>
 
+#include "tandem/disk_call.h"
 #include "tandem/error.h"
 #include "training/text.h"
 
@@ -175,6 +176,7 @@ void EventFile::rewind(std::int64_t step) const {
 }
 
 void EventFile::add(std::int64_t step, const Metrics& metrics) const {
+  const tandem::DiskCall call("write", folder_);
   Output file(path(), "a");
   file.put(records(step, metrics));
   file.flush();
@@ -190,7 +192,10 @@ void EventFile::amend(std::int64_t step, const Metrics& metrics) const {
   rewrite(keep, step, metrics);
 }
 
-void EventFile::sync() const { Output(path(), "a").sync(); }
+void EventFile::sync() const {
+  const tandem::DiskCall call("sync", folder_);
+  Output(path(), "a").sync();
+}
 
 fs::path EventFile::path() const {
   if (const auto files = files_in(folder_); !files.empty()) return files.back();
@@ -199,6 +204,7 @@ fs::path EventFile::path() const {
 }
 
 void EventFile::rewrite(const Filter& keep, std::int64_t step, const Metrics& metrics) const {
+  const tandem::DiskCall call("write", folder_);
   std::error_code ignored;  // opening the draft reports it
   fs::create_directories(folder_, ignored);
   const auto draft = folder_ / "draft";

@@ -70,8 +70,10 @@ bool FlagParser::parse(int argc, const char* const* argv) {
     app_->parse(argc, argv);
     return true;
   } catch (const CLI::CallForHelp&) {
-    int rank = 0;
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    int started = 0;
+    int rank = -1;
+    MPI_Initialized(&started);
+    if (started != 0) MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     if (rank == 0) std::cout << app_->help();
     return false;
   } catch (const CLI::Error& error) {

@@ -82,7 +82,7 @@ class FlagParser {
     number(flag, target, 0.0, 1e30, help);
   }
 
-  /// False if the user asked for help, which rank 0 has then printed.
+  /// False if the user asked for help, which rank 0 has then printed if MPI is running.
   bool parse(int argc, const char* const* argv);
 
  private:

@@ -70,7 +70,7 @@ void add_machine(FlagParser& parser, Flags& flags) {
   const auto device = [&](const std::string& name) { flags.world.device = parse_device(name); };
   parser.add("--device", device, "auto|cpu|cuda", "auto takes the GPUs if there are any");
   parser.number("--timeout", flags.world.timeout, 1.0, 1e9,
-                "Seconds that a rank may wait for the others (default: 600)");
+                "Seconds that a rank may wait for the others or its disk (default: 600)");
 }
 
 void add_outputs(FlagParser& parser, Flags& flags) {

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "tandem/disk_call.h"
 #include "tandem/error.h"
 #include "training/text.h"
 
@@ -24,6 +25,7 @@ std::string with(Json line, const Metrics& metrics) {
 }
 
 void put(const fs::path& path, const char* mode, const std::string& text, bool durably) {
+  const tandem::DiskCall call("write", path);
   std::FILE* file = std::fopen(path.c_str(), mode);
   bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size() &&
                  std::fflush(file) == 0 && (!durably || fsync(fileno(file)) == 0);
@@ -34,6 +36,7 @@ void put(const fs::path& path, const char* mode, const std::string& text, bool d
 }
 
 void replace(const fs::path& path, const std::string& text) {
+  const tandem::DiskCall call("write", path);
   const auto draft = path.string() + ".draft";
   put(draft, "w", text, true);
   fs::rename(draft, path);
@@ -42,6 +45,7 @@ void replace(const fs::path& path, const std::string& text) {
 /// The lines of a file around that of a step. One that a crash cut short is left out.
 struct Lines {
   Lines(const fs::path& path, std::int64_t step) {
+    const tandem::DiskCall call("read", path);
     std::ifstream file(path);
     if (!file && fs::exists(path)) throw tandem::Error("--out: cannot read '", path.string(), "'");
     for (std::string text; std::getline(file, text);) {

@@ -96,7 +96,8 @@ int run(int argc, char** argv) {
 
   DoctorRequest examination;
   add_doctor_command(app, examination)->callback([&] {
-    status = tandem::run(argc, argv, [&] { return examine_cluster(examination); });
+    status = tandem::run(argc, argv, examination.world.timeout,
+                         [&] { return examine_cluster(examination); });
   });
 
   try {

@@ -90,7 +90,7 @@ void CheckpointFolder::commit(const fs::path& draft, std::int64_t step) const {
 
 void CheckpointFolder::sweep() const try {
   for (const auto& path : paths_in(path_)) {
-    if (path.filename().string().starts_with(kDraft)) fs::remove_all(path);
+    if (path.filename().string().starts_with(kDraft)) remove_tree(path);
   }
 } catch (const std::exception& error) {
   log::warning(concat("[Checkpoints] old files stay on the disk: ", error.what()));

@@ -12,6 +12,7 @@
 #include "kernels/cuda/gpu.h"
 #include "kernels/table.h"
 #include "kernels/trials.h"
+#include "progress.h"
 #include "tandem/log.h"
 
 namespace tandem::detail::kernels {
@@ -50,6 +51,7 @@ struct Choice {
     } catch (const std::exception&) {
       add_fault(name, cause_of(std::current_exception()));
     }
+    note_progress();
   }
 
   void add_fault(const std::string& name, std::string cause) {
