@@ -9,6 +9,20 @@
 #include "training/toml_settings.h"
 
 namespace training {
+namespace {
+
+// A later number overrides an earlier one, but who gives two paths means both.
+std::function<void(std::string)> only_one(const std::string& flag) {
+  return [flag, first = std::make_shared<std::string>()](const std::string& text) {
+    if (first->empty()) *first = text;
+    if (*first == text) return;
+    throw tandem::Error(
+        flag, " is given twice, and only the last would count; give it once",
+        flag.ends_with("data") ? ", with a folder or a pattern such as 'a.bin::b.bin'" : "");
+  };
+}
+
+}  // namespace
 
 std::int64_t parse_size(const std::string& flag, const std::string& text) {
   double value = 0;
@@ -55,7 +69,7 @@ void FlagParser::path(const std::string& flag, std::string& target, const std::s
   const auto named = [](const std::string& text) {
     return text.empty() ? "the path is empty" : "";
   };
-  app_->add_option(flag, target, help)->check(CLI::Validator(named, ""));
+  app_->add_option(flag, target, help)->check(CLI::Validator(named, ""))->each(only_one(flag));
 }
 
 void FlagParser::choice(const std::string& flag, std::string& target,
@@ -64,7 +78,8 @@ void FlagParser::choice(const std::string& flag, std::string& target,
 }
 
 bool FlagParser::parse(int argc, const char* const* argv) {
-  app_->set_config("--config", "", "A TOML file with these settings; flags override it");
+  app_->set_config("--config", "", "A TOML file with these settings; flags override it")
+      ->each(only_one("--config"));
   app_->config_formatter(std::make_shared<TomlSettings>(*app_));
   try {
     app_->parse(argc, argv);

@@ -56,6 +56,21 @@ TEST(Flags, DeterministicKeepsNcclFromSummingInSwitchesUnlessTheUserHasChosen) {
   unsetenv("NCCL_ALGO");
 }
 
+TEST(Flags, ASecondPathIsRefusedThoughAFlagOverridesAFileAndANumberAnother) {
+  const Folder folder;
+  const std::string file = folder.write("a.toml", "data = 'other.txt'\nout = 'a'");
+  const auto flags =
+      flags_of({"--config", file, "--out", "b", "--out", "b", "--steps=1", "--steps=2"});
+  EXPECT_EQ(flags.data, "some.txt");
+  EXPECT_EQ(flags.out, "b");
+  EXPECT_EQ(flags.steps, 2);
+  const std::string second = folder.write("b.toml", "");
+  for (const std::string flag :
+       {"--data", "--val-data", "--model", "--out", "--export", "--trace", "--config"}) {
+    EXPECT_TRUE(refuses([&] { flags_of({flag, file, flag, second}); }, {flag + " is given twice"}));
+  }
+}
+
 TEST(Flags, ABadFileIsNamedByLine) {
   const Folder folder;
   const auto refused = [&](const char* content, const char* reason) {
