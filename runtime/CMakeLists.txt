@@ -1,6 +1,7 @@
 # The part that needs no libtorch.
 add_library(
   tandem_plain STATIC
+  src/chat/chat_files.cpp
   src/chat/chat_shards.cpp
   src/checkpoint/checksum.cpp
   src/checkpoint/finder.cpp
@@ -38,6 +39,7 @@ add_library(
   src/checkpoint/entries.cpp
   src/checkpoint/export.cpp
   src/checkpoint/import.cpp
+  src/checkpoint/loader_entry.cpp
   src/checkpoint/optimizer_entry.cpp
   src/checkpoint/restore.cpp
   src/checkpoint/snapshot.cpp

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <memory>
-#include <utility>
+#include <optional>
+#include <string>
+#include <type_traits>
 
 #include "tandem/chat_dataset.h"
 #include "tandem/log.h"
@@ -12,6 +14,7 @@
 namespace llama {
 namespace {
 
+using tandem::HeldOut;
 using training::concat;
 using Samples = std::shared_ptr<const tandem::Dataset>;
 
@@ -21,53 +24,63 @@ struct Parts {
   bool is_text = false;
 };
 
-template <typename Set>
-Parts split(const Set& all, double fraction) {
-  if (fraction == 0) return {std::make_shared<Set>(all)};
-  const auto [first, last] = all.split(fraction);
-  return {std::make_shared<Set>(first), std::make_shared<Set>(last)};
-}
-
 class Opener {
  public:
   Opener(const tandem::World& world, const Flags& flags, const ModelSource& source)
       : speaks_(world.rank() == 0),
+        may_cut_(flags.seq_len_given),
         source_(source),
         options_{.seq_len = flags.seq_len, .vocab_size = source.config.vocab_size} {
     options_.storage.cache_bytes = flags.cache_size.value_or(options_.storage.cache_bytes);
+    options_.storage.allow_missing_shards = flags.allow_missing_shards;
     if (flags.token_dtype == "u16") options_.raw_dtype = tandem::TokenDtype::kUInt16;
     if (flags.token_dtype == "u32") options_.raw_dtype = tandem::TokenDtype::kUInt32;
   }
 
-  /// Sets `fraction` aside to validate on, unless the data has its own part for that.
-  Parts open(const std::string& path, double fraction) const {
+  /// Validates on the data's own part for that, or else on `fraction` of it; with none, not at all.
+  Parts open(const std::string& path, HeldOut held_out, std::optional<double> fraction) const {
     source_.check_tokens(path);
-    return tandem::ChatDataset::is_at(path) ? open_chat(path, fraction)
-                                            : open_tokens(path, fraction);
+    return tandem::ChatDataset::is_at(path)
+               ? open_as<tandem::ChatDataset>(path, held_out, fraction)
+               : open_as<tandem::TokenDataset>(path, held_out, fraction);
   }
 
  private:
-  Parts open_chat(const std::string& path, double fraction) const {
-    const tandem::ChatDataset all(path, options_);
-    if (const auto [count, longest] = all.overlong(); count > 0 && speaks_) {
-      tandem::log::warning(concat(count, " of ", all.size(), " conversations in '", path,
-                                  "' are longer than --seq-len ", options_.seq_len,
-                                  " and lose their ends; the longest needs ", longest));
+  template <typename Set>
+  Parts open_as(const std::string& path, HeldOut held_out, std::optional<double> fraction) const {
+    auto options = options_;
+    options.held_out = held_out;
+    const auto all = std::make_shared<const Set>(path, options);
+    check(*all, path);
+    Parts parts{all};
+    if constexpr (std::is_same_v<Set, tandem::TokenDataset>) parts.is_text = all->is_text();
+    if (!fraction) return parts;
+    if (const auto own = all->validation()) {
+      if (!parts.is_text) check(*own, path);
+      parts.validation = std::make_shared<Set>(*own);
+    } else if (*fraction > 0) {
+      const auto [first, last] = all->split(*fraction);
+      parts.training = std::make_shared<Set>(first);
+      parts.validation = std::make_shared<Set>(last);
     }
-    return split(all, fraction);
-  }
-
-  Parts open_tokens(const std::string& path, double fraction) const {
-    const tandem::TokenDataset all(path, options_);
-    if (all.is_text()) check_bytes_are_tokens();
-    const auto own = fraction > 0 ? all.validation() : std::nullopt;
-    Parts parts = split(all, own ? 0 : fraction);
-    if (own) parts.validation = std::make_shared<tandem::TokenDataset>(*own);
-    parts.is_text = all.is_text();
     return parts;
   }
 
-  void check_bytes_are_tokens() const {
+  void check(const tandem::ChatDataset& chats, const std::string& path) const {
+    const auto [count, longest] = chats.overlong();
+    if (count == 0) return;
+    const auto problem = concat(count, " of ", chats.size(), " conversations in '", path,
+                                "' are longer than --seq-len ", options_.seq_len);
+    if (!may_cut_) {
+      throw tandem::Error(problem, ", the default. Pass --seq-len ", longest,
+                          " to keep them whole, or a smaller one to cut off their ends");
+    }
+    if (speaks_)
+      tandem::log::warning(concat(problem, " and lose their ends; the longest needs ", longest));
+  }
+
+  void check(const tandem::TokenDataset& tokens, const std::string& /*path*/) const {
+    if (!tokens.is_text()) return;
     if (source_.has_own_tokens()) {
       throw tandem::Error(
           "the data is raw text, but this model's tokens are not bytes. Make tokens with "
@@ -80,20 +93,36 @@ class Opener {
   }
 
   bool speaks_;
+  bool may_cut_;
   const ModelSource& source_;
   tandem::TokenOptions options_;
 };
 
+Parts open_parts(const Opener& opener, const Flags& flags) {
+  const auto held_out = flags.eval_only ? HeldOut::kIfNoOthers : HeldOut::kLeaveOut;
+  if (flags.val_data.empty()) {
+    Parts parts =
+        opener.open(flags.data, held_out,
+                    flags.val_fraction > 0 ? std::optional(flags.val_fraction) : std::nullopt);
+    if (flags.eval_only && !parts.validation) parts.validation = parts.training;
+    return parts;
+  }
+  const bool is_same = flags.val_data == flags.data;
+  if (is_same && flags.eval_only) {
+    Parts parts = opener.open(flags.val_data, HeldOut::kPrefer, std::nullopt);
+    parts.validation = parts.training;
+    return parts;
+  }
+  Parts parts = opener.open(flags.data, held_out, is_same ? std::optional(0.0) : std::nullopt);
+  if (!parts.validation)
+    parts.validation = opener.open(flags.val_data, HeldOut::kPrefer, std::nullopt).training;
+  return parts;
+}
+
 }  // namespace
 
 Data open_data(tandem::World& world, const Flags& flags, const ModelSource& source) {
-  const Opener opener(world, flags, source);
-  Parts parts = opener.open(flags.data, flags.val_data.empty() ? flags.val_fraction : 0);
-  if (!flags.val_data.empty() && flags.val_data != flags.data) {
-    parts.validation = opener.open(flags.val_data, 0).training;
-  } else if (!flags.val_data.empty() || (flags.eval_only && !parts.validation)) {
-    parts.validation = parts.training;
-  }
+  const Parts parts = open_parts(Opener(world, flags, source), flags);
 
   const std::int64_t ranks = world.size();
   const std::int64_t batch = flags.global_batch.value_or((24 + ranks - 1) / ranks * ranks);

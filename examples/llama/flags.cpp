@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "model_source.h"
+#include "training/text.h"
 
 namespace llama {
 namespace {
@@ -47,13 +48,19 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
         flags.cache_size = training::parse_size("--cache-size", text);
       },
       "SIZE", "Of a host's cache for data from a URL", "8GiB");
-  parser.path("--val-data", flags.val_data, "Data to validate on");
+  parser.toggle("--allow-missing-shards", flags.allow_missing_shards,
+                "Take a numbered series of shards although it lacks some");
+  parser.path("--val-data", flags.val_data,
+              "Data to validate on; of a folder, the held-out files if it has any");
   parser.number("--val-fraction", flags.val_fraction, 0.0, 0.99,
                 "Without --val-data or validation shards, the end of --data to validate on; 0 for "
                 "no validation");
   parser.count("--eval-batches", flags.eval_batches, 0,
                "Global batches in a validation; 0 for all");
-  parser.count("--seq-len", flags.seq_len, 1, "Tokens in a sequence");
+  std::optional<std::int64_t> seq_len;
+  parser.count("--seq-len", seq_len, 1,
+               training::concat("Tokens in a sequence; longer conversations are cut (default: ",
+                                flags.seq_len, ", which refuses them)"));
   parser.count(
       "--global-batch", flags.global_batch, 1,
       "Sequences in a step, over all ranks (default: 24, rounded up to a multiple of the ranks)");
@@ -66,6 +73,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   parser.real("--lr", flags.lr, "The peak learning rate (default: 0.4 / width, at most 0.003)");
   training::add_flags(parser, flags);
   if (!parser.parse(argc, argv)) return std::nullopt;
+  flags.seq_len = seq_len.value_or(flags.seq_len);
+  flags.seq_len_given = seq_len.has_value();
   if (std::error_code absent; std::filesystem::equivalent(flags.model, flags.export_to, absent))
     throw Error("--export is the folder of --model, whose weights would be lost; use another");
   if (flags.data.empty())

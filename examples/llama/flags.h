@@ -18,6 +18,9 @@ struct Flags : training::Flags {
   double val_fraction = 0.01;
   std::int64_t eval_batches = 8;
   std::int64_t seq_len = 128;
+  /// Conversations are cut only to a length that the user has chosen.
+  bool seq_len_given = false;
+  bool allow_missing_shards = false;
   bool plain_layers = false;
   std::string accumulate_by = "batch";
 };

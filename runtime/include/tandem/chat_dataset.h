@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,10 +24,13 @@ class ChatShards;
 /// libtorch's losses pass over.
 class ChatDataset final : public Dataset {
  public:
-  /// Whether `path` is such a folder.
+  /// Whether `path` is such a folder, one of its shards, or a folder of such folders.
   static bool is_at(const std::filesystem::path& path);
-  ChatDataset(const std::filesystem::path& folder, const TokenOptions& options);
+  /// Throws if no target counts within `seq_len`, as `split` does for either part.
+  ChatDataset(const std::filesystem::path& path, const TokenOptions& options);
 
+  /// The folders that were left out as validation data, if there are any.
+  std::optional<ChatDataset> validation() const;
   /// The samples but for the last `fraction` of them, and those. Each part gets at least one.
   std::pair<ChatDataset, ChatDataset> split(double fraction) const;
 
@@ -42,9 +46,14 @@ class ChatDataset final : public Dataset {
   std::vector<Field> fields() const override;
   void read(std::int64_t index, const Sample& sample) const override;
   std::string fingerprint() const override;
+  std::vector<DataFile> data_files() const override;
 
  private:
+  void check_some_count(const std::string& part) const;
+
+  std::filesystem::path path_;
   TokenOptions options_;
+  bool has_validation_ = false;
   std::shared_ptr<const detail::ChatShards> shards_;
   Overlong overlong_;
   std::int64_t first_ = 0;

@@ -20,6 +20,7 @@
 namespace tandem {
 namespace detail {
 
+class FileStamps;
 class LoaderState;
 
 /// What a checkpoint keeps of a loader.
@@ -137,6 +138,8 @@ class DataLoader {
   /// For Tandem's own use. After `resume`, the next loop is the rest of the one that was under way.
   detail::LoaderMark mark() const;
   void resume(const detail::LoaderMark& mark);
+  /// For Tandem's own use. Taken at the first call, and empty but on the first rank of each host.
+  const detail::FileStamps& stamps() const;
 
  private:
   friend class detail::Cursor<DataLoader, Step>;

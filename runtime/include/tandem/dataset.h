@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "tandem/data_file.h"
+
 namespace tandem {
 namespace detail {
 class BatchWriter;
@@ -84,6 +86,9 @@ class Dataset {
   virtual std::string fingerprint() const { return {}; }
   /// Null for a plain shuffle. A data set that wraps another, index for index, returns the other's.
   virtual std::shared_ptr<const Order> order() const { return nullptr; }
+  /// The files that the samples come from, so that a run is not resumed unawares after one was
+  /// edited in place. A data set that wraps others returns theirs.
+  virtual std::vector<DataFile> data_files() const { return {}; }
 };
 
 }  // namespace tandem

@@ -26,6 +26,7 @@ class Mixture final : public Dataset {
   std::optional<std::int64_t> label(std::int64_t index) const override;
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
+  std::vector<DataFile> data_files() const override;
 
  private:
   /// The source, and the index there.

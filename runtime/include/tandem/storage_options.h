@@ -20,8 +20,8 @@ struct S3Options {
   std::string profile;
 };
 
-/// How shards are fetched, and where remote and compressed ones are kept. None of it changes the
-/// order of samples.
+/// How shards are found and fetched, and where remote and compressed ones are kept. None of it
+/// changes the order of samples.
 struct StorageOptions {
   /// On a disk of the host, whose ranks share it. The default is TANDEM_DATA_CACHE, or else a
   /// folder in the temporary directory.
@@ -35,6 +35,8 @@ struct StorageOptions {
   /// An attempt has failed when the server has sent nothing for this long.
   std::chrono::seconds timeout{30};
   S3Options s3;
+  /// Takes the shards that a folder or a wildcard gives, even if their series lacks some.
+  bool allow_missing_shards = false;
 };
 
 }  // namespace tandem

@@ -24,6 +24,7 @@ class Subset final : public Dataset {
   std::optional<std::int64_t> label(std::int64_t index) const override;
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
+  std::vector<DataFile> data_files() const override;
 
  private:
   std::int64_t original(std::int64_t index) const;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tandem/dataset.h"
+#include "tandem/held_out.h"
 #include "tandem/storage_options.h"
 #include "tandem/tar_sample.h"
 
@@ -18,6 +19,7 @@ struct TarOptions {
   /// as fill a sixteenth of the data, or 256 MiB if that is less.
   std::int64_t shuffle_window = 0;
   StorageOptions storage;
+  HeldOut held_out = HeldOut::kLeaveOut;
 };
 
 /// WebDataset shards: tar files, plain or gzipped. All calls are local.
@@ -46,6 +48,7 @@ class TarDataset final : public Dataset {
   std::optional<std::int64_t> label(std::int64_t index) const override;
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
+  std::vector<DataFile> data_files() const override;
 
  private:
   std::shared_ptr<const detail::TarShards> shards_;

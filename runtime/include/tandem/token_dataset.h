@@ -24,8 +24,7 @@ class TokenDataset final : public Dataset {
  public:
   /// `path` is a file, a folder, a pattern with braces or wildcards, or such an http, https or s3
   /// URL. Its files are joined in order. Each is text, whose bytes are the tokens, or holds raw,
-  /// llm.c, Megatron or NumPy tokens, and may be gzipped. Files named as validation or test data
-  /// are left out, unless there are no others.
+  /// llm.c, Megatron or NumPy tokens, and may be gzipped.
   TokenDataset(const std::filesystem::path& path, const TokenOptions& options);
 
   /// The files that were left out as validation data, if there are any.
@@ -39,6 +38,7 @@ class TokenDataset final : public Dataset {
   void read(std::int64_t index, const Sample& sample) const override;
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
+  std::vector<DataFile> data_files() const override;
 
  private:
   explicit TokenDataset(std::shared_ptr<const detail::TokenWindows> windows);

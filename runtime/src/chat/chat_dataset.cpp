@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chat/chat_files.h"
 #include "chat/chat_shards.h"
 #include "split.h"
 #include "tandem/error.h"
@@ -13,21 +14,39 @@ constexpr std::int64_t kIgnored = -100;
 
 }  // namespace
 
-bool ChatDataset::is_at(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(detail::ChatShards::shard_path(path, 0), ignored);
-}
+bool ChatDataset::is_at(const std::filesystem::path& path) { return detail::has_chat_files(path); }
 
-ChatDataset::ChatDataset(const std::filesystem::path& folder, const TokenOptions& options)
-    : options_(options) {
+ChatDataset::ChatDataset(const std::filesystem::path& path, const TokenOptions& options)
+    : path_(path), options_(options) {
   if (options.seq_len < 1)
     throw Error("[ChatDataset] seq_len is ", options.seq_len, "; use 1 or more");
-  shards_ = std::make_shared<detail::ChatShards>(folder, [&](std::int64_t tokens) {
+  const auto files = detail::find_chat_files(path, options);
+  has_validation_ = files.has_validation;
+  shards_ = std::make_shared<detail::ChatShards>(files.paths, [&](std::int64_t tokens) {
     overlong_.longest = std::max(overlong_.longest, tokens - 1);
     if (tokens - 1 > options.seq_len) ++overlong_.count;
   });
   size_ = shards_->size();
+  if (size_ == 0) throw Error("[ChatDataset] '", path.string(), "' has no conversations");
   shards_->read(0, options.seq_len + 1, options.vocab_size);  // another vocabulary fails at once
+  check_some_count("the");
+}
+
+void ChatDataset::check_some_count(const std::string& part) const {
+  if (shards_->any_counts(first_, size_, options_.seq_len + 1)) return;
+  throw Error("[ChatDataset] nothing counts in ", part, ' ', size_, " conversation(s) of '",
+              path_.string(), "': ",
+              overlong_.count == 0
+                  ? "they have no answer to learn"
+                  : detail::concat("no answer starts within seq_len (--seq-len) ", options_.seq_len,
+                                   "; raise it, to ", overlong_.longest, " for the longest"));
+}
+
+std::optional<ChatDataset> ChatDataset::validation() const {
+  if (!has_validation_) return std::nullopt;
+  auto options = options_;
+  options.held_out = HeldOut::kPrefer;
+  return ChatDataset(path_, options);
 }
 
 std::pair<ChatDataset, ChatDataset> ChatDataset::split(double fraction) const {
@@ -35,6 +54,8 @@ std::pair<ChatDataset, ChatDataset> ChatDataset::split(double fraction) const {
   parts.second.size_ = detail::split_off("ChatDataset", size_, fraction);
   parts.first.size_ = size_ - parts.second.size_;
   parts.second.first_ = first_ + parts.first.size_;
+  parts.first.check_some_count("the first");
+  parts.second.check_some_count("the last");
   return parts;
 }
 
@@ -61,5 +82,7 @@ void ChatDataset::read(std::int64_t index, const Sample& sample) const {
 std::string ChatDataset::fingerprint() const {
   return detail::concat("of chat ", shards_->fingerprint(), " from ", first_);
 }
+
+std::vector<DataFile> ChatDataset::data_files() const { return shards_->data_files(); }
 
 }  // namespace tandem

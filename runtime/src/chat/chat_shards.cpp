@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <iomanip>
 #include <limits>
 #include <set>
 
+#include "data/storage/local.h"
 #include "hash.h"
 #include "tandem/error.h"
 
@@ -25,26 +25,15 @@ StoredTensor vector_in(const StoredTensors& tensors, const std::string& name,
 
 }  // namespace
 
-fs::path ChatShards::shard_path(const fs::path& folder, std::size_t number) {
-  return folder / concat("chat_", std::setfill('0'), std::setw(5), number, ".safetensors");
-}
-
-ChatShards::ChatShards(const fs::path& folder,
+ChatShards::ChatShards(const std::vector<fs::path>& paths,
                        const std::function<void(std::int64_t)>& see_length) {
-  std::error_code ignored;
-  const auto is_shard = [](const fs::directory_entry& entry) {
-    return entry.path().filename().string().starts_with("chat_") &&
-           entry.path().extension() == ".safetensors";
-  };
-  const auto count = std::ranges::count_if(fs::directory_iterator(folder, ignored), is_shard);
-  for (std::int64_t i = 0; i < std::max<std::int64_t>(count, 1); ++i)
-    add(shard_path(folder, i), see_length);
-  if (size_ == 0) throw Error("[ChatDataset] '", folder.string(), "' has no conversations");
+  for (const auto& path : paths) add(path, see_length);
 }
 
 void ChatShards::add(const fs::path& path,
                      const std::function<void(std::int64_t)>& see_length) try {
   constexpr std::int64_t kChunk = 1 << 16;
+  data_files_.push_back(open_local(path)->data_file());
   const auto tensors = open_safetensors(path);
   Shard shard{size_, path, vector_in(tensors, "tokens", {"U16", "U32"}),
               vector_in(tensors, "mask", {"U8"}), vector_in(tensors, "offsets", {"I64"})};
@@ -92,6 +81,14 @@ ChatShards::Conversation ChatShards::read(std::int64_t index, std::int64_t most,
                 vocab_size);
   }
   return conversation;
+}
+
+bool ChatShards::any_counts(std::int64_t first, std::int64_t count, std::int64_t most) const {
+  for (auto index = first; index < first + count; ++index) {
+    const auto mask = read(index, most, std::numeric_limits<std::int64_t>::max()).mask;
+    if (std::any_of(mask.begin() + 1, mask.end(), std::identity())) return true;
+  }
+  return false;
 }
 
 std::string ChatShards::fingerprint() const {

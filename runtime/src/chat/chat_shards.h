@@ -7,10 +7,11 @@
 #include <vector>
 
 #include "checkpoint/safetensors.h"
+#include "tandem/data_file.h"
 
 namespace tandem::detail {
 
-/// A folder of chat_00000.safetensors and so on. Each has "tokens", a "mask" that is 1 for those
+/// Files such as chat_00000.safetensors. Each has "tokens", a "mask" that is 1 for those
 /// that count, and the "offsets" at which its conversations start and the last one ends.
 class ChatShards {
  public:
@@ -19,9 +20,8 @@ class ChatShards {
     std::vector<std::uint8_t> mask;
   };
 
-  static std::filesystem::path shard_path(const std::filesystem::path& folder, std::size_t number);
   /// Checks all offsets, and passes each conversation's length to `see_length`.
-  ChatShards(const std::filesystem::path& folder,
+  ChatShards(const std::vector<std::filesystem::path>& paths,
              const std::function<void(std::int64_t)>& see_length);
 
   std::int64_t size() const { return size_; }
@@ -29,6 +29,10 @@ class ChatShards {
   Conversation read(std::int64_t index, std::int64_t most, std::int64_t vocab_size) const;
   /// Covers all lengths, and the tokens and masks of some conversations.
   std::string fingerprint() const;
+  const std::vector<DataFile>& data_files() const { return data_files_; }
+  /// Whether any of `count` conversations from `first` has a target that counts among its first
+  /// `most` tokens. It stops at the first that does.
+  bool any_counts(std::int64_t first, std::int64_t count, std::int64_t most) const;
 
  private:
   struct Shard {
@@ -43,6 +47,7 @@ class ChatShards {
   void add(const std::filesystem::path& path, const std::function<void(std::int64_t)>& see_length);
 
   std::vector<Shard> shards_;
+  std::vector<DataFile> data_files_;
   std::int64_t size_ = 0;
   std::uint64_t hash_of_lengths_ = 0;
 };

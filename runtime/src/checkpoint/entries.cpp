@@ -9,7 +9,6 @@
 #include "engine/engine_state.h"
 #include "engine/random_state.h"
 #include "hash.h"
-#include "tandem/data_loader.h"
 
 namespace tandem::detail {
 namespace {
@@ -100,41 +99,6 @@ Entry scheduler_entry(const std::string& name, torch::optim::LRScheduler& schedu
           [key, &steps](Restore& from) {
             from.then([&steps, saved = from.number<std::int64_t>(key)] { steps = saved; });
           }};
-}
-
-Entry loader_entry(const std::string& name, DataLoader& loader) {
-  const auto order = name + "/order/";
-  const auto save = [name, order, &loader](Snapshot& snapshot) {
-    const auto mark = loader.mark();
-    snapshot.add_value(name + "/position", concat(mark.position));
-    snapshot.add_value(name + "/steps_in_loop", concat(mark.steps_in_loop));
-    snapshot.add_value(name + "/loop_epoch", concat(mark.loop_epoch));
-    for (const auto& [setting, text] : mark.order) snapshot.add_value(order + setting, text);
-  };
-  const auto stored_order = [order](const Restore& from) {
-    Texts texts;
-    for (const auto& [key, text] : from.manifest().values) {
-      if (key.starts_with(order)) texts[key.substr(order.size())] = text;
-    }
-    return texts;
-  };
-  const auto compare = [stored_order, &loader](Restore& from) {
-    auto then = stored_order(from);
-    auto now = loader.mark().order;
-    for (const auto& [setting, text] : then) now.try_emplace(setting);
-    for (const auto& [setting, text] : now) from.compare(setting, then[setting], text);
-  };
-  const auto restore = [name, stored_order, &loader](Restore& from) {
-    LoaderMark mark{.position = from.number<std::int64_t>(name + "/position"),
-                    .steps_in_loop = from.number<std::int64_t>(name + "/steps_in_loop"),
-                    .loop_epoch = from.number<std::int64_t>(name + "/loop_epoch")};
-    if (stored_order(from)["data set"] != loader.mark().order["data set"]) {
-      from.note("loader '" + name + "' starts at the beginning of its new data set");
-      mark.position = mark.loop_epoch = 0;
-    }
-    from.then([&loader, mark] { loader.resume(mark); });
-  };
-  return {"loader", save, restore, compare};
 }
 
 Entry random_entry(const std::string& name, WorldState& world) {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/grad_mode.h>
 
+#include <algorithm>
+
 #include "checkpoint/tensors.h"
 #include "tandem/log.h"
 #include "text.h"
@@ -67,6 +69,17 @@ std::string Restore::own_bytes(const std::string& name) {
   return bytes;
 }
 
+// Not through `stored_`, which would keep the files of all ranks open.
+std::string Restore::bytes_of(const std::string& name, int rank) const {
+  const auto path = stored_.path() / Manifest::part_name(rank);
+  const auto tensors = open_safetensors(path);
+  const auto found = tensors.find(name);
+  if (found == tensors.end()) throw Error("'", path.string(), "' lacks '", name, "'");
+  std::string bytes(found->second.bytes(), '\0');
+  found->second.read(0, found->second.count(), bytes.data());
+  return bytes;
+}
+
 void Restore::compare(const std::string& name, const std::string& then, const std::string& now) {
   if (then != now) changes_[name] = concat(name, " was '", then, "' and is now '", now, "'");
 }
@@ -74,11 +87,12 @@ void Restore::compare(const std::string& name, const std::string& then, const st
 std::string Restore::changes() const {
   std::string text;
   for (const auto& [name, change] : changes_) text += (text.empty() ? "" : "; ") + change;
+  for (const auto& change : local_changes_) text += (text.empty() ? "" : "; ") + change;
   return text;
 }
 
 void Restore::check_changes() const {
-  if (changes_.empty() || options_.allow_changes) return;
+  if (changes().empty() || options_.allow_changes) return;
   throw Error("'", stored_.path().string(), "' is of another run: ", changes(),
               ". Use another folder, or allow changes (--allow-changes, or allow_changes in "
               "ResumeOptions)");
@@ -94,8 +108,10 @@ void Restore::check_all_taken(const std::string& prefix) const {
 void Restore::carry_out() {
   const at::NoGradGuard no_grad;
   for (const auto& action : actions_) action();
+  const auto by_rank = world_.host().all_gather("resume", changes());
   if (world_.rank() != 0) return;
-  if (!changes_.empty()) log::warning("[resume] going on although " + changes());
+  const auto longest = std::ranges::max(by_rank, {}, &std::string::size);
+  if (!longest.empty()) log::warning("[resume] going on although " + longest);
   for (const auto& text : notes_) log::info("[resume] " + text);
 }
 

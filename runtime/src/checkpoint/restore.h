@@ -6,6 +6,7 @@
 #include <functional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/stored.h"
@@ -27,6 +28,7 @@ class Restore {
   const Manifest& manifest() const { return stored_.manifest(); }
   bool weights_only() const { return options_.weights_only; }
   bool same_ranks() const { return manifest().ranks == world_.size(); }
+  int rank() const { return world_.rank(); }
   bool has(const std::string& name) const { return manifest().tensors.contains(name); }
 
   // These throw, by name, if the thing is missing or does not fit.
@@ -40,7 +42,11 @@ class Restore {
   Fill own(const std::string& name, at::ScalarType dtype, at::IntArrayRef shape);
   /// The same, of bytes of any length, and read at once.
   std::string own_bytes(const std::string& name);
+  /// The same, as any rank saved them.
+  std::string bytes_of(const std::string& name, int rank) const;
 
+  /// Notes a change that other ranks need not see, such as one to this host's files.
+  void note_local_change(std::string text) { local_changes_.push_back(std::move(text)); }
   /// Notes a setting that has changed, unless it has not.
   void compare(const std::string& name, const std::string& then, const std::string& now);
   bool has_changes() const { return !changes_.empty(); }
@@ -65,6 +71,7 @@ class Restore {
   const ResumeOptions& options_;
   std::set<std::string> taken_;
   Texts changes_;
+  std::vector<std::string> local_changes_;
   std::set<std::string> notes_;
   std::vector<std::function<void()>> actions_;
 };

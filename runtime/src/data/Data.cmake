@@ -3,7 +3,8 @@ find_package(ZLIB REQUIRED)
 target_link_libraries(tandem_plain PRIVATE ZLIB::ZLIB)
 target_sources(
   tandem_plain
-  PRIVATE src/data/order.cpp
+  PRIVATE src/data/file_stamps.cpp
+          src/data/order.cpp
           src/data/remote/s3_account.cpp
           src/data/remote/s3_signature.cpp
           src/data/remote/sha256.cpp
@@ -13,6 +14,8 @@ target_sources(
           src/data/storage/cache.cpp
           src/data/storage/gzip.cpp
           src/data/storage/local.cpp
+          src/data/storage/selection.cpp
+          src/data/storage/series.cpp
           src/data/storage/storage.cpp
           src/data/tar/indexing.cpp
           src/data/tar/tar_index.cpp
@@ -20,8 +23,11 @@ target_sources(
           src/data/tar/tar_sample.cpp
           src/data/tar/tar_shards.cpp
           src/data/tokens/numpy_header.cpp
+          src/data/tokens/other_formats.cpp
+          src/data/tokens/shard_total.cpp
           src/data/tokens/token_files.cpp
           src/data/tokens/token_format.cpp
+          src/data/tokens/token_names.cpp
           src/data/tokens/token_windows.cpp
           src/data/weighted_orders.cpp
           src/data/window_order.cpp)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "data/fields.h"
+#include "data/file_stamps.h"
 #include "data/prefetcher.h"
 #include "data/sampler.h"
 #include "data/weighted_orders.h"
@@ -126,6 +127,7 @@ class LoaderState {
         steps_per_loop_(options.steps),
         max_bad_samples_(options.max_bad_samples),
         order_(describe_order(*dataset, options, *sampler_.order)),
+        dataset_(dataset),
         prefetcher_(*world_, std::move(dataset), sampler_, options) {
     step_.loader_ = this;
     // A run that resumes would fetch a whole window in vain.
@@ -181,6 +183,12 @@ class LoaderState {
     loop_epoch_ = mark.loop_epoch;
     resumes_loop_ = steps_in_loop_ > 0;
   }
+  const FileStamps& stamps() {
+    if (stamps_) return *stamps_;
+    return stamps_.emplace([this] {
+      return world_->placement().local_rank == 0 ? dataset_->data_files() : std::vector<DataFile>();
+    });
+  }
   std::int64_t position() const { return position_; }
   Seconds waited() const { return waited_; }
   std::int64_t skipped() const { return skipped_; }
@@ -204,6 +212,8 @@ class LoaderState {
   std::int64_t steps_per_loop_;
   std::int64_t max_bad_samples_;
   std::map<std::string, std::string> order_;
+  std::shared_ptr<const Dataset> dataset_;
+  std::optional<FileStamps> stamps_;
   Prefetcher prefetcher_;
   std::int64_t position_ = 0;
   std::int64_t steps_in_loop_ = 0;
@@ -241,5 +251,6 @@ double DataLoader::wait_seconds() const { return state_->waited().count(); }
 std::int64_t DataLoader::skipped() const { return state_->skipped(); }
 detail::LoaderMark DataLoader::mark() const { return state_->mark(); }
 void DataLoader::resume(const detail::LoaderMark& mark) { state_->resume(mark); }
+const detail::FileStamps& DataLoader::stamps() const { return state_->stamps(); }
 
 }  // namespace tandem

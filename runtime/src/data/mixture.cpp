@@ -1,6 +1,7 @@
 #include "tandem/mixture.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "data/fields.h"
 #include "data/weighted_orders.h"
@@ -89,6 +90,13 @@ std::shared_ptr<const Order> Mixture::order() const {
                      .share = shares_.empty() ? size : shares_[i]});
   }
   return detail::make_mixed_order(std::move(parts), !shares_.empty());
+}
+
+std::vector<DataFile> Mixture::data_files() const {
+  std::vector<DataFile> files;
+  for (const auto& source : sources_)
+    std::ranges::move(source->data_files(), std::back_inserter(files));
+  return files;
 }
 
 }  // namespace tandem

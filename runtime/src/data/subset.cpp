@@ -63,4 +63,6 @@ std::shared_ptr<const Order> Subset::order() const {
   return whole ? detail::order_of_some(*whole, indices_) : nullptr;
 }
 
+std::vector<DataFile> Subset::data_files() const { return dataset_->data_files(); }
+
 }  // namespace tandem

@@ -324,5 +324,18 @@ TEST(TokenShards, TellOtherDataApartOnRanksAndInCheckpoints) {
   EXPECT_TRUE(refuses([&] { order_of(is_last_rank() ? *validation : training); }, {"the data"}));
 }
 
+TEST(TokenShards, TheirFilesAreKnownThroughSubsetsAndMixtures) {
+  const Folder folder;
+  const auto open = [&](const char* name) {
+    return std::make_shared<TokenDataset>(folder.write(name, numpy_file(range(0, 41))),
+                                          TokenOptions{.seq_len = 2});
+  };
+  const auto files =
+      Mixture({open("a.npy"), std::make_shared<Subset>(open("b.npy"), Ids{3})}).data_files();
+  ASSERT_EQ(files.size(), 2);
+  EXPECT_EQ(files[0].path, folder.path() / "a.npy");
+  EXPECT_EQ(files[1].path, folder.path() / "b.npy");
+}
+
 }  // namespace
 }  // namespace tandem::test

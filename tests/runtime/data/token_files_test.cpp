@@ -47,7 +47,7 @@ TEST(TokenFiles, AFolderIsItsTextsInPathOrderWithoutHiddenOnes) {
   folder.write("a.txt", "ab");
   folder.write("b/a.txt", "");
   const Folder linked;
-  linked.write("validation.txt", "c");
+  linked.write("validation.h", "c");
   std::filesystem::create_directory_symlink(linked.path(), folder.path() / "b/b");
   folder.write(".git/index", "\0\0"sv);
   const auto windows = open(folder.path());
@@ -212,8 +212,8 @@ TEST(TokenFiles, NamesWhatItCannotUse) {
   EXPECT_TRUE(refused("wide.txt", "\xff\xfeh\0i\0"sv, "UTF-16"));
   EXPECT_TRUE(refuses([&] { open(folder.path() / "absent"); }, {"absent", "No such file"}));
   EXPECT_TRUE(refuses([&] { open(folder.path() / "b*"); }, {"no file matches", "b*"}));
-  EXPECT_TRUE(refuses([&] { open(folder.write("set/photo.jpg", "\xff\xd8\0\0"sv).parent_path()); },
-                      {"photo.jpg", "not text"}));
+  EXPECT_TRUE(refuses([&] { open(folder.write("set/photo", "\xff\xd8\0\0"sv).parent_path()); },
+                      {"photo", "not text"}));
 }
 
 TEST(TokenFiles, AMappedFileThatShrinksIsAnErrorAndNoCrash) {

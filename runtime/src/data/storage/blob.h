@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include "tandem/data_file.h"
+
 namespace tandem::detail {
 
 using Sink = std::function<void(std::string_view)>;
@@ -22,6 +24,10 @@ class Blob {
   std::int64_t size() const { return size_; }
   /// Differs between blobs and between versions of one, for keys of the cache.
   std::uint64_t identity() const { return identity_; }
+  /// A file's modification time, or an object's ETag. Unlike `identity`, it outlasts a remount, a
+  /// change of owner and a new signature on a URL.
+  virtual std::string version() const { return {}; }
+  DataFile data_file() const { return {name_, std::to_string(size_) + ' ' + version()}; }
   virtual bool is_remote() const { return false; }
   /// False if a read must start at byte 0 to be cheap.
   virtual bool has_ranges() const { return true; }

@@ -41,7 +41,13 @@ std::uint64_t identity_of(const fs::path& path, const struct stat& status) {
 class LocalFile : public Blob {
  public:
   LocalFile(const fs::path& path, const struct stat& status)
-      : Blob(path, status.st_size, identity_of(path, status)), path_(fs::absolute(path)) {}
+      : Blob(path, status.st_size, identity_of(path, status)),
+        path_(fs::absolute(path)),
+        modified_(status.st_mtim) {}
+
+  std::string version() const override {
+    return std::to_string(modified_.tv_sec) + ' ' + std::to_string(modified_.tv_nsec);
+  }
 
   void read(std::int64_t offset, void* to, std::int64_t bytes) const override {
     const InputFile file(path_);
@@ -55,6 +61,7 @@ class LocalFile : public Blob {
 
  private:
   fs::path path_;
+  timespec modified_;
 };
 
 // Linux allows a process 65,530 mappings by default, and malloc needs some of them.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cctype>
 #include <cstdint>
 #include <string>
@@ -30,8 +31,10 @@ inline Role role_in(std::string_view name) {
 
 inline bool is_held_out(Role role) { return role != Role::kUnnamed && role != Role::kTraining; }
 
+inline constexpr std::string_view kTarSuffixes[] = {".tar", ".tar.gz", ".tgz"};
+
 inline bool is_tar(std::string_view name) {
-  return name.ends_with(".tar") || name.ends_with(".tar.gz") || name.ends_with(".tgz");
+  return std::ranges::any_of(kTarSuffixes, [&](auto suffix) { return name.ends_with(suffix); });
 }
 
 }  // namespace tandem::detail

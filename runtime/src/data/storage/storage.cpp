@@ -11,6 +11,7 @@
 #include "data/source_error.h"
 #include "data/storage/address.h"
 #include "data/storage/local.h"
+#include "data/storage/role.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -96,6 +97,10 @@ std::vector<Found> Storage::find(const std::string& pattern) {
       find_remote(address, found);
     }
     sort_from(found, first);
+    const auto varying = address.rfind('/', address.find_first_of("*?[")) + 1;
+    const bool names_role = is_held_out(role_in(address.substr(varying)));
+    for (auto& file : std::span(found).subspan(first))
+      file.is_named = file.by_wildcard ? names_role : !file.in_folder;
   }
   const bool is_folder = addresses.size() == 1 && !found.empty() && found.front().in_folder &&
                          !found.front().by_wildcard;

@@ -25,6 +25,8 @@ struct Found {
   /// Whether it was merely in a folder, or matched a wildcard.
   bool in_folder = false;
   bool by_wildcard = false;
+  /// Whether the pattern asks for it as it is named: outright, or as in "*_val_*".
+  bool is_named = true;
 };
 
 /// Where one data set's shards come from: disks, servers, and the cache. Thread-safe.

@@ -13,6 +13,8 @@
 #include "data/storage/local.h"
 #include "data/storage/parallel.h"
 #include "data/storage/role.h"
+#include "data/storage/selection.h"
+#include "data/storage/series.h"
 #include "data/window_order.h"
 #include "hash.h"
 #include "tandem/error.h"
@@ -80,27 +82,45 @@ std::int64_t stored_bytes(const std::vector<TarShard>& shards) {
   return total;
 }
 
-std::vector<TarShard> open_shards(Storage& storage, const std::string& pattern) {
-  std::vector<TarShard> shards;
-  std::string held_out;
-  bool has_others = false;
+std::vector<Found> find_shards(Storage& storage, const std::string& pattern) {
+  std::vector<Found> shards;
+  std::vector<Found> others;
   for (auto& found : storage.find(pattern)) {
     const std::string_view name = found.name;
-    if (found.in_folder ? !is_tar(name) : found.by_wildcard && name.ends_with(".index")) continue;
-    if (is_held_out(role_in(name))) {
-      held_out = without_secrets(found.address);
-    } else {
-      has_others = true;
-    }
-    shards.push_back({.address = std::move(found.address)});
+    const bool is_other =
+        found.in_folder ? !is_tar(name) : found.by_wildcard && name.ends_with(".index");
+    (is_other ? others : shards).push_back(std::move(found));
   }
-  if (has_others && !held_out.empty()) {
-    log::warning(concat("[TarDataset] '", held_out,
-                        "' is read with the other shards, though it is named as ",
-                        "validation or test data; to leave it out, pass a pattern"));
-  }
+  check_passed_over(storage, shards, others, kTarSuffixes);
   if (shards.empty()) throw Error("'", without_secrets(pattern), "' has no tar files");
+  return shards;
+}
+
+std::vector<Found> choose_shards(Storage& storage, const std::string& pattern, HeldOut held_out) {
+  const auto found = find_shards(storage, pattern);
+  check_series(storage, found);
+  std::vector<Role> roles;
+  roles.reserve(found.size());
+  for (const auto& file : found) {
+    const bool is_listed = !file.in_folder && !file.by_wildcard && held_out != HeldOut::kPrefer;
+    roles.push_back(is_listed ? Role::kUnnamed : role_in(file.name));
+  }
+  const auto [taken, validation] = select_files(found, roles, held_out, pattern, "TarDataset");
+  if (!validation.empty()) {
+    log::info(concat("[TarDataset] leaving out ", validation.size(),
+                     " validation file(s), such as '",
+                     without_secrets(found[validation.front()].address), "'"));
+  }
+  std::vector<Found> chosen;
+  chosen.reserve(taken.size());
+  for (const auto i : taken) chosen.push_back(found[i]);
+  return chosen;
+}
+
+std::vector<TarShard> open_shards(Storage& storage, const std::vector<Found>& found) {
+  std::vector<TarShard> shards(found.size());
   in_parallel(shards.size(), storage.options().connections, [&](std::size_t i) {
+    shards[i].address = found[i].address;
     shards[i].blob = storage.open(shards[i].address);
     shards[i].gzipped = is_gzip(shards[i].blob->some(0, 3));
   });
@@ -161,8 +181,8 @@ std::int64_t piece_bytes(const std::vector<TarShard>& shards) {
   return piece_bytes(stored_bytes(shards));
 }
 
-std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern) {
-  auto shards = open_shards(storage, pattern);
+std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern, HeldOut held_out) {
+  auto shards = open_shards(storage, choose_shards(storage, pattern, held_out));
   const auto piece = piece_bytes(shards);
   const bool all_fit = Cache::capacity_for(stored_bytes(shards)) <= storage.options().cache_bytes;
   std::once_flag announced;
@@ -212,7 +232,7 @@ std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern)
 void write_indexes_beside(Storage& storage, const std::string& pattern) {
   if (!scheme_of(pattern).empty())
     throw Error("cannot write beside '", without_secrets(pattern), "'; index a local copy");
-  const auto shards = open_shards(storage, pattern);
+  const auto shards = open_shards(storage, find_shards(storage, pattern));
   in_parallel(shards.size(), scans_at_once(storage, shards), [&](std::size_t i) {
     publish(shards[i].address + ".index", scan(storage, shards[i], 0, false).serialize());
   });

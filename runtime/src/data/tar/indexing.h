@@ -7,6 +7,7 @@
 
 #include "data/storage/storage.h"
 #include "data/tar/tar_index.h"
+#include "tandem/held_out.h"
 
 namespace tandem::detail {
 
@@ -23,7 +24,7 @@ struct TarShard {
 
 /// The shards that a pattern stands for. Each index comes from the cache, from beside the shard, or
 /// from a scan, which one rank of the host makes for all.
-std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern);
+std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern, HeldOut held_out);
 
 /// Scans local shards, and writes the index beside each.
 void write_indexes_beside(Storage& storage, const std::string& pattern);

@@ -13,7 +13,8 @@ namespace tandem {
 
 TarDataset::TarDataset(const std::string& shards, std::vector<Field> fields, Decoder decoder,
                        const TarOptions& options) try
-    : shards_(std::make_shared<detail::TarShards>(shards, options.shuffle_window, options.storage)),
+    : shards_(std::make_shared<detail::TarShards>(shards, options.shuffle_window, options.storage,
+                                                  options.held_out)),
       fields_(std::move(fields)),
       decoder_(std::move(decoder)) {
 } catch (const Error& error) {
@@ -53,5 +54,7 @@ std::string TarDataset::fingerprint() const {
 }
 
 std::shared_ptr<const Order> TarDataset::order() const { return shards_->order(); }
+
+std::vector<DataFile> TarDataset::data_files() const { return shards_->data_files(); }
 
 }  // namespace tandem

@@ -11,10 +11,10 @@
 namespace tandem::detail {
 
 TarShards::TarShards(const std::string& pattern, std::int64_t shuffle_window,
-                     const StorageOptions& options)
+                     const StorageOptions& options, HeldOut held_out)
     : storage_(std::make_unique<Storage>(options)), window_(shuffle_window) {
   if (window_ < 0) throw Error("shuffle_window is ", window_, "; use 0 or more");
-  shards_ = index_shards(*storage_, pattern);
+  shards_ = index_shards(*storage_, pattern, held_out);
   const auto enough = piece_bytes(shards_);
   std::int64_t total = 0;
   std::int64_t largest = 0;
@@ -84,6 +84,13 @@ std::uint64_t TarShards::digest() const {
   std::uint64_t hash = 0;
   for (const auto& shard : shards_) hash = combine(hash, shard.index.digest);
   return hash;
+}
+
+std::vector<DataFile> TarShards::data_files() const {
+  std::vector<DataFile> files;
+  files.reserve(shards_.size());
+  for (const auto& shard : shards_) files.push_back(shard.blob->data_file());
+  return files;
 }
 
 std::shared_ptr<const Order> TarShards::order() const {

@@ -10,6 +10,8 @@
 #include "data/order.h"
 #include "data/storage/storage.h"
 #include "data/tar/indexing.h"
+#include "tandem/data_file.h"
+#include "tandem/held_out.h"
 #include "tandem/tar_sample.h"
 
 namespace tandem::detail {
@@ -17,12 +19,14 @@ namespace tandem::detail {
 /// The samples of all shards of a pattern, by index. Thread-safe.
 class TarShards : public std::enable_shared_from_this<TarShards> {
  public:
-  TarShards(const std::string& pattern, std::int64_t shuffle_window, const StorageOptions& options);
+  TarShards(const std::string& pattern, std::int64_t shuffle_window, const StorageOptions& options,
+            HeldOut held_out = HeldOut::kLeaveOut);
 
   std::int64_t size() const { return starts_.back(); }
   TarSample read(std::int64_t index) const;
   std::optional<std::int64_t> label(std::int64_t index) const;
   std::uint64_t digest() const;
+  std::vector<DataFile> data_files() const;
   std::shared_ptr<const Order> order() const;
 
   /// The sample in `bytes`, the headers and members that an index entry spans. It points into them.

@@ -56,4 +56,6 @@ std::string TokenDataset::fingerprint() const {
 
 std::shared_ptr<const Order> TokenDataset::order() const { return windows_->order(first_, size_); }
 
+std::vector<DataFile> TokenDataset::data_files() const { return windows_->data_files(); }
+
 }  // namespace tandem

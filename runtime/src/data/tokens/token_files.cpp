@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <filesystem>
 #include <mutex>
@@ -16,7 +15,10 @@
 #include "data/storage/gzip.h"
 #include "data/storage/local.h"
 #include "data/storage/parallel.h"
-#include "data/storage/role.h"
+#include "data/storage/selection.h"
+#include "data/storage/series.h"
+#include "data/tokens/shard_total.h"
+#include "data/tokens/token_names.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -28,29 +30,10 @@ using Kind = TokenFormat::Kind;
 
 constexpr std::int64_t kMostInflated = std::int64_t{1} << 35;
 
-std::string suffix_of(const Found& file) {
-  fs::path name = file.name;
-  return (name.extension() == ".gz" ? name.replace_extension() : name).extension();
-}
-
-bool has_token_suffix(const Found& file) {
-  return suffix_of(file) == ".bin" || suffix_of(file) == ".npy";
-}
-
-// A corpus of source code or prose has files named "valid" and "test" that mean no such thing.
-Role role_of(const Found& file, bool is_text) {
-  const std::set<std::string> of_corpora = {".txt", ".jsonl", ".json", ".raw", ".tokens"};
-  return !is_text || of_corpora.contains(suffix_of(file)) ? role_in(file.name) : Role::kUnnamed;
-}
-
 // Gzipped files, and those on a server without ranges, are read from one temporary file.
 class Unpacker {
  public:
   explicit Unpacker(Storage& storage) : storage_(storage) {}
-
-  std::shared_ptr<const Blob> open(const std::string& address) {
-    return unpack(scheme_of(address).empty() ? map_local(address) : storage_.open(address));
-  }
 
   std::shared_ptr<const Blob> unpack(std::shared_ptr<const Blob> blob) {
     if (!blob) return blob;
@@ -91,8 +74,7 @@ class Unpacker {
 };
 
 // Leaves out what lies beside token shards: descriptions, indexes, and the text they came from.
-std::vector<Found> candidates(Storage& storage, const std::string& path) {
-  auto found = storage.find(path);
+std::vector<Found> candidates(Storage& storage, std::vector<Found> found) {
   std::set<std::string> addresses;
   for (const auto& file : found) addresses.insert(file.address);
   const bool has_tokens = std::ranges::any_of(found, has_token_suffix);
@@ -106,11 +88,9 @@ std::vector<Found> candidates(Storage& storage, const std::string& path) {
     if (!file.in_folder && !file.by_wildcard) return false;
     const auto name = fs::path(file.name).filename();
     if (name == "meta.pkl" || name == "tokens.json" || is_beside(".gz", "")) return true;
-    if (!has_tokens || has_token_suffix(file)) return false;
-    if (file.name.find(".bin") != std::string::npos || file.name.find(".npy") != std::string::npos)
-      log::warning(concat("[TokenDataset] passing over '", without_secrets(file.address), "'"));
-    return true;
+    return has_tokens && !has_token_suffix(file);
   });
+  drop_descriptions(found);
 
   // Megatron's users name a pair by its index or by its prefix.
   for (auto& file : found) {
@@ -127,19 +107,32 @@ std::vector<Found> candidates(Storage& storage, const std::string& path) {
 }
 
 TokenFile open_file(Storage& storage, Unpacker& unpacker, const Found& found, bool dtype_given) {
-  auto blob = unpacker.open(found.address);
+  const auto& address = found.address;
+  const auto stored = scheme_of(address).empty() ? map_local(address) : storage.open(address);
+  auto blob = unpacker.unpack(stored);
   std::shared_ptr<const Blob> index;
-  if (const auto& address = found.address; address.ends_with(".bin"))
+  if (address.ends_with(".bin"))
     index = unpacker.unpack(storage.open_if_there(address.substr(0, address.size() - 3) + "idx"));
   const auto is_control = [](unsigned char c) { return c < '\t'; };
-  const bool expects_tokens = has_token_suffix(found) ||
-                              (dtype_given && std::ranges::any_of(blob->some(0, 1024), is_control));
+  const bool expects_tokens =
+      has_token_suffix(found) || (dtype_given && !has_text_suffix(found) &&
+                                  std::ranges::any_of(blob->some(0, 1024), is_control));
   const auto format = detect_format(*blob, index.get(), expects_tokens);
+  if (format.kind == Kind::kRaw && has_text_suffix(found)) {
+    throw Error("'", blob->name(),
+                "' has zero bytes, so it is UTF-16, damaged or not text; save it ",
+                "as UTF-8, or give it the suffix .bin if it holds raw tokens");
+  }
+  if (!format.lookalike.empty() && !dtype_given) {
+    throw Error("'", blob->name(), "' looks like ", format.lookalike, ", not like raw tokens; if ",
+                "it does hold tokens, give their dtype (raw_dtype, or --token-dtype)",
+                format.lookalike == "text" ? ". Text needs another suffix, and no zero bytes" : "");
+  }
   if (format.kind == Kind::kRaw && found.in_folder && !expects_tokens) {
     throw Error("'", blob->name(), "' is not text. In a folder, raw tokens need the suffix .bin, ",
                 "or their dtype given");
   }
-  return {std::move(blob), format};
+  return {std::move(blob), format, stored->data_file()};
 }
 
 // One width for all raw files, since some are too short or too plain to show theirs.
@@ -173,57 +166,70 @@ void settle_width(std::vector<TokenFile>& files, TokenDtype dtype) {
   }
 }
 
+bool holds_text(const TokenFile& file) { return file.format.kind == Kind::kText; }
+
+// Among tokens, text is what they were made from.
+void drop_text(std::vector<Found>& found, std::vector<TokenFile>& files, const std::string& path) {
+  std::vector<Found> kept;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    if (!holds_text(files[i])) {
+      kept.push_back(std::move(found[i]));
+    } else if (!found[i].in_folder && !found[i].by_wildcard && files[i].count() > 0) {
+      throw Error("'", files[i].blob->name(), "' is text, but other files of '",
+                  without_secrets(path), "' hold tokens; use one kind");
+    }
+  }
+  found = std::move(kept);
+  std::erase_if(files, holds_text);
+}
+
+// `all` is what the pattern gave, and `found` those of them that are `files`.
+void check_none_missing(Storage& storage, const std::vector<Found>& all,
+                        const std::vector<Found>& found, const std::vector<TokenFile>& files) {
+  constexpr std::string_view kSuffixes[] = {".bin", ".npy"};
+  check_passed_over(storage, found, all, kSuffixes);
+  std::vector<Found> shards;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    if (!holds_text(files[i]) || has_corpus_suffix(found[i])) shards.push_back(found[i]);
+  }
+  check_series(storage, shards);
+  for (const auto& description : all) {
+    if (!description.in_folder || fs::path(description.name).filename() != "tokens.json") continue;
+    const auto folder = description.address.substr(0, description.address.rfind('/') + 1);
+    std::int64_t tokens = 0;
+    for (std::size_t i = 0; i < files.size(); ++i)
+      tokens += found[i].address.starts_with(folder) ? files[i].count() : 0;
+    check_shard_total(storage, description.address, tokens);
+  }
+}
+
 }  // namespace
 
-TokenFiles find_token_files(Storage& storage, const std::string& path, TokenDtype raw_dtype) {
-  const auto found = candidates(storage, path);
+TokenFiles find_token_files(Storage& storage, const std::string& path,
+                            const TokenOptions& options) {
+  const auto all = storage.find(path);
+  auto found = candidates(storage, all);
   std::vector<TokenFile> files(found.size());
   Unpacker unpacker(storage);
   in_parallel(found.size(), storage.options().connections, [&](std::size_t i) {
-    files[i] = open_file(storage, unpacker, found[i], raw_dtype != TokenDtype::kAuto);
+    files[i] = open_file(storage, unpacker, found[i], options.raw_dtype != TokenDtype::kAuto);
   });
-  settle_width(files, raw_dtype);
+  settle_width(files, options.raw_dtype);
 
-  const auto holds_text = [](const TokenFile& file) { return file.format.kind == Kind::kText; };
   const bool is_text = std::ranges::all_of(files, holds_text);
+  if (!is_text) drop_text(found, files, path);
+  check_none_missing(storage, all, found, files);
   const auto crlf = std::ranges::find_if(files, [](auto& file) { return file.format.has_crlf; });
-  if (is_text && crlf != files.end()) {
+  if (crlf != files.end()) {
     log::warning(
         concat("[TokenDataset] '", crlf->blob->name(), "' has CRLF line ends, and each CR ",
                "is a token; convert it, as with dos2unix, unless the model should learn them"));
   }
-  const bool names_training = std::ranges::any_of(
-      found, [&](const Found& file) { return role_of(file, is_text) == Role::kTraining; });
-  bool warned = false;
+  const auto selection =
+      select_files(found, roles_of(found, is_text), options.held_out, path, "TokenDataset");
   TokenFiles sorted;
-  std::vector<TokenFile> test;
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    if (!is_text && holds_text(files[i])) {
-      if (found[i].in_folder || found[i].by_wildcard || files[i].count() == 0) continue;
-      throw Error("'", files[i].blob->name(), "' is text, but other files of '",
-                  without_secrets(path), "' hold tokens; use one kind");
-    }
-    // Among texts the words may mean something else, unless another file is named for training.
-    auto role = role_of(found[i], is_text);
-    if (!names_training && is_text && is_held_out(role) && files.size() > 1) {
-      if (!std::exchange(warned, true)) {
-        log::warning(
-            concat("[TokenDataset] training on '", files[i].blob->name(),
-                   "' too, since no file is named for training; to keep it out, name one 'train'"));
-      }
-      role = Role::kTraining;
-    }
-    auto& group = role == Role::kValidation || role == Role::kDevelopment ? sorted.validation
-                  : role == Role::kTest                                   ? test
-                                                                          : sorted.training;
-    group.push_back(std::move(files[i]));
-  }
-  if (sorted.training.empty()) sorted.training.swap(sorted.validation);
-  if (sorted.training.empty()) sorted.training.swap(test);
-  if (!test.empty()) {
-    log::info(concat("[TokenDataset] leaving out ", test.size(), " test file(s), such as '",
-                     test.front().blob->name(), "'"));
-  }
+  for (const auto i : selection.taken) sorted.training.push_back(std::move(files[i]));
+  for (const auto i : selection.validation) sorted.validation.push_back(std::move(files[i]));
   return sorted;
 }
 

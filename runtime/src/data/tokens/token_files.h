@@ -8,6 +8,7 @@
 #include "data/storage/blob.h"
 #include "data/storage/storage.h"
 #include "data/tokens/token_format.h"
+#include "tandem/data_file.h"
 #include "tandem/token_options.h"
 
 namespace tandem::detail {
@@ -17,6 +18,8 @@ struct TokenFile {
 
   std::shared_ptr<const Blob> blob;
   TokenFormat format;
+  /// As it is stored, which may be gzipped.
+  DataFile source;
 };
 
 /// The files that a path stands for, in order, all text or all tokens.
@@ -25,6 +28,6 @@ struct TokenFiles {
   std::vector<TokenFile> validation;
 };
 
-TokenFiles find_token_files(Storage& storage, const std::string& path, TokenDtype raw_dtype);
+TokenFiles find_token_files(Storage& storage, const std::string& path, const TokenOptions& options);
 
 }  // namespace tandem::detail

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "data/tokens/other_formats.h"
 #include "hash.h"
 #include "tandem/error.h"
 #include "text.h"
@@ -13,11 +14,8 @@
 namespace tandem::detail {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr std::int64_t kProbe = 1024;
 constexpr std::int64_t kLongestNumpyHeader = 1 << 16;
-constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
 
 template <typename... Parts>
 [[noreturn]] void refuse(const Blob& file, const Parts&... reason) {
@@ -99,34 +97,27 @@ TokenFormat megatron_format(const Blob& file, const Blob& index) {
   return format;
 }
 
-// Formats that would pass for raw tokens or text, and train on nonsense.
-void refuse_other_formats(const Blob& file, std::string_view head, bool expects_tokens) {
-  constexpr std::pair<std::string_view, const char*> kMagics[] = {
-      {"\x8a\xd8\x34\x01"sv, "an llm.c evaluation file"},
-      {"\xc8\xd7\x34\x01"sv, "an llm.c tokenizer"},
-      {"\xc6\xd7\x34\x01"sv, "an llm.c model"},
-      {"\x1f\x8b\x08"sv, "compressed with gzip twice"},
-      {"\x28\xb5\x2f\xfd"sv, "compressed with zstd"},
-      {"PK\x03\x04"sv, "a zip archive"},
-      {"\xfd\x37zXZ"sv, "compressed with xz"},
-      {"BZh91AY&SY"sv, "compressed with bzip2"},
-      {"\x04\x22\x4d\x18"sv, "compressed with lz4"},
-      {"PAR1\x15"sv, "a Parquet file"},
-      {"ARROW1\0"sv, "an Arrow file"},
-      {"\x89HDF\r\n"sv, "an HDF5 file"},
-      {"version https://git-lfs"sv, "a Git LFS pointer, not the data"},
-      {kMegatronMagic, "a Megatron index without its .bin file"}};
-  const char* kind = nullptr;
-  for (const auto& [magic, name] : kMagics) {
-    if (head.starts_with(magic)) kind = name;
+TokenFormat headerless_format(const Blob& file, std::string_view head, bool expects_tokens) {
+  const auto refuse_if = [&](std::string_view other) {
+    if (!other.empty())
+      refuse(file, "is ", other, "; use UTF-8 text, or raw, llm.c, Megatron or NumPy tokens");
+  };
+  refuse_if(format_by_magic(file, head));
+  if (expects_tokens) {
+    refuse_if(format_by_suffix(file.name()));
+    return {.kind = TokenFormat::Kind::kRaw};
   }
-  if (head.size() > 262 && head.substr(257, 5) == "ustar" &&
-      head.find('\0') != std::string_view::npos) {
-    kind = "a tar archive";
-  }
-  if (!expects_tokens && is_utf16(head)) kind = "UTF-16 text";
-  if (kind != nullptr)
-    refuse(file, "is ", kind, "; use UTF-8 text, or raw, llm.c, Megatron or NumPy tokens");
+  if (is_utf16(head) || head.starts_with(std::string_view("\0\0\xfe\xff", 4)))
+    refuse_if("UTF-16 or UTF-32 text");
+  const auto start = file.some(0, 1 << 14);
+  const bool has_zero = start.find('\0') != std::string::npos;
+  const auto unlike = has_zero ? std::string_view() : unlike_text(start);
+  if (has_zero || !unlike.empty()) refuse_if(format_by_suffix(file.name()));
+  if (has_zero) return {.kind = TokenFormat::Kind::kRaw};
+  refuse_if(unlike);
+  return {.kind = TokenFormat::Kind::kText,
+          .offset = head.starts_with(kByteOrderMark) ? std::ssize(kByteOrderMark) : 0,
+          .has_crlf = head.find("\r\n") != std::string_view::npos};
 }
 
 // Taken as 16-bit values, every second one of 32-bit tokens is an upper half, and so is tiny.
@@ -178,11 +169,7 @@ TokenFormat detect_format(const Blob& file, const Blob* index, bool expects_toke
       refuse(*index, "is not a Megatron index; move it away if '", file.name(), "' is raw tokens");
     format = megatron_format(file, *index);
   } else {
-    refuse_other_formats(file, head, expects_tokens);
-    const bool is_text = !expects_tokens && file.some(0, 1 << 14).find('\0') == std::string::npos;
-    format.kind = is_text ? TokenFormat::Kind::kText : TokenFormat::Kind::kRaw;
-    if (is_text && head.starts_with(kByteOrderMark)) format.offset = std::ssize(kByteOrderMark);
-    format.has_crlf = is_text && head.find("\r\n") != std::string::npos;
+    format = headerless_format(file, head, expects_tokens);
   }
 
   const auto spare = std::max<std::int64_t>(0, file.size() - format.offset - kProbe);
@@ -192,7 +179,10 @@ TokenFormat detect_format(const Blob& file, const Blob* index, bool expects_toke
     probes[2] = file.some(format.offset + (spare / 8 * 8), kProbe + 8);
   }
   for (const auto& probe : probes) format.digest = combine(format.digest, hash_bytes(probe));
-  if (format.kind == TokenFormat::Kind::kRaw) format.width = guess_width(file, probes);
+  if (format.kind == TokenFormat::Kind::kRaw) {
+    format.width = guess_width(file, probes);
+    format.lookalike = unlike_tokens(probes);
+  }
   return format;
 }
 

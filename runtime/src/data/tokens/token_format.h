@@ -18,6 +18,8 @@ struct TokenFormat {
   int width = 1;
   bool is_signed = false;
   bool big_endian = false;
+  /// What raw tokens look like, if not like tokens.
+  std::string_view lookalike;
   /// Whether it is text whose first lines end as on Windows.
   bool has_crlf = false;
   /// Of the first, the middle and the last bytes of the tokens.

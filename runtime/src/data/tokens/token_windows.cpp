@@ -19,7 +19,7 @@ std::shared_ptr<const TokenWindows> TokenWindows::open(const std::string& path,
   if (options.shuffle_window < 0)
     throw Error("shuffle_window is ", options.shuffle_window, "; use 0 or more");
   auto storage = std::make_shared<Storage>(options.storage);
-  auto files = find_token_files(*storage, path, options.raw_dtype);
+  auto files = find_token_files(*storage, path, options);
   return std::make_shared<TokenWindows>(concat("'", without_secrets(path), "'"), options,
                                         std::move(storage), std::move(files));
 } catch (const Error& error) {
@@ -75,6 +75,13 @@ std::uint64_t TokenWindows::digest() const {
   return hash;
 }
 
+std::vector<DataFile> TokenWindows::data_files() const {
+  std::vector<DataFile> files;
+  files.reserve(files_.size());
+  for (const auto& file : files_) files.push_back(file.source);
+  return files;
+}
+
 void TokenWindows::read(std::int64_t index, std::span<std::int64_t> tokens) const {
   read_tokens(index * seq_len(), tokens, index / windows_in_piece_);
 }
@@ -96,7 +103,8 @@ Extent TokenWindows::extent(std::size_t file, std::int64_t piece) const {
 void TokenWindows::read_tokens(std::int64_t start, std::span<std::int64_t> tokens,
                                std::int64_t piece) const {
   for (auto i = file_at(start); !tokens.empty(); ++i) {
-    const auto& [blob, format] = files_[i];
+    const auto& blob = files_[i].blob;
+    const auto& format = files_[i].format;
     const auto part = tokens.first(std::min(starts_[i + 1] - start, std::ssize(tokens)));
     const auto offset = format.offset + ((start - starts_[i]) * format.width);
     if (piece >= 0 && blob->is_remote()) {

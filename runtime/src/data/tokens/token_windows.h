@@ -28,6 +28,7 @@ class TokenWindows : public std::enable_shared_from_this<TokenWindows> {
   std::int64_t seq_len() const { return options_.seq_len; }
   bool is_text() const { return files_.front().format.kind == TokenFormat::Kind::kText; }
   std::uint64_t digest() const;
+  std::vector<DataFile> data_files() const;
   /// Reads a window. Throws, with the file and offset, on a token outside the vocabulary.
   void read(std::int64_t index, std::span<std::int64_t> tokens) const;
   /// The order of `count` windows from `first`; null for a plain shuffle.
