@@ -45,8 +45,11 @@ void call_world(tandem::World& world) {
   tandem::broadcast(world, at::ones(1));
 
   tandem::Trace trace(world);
+  tandem::Trace::check_path("all.json");
   trace.write("all.json");
-  trace.write_own("own.json");
+  const std::filesystem::path own = "own.json";
+  const tandem::DiskCall call("write", own);
+  trace.write_own(own);
 }
 
 void call_model(tandem::World& world, tandem::Engine& engine) {
@@ -128,7 +131,7 @@ void call_datasets(const DatasetPointer& dataset) {
   const tandem::TokenDataset tokens("tokens", {.seq_len = 8});
   use(tokens.validation(), tokens.split(0.1), tokens.is_text());
   const tandem::ChatDataset chats("chats", {.seq_len = 8});
-  use(tandem::ChatDataset::is_at("chats"), chats.split(0.1), chats.overlong());
+  use(tandem::ChatDataset::is_at("chats"), chats.split(0.1), chats.overlong(), chats.validation());
 
   tandem::TarDataset::write_indexes("*.tar");
   const tandem::TarSample stored = tandem::TarDataset("*.tar").members(0);
@@ -156,8 +159,9 @@ void call_checkpoints(tandem::World& world, tandem::Engine& engine) {
   checkpoints.track("average", parameter.slice.clone(), parameter);
   checkpoints.save(checkpoints.resume({.allow_changes = true}).value_or(0));
   checkpoints.wait();
-  use(checkpoints.stop_requested());
+  use(checkpoints.stop_requested(), checkpoints.rolled_back());
 
+  tandem::check_weights(engine);
   tandem::prepare_export(world, "export");
   tandem::export_weights(engine, "export", {.dtype = at::kHalf});
   tandem::import_weights(engine, "export");
@@ -168,13 +172,14 @@ void call_vision(const tandem::World& world) {
   const std::vector<vision::Transform> transforms = {vision::Resize{8}, vision::CenterCrop{{4, 6}}};
   const vision::ImageDataset images("images", {.split = vision::image_splits("images").front()});
   use(images.format(), images.classes(), images.with(transforms), images.split(0.1));
-  use(vision::default_workers(world));
+  use(vision::default_workers(world), images.shares_files_with(images));
   vision::load_image("image.png", transforms, 0, at::empty({3, 4, 6}));
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  if (argc > 1) return tandem::run(argc, argv, std::chrono::minutes(1), [] { return 0; });
   return tandem::run(argc, argv, [&] {
     tandem::World world(argc, argv);
     tandem::Engine engine(world, {.weight_buffers = tandem::kAllUnits, .register_buffers = true});

@@ -6,6 +6,7 @@
 #include "tandem/checkpoints.h"
 #include "tandem/collectives.h"
 #include "tandem/data_loader.h"
+#include "tandem/disk_call.h"
 #include "tandem/engine.h"
 #include "tandem/error.h"
 #include "tandem/log.h"

@@ -27,7 +27,8 @@ Transfer plan(const StoredTensor& stored, at::IntArrayRef shape, std::int64_t be
 
 void check_equal(const Transfer& first, const Transfer& second) {
   const auto values = [](const Transfer& transfer) {
-    auto tensor = at::empty(transfer.to.sizes(), at::kFloat);
+    auto tensor = at::empty_like(transfer.to, at::dtype(at::kFloat).device(at::kCPU),
+                                 at::MemoryFormat::Contiguous);
     detail::fill(tensor, transfer.from, transfer.begin);
     return tensor;
   };

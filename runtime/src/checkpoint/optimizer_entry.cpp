@@ -240,7 +240,7 @@ class OptimizerEntry {
       if (!has_state) return;
       SliceState state{std::vector<at::Tensor>(moments.size())};
       for (std::size_t i = 0; i < moments.size(); ++i) {
-        if (moments[i]) moments[i](state.moments[i] = at::empty(slice.sizes(), slice.options()));
+        if (moments[i]) moments[i](state.moments[i] = at::empty_like(slice));
       }
       if (steps) steps(state.steps = at::empty({}, at::kDouble));
       optimizer_.state()[slice.unsafeGetTensorImpl()] = algorithm_.make(state);

@@ -37,7 +37,7 @@ const std::vector<at::Tensor>& FusedOptimizer::state_of(const at::Tensor& slice,
   auto& tensors = dynamic_cast<FusedState&>(*entry).tensors;
   if (tensors.empty()) tensors.push_back(at::zeros({}, slice.options()));
   while (std::cmp_less_equal(tensors.size(), moments)) {
-    tensors.insert(tensors.end() - 1, at::zeros(slice.sizes(), slice.options()));
+    tensors.insert(tensors.end() - 1, at::zeros_like(slice));
   }
   return tensors;
 }
