@@ -29,6 +29,12 @@ bool shared_by_all(const MpiGroup& group, const std::string& cause) {
   return await({&request, 1}, [&] { return Clock::now() > deadline; }) && (bits[0] & bits[1]) == 0;
 }
 
+void await_all(const MpiGroup& group) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Ibarrier(group.comm(), &request), "MPI_Ibarrier");
+  await({&request, 1});
+}
+
 }  // namespace
 
 std::string cause_of(const std::exception_ptr& exception) {
@@ -71,16 +77,21 @@ int run(int& argc, char**& argv, std::chrono::duration<double> timeout,
   const auto deadline_for = [](const char* awaited) {
     return detail::Deadline(detail::lenient(detail::job_timeout()), detail::rank_name(), awaited);
   };
-  auto group = [&] {
+  const auto duplicate = [&] {
     const auto deadline = deadline_for("the other ranks to call tandem::run");
     return detail::MpiGroup(MPI_COMM_WORLD);
-  }();
+  };
+  auto group = duplicate();
+  auto finished = duplicate();
   detail::inside_run = true;
   std::string cause;
   try {
     const int status = body();
     // Ending MPI waits for all ranks, and those may be waiting for this one elsewhere.
     if (status != 0) return status;
+    // Without a limit: a rank may work alone after its World, or in one that this rank is not in.
+    if (ends_mpi) detail::await_all(finished);
+    finished.close();
     group.close();
     if (ends_mpi) detail::end_mpi();
     return 0;

@@ -55,8 +55,7 @@ bool start_mpi(int& argc, char**& argv) {
 }
 
 void end_mpi() {
-  const Deadline deadline(lenient(job_timeout()), rank_name(),
-                          "MPI to end; some rank is frozen or still at work");
+  const Deadline deadline(lenient(job_timeout()), rank_name(), "MPI to end; some rank is frozen");
   may_abort = false;
   MPI_Finalize();
 }

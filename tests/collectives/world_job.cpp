@@ -111,8 +111,11 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): bare me
   const tandem::WorldOptions options{
       .device = tandem::test::uses_doubles() ? DeviceKind::kCuda : DeviceKind::kCpu, .timeout = 3s};
   const auto body = [&] {
-    tandem::World world(argc, argv, options);
-    work(world, argv[2]);
+    {
+      tandem::World world(argc, argv, options);
+      work(world, argv[2]);
+    }
+    if (argv[2] == std::string("linger") && is_last()) std::this_thread::sleep_for(13s);
     return 0;
   };
   return argv[1] == std::string("run") ? tandem::run(argc, argv, options.timeout, body) : body();

@@ -30,6 +30,7 @@ STUCK = [
     (1, "world-job-doubles run sum MPI_Abort hang", "cudaEventRecord:2", "for 'the sum'"),
     (1, "world-job-doubles run hang", "ncclCommGetAsyncError:3", "for its device to answer"),
 ]
+LINGERING = (2, "world-job run linger", "", "")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def stuck_jobs():
         (ranks, command, call): Job(
             ranks, *command.split(), environment={"TANDEM_DOUBLES_HANG": call}
         )
-        for ranks, command, call, _ in STUCK
+        for ranks, command, call, _ in [*STUCK, LINGERING]
         if (BIN / command.split()[0]).exists()
     }
     yield jobs
@@ -55,6 +56,11 @@ def test_a_job_ends_wherever_a_rank_is_stuck(stuck_jobs, ranks, command, call, c
     outcome = stuck_jobs[ranks, command, call].finish(DEADLINE)
     assert outcome.status == 1
     assert cause in outcome.err
+
+
+def test_one_rank_may_work_past_the_timeout_after_its_world(stuck_jobs):
+    outcome = stuck_jobs[LINGERING[:3]].finish(DEADLINE)
+    assert outcome.status == 0, outcome.err
 
 
 def test_a_trainers_timeout_holds_while_mpi_starts(tmp_path):
