@@ -60,7 +60,11 @@ bool Run::resume(tandem::Engine& engine, torch::optim::Optimizer& optimizer,
     if (!flags_.export_to.empty()) throw tandem::Error(problem, " to export");
     if (world_.rank() == 0) tandem::log::warning(problem + ", so this is the model as it starts");
   }
-  if (flags_.eval_only) return saved.has_value();
+  if (flags_.eval_only) {
+    // This job's own files follow from its data, on which the weights were not trained.
+    if (saved) options_.files = checkpoints_->resumed_files();
+    return saved.has_value();
+  }
 
   report_.start_after(step_, checkpoints_->rolled_back());
   const auto earlier = std::exchange(schedule_, learning_rate_.describe());

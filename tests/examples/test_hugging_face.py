@@ -238,10 +238,10 @@ def test_a_model_from_scratch_names_only_tokens_that_its_tokenizer_has(tmp_path,
     borrowed.write_text(json.dumps(sizes | {"bos_token_id": 300, "eos_token_id": 301}))
     (tmp_path / "text").write_text(small_tokenizer.WORDS)
 
-    def train(model, data):
+    def train(model, data, *more):
         flags = ("--device", "cpu", "--seq-len", 8, "--steps", 1, "--val-fraction", 0)
         flags += ("--global-batch", 1, "--export", tmp_path / "export")
-        return job(1, "tandem-lm", "--model", model, "--data", data, *flags)
+        return job(1, "tandem-lm", "--model", model, "--data", data, *flags, *more)
 
     for model, data, expected in [
         ("tiny", tmp_path / "raw.bin", (None, None)),
@@ -255,6 +255,11 @@ def test_a_model_from_scratch_names_only_tokens_that_its_tokenizer_has(tmp_path,
         assert (config.bos_token_id, config.eos_token_id) == expected
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
     assert exported("the fox<end>").input_ids == tokenizer("the fox<end>").input_ids
+
+    assert train(borrowed, tokens, "--out", tmp_path / "run").status == 0
+    outcome = train(borrowed, tmp_path / "raw.bin", "--out", tmp_path / "run", "--eval-only")
+    assert outcome.status == 0, outcome.err
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "export").eos_token_id == 1
 
     (tokens / "train_00001.npy").unlink()
     assert "wrote 2 shards, but the folder has 1" in train("30m", tokens).err

@@ -159,7 +159,7 @@ void call_checkpoints(tandem::World& world, tandem::Engine& engine) {
   checkpoints.track("average", parameter.slice.clone(), parameter);
   checkpoints.save(checkpoints.resume({.allow_changes = true}).value_or(0));
   checkpoints.wait();
-  use(checkpoints.stop_requested(), checkpoints.rolled_back());
+  use(checkpoints.stop_requested(), checkpoints.rolled_back(), checkpoints.resumed_files());
 
   tandem::check_weights(engine);
   tandem::prepare_export(world, "export");

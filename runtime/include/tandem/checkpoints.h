@@ -93,6 +93,8 @@ class Checkpoints {
   std::optional<std::int64_t> resume(const ResumeOptions& options = {});
   /// Whether the last `resume` went back past newer checkpoints, for `rollback`. Local.
   bool rolled_back() const;
+  /// The `files` of the checkpoint that was resumed, on rank 0, to export with its weights. Local.
+  const std::map<std::string, std::string>& resumed_files() const;
 
   /// Copies this rank's state to host memory, and writes it in the background. Call it between
   /// steps. It begins with `wait`.

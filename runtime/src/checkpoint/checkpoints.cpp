@@ -161,6 +161,7 @@ class CheckpointsState {
       for (const auto& [name, engine] : engines_) plan_engine_record(restore, name, *engine);
     });
     finder_.on_first_rank("resume", [&] {
+      resumed_files_ = found.stored->attached_files();
       if (is_own) retention_.inherit(paths);
       found.pass_over_damaged(is_own);
     });
@@ -174,6 +175,7 @@ class CheckpointsState {
     return is_new_run ? 0 : manifest.step;
   }
   bool rolled_back() const { return rolled_back_; }
+  const Texts& resumed_files() const { return resumed_files_; }
 
   bool stop_requested() {
     expect_saves();
@@ -231,6 +233,7 @@ class CheckpointsState {
   NamedEngines engines_;
   bool must_resume_ = false;
   bool rolled_back_ = false;
+  Texts resumed_files_;
   std::int64_t newest_ = 0;
   bool expects_saves_ = false;
   std::int64_t expected_bytes_ = kSmallEntries;
@@ -300,6 +303,10 @@ std::optional<std::int64_t> Checkpoints::resume(const ResumeOptions& options) {
 }
 
 bool Checkpoints::rolled_back() const { return state_->rolled_back(); }
+
+const std::map<std::string, std::string>& Checkpoints::resumed_files() const {
+  return state_->resumed_files();
+}
 void Checkpoints::save(std::int64_t step) { state_->save(step); }
 void Checkpoints::wait() { state_->wait(); }
 bool Checkpoints::stop_requested() { return state_->stop_requested(); }

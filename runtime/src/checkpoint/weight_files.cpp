@@ -61,7 +61,7 @@ void WeightFiles::check_folder(const fs::path& folder, const Texts& attached) {
     throw Error("'", folder.string(), "' holds ", name,
                 ", which is from no earlier export and would be lost; use another folder");
   }
-  fs::remove_all(folder / kDraft);
+  remove_tree(folder / kDraft);
   make_folder(folder / kDraft);
   fs::remove(folder / kDraft);
 }
