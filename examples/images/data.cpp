@@ -21,10 +21,15 @@ using vision::ImageDataset;
 // Up to this side, images are taken whole; larger ones are photographs, to be cropped.
 constexpr std::int64_t kSmall = 128;
 
+tandem::StorageOptions storage_options(const Flags& flags) {
+  return {.allow_missing_shards = flags.allow_missing_shards};
+}
+
 ImageDataset open_labelled(const std::string& path, const std::string& split, const Flags& flags) {
-  ImageDataset images(
-      path,
-      {.split = split, .label = flags.label, .refuse_undecodable = flags.max_bad_samples == 0});
+  ImageDataset images(path, {.split = split,
+                             .label = flags.label,
+                             .shards = {.storage = storage_options(flags)},
+                             .refuse_undecodable = flags.max_bad_samples == 0});
   for (std::int64_t i = 0; i < images.size(); ++i) {
     if (images.label(i).value_or(-1) >= 0) continue;
     throw Error("image ", i, " in the split '", split, "' of this ", images.format(),
@@ -46,8 +51,8 @@ void require_two_classes(const ImageDataset& images, const Flags& flags) {
 }
 
 // Empty if there is none.
-std::string find_validation_split(const std::string& path) {
-  const auto splits = vision::image_splits(path);
+std::string find_validation_split(const std::string& path, const Flags& flags) {
+  const auto splits = vision::image_splits(path, storage_options(flags));
   for (const char* name : {"val", "valid", "validation", "dev", "eval", "test"}) {
     if (std::ranges::find(splits, name) != splits.end()) return name;
   }
@@ -58,7 +63,7 @@ std::string find_validation_split(const std::string& path) {
 std::string validation_split(const Flags& flags) {
   if (flags.val_fraction) return {};
   if (!flags.val_split.empty()) return flags.val_split;
-  auto split = find_validation_split(flags.val_data.empty() ? flags.data : flags.val_data);
+  auto split = find_validation_split(flags.val_data.empty() ? flags.data : flags.val_data, flags);
   if (!flags.val_data.empty()) return split.empty() ? "train" : split;
   // A split such as "all" or "trainval" holds the one that was found.
   const bool overlaps = flags.split == "all" || flags.split.find(split) != std::string::npos ||

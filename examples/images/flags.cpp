@@ -19,6 +19,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   parser.number("--val-fraction", flags.val_fraction, 0.0, 0.99,
                 "Validate on this share of the training images instead; 0 for no validation "
                 "(default: 0.05 if the data has no split for it)");
+  parser.toggle("--allow-missing-shards", flags.allow_missing_shards,
+                "Take numbered shards although some are missing");
   parser.choice("--model", flags.model,
                 {"auto", "resnet8", "resnet20", "resnet18", "resnet34", "resnet50"},
                 "auto is resnet8 up to --image-size 64, else resnet18");

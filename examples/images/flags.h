@@ -18,6 +18,7 @@ struct Flags : training::Flags {
   std::optional<double> val_fraction;
   std::string model = "auto";
   std::optional<int> image_size;
+  bool allow_missing_shards = false;
   bool no_augment = false;
   std::optional<int> workers;
   std::int64_t max_bad_samples = 0;

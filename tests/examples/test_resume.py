@@ -35,8 +35,10 @@ class Runs:
         (np.arange(2000) ** 2 // 7 % 23).astype("<u2").tofile(self.data)
 
     def flags(self, steps, *more):
+        paths = {"--model": self.model, "--data": self.data, "--out": self.out}
         return [
-            *("--device", "cpu", "--model", self.model, "--data", self.data, "--out", self.out),
+            *("--device", "cpu"),
+            *(word for item in paths.items() if item[0] not in more for word in item),
             *("--seq-len", 8, "--global-batch", 6, "--schedule", "constant", "--warmup", 4),
             *("--steps", steps, *more),
         ]

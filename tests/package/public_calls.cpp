@@ -125,7 +125,7 @@ void call_loader(tandem::World& world, const DatasetPointer& dataset) {
 void call_datasets(const DatasetPointer& dataset) {
   const auto fields = dataset->fields();
   dataset->read(0, tandem::Sample(fields, {at::empty(4)}, 0));
-  use(tandem::Subset(dataset, {0}), tandem::Subset::with_labels(dataset, {0}));
+  use(dataset->data_files(), tandem::Subset(dataset, {0}), tandem::Subset::with_labels(dataset, {0}));
   use(tandem::Mixture({dataset, dataset}, {1, 2}));
 
   const tandem::TokenDataset tokens("tokens", {.seq_len = 8});

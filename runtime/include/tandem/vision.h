@@ -67,6 +67,7 @@ class ImageDataset final : public Dataset {
   std::optional<std::int64_t> label(std::int64_t index) const override;
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
+  std::vector<DataFile> data_files() const override;
 
  private:
   void set_transforms(std::vector<Transform> transforms);

@@ -82,6 +82,8 @@ struct Catalog {
   std::string flag;
   /// COCO's id of each class.
   std::vector<std::int64_t> category_ids;
+  /// Where boxes, landmarks and columns were read from, which the fingerprint does not cover.
+  std::vector<std::string> annotation_files;
 };
 
 /// `path`, absolute and without links if it exists.

@@ -38,6 +38,16 @@ class CatalogSource final : public Source {
   std::shared_ptr<const Order> order() const override { return nullptr; }
   std::vector<std::uint64_t> file_ids() const override { return catalog_.file_ids(); }
 
+  std::vector<DataFile> data_files() const override {
+    std::vector<DataFile> files;
+    files.reserve(catalog_.annotation_files.size() + catalog_.arrays.size() +
+                  catalog_.files.size());
+    for (const auto& path : catalog_.annotation_files) files.push_back({path});
+    for (const auto& array : catalog_.arrays) files.push_back({array.path});
+    for (std::int64_t i = 0; i < catalog_.files.size(); ++i) files.push_back({origin(i)});
+    return files;
+  }
+
   std::optional<std::int64_t> label(std::int64_t index) const override {
     if (catalog_.labels.empty()) return std::nullopt;
     return catalog_.labels[index];

@@ -200,6 +200,8 @@ std::shared_ptr<const Order> ImageDataset::order() const {
   return whole && chosen_ ? whole->subset(*chosen_) : whole;
 }
 
+std::vector<DataFile> ImageDataset::data_files() const { return source_->data_files(); }
+
 std::vector<std::string> image_splits(const std::filesystem::path& path,
                                       const StorageOptions& storage) {
   return constructing([&] {

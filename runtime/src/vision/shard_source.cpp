@@ -55,6 +55,7 @@ class ShardSource final : public Source {
 
   std::int64_t size() const override { return shards_.size(); }
   std::shared_ptr<const Order> order() const override { return shards_.order(); }
+  std::vector<DataFile> data_files() const override { return shards_.data_files(); }
   std::optional<std::int64_t> label(std::int64_t index) const override {
     return shards_.label(index).value_or(-1);
   }

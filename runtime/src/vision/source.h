@@ -27,6 +27,7 @@ class Source {
   virtual void annotate(std::int64_t index, const Plan& plan, const Sample& sample) const = 0;
   virtual std::optional<std::int64_t> label(std::int64_t index) const = 0;
   virtual std::shared_ptr<const Order> order() const = 0;
+  virtual std::vector<DataFile> data_files() const = 0;
   /// Equal for a file that two sources both read.
   virtual std::vector<std::uint64_t> file_ids() const = 0;
 

@@ -218,3 +218,26 @@ def test_https_trusts_only_a_known_certificate(loader, tmp_path):
         assert "certificate" in loader.error("tar", url)
         loader.environment["CURL_CA_BUNDLE"] = str(certificate)
         assert sorted(loader.sums("tar", url)) == sorted(sums)
+
+
+def test_a_resume_notices_a_new_etag_but_not_a_new_signature(job, loader, server, tmp_path):
+    server.folder.mkdir()
+    (server.folder / "a.txt").write_text("some text " * 100)
+
+    def resume(steps):
+        data = ("--data", f"{server.url}/a.txt?signature={steps}", "--seq-len", 8)
+        flags = (
+            "--device",
+            "cpu",
+            "--global-batch",
+            2,
+            "--steps",
+            steps,
+            "--out",
+            tmp_path / "run",
+        )
+        return job(1, "tandem-lm", *data, *flags, environment=loader.environment)
+
+    assert [resume(1).status, resume(2).status] == [0, 0]
+    server.edition += 1
+    assert "a.txt' has another size or modification time" in resume(3).err

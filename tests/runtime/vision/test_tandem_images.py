@@ -217,3 +217,19 @@ def test_the_defaults_reach_90_percent_on_fashion_mnist(run):
     last = run(2, "--data", FASHION, deadline=3000)[-1]
     assert last["val_samples"] == 10000
     assert last["val_accuracy"] >= 0.9
+
+
+@pytest.mark.parametrize("kind", ["folder", "shards"])
+def test_a_file_that_was_edited_in_place_is_refused_on_resuming(run, refusal, tmp_path, kind):
+    data, out = tmp_path / "data", tmp_path / "out"
+    file = colours(data, 6) / "r/0.jpg" if kind == "folder" else shards(data, [0, 1]) / "1.tar"
+    flags = ["--data", data, "--global-batch", 2]
+    run(1, *flags, "--steps", 1, out=out)
+    file.write_bytes(file.read_bytes())
+    assert f"'{file}' has another size or modification time" in refusal(*flags, "--out", out)
+
+
+def test_a_split_that_lacks_a_shard_is_refused(refusal, tmp_path):
+    shards(tmp_path / "val", [0, 1])
+    (shards(tmp_path / "train", [0, 1]) / "1.tar").rename(tmp_path / "train/2.tar")
+    assert "train/1.tar' is missing" in refusal("--data", tmp_path)

@@ -30,6 +30,7 @@ class RemoteBlob final : public Blob {
         head_(std::move(head)),
         has_ranges_(first.status == 206 || size <= kHead) {}
 
+  std::string version() const override { return version_; }
   bool is_remote() const override { return true; }
   bool has_ranges() const override { return has_ranges_; }
 

@@ -104,7 +104,8 @@ Catalog read(const Request& request) {
       .folder = (is_folder(folder / "Img") ? folder / "Img" : folder) / "img_align_celeba",
       .files = read_partition(request)};
   const auto table = [&](const char* name, int header_lines, std::size_t width) {
-    return read_table(find_list(folder, name), catalog.files, header_lines, width);
+    catalog.annotation_files.push_back(find_list(folder, name));
+    return read_table(catalog.annotation_files.back(), catalog.files, header_lines, width);
   };
   auto attributes = table("list_attr_celeba.txt", 2, kAttributes);
   for (auto& value : attributes.values) value = value > 0 ? 1 : 0;

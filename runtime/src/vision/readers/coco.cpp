@@ -51,6 +51,7 @@ Catalog read_coco(const fs::path& images, const fs::path& annotations) {
                        return parse_coco(json);
                      });
   Catalog catalog{.format = "COCO", .folder = images, .columns = {{"image_id"}}, .flag = "crowd"};
+  catalog.annotation_files.push_back(annotations);
   for (auto& image : coco.images) {
     catalog.files.add(image.name);
     catalog.columns[0].values.push_back(image.id);

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "data/storage/role.h"
+#include "data/storage/series.h"
 #include "data/storage/storage.h"
 #include "hash.h"
 #include "vision/catalog.h"
@@ -14,10 +15,14 @@ namespace {
 using tandem::detail::Found;
 
 std::vector<Found> find_shards(const std::string& pattern, const StorageOptions& options) {
-  auto shards = tandem::detail::Storage(options).find(pattern);
+  tandem::detail::Storage storage(options);
+  const auto all = storage.find(pattern);
+  auto shards = all;
   std::erase_if(shards, [](const Found& found) {
     return found.in_folder ? !tandem::detail::is_tar(found.name) : found.name.ends_with(".index");
   });
+  check_passed_over(storage, shards, all, tandem::detail::kTarSuffixes);
+  check_series(storage, shards);
   return shards;
 }
 

@@ -30,8 +30,9 @@ Catalog read(const Request& request) {
                   .flag = "difficult"};
   for (const auto& id : read_lines(list_of(request.folder, request.split))) {
     catalog.files.add(id + ".jpg");
+    catalog.annotation_files.push_back(request.folder / "Annotations" / (id + ".xml"));
     catalog.annotations.push_back(
-        parse_file(request.folder / "Annotations" / (id + ".xml"), kMostXmlBytes, parse_voc));
+        parse_file(catalog.annotation_files.back(), kMostXmlBytes, parse_voc));
   }
   return catalog;
 }
