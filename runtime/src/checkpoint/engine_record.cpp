@@ -53,7 +53,7 @@ EngineRecord record_engine(EngineState& engine) {
 void plan_engine_record(Restore& restore, const std::string& entry, EngineState& engine) {
   auto record = EngineRecord::of(restore.manifest(), entry);
   // Other data may have higher losses for good.
-  if (restore.has_changes() && record.history.ends_well()) record.history.reset_baseline();
+  if (restore.has_changes() && record.history.seems_healthy()) record.history.reset_baseline();
   restore.then([&engine, history = record.history] { engine.totals().history() = history; });
 
   const auto now = kernels_of(engine);

@@ -124,7 +124,7 @@ Health Health::of(const Paths& checkpoints) {
     if (divergence.empty()) continue;
     health.divergence += concat(health.divergence.empty() ? "" : "; ",
                                 engines.size() > 1 ? "for '" + entry + "', " : "", divergence);
-    const bool is_healthy = fallback && fallback->record.history.ends_well();
+    const bool is_healthy = fallback && fallback->record.history.seems_healthy();
     last_healthy = std::max(last_healthy, is_healthy ? fallback->index : checkpoints.size());
   }
   if (health.divergence.empty()) return health;

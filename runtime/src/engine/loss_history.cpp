@@ -123,9 +123,15 @@ void LossHistory::add_loss(double loss) {
   far_off_ = loss - best_ > far ? far_off_ + 1 : 0;
   // The median keeps one easy batch from vouching for ruined weights.
   if ((knows_noise ? std::max(loss, level) : loss) > best_ + tolerance()) return;
+  // Nor may it make a ruined level the first best one.
+  const bool has_level = std::ssize(recent_) >= kFewest;
+  if (!knows_noise && has_level &&
+      level - best_ > std::max(margin(), kNoiseFactor * median_change(recent_))) {
+    return;
+  }
 
   last_good_step_ = steps_;
-  if (std::ssize(recent_) < kFewest) return;
+  if (!has_level) return;
   best_ = knows_noise ? std::min(best_, level) : level;
   // Noise that grows with a rising loss must not widen the tolerance ahead of it.
   if (noise_samples_ >= 2 * kWindow && level > best_ + margin()) return;

@@ -37,6 +37,8 @@ class LossHistory {
   bool ends_well() const { return last_good_step_ == steps_; }
   /// Whether the latest losses are too bad, or have been bad for too long, to be noise.
   bool has_diverged() const;
+  /// Whether the last step was good, or no worse than noise makes one now and then.
+  bool seems_healthy() const { return far_off_ == 0 && !has_diverged(); }
   bool skipped_all() const { return skipped_ > 0 && updates_ == 0; }
   /// Such as "the loss is 212, and was 2.9 at best".
   std::string describe() const;

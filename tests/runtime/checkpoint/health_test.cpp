@@ -147,6 +147,23 @@ TEST_F(Pruning, IsNotFooledByAnEasyBatch) {
   EXPECT_THAT(saved(), ElementsAre(50, 110, 120));
 }
 
+TEST_F(Pruning, IsNotFooledByAnEasyBatchBeforeItKnowsTheNoise) {
+  add_without_records(2);
+  resume();
+  train_to(90, [](int at) { return at == 21 || at == 26 ? 2 : 6; });
+  EXPECT_THAT(saved(), ElementsAre(20, 80, 90));
+  EXPECT_EQ(last_healthy(), "step-00000020");
+}
+
+TEST_F(Pruning, GoesBackToAnOnlyCheckpointWhoseLastLossWasNoisy) {
+  retention = detail::Retention(checkpoints, 1);
+  for (; step < 59; ++step) records["model"].history.add(with_loss(2));
+  train_to(60, constant(2.1));
+  ASSERT_FALSE(records["model"].history.ends_well());
+  train_to(90, [](int at) { return at == 61 ? 2 : 300; });
+  EXPECT_EQ(last_healthy(), "step-00000060");
+}
+
 TEST_F(Pruning, KeepsTheOldestOfARunThatWasNeverHealthy) {
   train_to(40, [](int at) { return at == 1 ? 6 : 300; });
   EXPECT_THAT(saved(), ElementsAre(10, 30, 40));
