@@ -4,7 +4,10 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
+
+#include "tandem/disk_call.h"
 
 namespace tandem::log {
 namespace {
@@ -26,6 +29,9 @@ spdlog::logger& logger() {
 }
 
 void write(spdlog::level::level_enum level, std::string_view message) {
+  if (!logger().should_log(level)) return;
+  const std::filesystem::path stream = "/dev/stderr";
+  const DiskCall call("write", stream);
   logger().log(level, spdlog::string_view_t(message.data(), message.size()));
 }
 

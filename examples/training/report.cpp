@@ -6,6 +6,7 @@
 #include <sstream>
 #include <utility>
 
+#include "tandem/disk_call.h"
 #include "tandem/error.h"
 #include "training/text.h"
 
@@ -41,7 +42,10 @@ Report::Report(bool active, const fs::path& folder, std::int64_t steps, std::str
 }
 
 void Report::say(const std::string& line) const {
-  if (active_) std::cout << line << '\n' << std::flush;
+  if (!active_) return;
+  const fs::path stream = "/dev/stdout";
+  const tandem::DiskCall call("write", stream);
+  std::cout << line << '\n' << std::flush;
 }
 
 void Report::start_after(std::int64_t step, bool rolled_back) const {

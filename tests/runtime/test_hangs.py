@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 from conftest import BIN, Job, preloaded, run_job
@@ -25,6 +26,7 @@ STUCK = [
     (1, "world-job run hang MPI_Iprobe hang", "", "rank 0 waited 10 s for MPI to answer"),
     (2, "world-job run full-stdout", "", "rank 1 has not moved on"),
     (2, "world-job run full-stderr", "", ""),
+    (1, "world-job run full-stderr", "", ""),
     (1, "world-job-doubles run sum", "cudaGetDeviceCount:1", "for the World to start"),
     (2, "world-job-doubles run sum", "cudaEventRecord:2", "waited 3 s for 'the sum'"),
     (1, "world-job-doubles run sum MPI_Abort hang", "cudaEventRecord:2", "for 'the sum'"),
@@ -104,6 +106,20 @@ def test_so_does_a_write_of_the_metrics(tmp_path):
     outcome = run_job(1, *TRAINER, "--out", tmp_path, deadline=DEADLINE)
     assert outcome.status == 1
     assert f"waited 3 s for its disk to write '{tmp_path}/metrics.jsonl'" in outcome.err
+
+
+def test_and_a_trainers_output_that_nobody_reads():
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    os.write(writing, bytes(1 << 20))
+    os.set_blocking(writing, True)
+    command = [BIN / TRAINER[0], *map(str, TRAINER[1:])]
+    outcome = subprocess.run(
+        command, stdout=writing, stderr=subprocess.PIPE, text=True, timeout=DEADLINE, check=False
+    )
+    os.close(reading)
+    os.close(writing)
+    assert outcome.returncode == 1
+    assert "to write '/dev/stdout'" in outcome.stderr
 
 
 def test_a_file_may_need_longer_than_the_timeout_to_reach_the_disk(tmp_path):
