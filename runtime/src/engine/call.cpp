@@ -68,6 +68,13 @@ void Call::keep(Rerun rerun) {
 
 void Call::finish(const std::vector<at::Tensor*>& outputs) {
   auto& [unit, module, inputs, first_node, replay, ended] = *state_;
+  // Unbinding checks that too, but may leave the answer to a step, and an evaluation has none.
+  if (!at::GradMode::is_enabled() && unit->binding().takes_checksums()) {
+    unit->engine().guarded([this] {
+      state_->unit->check_parameters();
+      state_->unit->check_bound_weights(true);
+    });
+  }
   for (auto* output : outputs) {
     if (unit->binding().shares_memory_with(*output)) *output = output->clone();
   }

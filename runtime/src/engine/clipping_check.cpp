@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <set>
 #include <string_view>
 #include <unordered_set>
 
@@ -15,6 +16,7 @@ struct ClippingCheck::State {
   std::unordered_set<const c10::StorageImpl*> storages;
   bool has_local_norm = false;
   bool scaled_by_it = false;
+  std::set<double> factors;
 
   bool is_gradient(const c10::IValue& value) const {
     if (value.isTensorList()) {
@@ -30,7 +32,14 @@ struct ClippingCheck::State {
     if (name.starts_with("tandem::")) has_local_norm = false;  // a collective
     if (call.inputs().empty() || !is_gradient(call.inputs().front())) return;
     if (name.ends_with("norm")) has_local_norm = true;
-    if (has_local_norm && (name.ends_with("mul_") || name.ends_with("div_"))) scaled_by_it = true;
+    if (!has_local_norm || !(name.ends_with("mul_") || name.ends_with("div_"))) return;
+    const auto& factor = call.inputs()[1];
+    if (factor.isScalar()) {
+      factors.insert(factor.toScalar().toDouble());
+    } else if (!factor.isTensor() ||
+               !factor.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+      scaled_by_it = true;
+    }
   }
 };
 
@@ -60,12 +69,19 @@ ClippingCheck::ClippingCheck(const std::vector<at::Tensor>& gradients)
 
 ClippingCheck::~ClippingCheck() { at::removeCallback(callback_); }
 
-void ClippingCheck::check() const {
-  if (!state_->scaled_by_it) return;
-  throw Error(
-      "[step] the slices' gradients were scaled after a norm of this rank's part of them, as "
-      "clip_grad_norm_ does. Set EngineOptions::max_grad_norm in its place; for clipping of your "
-      "own, sum the squared norms with tandem::all_reduce before you scale");
+std::string ClippingCheck::conclude() const {
+  constexpr const char* kRemedy =
+      "Set EngineOptions::max_grad_norm in its place; for clipping of your own, sum the squared "
+      "norms with tandem::all_reduce just before you scale";
+  if (state_->scaled_by_it) {
+    throw Error(
+        "[step] the slices' gradients were scaled after a norm of this rank's part of them, "
+        "as clip_grad_norm_ does. ",
+        kRemedy);
+  }
+  if (state_->factors.empty()) return kUnscaled;
+  return concat("gradients scaled with ", *state_->factors.begin(), " after their norm (", kRemedy,
+                ")");
 }
 
 }  // namespace tandem::detail

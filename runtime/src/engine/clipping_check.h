@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace tandem::detail {
@@ -21,8 +22,10 @@ class ClippingCheck {
   ClippingCheck(const ClippingCheck&) = delete;
   ClippingCheck& operator=(const ClippingCheck&) = delete;
 
-  /// Throws if that has happened.
-  void check() const;
+  /// Throws if that has happened with a tensor as the factor. A plain number may have come through
+  /// the program's own MPI, so for those it returns a line that must be the same on all ranks.
+  std::string conclude() const;
+  static constexpr const char* kUnscaled = "gradients that are not scaled by a norm";
 
  private:
   std::shared_ptr<State> state_;

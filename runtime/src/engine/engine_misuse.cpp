@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/engine_state.h"
+#include "engine/slice.h"
 
 namespace tandem::detail {
 
@@ -30,8 +31,8 @@ bool EngineState::is_between_calls() const {
          phase_ == Phase::kIdle;
 }
 
-void EngineState::hand_out_slices() {
-  if (is_between_calls() && !shape_questions_) shape_questions_.emplace();
+void EngineState::hand_out_slices() const {
+  if (is_between_calls()) record_shape_questions(true);
 }
 
 void EngineState::check_parameter_use(Unit& unit, const Parameter& parameter, TensorUse use) {

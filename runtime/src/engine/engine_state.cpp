@@ -13,6 +13,7 @@
 
 #include "device/device.h"
 #include "engine/random_state.h"
+#include "engine/slice.h"
 #include "failure.h"
 #include "tandem/log.h"
 
@@ -68,6 +69,7 @@ EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions&
 }
 
 EngineState::~EngineState() {
+  record_shape_questions(false);
   if (!executor_) --world_->engines().unattached;
   if (!executor_ || !world_->is_open()) return;
   try {
@@ -208,7 +210,7 @@ void EngineState::follow_requires_grad() {
 
 void EngineState::begin_call(Unit& unit) {
   check_idle("forward");
-  shape_questions_.reset();
+  if (at::GradMode::is_enabled()) record_shape_questions(false);
   check_weights_for(unit);
   split_random_streams();
   world_->note(unit.labels().call);
@@ -244,7 +246,7 @@ void EngineState::begin_backward(const std::vector<Unit*>& gates, Phase phase) {
 
 void EngineState::backward(const at::Tensor& loss, const at::Tensor& weight) {
   check_idle("backward");
-  shape_questions_.reset();
+  record_shape_questions(false);
   if (gradients_finished_) {
     throw Error(
         "[backward] after finish_gradients, call step first: engine.step(optimizer), not the "

@@ -17,7 +17,6 @@
 #include "engine/model.h"
 #include "engine/optimizers.h"
 #include "engine/sharding.h"
-#include "engine/slice.h"
 #include "engine/step_totals.h"
 #include "engine/tensor_uses.h"
 #include "schedule/schedule.h"
@@ -85,7 +84,7 @@ class EngineState {
   void check_parameter_use(Unit& unit, const Parameter& parameter, TensorUse use);
   void check_slice_use(const Parameter& parameter, TensorUse use) const;
   /// The program is getting the slices, perhaps to sort them into groups.
-  void hand_out_slices();
+  void hand_out_slices() const;
 
  private:
   enum class Phase : std::uint8_t { kIdle, kCall, kBackward, kOthersBackward, kEdit };
@@ -132,7 +131,6 @@ class EngineState {
   std::uint64_t weights_version_ = 0;
   std::vector<CallSpan> call_spans_;
   std::optional<ClippingCheck> clipping_check_;
-  std::optional<ShapeQuestionRecorder> shape_questions_;
   std::string failure_;
   std::optional<DeterministicMode> deterministic_mode_;
 };

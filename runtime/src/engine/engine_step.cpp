@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "engine/engine_state.h"
+#include "engine/slice.h"
 #include "kernels/choice.h"
 
 namespace tandem::detail {
@@ -63,9 +64,10 @@ void EngineState::finish_gradients() {
 
 StepStats EngineState::step(const Optimizers& optimizers) {
   check_idle("step");
-  shape_questions_.reset();
+  record_shape_questions(false);
   check_optimizers(optimizers, model_);
-  if (clipping_check_) clipping_check_->check();
+  auto settings = describe_rates(optimizers);
+  settings.push_back(clipping_check_ ? clipping_check_->conclude() : ClippingCheck::kUnscaled);
   clipping_check_.reset();
   check_undisturbed();
   model_.check_complete();
@@ -74,7 +76,7 @@ StepStats EngineState::step(const Optimizers& optimizers) {
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     if (!gradients_finished_) complete_gradients("engine.step");
-    world_->host().require_same(label("engine.step"), describe_rates(optimizers));
+    world_->host().require_same(label("engine.step"), settings);
     schedule_->drain();  // of evaluations since finish_gradients
     execute();
     const auto update = [&] {
@@ -95,6 +97,7 @@ StepStats EngineState::step(const Optimizers& optimizers) {
     gradients_finished_ = false;
     backward_calls_ = 0;
     schedule_->end_step();
+    model_.former_memory().expire(FormerMemory::kTrained);
     publish_weights();
     record->set_stalls(executor_->recorder().end_step(executor_->compute()));
     totals_.judge();
@@ -111,7 +114,9 @@ void EngineState::change_weights(const char* call, const std::function<bool()>& 
   const at::NoGradGuard no_grad;
   phase_ = Phase::kEdit;
   const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
-  if (change()) publish_weights();
+  if (!change()) return;
+  model_.former_memory().expire(FormerMemory::kAll);
+  publish_weights();
 }
 
 void EngineState::settle(const char* call) {
@@ -138,7 +143,7 @@ void EngineState::load(const char* call, const std::function<void()>& write) {
 }
 
 void EngineState::publish_weights() {
-  if (weights_version_++ > 0) model_.former_memory().expire();
+  ++weights_version_;
   last_called_ = std::numeric_limits<int>::max();
   call_spans_.clear();
   at::autocast::clear_cache();

@@ -124,7 +124,7 @@ void Executor::run(const Operation& operation, Stream stream) {
     case Kind::kUnbind:
       unit().check_parameters();
       if (&unit() != units_.back())
-        unit().check_bound_weights();  // the root's are the step's to check
+        unit().check_bound_weights(false);  // the root's are the step's to check
       unit().binding().unbind();
       break;
     case Kind::kOpen:

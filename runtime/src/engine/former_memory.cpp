@@ -1,5 +1,7 @@
 #include "engine/former_memory.h"
 
+#include <algorithm>
+
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -13,7 +15,7 @@ void FormerMemory::note(const std::vector<Parameter>& parameters) {
         memories_.try_emplace(storage.unsafeGetStorageImpl(), Memory{storage.getWeakStorageImpl()})
             .first->second;
     memory.sharded_bytes += tensor.nbytes();
-    memory.parameter = tensor;
+    memory.parameters.push_back(tensor);
     memory.counter = tensor.unsafeGetTensorImpl()->version_counter();
     memory.version = memory.counter.enabled() ? memory.counter.current_version() : 0;
   }
@@ -27,7 +29,7 @@ void FormerMemory::name(const std::vector<Parameter*>& parameters) {
   });
   for (auto& [storage, memory] : memories_) {
     for (const auto* parameter : parameters) {
-      if (parameter->tensor.is_same(memory.parameter)) memory.name = parameter->name();
+      if (parameter->tensor.is_same(memory.parameters.front())) memory.name = parameter->name();
     }
   }
 }
@@ -41,16 +43,19 @@ void FormerMemory::check() const {
   }
 }
 
-void FormerMemory::expire() {
-  for (const auto& [address, memory] : memories_) {
+void FormerMemory::expire(Changed changed) {
+  std::erase_if(memories_, [changed](const auto& entry) {
+    const Memory& memory = entry.second;
+    const auto is_trained = [](const at::Tensor& parameter) { return parameter.requires_grad(); };
+    if (changed == kTrained && std::ranges::none_of(memory.parameters, is_trained)) return false;
     const auto storage = memory.storage.lock();
-    if (!storage) continue;
+    if (!storage) return true;
     storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
         concat("[Engine] this tensor shared the memory of '", memory.name,
                "' before shard or attach, and has not followed its changes. Take views of weights "
                "anew in forward; to keep the starting values, clone them"));
-  }
-  memories_.clear();
+    return true;
+  });
 }
 
 }  // namespace tandem::detail

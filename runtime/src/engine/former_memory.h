@@ -22,13 +22,14 @@ class FormerMemory {
   void name(const std::vector<Parameter*>& parameters);
   /// Throws if a view has been written to.
   void check() const;
-  void expire();
+  enum Changed : std::uint8_t { kTrained, kAll };
+  void expire(Changed changed);
 
  private:
   struct Memory {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     std::size_t sharded_bytes = 0;
-    at::Tensor parameter;
+    std::vector<at::Tensor> parameters;
     std::string name;
     c10::VariableVersion counter{c10::VariableVersion::DISABLED};
     std::uint32_t version = 0;

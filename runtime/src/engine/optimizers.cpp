@@ -7,6 +7,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <algorithm>
 #include <iomanip>
 #include <set>
 #include <unordered_map>
@@ -23,34 +24,38 @@ double weight_decay_of(const torch::optim::OptimizerOptions& options) {
   return (of(dynamic_cast<const Options*>(&options)) + ...);
 }
 
-// A program that has asked for its slices' dimensions, and then decays all alike, has sorted by
-// them.
+// Asking proves nothing by itself. But then the group that was meant to decay has stayed empty, or
+// all slices decay alike where the program seems to have wanted otherwise.
 void check_groups(const Optimizers& optimizers, const Model& model) {
-  ShapeQuestions asked;
+  bool asked_dim_alone = false;
   const Parameter* matrix = nullptr;
   for (const auto* parameter : model.parameters()) {
     const auto questions = take_shape_questions(parameter->slice);
-    asked.dim_alone |= questions.dim_alone;
-    if (!questions.shape || parameter->shape.size() < 2) continue;
-    if (matrix == nullptr) matrix = parameter;
+    asked_dim_alone |= questions.dim_alone;
+    if (matrix == nullptr && questions.shape && parameter->shape.size() >= 2) matrix = parameter;
   }
   if (matrix == nullptr) return;
 
   namespace optim = torch::optim;
   std::set<double> decays;
+  double decay_of_empty = -1;
   int groups = 0;
-  bool has_empty_group = false;
   for (const auto* optimizer : optimizers) {
     for (const auto& group : optimizer->param_groups()) {
       ++groups;
-      has_empty_group |= group.params().empty();
-      if (group.params().empty()) continue;
-      decays.insert(weight_decay_of<optim::AdamWOptions, optim::AdamOptions, optim::SGDOptions,
-                                    optim::RMSpropOptions, optim::AdagradOptions>(group.options()));
+      const double decay =
+          weight_decay_of<optim::AdamWOptions, optim::AdamOptions, optim::SGDOptions,
+                          optim::RMSpropOptions, optim::AdagradOptions>(group.options());
+      if (group.params().empty()) {
+        decay_of_empty = std::max(decay_of_empty, decay);
+      } else {
+        decays.insert(decay);
+      }
     }
   }
-  if (decays.size() > 1) return;
-  if (!has_empty_group && !(asked.dim_alone && (groups > 1 || decays.contains(0)))) return;
+  const bool misses_decay = decays.empty() || decay_of_empty > *decays.begin();
+  const bool all_alike = decays.size() == 1 && (groups > 1 || decays.contains(0));
+  if (!misses_decay && !(asked_dim_alone && all_alike)) return;
   throw Error(
       "[step] the optimizer's groups seem to be chosen by dim() or sizes() of the slices, "
       "but those are all flat: '",

@@ -3,12 +3,13 @@
 #include <ATen/record_function.h>
 
 #include <memory>
+#include <optional>
 #include <utility>
 
 namespace tandem::detail {
 namespace {
 
-thread_local int recorders = 0;
+thread_local std::optional<at::CallbackHandle> recorder;
 thread_local int operator_depth = 0;
 thread_local const void* last_asked_for_dim = nullptr;
 
@@ -23,8 +24,14 @@ class SliceImpl final : public c10::TensorImpl {
 
   ShapeQuestions take_questions() { return std::exchange(questions_, {}); }
 
+  using TensorImpl::shallow_copy_and_detach;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& /*fresh*/,
+                                                         bool allows_changes) const override {
+    return TensorImpl::shallow_copy_and_detach(version_counter(), allows_changes);
+  }
+
  private:
-  static bool is_programs_call() { return recorders > 0 && operator_depth == 0; }
+  static bool is_programs_call() { return recorder && operator_depth == 0; }
 
   std::int64_t dim_custom() const override {
     if (is_programs_call()) {
@@ -76,17 +83,14 @@ ShapeQuestions take_shape_questions(const at::Tensor& slice) {
   return dynamic_cast<SliceImpl&>(*slice.unsafeGetTensorImpl()).take_questions();
 }
 
-ShapeQuestionRecorder::ShapeQuestionRecorder()
-    : callback_(
-          at::addThreadLocalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
-                                         .scopes({at::RecordScope::FUNCTION}))) {
-  ++recorders;
+void record_shape_questions(bool on) {
+  if (on == recorder.has_value()) return;
+  if (recorder) at::removeCallback(*recorder);
+  recorder.reset();
   last_asked_for_dim = nullptr;
-}
-
-ShapeQuestionRecorder::~ShapeQuestionRecorder() {
-  --recorders;
-  at::removeCallback(callback_);
+  if (!on) return;
+  recorder = at::addThreadLocalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
+                                            .scopes({at::RecordScope::FUNCTION}));
 }
 
 }  // namespace tandem::detail

@@ -10,7 +10,7 @@
 namespace tandem::detail {
 
 /// Elements [start, start + length) of `storage`, which shows `shard`. It is no view in autograd's
-/// eyes, and has a version of its own.
+/// eyes, and has a version of its own, which its data() shares.
 at::Tensor make_slice(const c10::Storage& storage, const at::Tensor& shard, std::int64_t start,
                       std::int64_t length);
 bool is_slice(const at::Tensor& tensor);
@@ -25,16 +25,8 @@ struct ShapeQuestions {
 /// Since the last call.
 ShapeQuestions take_shape_questions(const at::Tensor& slice);
 
-/// Slices remember this thread's questions while one of these lives.
-class ShapeQuestionRecorder {
- public:
-  ShapeQuestionRecorder();
-  ~ShapeQuestionRecorder();
-  ShapeQuestionRecorder(const ShapeQuestionRecorder&) = delete;
-  ShapeQuestionRecorder& operator=(const ShapeQuestionRecorder&) = delete;
-
- private:
-  std::uint64_t callback_;
-};
+/// Whether slices remember this thread's questions. That slows each operator a little, so it is for
+/// the time from handing them out until training goes on.
+void record_shape_questions(bool on);
 
 }  // namespace tandem::detail

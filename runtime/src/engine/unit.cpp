@@ -203,8 +203,8 @@ bool Unit::is_set(const at::Tensor& changed, bool may_wait) {
   return false;
 }
 
-void Unit::check_bound_weights() {
-  if (!is_set(binding_.changed(), false)) return;
+void Unit::check_bound_weights(bool may_wait) {
+  if (!is_set(binding_.changed(), may_wait)) return;
   throw Error("[forward] unit '", name_,
               "' changed its weights through data() or a pointer, and the change would be lost. "
               "Compute with a changed copy, or change them inside engine.edit");

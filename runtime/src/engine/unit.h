@@ -67,7 +67,7 @@ class Unit {
   /// Throws if a parameter was changed behind the engine's back.
   void check_parameters() const;
   /// Throws if the weights were written to since they were bound.
-  void check_bound_weights();
+  void check_bound_weights(bool may_wait);
   /// Throws if a slice was changed behind the engine's back. Unless it `may_wait` for a GPU, it may
   /// leave the answer in `unread_writes`.
   void check_slices(bool may_wait);

@@ -61,6 +61,12 @@ TEST(Porting, AForwardAfterAWriteToTheSlicesIsRefused) {
   }
 }
 
+TEST(Porting, ASwapThroughDataThatIsUndoneIsRefusedAtTheEnginesNextCall) {
+  Twins twins(root_alone);
+  for (int swap = 0; swap < 2; ++swap) twins.engine.parameters()[0].data().neg_();
+  EXPECT_TRUE(refuses([&] { twins.engine.step(*twins.optimizer); }, {"engine.edit_slices"}));
+}
+
 TEST(Porting, APointerToASliceMayBeReadButALaterWriteThroughItIsRefused) {
   Twins twins(root_alone);
   const auto slice = twins.slice("head");
@@ -121,7 +127,8 @@ TEST(Porting, ReadingWeightsAndSlicesTakesNoChecksum) {
   Twins twins([](Net& net) {
     with_head(net);
     net.push(dense_layer([](LayerImpl& self, const Tensors& in) {
-      return Tensors{nn::linear(nn::rms_norm(in[0], self["gain"], 1e-5), self["weight"], self["bias"])};
+      return Tensors{
+          nn::linear(nn::rms_norm(in[0], self["gain"], 1e-5), self["weight"], self["bias"])};
     }));
   });
   for (int step = 0; step < 2; ++step) {
@@ -139,7 +146,7 @@ TEST(Porting, AWriteThroughDataInALaterForwardIsRefused) {
     bool writes = false;
     Twins twins([&](Net& net) {
       net.push(dense_layer([&](LayerImpl& self, const Tensors& in) {
-        if (writes) self["weight"].data().mul_(0.5);
+        if (writes || !trains) self["weight"].data().mul_(writes ? 0.5 : 1);
         return Tensors{dense(self, in[0])};
       }));
     });
@@ -230,6 +237,23 @@ TEST(Porting, ClippingByValueOrByTheSummedNormWorks) {
   EXPECT_NEAR(twins.engine.step(*twins.optimizer).grad_norm(), 1, 1e-5);
 }
 
+TEST(Porting, ClippingByAPlainNumberIsRefusedOnlyIfTheRanksDiffer) {
+  for (const int difference : {0, 1}) {
+    Twins twins;
+    twins.accumulate();
+    twins.engine.finish_gradients();
+    for (const auto& slice : twins.engine.parameters()) slice.grad().norm();
+    for (const auto& slice : twins.engine.parameters())
+      slice.grad().div_(2 + (difference * world().rank()));
+    const auto step = [&] { twins.engine.step(*twins.optimizer); };
+    if (difference == 0 || world().size() == 1) {
+      EXPECT_NO_THROW(step());
+    } else {
+      EXPECT_TRUE(refuses(step, {"rank 1 has gradients scaled with 3", "max_grad_norm"}));
+    }
+  }
+}
+
 using Groups = std::vector<optim::OptimizerParamGroup>;
 
 optim::OptimizerParamGroup group_of(Tensors slices, double decay) {
@@ -239,7 +263,9 @@ optim::OptimizerParamGroup group_of(Tensors slices, double decay) {
 
 void step_with(const std::function<Groups(const Tensors&)>& sort) {
   Twins twins;
-  AdamW optimizer(sort(twins.engine.parameters()));
+  const auto slices = twins.engine.parameters();
+  twins.expect_same([](Net& net) { return net.through(net.input()); });
+  AdamW optimizer(sort(slices));
   twins.accumulate();
   twins.engine.step(optimizer);
 }
@@ -256,10 +282,16 @@ TEST(Porting, GroupsThatAreChosenByTheSlicesDimensionsAreRefused) {
   };
   const auto by_dim = [](const Tensor& slice) { return slice.dim() >= 2; };
   const std::function<Groups(const Tensors&)> mistakes[] = {
-      two_groups(by_dim, true), two_groups(by_dim, false),
+      two_groups(by_dim, true),
+      two_groups(by_dim, false),
       two_groups([](const Tensor& slice) { return slice.sizes().size() > 1; }, true),
       two_groups([](const Tensor& slice) { return slice.ndimension() > slice.clone().dim(); },
                  true),
+      [&](const Tensors& slices) {
+        auto groups = two_groups(by_dim, true)(Tensors(slices.begin(), slices.end() - 1));
+        groups.push_back(group_of({slices.back()}, 0.01));
+        return groups;
+      },
       [&](const Tensors& slices) {
         Groups groups;
         for (const auto& slice : slices) groups.push_back(group_of({slice}, by_dim(slice) ? 1 : 0));
@@ -283,6 +315,10 @@ TEST(Porting, OtherLooksAtTheSlicesAreNotTakenForThat) {
   EXPECT_NO_THROW(step_with([](const Tensors& slices) {
     torch::cat(slices);
     return Groups{group_of(slices, 0), group_of({}, 0.1)};
+  }));
+  EXPECT_NO_THROW(step_with([](const Tensors& slices) {
+    for (const auto& slice : slices) torch::zeros(slice.sizes());
+    return Groups{group_of(slices, 0.1), group_of({}, 0)};
   }));
 }
 
@@ -344,12 +380,17 @@ TEST(Porting, AWriteToAViewFromBeforeAttachIsRefused) {
   EXPECT_TRUE(refuses([&] { output(*twins.sharded); }, {"a view of 'head'", "engine.edit"}));
 }
 
-TEST(Porting, MemoryThatHoldsMoreThanParametersStaysUsable) {
+TEST(Porting, MemoryThatIsFrozenOrHoldsMoreThanParametersStaysUsable) {
   const auto all = torch::ones({2, kWidth, kWidth});
-  Twins twins([&](Net& net) { net.register_parameter("head", all[0].detach()); });
+  const auto table = torch::ones({kWidth});
+  Twins twins([&](Net& net) {
+    net.register_parameter("head", all[0].detach());
+    net.register_parameter("table", table.detach(), false);
+  });
   twins.accumulate(through_head);
   twins.engine.step(*twins.optimizer);
   EXPECT_EQ(all[1].sum().item<float>(), kWidth * kWidth);
+  EXPECT_EQ(table.sum().item<float>(), kWidth);
 }
 
 }  // namespace
