@@ -81,7 +81,7 @@ def tokenize(flags: argparse.Namespace) -> None:
     check_out(flags.out)
     out = flags.out.resolve()
     keys = ("messages", "prompt") if flags.chat else () if flags.plain else (flags.field,)
-    files = find_files(flags.inputs, keys, flags.allow_gaps)
+    files = find_files(flags.inputs, keys, flags.allow_missing_shards)
     tokenizer = load_tokenizer(flags.model)
     # The folder appears only once it is whole, so that nobody trains on half of it.
     out.parent.mkdir(parents=True, exist_ok=True)

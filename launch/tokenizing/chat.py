@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizing import BadInputError
-from tokenizing.completeness import Completeness, texts_in
-from tokenizing.conversation import CONTENT_KEYS, Conversation, read_conversation
+from tokenizing.completeness import Completeness
+from tokenizing.conversation import Conversation, read_conversation, texts_in
 from tokenizing.documents import continued, tokenize
+from tokenizing.other_keys import CONTENT_KEYS, check_other_keys
 from tokenizing.records import Record
 from tokenizing.template import Template, Turn
 
@@ -37,6 +38,7 @@ class ChatEncoder:
         """Several samples, where a later prompt does not go on from an earlier answer."""
         try:
             conversation = read_conversation(record, self.ignored)
+            check_other_keys(conversation)
             source = self.tokenizer.get_chat_template(tools=conversation.options.get("tools"))
             if source not in self.by_template:
                 self.by_template[source] = TemplateEncoder(self.tokenizer, source, conversation)
@@ -87,8 +89,8 @@ class TemplateEncoder:
         self.check_special_tokens(conversation)
         turns = [self.template.turn(conversation, number) for number in conversation.answers]
         has_rest = conversation.answers[-1] + 1 < len(conversation.messages)
-        whole = self.template.render(conversation, conversation.messages) if has_rest else ""
-        self.completeness.check(conversation, turns, whole)
+        rest = self.template.rest(conversation) if has_rest else ""
+        self.completeness.check(conversation, turns, rest)
 
         samples = [Sample()]
         for turn in turns:
@@ -97,9 +99,11 @@ class TemplateEncoder:
                 samples.append(Sample(list(prompt), [0] * len(prompt)))
             self.add_answer(samples[-1], turn, prompt)
         if has_rest:
-            extend(samples[-1], self.tokens(whole))
-        if not (samples := [sample for sample in samples if any(sample.mask[1:])]):
-            raise BadInputError("the chat template marks none of it with {% generation %}")
+            last, whole = samples[-1], self.template.render(conversation, conversation.messages)
+            if not extend(last, self.tokens(whole)):
+                extend(last, last.ids + continued(self.tokenizer, "\n", rest))
+        if not all(any(sample.mask[1:]) for sample in samples):
+            raise BadInputError("the chat template marks none of an answer with {% generation %}")
         return samples
 
     def check_special_tokens(self, conversation: Conversation) -> None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenizing import BadInputError
-from tokenizing.conversation import CONTENT_KEYS, Conversation, Message, function_of, with_function
+from tokenizing.conversation import Conversation, Message, function_of, texts_in, with_function
 from tokenizing.matching import is_written
 from tokenizing.template import Template, Turn
 
@@ -19,17 +19,6 @@ MOST_SHAPES = 10_000
 # They tie a result to its call. Most templates leave that to the order.
 CALL_LINKS = ("id", "type", "index")
 RESULT_LINKS = ("tool_call_id", "name")
-
-
-def texts_in(value: Any, with_keys: bool = False) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value if with_keys else ()
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from texts_in(item, with_keys)
-    elif value is not None:
-        yield str(value)
 
 
 def texts_in_schema(value: Any) -> Iterator[str]:
@@ -78,9 +67,9 @@ class Completeness:
         self.template = template
         self.shapes: set[Any] = set()
 
-    def check(self, conversation: Conversation, turns: list[Turn], whole: str) -> None:
-        """`whole` is the rendering of all messages, if some follow the last answer."""
-        self.check_values(conversation, turns, whole)
+    def check(self, conversation: Conversation, turns: list[Turn], rest: str) -> None:
+        """`rest` is the rendering of the messages that follow the last answer."""
+        self.check_values(conversation, turns, rest)
         shape = (
             *(
                 (each["role"], *each, len(each.get("tool_calls", ())), bool(each.get("content")))
@@ -94,11 +83,11 @@ class Completeness:
             if len(self.shapes) < MOST_SHAPES:
                 self.shapes.add(shape)
 
-    def check_values(self, conversation: Conversation, turns: list[Turn], whole: str) -> None:
+    def check_values(self, conversation: Conversation, turns: list[Turn], rest: str) -> None:
         passed = 0
         for number, message in enumerate(conversation.messages):
             # A message must be in its own answer, or else in the prompt of the next.
-            text = turns[passed].prompt if passed < len(turns) else whole
+            text = turns[passed].prompt if passed < len(turns) else rest
             if passed < len(turns) and number == conversation.answers[passed]:
                 text = turns[passed].answer
                 passed += 1
@@ -108,14 +97,7 @@ class Completeness:
                         raise dropped(conversation, number, key) from None
         text = turns[-1].prompt + turns[-1].answer
         self.check_options(conversation, text)
-        check_links(conversation, text + whole)
-        for key in sorted(CONTENT_KEYS & conversation.others.keys()):
-            rendered = "".join(turn.prompt + turn.answer for turn in turns) + whole
-            if not is_repeated(conversation.others[key], conversation, rendered):
-                raise BadInputError(
-                    f"its '{key}' would not reach the tokens; put it into the messages, or pass "
-                    f"--ignore {key}"
-                )
+        check_links(conversation, text + rest)
 
     def check_options(self, conversation: Conversation, text: str) -> None:
         for key, value in conversation.options.items():
@@ -213,10 +195,3 @@ def check_links(conversation: Conversation, text: str) -> None:
                 f"message {number + 1} is not the result of the next call, and the chat template "
                 "writes no 'tool_call_id'; put the results in the order of their calls"
             )
-
-
-def is_repeated(value: Any, conversation: Conversation, rendered: str) -> bool:
-    """Data sets often keep the columns from which they made the messages."""
-    if isinstance(value, list) and all(each in conversation.messages for each in value):
-        return True
-    return isinstance(value, str | int | float) and is_written(str(value), rendered)

@@ -1,7 +1,8 @@
 """Reads a record as a conversation, in the one spelling that chat templates take."""
 
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,9 @@ Message = dict[str, Any]
 
 SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 READ_KEYS = frozenset({"tools", "documents", "chat_template_kwargs", "weight", *SYSTEM_KEYS})
-# What data sets call the parts of a conversation. Other keys describe a record, as 'id' does.
-CONTENT_KEYS = frozenset(
-    {"prompt", "instruction", "input", "context", "question", "history", "conversations"}
-    | {"completion", "response", "output", "answer", "chosen", "rejected"}
-    | {"reasoning", "reasoning_content", "thinking", "enable_thinking", "functions", "tool_calls"}
-    | {"image", "images", "audio", "audios", "video", "videos"}
-)
+# Preference data marks an answer that is not to be learnt with one of these under such a key.
+LABEL_KEYS = ("label", "kto_tag")
+BAD_LABEL = re.compile(r"false|f|no|n|bad|wrong|incorrect|rejected|undesirable|0(\.0*)?|-[\d.]+")
 
 
 @dataclass
@@ -36,6 +33,17 @@ def says_something(value: Any) -> bool:
     return value is not None and value not in ("", [], {})
 
 
+def texts_in(value: Any, with_keys: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value if with_keys else ()
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, with_keys)
+    elif value is not None:
+        yield str(value)
+
+
 def read_conversation(record: Record, ignored: Collection[str]) -> Conversation:
     fields = {
         key: without_nulls(value) if record.has_filled_nulls else value
@@ -51,12 +59,7 @@ def read_conversation(record: Record, ignored: Collection[str]) -> Conversation:
     else:
         raise BadInputError(f"it has {list(fields)}; use 'messages', or 'prompt' and 'completion'")
     fields = {key: value for key, value in fields.items() if says_something(value)}
-    if fields.get("weight", 1) not in (1, "1") or fields.get("label") is False:
-        key = "label" if fields.get("label") is False else "weight"
-        raise BadInputError(
-            f"its '{key}' is {json.dumps(fields[key], default=str)}, but all records count alike; "
-            f"remove the record, or pass --ignore {key}"
-        )
+    check_counts(fields)
     for key in SYSTEM_KEYS:
         if key in fields:
             first += add_system_text(messages, key, fields[key])
@@ -70,6 +73,20 @@ def read_conversation(record: Record, ignored: Collection[str]) -> Conversation:
         raise BadInputError("there is no turn of the role 'assistant' to learn")
     others = {key: value for key, value in fields.items() if key not in READ_KEYS}
     return Conversation(messages, answers, options, others)
+
+
+def check_counts(fields: dict[str, Any]) -> None:
+    """A table holds numbers and truth values as text, so all are judged by their spelling."""
+    for key, value in fields.items():
+        if key.lower() in LABEL_KEYS:
+            counts = not BAD_LABEL.fullmatch(str(value).strip().lower())
+        else:
+            counts = key != "weight" or bool(re.fullmatch(r"1(\.0*)?|True", str(value).strip()))
+        if not counts:
+            raise BadInputError(
+                f"its '{key}' is {json.dumps(value, default=str)}, but all records count alike; "
+                f"remove the record, or pass --ignore {key}"
+            )
 
 
 def without_nulls(value: Any, but: Collection[str] = ()) -> Any:

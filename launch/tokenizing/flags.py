@@ -45,7 +45,9 @@ def parse_flags(description: str | None) -> argparse.Namespace:
         default=[],
         metavar="KEY",
     )
-    add("--allow-gaps", "accept a numbered series that lacks files", action="store_true")
+    add(
+        "--allow-missing-shards", "take a numbered series although it has gaps", action="store_true"
+    )
     add("--seq-len", "with --chat, report the conversations that are longer", type=positive)
     add("--shard-tokens", "tokens in a shard", type=positive, default=50_000_000)
     flags = parser.parse_args()

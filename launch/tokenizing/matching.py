@@ -1,33 +1,28 @@
-"""Finds a text in what a template wrote, which may have trimmed, escaped or rearranged it."""
+"""Finds a text in what a template wrote, which may have trimmed, escaped or taken it apart."""
 
 import json
 import re
-from collections import Counter
 
-TAG = re.compile(r"</?\w+>")
-WORD = re.compile(r"\w+|\S")
+# Templates take texts apart at lines, at tags such as </think> and at switches such as /no_think.
+SEAM = re.compile(r"</?\w+>|\n|/(?:no_)?think\b")
 
 
-def words(text: str) -> Counter[str]:
-    return Counter(WORD.findall(text.lower()))
+def squeezed(text: str) -> str:
+    return "".join(text.lower().split())
 
 
 def is_written(text: str, rendered: str) -> bool:
-    text = text.strip()
-    if text in rendered:
+    if text.strip() in rendered:
         return True
-    # Templates take texts apart at tags such as </think>, and write tags of their own.
-    parts = [part.strip() for part in TAG.split(text)]
+    parts = [part.strip() for part in SEAM.split(text)]
     spellings = (
         parts,
         [json.dumps(part, ensure_ascii=False)[1:-1] for part in parts],
         [json.dumps(part)[1:-1] for part in parts],
         [repr(part)[1:-1] for part in parts],
     )
-    if any(all(part in rendered for part in each) for each in spellings):
-        return True
-    there = words(rendered)
-    return any(words(" ".join(each)) <= there for each in spellings)
+    there = squeezed(rendered)
+    return any(all(squeezed(part) in there for part in each) for each in spellings)
 
 
 def after_start(text: str, start: str) -> str | None:

@@ -98,8 +98,10 @@ def suffixes_of(path: Path) -> set[str]:
 
 
 def holds_records(path: Path, keys: Collection[str]) -> bool:
-    """Whether a JSON or CSV file is data, and not a description of it."""
+    """Whether it is named as a file of records, and if it is JSON or CSV, has one of `keys`."""
     suffixes = suffixes_of(path)
+    if suffixes & {".jsonl", ".ndjson", ".parquet"}:
+        return True
     if not suffixes & {".json", ".csv", ".tsv"}:
         return False
     try:

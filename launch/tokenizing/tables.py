@@ -43,11 +43,12 @@ def read_rows(
             f"column {' or '.join(map(repr, keys))}; see --field, --chat and --plain"
         )
     csv.field_size_limit(1 << 26)
+    delimiter = separator if separator in header else usual
+    # Files with these separators are often written with no quoting at all.
+    may_be_unquoted = delimiter in "\t|" and '"' not in header
+    parsed, raw = itertools.tee(itertools.chain([header], lines))
     reader = csv.reader(
-        itertools.chain([header], lines),
-        delimiter=separator if separator in header else usual,
-        skipinitialspace=separator + " " in header,
-        strict=True,
+        parsed, delimiter=delimiter, skipinitialspace=separator + " " in header, strict=True
     )
     place = f"'{name}', line {skipped + 1}"
     try:
@@ -56,10 +57,20 @@ def read_rows(
         columns = [spelling.get(title.lower(), title.lower()) for title in titles]
         if twice := [each for each in columns if each and columns.count(each) > 1]:
             raise BadInputError(f"{place} names the column '{twice[0]}' twice")
+        raw = itertools.islice(raw, reader.line_num, None)
         while True:
-            place = f"'{name}', line {skipped + reader.line_num + 1}"
+            before = reader.line_num
+            place = f"'{name}', line {skipped + before + 1}"
             if (cells := next(reader, None)) is None:
                 return
+            spanned = list(filter(str.strip, itertools.islice(raw, reader.line_num - before)))
+            are_rows = all(line.count(delimiter) + 1 == len(columns) for line in spanned)
+            if may_be_unquoted and len(spanned) > 1 and are_rows:
+                raise BadInputError(
+                    f"{place} opens a quote that joins {len(spanned)} lines, each of which could "
+                    "be a row. If they are rows, put a text with a quote in double quotes, and "
+                    "double its own; if they are one, put the header's names in double quotes"
+                )
             if not any(map(str.strip, cells)):
                 continue
             if len(cells) < len(columns) or any(cells[len(columns) :]):

@@ -105,6 +105,16 @@ class Template:
             return Turn(prompt, answer, marked)
         return Turn(prompt, self.answer_apart(conversation, number))
 
+    def rest(self, conversation: Conversation) -> str:
+        """The text of the messages after the last answer, whatever becomes of those before."""
+        messages, first = list(conversation.messages), conversation.answers[-1] + 1
+        messages[first] = messages[first] | {"content": ANCHOR + messages[first].get("content", "")}
+        text = self.render(conversation, messages)
+        start = max(text.find(ANCHOR), 0)
+        if (end := text.rfind(self.after_answer, 0, start)) >= 0:
+            start = end + len(self.after_answer)
+        return text[start:].replace(ANCHOR, "")
+
     def answer_apart(self, conversation: Conversation, number: int) -> str:
         """For templates that rewrite the prompt once it is answered, or drop part of an answer."""
         *history, last, message = conversation.messages[: number + 1]

@@ -90,6 +90,7 @@ LINES = '{"text": "the fox, a dog"}\n{"text": "ça \\"va\\"\\ntrès bien"}\n'
         ("a.csv", 'text\n"the fox, a dog"\n"ça ""va""\ntrès bien"'.encode()),
         ("a.tsv", 'text\tid\nthe fox, a dog\t1\n"ça ""va""\ntrès bien"\t2\n'.encode()),
         ("a.txt", CSV.replace(',"', '\t"').replace(",t", "\tt").encode("utf-16")),
+        ("a.tsv", '"text"\nthe fox, a dog\n"ça ""va""\ntrès bien"'.encode()),
         ("a.txt", LINES.encode()),
         ("a", LINES.encode()),
     ],
@@ -129,6 +130,9 @@ def test_plain_reads_any_text_as_one_document_and_prose_is_no_table(tmp_path):
         ("a.csv", b'id,text\n1,"a\n2,b', "line 2 is no row"),
         ("a.csv", b"text,text\na,b", "'text' twice"),
         ("a.csv", b"id,text\n1,a\nid,text\n2,b", "line 3 repeats the header"),
+        ("a.tsv", b'id\ttext\n1\t"Come in\n2\tshe said"\n', "line 2 opens a quote that joins 2"),
+        ("a.tsv", b'text\na\n"Come in\n\nb\nshe said"\n', "line 3 opens a quote that joins 3"),
+        ("a.csv", b'id|text\n1|"Come in\n2|she said"\n', "line 2 opens a quote"),
         ("a.yaml", b"- text: a", "--plain"),
         ("a.txt", b"%PDF-1.4\n", "a PDF file"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
@@ -170,12 +174,52 @@ def test_held_out_files_alone_are_read_only_by_name(tmp_path):
 def test_a_folder_gives_all_its_records_once(tmp_path):
     folder = folder_of(tmp_path / "set", "a.jsonl", "b.JSONL", "c.json")
     (folder / "a.jsonl.gz").write_bytes(gzip.compress((folder / "a.jsonl").read_bytes()))
-    (folder / "a.csv").write_text("text\na.jsonl\n")
+    for name in ("LICENSE", "logo.png", "load.py", "_SUCCESS", "a.jsonl.md5", "metadata.json"):
+        (folder / name).write_text("{}")
     (folder / "d.csv").write_text("text\nd.csv\n")
     (folder / "dataset_info.json").write_text('{"features": {"text": {"dtype": "string"}}}')
     (folder / "more").symlink_to(folder_of(tmp_path / "elsewhere", "e.jsonl"))
     (folder / "more" / "back").symlink_to(folder)
     assert names_read(tmp_path, folder) == ["a.jsonl", "b.JSONL", "c.json", "d.csv", "e.jsonl"]
+
+
+def test_names_that_differ_after_a_dot_are_no_copies(tmp_path):
+    names = ["wiki.de.json", "wiki.en.jsonl", "wiki.jsonl.0", "wiki.jsonl.1"]
+    assert names_read(tmp_path, folder_of(tmp_path / "set", *names)) == names
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"a.txt": b"a", "b.txt": b"b", "index.csv": b"text\nc"}, "and others (a.txt, b.txt)"),
+        ({"a.jsonl": b'{"text": "a"}', "b.json": b'{"body": "b"}'}, "and others (b.json)"),
+        ({"a.jsonl": b'{"text": "a"}', "a.csv": b"text\nb"}, "a.csv and a.jsonl may hold"),
+        ({"a.txt": b"a", "a.txt.gz": gzip.compress(b"b")}, "a.txt and a.txt.gz may hold"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mixture_is_refused_and_its_files_can_be_named(tmp_path, files, words):
+    (folder := tmp_path / "set").mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    assert names_read(tmp_path, folder / next(iter(files))) == ["a"]
+    message = refusal(tmp_path, folder)
+    assert (words in message, "name the files to read" in message) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        (["Emma.txt", "The Turing test.txt"], ["test.txt"]),
+        (["eval.py", "sha1.py", "sha3.py", "train.py"], []),
+        (["my train.txt"], ["my test.txt"]),
+    ],
+)
+def test_titles_and_source_code_have_no_roles(tmp_path, training, held_out):
+    (folder := tmp_path / "set").mkdir()
+    for name in training + held_out:
+        (folder / name).write_text(name)
+    assert names_read(tmp_path, folder) == training
 
 
 @pytest.mark.parametrize(
@@ -184,7 +228,10 @@ def test_a_folder_gives_all_its_records_once(tmp_path):
         ("train-{:05}-of-00003.jsonl", [0, 1], 2),
         ("train-{:05}-of-00003.jsonl", [1, 3], 2),
         ("c4-{:03}.jsonl", [7, 8, 10], 9),
-        ("part{}/a.jsonl", [1, 2, 4], 3),
+        ("part{}.jsonl", [1, 2, 4], 3),
+        ("part_{:05}.jsonl", [0, 1, 9], 2),
+        ("part_{:05}.jsonl", [2, 3, 4], 1),
+        ("part-{:05}-3f2a9c1e-77b0-4c1d-c000.json", [0, 1, 3], 2),
     ],
 )
 def test_a_series_that_lacks_a_shard_is_refused(tmp_path, pattern, numbers, missing):
@@ -193,7 +240,20 @@ def test_a_series_that_lacks_a_shard_is_refused(tmp_path, pattern, numbers, miss
     make_tokenizer(tmp_path / "model")
     for inputs in ([folder], [folder / name for name in names]):
         assert f"{pattern.format(missing)}' is missing" in refusal(tmp_path, *inputs)
-    assert names_read(tmp_path, folder, "--allow-gaps") == names
+    assert names_read(tmp_path, folder, "--allow-missing-shards") == names
+
+
+def test_dates_offsets_and_numbers_that_splits_share_are_no_gaps(tmp_path):
+    names = ["000000.jsonl", "001000.jsonl", *(f"2024-03-0{day}.jsonl" for day in (1, 4, 5, 6))]
+    names += ["train_00.jsonl", "train_02.jsonl"]
+    assert names_read(tmp_path, folder_of(tmp_path / "set", *names, "val_01.jsonl")) == names
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_some_shards_with_hashes_can_be_named(tmp_path, first):
+    names = [f"s-{first + n:05}-of-00003-{end}.jsonl" for n, end in enumerate(["9f", "b2", "c7"])]
+    folder = folder_of(tmp_path / "set", *names)
+    assert names_read(tmp_path, *(folder / name for name in names[:2])) == names[:2]
 
 
 def test_whole_series_chosen_shards_and_years_are_read(tmp_path):

@@ -264,6 +264,53 @@ def test_a_table_holds_prompts_and_completions(tmp_path):
 
 
 PAIR = [user("a"), assistant("b")]
+
+
+@pytest.mark.parametrize("label", ["False", "FALSE", "0", "0.0", "-1", "no"])
+def test_a_tables_bad_label_is_refused(tmp_path, label):
+    make_tokenizer(tmp_path / "model")
+    (tmp_path / "a.csv").write_text(f"prompt,completion,label,weight\na,b,True,1.0\na,c,{label},1")
+    assert "line 3: its 'label'" in refusal(tmp_path, "--chat", tmp_path / "a.csv")
+
+
+def test_messages_after_the_last_answer_stay_where_history_is_rewritten(chat):
+    expected = asked("the fox", f"«{THOUGHT}<end>»") + "<start>user\na dog<end>"
+    assert chat(DROPS_THINKING, THINKING[:3]) == [expected]
+
+
+def test_a_template_may_move_a_switch_and_mark_each_line(chat):
+    content = "{{ m.content.replace('/think', '').replace('\\n', '\\n# ') }}"
+    template = writing("{{ '/think:' if '/think' in m.content }}" + content)
+    assert chat(template, [user("a\nb/think"), PAIR[1]]) == [asked("/think:a\n# b", "«b<end>»")]
+
+
+def test_a_download_is_read_without_its_description(tmp_path):
+    make_tokenizer(tmp_path / "model")
+    write_lines(tmp_path / "set" / "train.jsonl", [{"messages": PAIR}])
+    features = {"messages": [{"role": {"dtype": "string"}}]}
+    write_lines(tmp_path / "set" / "dataset_infos.json", [{"default": {"features": features}}])
+    assert len(rows_in(tokenize(tmp_path, "--chat", tmp_path / "set"))) == 1
+
+
+def test_the_columns_of_ordinary_data_sets_pass(tmp_path):
+    make_tokenizer(tmp_path / "model")
+    question, answer, long = "Name the dog. It is lazy.", "It is Rex, who is 4.", "a b c d e."
+    columns = [
+        {"source": "smol-magpie-ultra", "quality": "very good", "reward_model_score": 0.1},
+        {"prompt": "Name the dog. it is lazy.", "prompt_id": "f0e37e9f" * 8, "category": "Open QA"},
+        {"id": "oasst1_5921", "source": "ai2-adapt-dev/oasst1_converted", "label": 1},
+        {"topic": long, "title": long, "model_name": long, "avatarUrl": long, "views": 3},
+        {"custom_instruction": False, "hash": [1, -2], "system_prompt": None, "full_topic": long},
+        {"metadata": {"note": long}, "more": {"source": long}, "marks": "[1, 2, 3, 4]"},
+        {"instruction": "Name the dog.", "input": "It is lazy.", "answer": 4},
+        {"problem": question, "chosen": [user(question), assistant(answer)], "reply": [answer]},
+    ]
+    records = [{"messages": [user(question), assistant(answer)], **each} for each in columns]
+    rows = rows_in(tokenize(tmp_path, "--chat", write_lines(tmp_path / "a.jsonl", records)))
+    assert rows == rows[:1] * len(columns)
+
+
+BITE = {"prompt": "Who bit whom: the dog or the man? Yes or No?", "completion": "No doubt the dog"}
 TWO_CALLS = assistant("", tool_calls=[call("look", {}, "k1"), call("look", {}, "k2")])
 REFUSED = [
     (None, PAIR, "no chat template"),
@@ -276,6 +323,19 @@ REFUSED = [
     (TEMPLATE, [user("a"), assistant("b", weight=0.5)], "the weight 0.5"),
     (TEMPLATE, {"messages": PAIR, "weight": 0}, "its 'weight' is 0"),
     (TEMPLATE, {"prompt": "a", "completion": "b", "label": False}, "its 'label' is false"),
+    (TEMPLATE, {**BITE, "label": 0}, "its 'label' is 0"),
+    (TEMPLATE, {**BITE, "kto_tag": False}, "its 'kto_tag' is false"),
+    (TEMPLATE, {**BITE, "context": "The man bit the dog"}, "--ignore context"),
+    (TEMPLATE, {**BITE, "rejected": "No"}, "--ignore rejected"),
+    (TEMPLATE, {**BITE, "answer": "Yes"}, "--ignore answer"),
+    (TEMPLATE, {**BITE, "input": "doubt"}, "--ignore input"),
+    (TEMPLATE, {**BITE, "question": "do"}, "--ignore question"),
+    (TEMPLATE, {**BITE, "passage": "Rex"}, "--ignore passage"),
+    (TEMPLATE, {**BITE, "story": "The man bit the dog"}, "--ignore story"),
+    (TEMPLATE, {**BITE, "hint": "Think twice."}, "--ignore hint"),
+    (TEMPLATE, {**BITE, "hits": [{"id": 1, "body": "Rex bit a man"}]}, "--ignore hits"),
+    (TEMPLATE, {**BITE, "chat": "那个男人昨天咬了那条狗"}, "--ignore chat"),
+    (writing("{{ m.content.split() | sort | join(' ') }}"), BITE, "'content' of message 1"),
     (TEMPLATE, CALLING, "'tool_calls' of message 2"),
     (TEMPLATE, {"messages": PAIR, "tools": [tool("look", "city")]}, "'look' of the 'tools'"),
     (TEMPLATE, {"messages": PAIR, "documents": [{"text": "fox"}]}, "of the 'documents'"),

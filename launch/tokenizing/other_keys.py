@@ -1,0 +1,81 @@
+"""Refuses a record whose other keys say something that its messages do not."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizing import BadInputError
+from tokenizing.conversation import Conversation, decoded, texts_in
+
+# What data sets call the parts of a conversation. These count however short they are.
+PROMPT_KEYS = {"prompt", "instruction", "input", "context", "question", "passage", "choices"}
+ANSWER_KEYS = {"completion", "response", "output", "answer", "chosen"}
+HISTORY_KEYS = {"history", "conversations", "reasoning", "reasoning_content", "thinking"}
+CALL_KEYS = {"functions", "tool_calls"}
+# No text of a message stands for one of these.
+UNREPEATABLE_KEYS = {"rejected", "enable_thinking"} | {
+    medium + plural for medium in ("image", "audio", "video") for plural in ("", "s")
+}
+CONTENT_KEYS = PROMPT_KEYS | ANSWER_KEYS | HISTORY_KEYS | CALL_KEYS | UNREPEATABLE_KEYS
+# A key that ends in one of these words describes the record, in however many words.
+METADATA_KEY = re.compile(
+    r"(?:^|[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(sub)*(id|source|dataset|url|path|file|filename|licen[cs]e"
+    r"|author|name|title|model|language|category|categories|topic|subject|domain|type|tag|keyword"
+    r"|score|date|time|timestamp|at|meta|metadata)s?)$"
+)
+# Thai, Lao, Japanese and Chinese have no spaces. Three of their letters pass for a word.
+UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")
+SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
+WORD = re.compile(r"[A-Za-z0-9]+|\S")
+
+
+def check_other_keys(conversation: Conversation) -> None:
+    for key, value in conversation.others.items():
+        if not says_nothing_new(key, value, conversation):
+            raise BadInputError(
+                f"its '{key}' would not reach the tokens; put it into the messages, or pass "
+                f"--ignore {key}"
+            )
+
+
+def says_nothing_new(key: str, value: Any, conversation: Conversation) -> bool:
+    """Data sets often keep the columns from which they made the messages."""
+    messages, answers, name = conversation.messages, conversation.answers, key.lower()
+    if name in UNREPEATABLE_KEYS:
+        return False
+    if isinstance(value := nested(value), list) and all(each in messages for each in value):
+        return True
+    places: list[Any] = [
+        {field: said for field, said in message.items() if field != "role"}
+        for number, message in enumerate(messages)
+        if name not in (PROMPT_KEYS if number in answers else ANSWER_KEYS)
+    ]
+    if name not in ANSWER_KEYS:
+        places.append(conversation.options)
+    texts = texts_in(value) if name in CONTENT_KEYS else prose_in({key: value})
+    return all(any(repeats(text, said) for said in texts_in(places)) for text in texts)
+
+
+def nested(value: Any) -> Any:
+    is_json = isinstance(value, str) and value.startswith(("[", "{"))
+    return decoded(value) if is_json else value
+
+
+def prose_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if not METADATA_KEY.search(str(key))]
+    if isinstance(value, list):
+        for item in value:
+            yield from prose_in(nested(item))
+    elif isinstance(value, str):
+        words = len(value.split()) + len(UNSPACED.findall(value)) // 3
+        if words >= (2 if value.rstrip().endswith(SENTENCE_ENDS) else 4):
+            yield value
+
+
+def repeats(text: str, said: str) -> bool:
+    """Whether it is a run of the very words; or all of them, where capitals were mended."""
+    if text.lower().split() == said.lower().split():
+        return True
+    part, whole = (" ".join(["", *WORD.findall(each), ""]) for each in (text, said))
+    return part in whole
