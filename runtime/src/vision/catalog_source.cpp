@@ -15,6 +15,15 @@
 namespace tandem::vision::detail {
 namespace {
 
+// A tracked loader asks the disk about each file at its start, which must not grow with the data.
+std::vector<std::int64_t> spread_over(std::int64_t files) {
+  constexpr std::int64_t kMostFiles = 10'000;
+  const auto count = std::min(files, kMostFiles);
+  std::vector<std::int64_t> indices(count);
+  for (std::int64_t i = 1; i < count; ++i) indices[i] = i * (files - 1) / (count - 1);
+  return indices;
+}
+
 class CatalogSource final : public Source {
  public:
   CatalogSource(Catalog catalog, std::optional<bool> apply_exif)
@@ -40,11 +49,10 @@ class CatalogSource final : public Source {
 
   std::vector<DataFile> data_files() const override {
     std::vector<DataFile> files;
-    files.reserve(catalog_.annotation_files.size() + catalog_.arrays.size() +
-                  catalog_.files.size());
-    for (const auto& path : catalog_.annotation_files) files.push_back({path});
+    const auto& annotations = catalog_.annotation_files;
+    for (const auto i : spread_over(std::ssize(annotations))) files.push_back({annotations[i]});
     for (const auto& array : catalog_.arrays) files.push_back({array.path});
-    for (std::int64_t i = 0; i < catalog_.files.size(); ++i) files.push_back({origin(i)});
+    for (const auto i : spread_over(catalog_.files.size())) files.push_back({origin(i)});
     return files;
   }
 

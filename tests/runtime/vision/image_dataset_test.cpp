@@ -56,6 +56,21 @@ torch::Tensor tally(DataLoader& loader, std::int64_t size) {
   return sums;
 }
 
+TEST(ImageDataset, CheckpointsRecordAllFilesOfASmallSetAndAnEvenSampleOfALargeOne) {
+  const Images images(3);
+  EXPECT_EQ(ImageDataset(images.path(), {}).data_files().size(), 3);
+
+  for (int i = 10'000; i < 29'996; ++i) {
+    std::filesystem::create_hard_link(images.path() / Images::name(1),
+                                      images.path() / "101" / (std::to_string(i) + ".png"));
+  }
+  const auto files = ImageDataset(images.path(), {}).data_files();
+  ASSERT_EQ(files.size(), 10'000);
+  EXPECT_EQ(files.front().path, images.path() / Images::name(0));
+  EXPECT_EQ(files[5000].path, images.path() / "101/19999.png");
+  EXPECT_EQ(files.back().path, images.path() / Images::name(2));
+}
+
 TEST(ImageDataset, CropsDependOnSeedEpochAndSampleButNotOnThreadsOrBatches) {
   const Images images(24);
   const ImageDataset dataset(images.path(), {.transforms = {vision::RandomCrop{4}}});
