@@ -59,6 +59,18 @@ std::string find_validation_split(const std::string& path, const Flags& flags) {
   return {};
 }
 
+// --eval-only trains on nothing, so held-out images serve where there are no others.
+Flags with_available_split(Flags flags) {
+  if (!flags.eval_only || flags.split != "train") return flags;
+  const auto splits = vision::image_splits(flags.data, storage_options(flags));
+  const auto is_training = [](const std::string& name) { return name.starts_with("train"); };
+  if (std::ranges::any_of(splits, is_training)) return flags;
+  const bool is_chosen = std::ranges::count(splits, flags.val_split) > 0;
+  const auto split = is_chosen ? flags.val_split : find_validation_split(flags.data, flags);
+  if (!split.empty()) flags.split = split;
+  return flags;
+}
+
 // Empty if the images are to be taken from training.
 std::string validation_split(const Flags& flags) {
   if (flags.val_fraction) return {};
@@ -150,7 +162,8 @@ std::vector<vision::Transform> random_transforms(const Task& task, const std::st
 
 }  // namespace
 
-Data open_data(tandem::World& world, const Flags& flags) {
+Data open_data(tandem::World& world, const Flags& given) {
+  const Flags flags = with_available_split(given);
   auto training = open_labelled(flags.data, flags.split, flags);
   require_two_classes(training, flags);
   if (flags.eval_only && !flags.allow_changes) check_saved_classes(flags.out, training.classes());

@@ -32,6 +32,6 @@ struct Data {
 };
 
 /// All ranks call it.
-Data open_data(tandem::World& world, const Flags& flags);
+Data open_data(tandem::World& world, const Flags& given);
 
 }  // namespace images

@@ -204,6 +204,23 @@ def test_a_checkpoint_is_not_judged_on_other_classes_or_on_what_it_learnt(refusa
     assert 'label 0 is "b" in the checkpoint but "g" in --data' in error
 
 
+@pytest.mark.parametrize("layout", ["val/CLASS", "val-N.tar", "val/N.tar"])
+def test_held_out_images_alone_are_evaluated_but_not_trained_on(run, refusal, tmp_path, layout):
+    data, out = tmp_path / "data", tmp_path / "out"
+    named = colours(data / "val", 4) if layout == "val/CLASS" else shards(data / "val", [0, 1])
+    if layout == "val-N.tar":
+        for shard in list(named.iterdir()):
+            shard.rename(data / f"val-{shard.name}")
+        named.rmdir()
+        named = data / "val-*.tar"
+    assert "no split 'train'" in refusal("--data", data)
+    flags = ["--global-batch", 4, "--steps", 1]
+    trained = run(1, "--data", named, "--val-data", named, *flags, out=out)[-1]
+    again = run(1, "--data", data, "--eval-only", *flags, out=out)[-1]
+    assert again["val_samples"] == 4
+    assert again["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-5)
+
+
 @pytest.mark.full
 def test_celebas_identities_are_not_validated_on_other_people(run, tmp_path):
     sets.celeba(tmp_path / "data")

@@ -54,6 +54,14 @@ bool has_only_shards(const fs::path& folder) {
          std::ranges::all_of(listing.folders, is_hidden_or_system);
 }
 
+// With a training split of another kind, an archive in "val" is yet to be unpacked.
+bool has_only_held_out_shards(const fs::path& root) {
+  const auto names = visible_folders(root);
+  return !names.empty() && std::ranges::all_of(names, [&](const std::string& name) {
+    return is_held_out(tandem::detail::role_in(name)) && has_only_shards(root / name);
+  });
+}
+
 Found detect(const fs::path& root) {
   if (!is_folder(root)) throw Error("there is no folder '", root.string(), "'");
   auto found = known_sets(root);
@@ -98,7 +106,8 @@ std::string choose_split(const Found& found, const std::string& wanted) {
 
 bool are_shards(const fs::path& path) {
   if (is_folder(path)) {
-    return known_sets(path).empty() && (has_only_shards(path) || has_only_shards(path / "train"));
+    return known_sets(path).empty() && (has_only_shards(path) || has_only_shards(path / "train") ||
+                                        has_only_held_out_shards(path));
   }
   const auto& text = path.native();
   return is_file(path) || is_tar(text) || text.find("://") != std::string::npos ||
