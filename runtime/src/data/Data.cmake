@@ -14,6 +14,7 @@ target_sources(
           src/data/storage/cache.cpp
           src/data/storage/gzip.cpp
           src/data/storage/local.cpp
+          src/data/storage/role.cpp
           src/data/storage/selection.cpp
           src/data/storage/series.cpp
           src/data/storage/storage.cpp

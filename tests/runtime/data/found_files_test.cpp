@@ -74,6 +74,36 @@ INSTANTIATE_TEST_SUITE_P(FoundFiles, EachKind,
                          testing::Values(".bin", ".txt", ".csv", ".tar",
                                          "/chat_00000.safetensors"));
 
+TEST(FoundFiles, AHeldOutFolderHoldsOutFilesThatAreNamedForTraining) {
+  for (const std::string file :
+       {"/train_00000.npy", "/train.bin", "/train.txt", "/train-0.tar", "/data/train/0.tar"}) {
+    for (const std::string held_out : {"val", "wiki-test", "dev_set2"}) {
+      const Names names = {"train" + file, held_out + file};
+      EXPECT_THAT(taken(names), ElementsAre(names[0]));
+      EXPECT_THAT(taken(names, "*" + file), ElementsAre(names[0]));
+      EXPECT_THAT(taken(names, "{train," + held_out + "}"), ElementsAre(names[0]));
+      EXPECT_THAT(taken(names, "", {.held_out = HeldOut::kPrefer}), ElementsAre(names[1]));
+      EXPECT_THAT(taken(names, held_out), ElementsAre(names[1]));
+    }
+    EXPECT_TRUE(refuses([&] { taken({"dev" + file, "test" + file}); }, {"only validation"}));
+  }
+  for (const std::string other : {"val_wiki/train_00000.npy", "train/val_00001.npy"})
+    EXPECT_THAT(taken({"train/train_00000.npy", other}), ElementsAre("train/train_00000.npy"));
+}
+
+TEST(FoundFiles, OtherFoldersAboveATrainingFileDoNot) {
+  for (const std::string folder : {"test_run", "train_test", "train_val_split"})
+    EXPECT_THAT(taken({folder + "/train.bin", folder + "/val.bin"}),
+                ElementsAre(folder + "/train.bin"));
+  const Names apart = {"dev/a/train_00000.npy", "b/train_00000.npy"};
+  for (const char* pattern :
+       {"{dev/a,b}", "{dev/a,b}/", "{dev/a,b}/*", "{dev/a,b}/train_00000.npy"})
+    EXPECT_EQ(taken(apart, pattern), apart) << pattern;
+  const Names named = {"a/val/train_00000.npy", "b/val/train_00000.npy"};
+  for (const char* pattern : {"{a,b}/val", "{a,b}/val/", "{a,b}/val/*.npy", "*/val"})
+    EXPECT_EQ(taken(named, pattern), named) << pattern;
+}
+
 TEST(FoundFiles, TitlesSourceCodeAndListedFilesHaveNoRoles) {
   EXPECT_EQ(taken({"Emma.txt", "The Turing test.txt"}).size(), 2);
   EXPECT_EQ(taken({"eval.c", "test.c", "train.c"}).size(), 3);

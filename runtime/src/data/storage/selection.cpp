@@ -19,9 +19,10 @@ Selection select_files(std::span<const Found> files, std::span<const Role> roles
 
   for (const auto i : held) {
     if (!training.empty() || held_out != HeldOut::kLeaveOut || files[i].is_named) continue;
-    throw Error("'", without_secrets(pattern), "' has only validation or test files, such as '",
-                without_secrets(files[i].address),
-                "'; add training files, or name that file itself to train on it");
+    throw Error(
+        "'", without_secrets(pattern), "' has only validation or test files, such as '",
+        without_secrets(files[i].address),
+        "'; add training files, or name that file, or the folder of its split, to train on it");
   }
   if (!test.empty() && !(training.empty() && validation.empty())) {
     log::info(concat("[", dataset, "] leaving out ", test.size(), " test file(s), such as '",

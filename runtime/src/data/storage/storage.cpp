@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <span>
+#include <string_view>
 #include <utility>
 
 #include "data/source_error.h"
@@ -58,6 +59,12 @@ std::size_t shared_folder(const std::vector<std::string>& addresses) {
   return shared.substr(0, shared.find_first_of("*?[")).rfind('/') + 1;
 }
 
+// Where in `file`'s address the last folder or file starts that `part` of a pattern spells out.
+std::size_t last_spelled_out(std::string_view part, const Found& file) {
+  if (file.by_wildcard) part = part.substr(0, part.rfind('/', part.find_first_of("*?[")) + 1);
+  return part.substr(0, part.find_last_not_of('/') + 1).rfind('/') + 1;
+}
+
 }  // namespace
 
 Storage::Storage(StorageOptions options) : options_(std::move(options)) {
@@ -87,6 +94,7 @@ std::vector<Found> Storage::find(const std::string& pattern) {
   const bool is_plain = scheme_of(pattern).empty() && fs::exists(pattern, ignored);
   const auto addresses = is_plain ? std::vector{pattern} : expand_braces(pattern);
   std::vector<Found> found;
+  std::vector<std::size_t> own_starts;
   for (const auto& address : addresses) {
     if (address.starts_with("pipe:"))
       throw Error("Tandem runs no 'pipe:' commands; name the data by an s3, https or http URL");
@@ -99,14 +107,26 @@ std::vector<Found> Storage::find(const std::string& pattern) {
     sort_from(found, first);
     const auto varying = address.rfind('/', address.find_first_of("*?[")) + 1;
     const bool names_role = is_held_out(role_in(address.substr(varying)));
-    for (auto& file : std::span(found).subspan(first))
+    for (auto& file : std::span(found).subspan(first)) {
+      own_starts.push_back(last_spelled_out(address, file));
       file.is_named = file.by_wildcard ? names_role : !file.in_folder;
+      // "a/val::b/val" asks for both folders as they are named.
+      const auto own = std::string_view(file.address).substr(own_starts.back());
+      if (addresses.size() > 1 && is_held_out(role_in(own)) &&
+          !is_held_out(role_in(own.substr(own.find('/') + 1)))) {
+        file.is_named = true;
+      }
+    }
   }
   const bool is_folder = addresses.size() == 1 && !found.empty() && found.front().in_folder &&
                          !found.front().by_wildcard;
   const auto start = is_folder ? addresses.front().size() : shared_folder(addresses);
-  for (auto& file : found) {
-    file.name = file.address.substr(std::min(start, file.address.size()));
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    auto& file = found[i];
+    // The way to a folder does not hold its training files out, as in "/home/dev/a::/data/b".
+    const auto own = std::string_view(file.address).substr(own_starts[i]);
+    const auto from = role_in(own) == Role::kTraining ? std::max(start, own_starts[i]) : start;
+    file.name = file.address.substr(std::min(from, file.address.size()));
     if (scheme_of(file.address).starts_with("http"))
       file.name.resize(std::min(file.name.size(), file.name.find('?')));
   }
