@@ -12,6 +12,17 @@ namespace {
 
 constexpr std::int64_t kIgnored = -100;
 
+std::string nothing_counts(const std::string& part, const std::filesystem::path& path,
+                           const ChatDataset& chats, std::int64_t seq_len) {
+  const auto [cut, longest] = chats.overlong();
+  return detail::concat(
+      "[ChatDataset] nothing counts in ", part, ' ', chats.size(), " conversation(s) of '",
+      path.string(), "': ",
+      cut == 0 ? "they have no answer to learn"
+               : detail::concat("no answer starts within seq_len (--seq-len) ", seq_len,
+                                "; raise it, to ", longest, " for the longest"));
+}
+
 }  // namespace
 
 bool ChatDataset::is_at(const std::filesystem::path& path) { return detail::has_chat_files(path); }
@@ -34,12 +45,7 @@ ChatDataset::ChatDataset(const std::filesystem::path& path, const TokenOptions& 
 
 void ChatDataset::check_some_count(const std::string& part) const {
   if (shards_->any_counts(first_, size_, options_.seq_len + 1)) return;
-  throw Error("[ChatDataset] nothing counts in ", part, ' ', size_, " conversation(s) of '",
-              path_.string(), "': ",
-              overlong_.count == 0
-                  ? "they have no answer to learn"
-                  : detail::concat("no answer starts within seq_len (--seq-len) ", options_.seq_len,
-                                   "; raise it, to ", overlong_.longest, " for the longest"));
+  throw Error(nothing_counts(part, path_, *this, options_.seq_len));
 }
 
 std::optional<ChatDataset> ChatDataset::validation() const {
@@ -55,8 +61,19 @@ std::pair<ChatDataset, ChatDataset> ChatDataset::split(double fraction) const {
   parts.first.size_ = size_ - parts.second.size_;
   parts.second.first_ = first_ + parts.first.size_;
   parts.first.check_some_count("the first");
-  parts.second.check_some_count("the last");
-  return parts;
+  const auto most = options_.seq_len + 1;
+  if (shards_->any_counts(parts.second.first_, parts.second.size_, most)) return parts;
+
+  // Taking more unasked would validate a checkpoint of another seq_len on what it has learnt.
+  auto last = parts.first.size_ - 1;
+  while (!shards_->any_counts(first_ + last, 1, most)) --last;
+  const double enough = static_cast<double>(size_ - last) / static_cast<double>(size_);
+  throw Error(nothing_counts("the last", path_, parts.second, options_.seq_len),
+              ". That is the part to validate on; ",
+              shards_->any_counts(first_, last, most)
+                  ? detail::concat("split off more (--val-fraction ", enough, "), ")
+                  : "",
+              "validate on other data (--val-data), or do without (--val-fraction 0)");
 }
 
 std::vector<Field> ChatDataset::fields() const {
