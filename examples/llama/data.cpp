@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "tandem/chat_dataset.h"
 #include "tandem/log.h"
@@ -39,7 +40,6 @@ class Opener {
 
   /// Validates on the data's own part for that, or else on `fraction` of it; with none, not at all.
   Parts open(const std::string& path, HeldOut held_out, std::optional<double> fraction) const {
-    source_.check_tokens(path);
     return tandem::ChatDataset::is_at(path)
                ? open_as<tandem::ChatDataset>(path, held_out, fraction)
                : open_as<tandem::TokenDataset>(path, held_out, fraction);
@@ -98,6 +98,15 @@ class Opener {
   tandem::TokenOptions options_;
 };
 
+std::vector<TokenFolder> folders_of(const std::vector<Samples>& sets) {
+  std::vector<std::string> paths;
+  for (const auto& set : sets) {
+    if (!set) continue;
+    for (const auto& file : set->data_files()) paths.push_back(file.path);
+  }
+  return token_folders(paths);
+}
+
 Parts open_parts(const Opener& opener, const Flags& flags) {
   const auto held_out = flags.eval_only ? HeldOut::kIfNoOthers : HeldOut::kLeaveOut;
   if (flags.val_data.empty()) {
@@ -114,15 +123,35 @@ Parts open_parts(const Opener& opener, const Flags& flags) {
     return parts;
   }
   Parts parts = opener.open(flags.data, held_out, is_same ? std::optional(0.0) : std::nullopt);
-  if (!parts.validation)
-    parts.validation = opener.open(flags.val_data, HeldOut::kPrefer, std::nullopt).training;
+  if (parts.validation) return parts;
+  const Parts other = opener.open(flags.val_data, HeldOut::kPrefer, std::nullopt);
+  parts.validation = other.training;
+  const Parts& tokens = parts.is_text ? other : parts;
+  if (parts.is_text != other.is_text && !folders_of({tokens.training}).empty()) {
+    throw tandem::Error(parts.is_text ? "--data" : "--val-data",
+                        " is raw text, which is read as bytes, but ",
+                        parts.is_text ? "--val-data" : "--data",
+                        " has a tokenizer's tokens; run launch/tokenize with one --model for both");
+  }
   return parts;
+}
+
+/// Returns the token folders of the training data.
+std::vector<TokenFolder> check_tokenizers(const Parts& parts, ModelSource source) {
+  auto training = folders_of({parts.training});
+  const auto all = folders_of({parts.training, parts.validation});
+  // A model without a tokenizer gets that of its training data.
+  if (!source.files.contains("tokenizer.json")) source.use_tokens_of(training);
+  source.check_tokens(all);
+  check_alike(all);
+  return training;
 }
 
 }  // namespace
 
 Data open_data(tandem::World& world, const Flags& flags, const ModelSource& source) {
   const Parts parts = open_parts(Opener(world, flags, source), flags);
+  const auto folders = check_tokenizers(parts, source);
 
   const std::int64_t ranks = world.size();
   const std::int64_t batch = flags.global_batch.value_or((24 + ranks - 1) / ranks * ranks);
@@ -134,7 +163,7 @@ Data open_data(tandem::World& world, const Flags& flags, const ModelSource& sour
                                 .steps = flags.steps,
                                 .last_batch = tandem::LastBatch::kWrap,
                                 .uneven_shares = flags.resumes()};
-  Data data{{world, parts.training, options}, std::nullopt, parts.is_text};
+  Data data{{world, parts.training, options}, std::nullopt, parts.is_text, folders};
   if (parts.validation) {
     options.shuffle = false;
     options.last_batch = tandem::LastBatch::kFill;

@@ -17,7 +17,7 @@ int train(const Flags& flags) {
   if (data.is_text) {
     source.use_byte_tokens();
   } else if (!flags.eval_only || !flags.out.empty() || !source.weights) {
-    source.use_tokens_of(flags.data);  // but not for weights that are only evaluated
+    source.use_tokens_of(data.token_folders);  // but not for weights that are only evaluated
   }
   training::Run run(world, flags, run_options(source, flags));
 

@@ -138,10 +138,9 @@ void ModelSource::name_tokens(std::optional<std::int64_t> start) {
   }
 }
 
-void ModelSource::use_tokens_of(const std::string& data) {
-  const bool had_vocabulary = has_vocabulary(files);
-  if (!weights && !had_vocabulary) edit(files, kConfig, override_default_tokens);
-  for (const auto& folder : token_folders(data)) {
+void ModelSource::use_tokens_of(const std::vector<TokenFolder>& folders) {
+  if (!weights && !has_vocabulary(files)) edit(files, kConfig, override_default_tokens);
+  for (const auto& folder : folders) {
     if (folder.stop_tokens.empty()) continue;
     if (!weights && !has_vocabulary(files)) name_tokens(folder.start_token);
     if (folder.is_chat || !has_vocabulary(files)) {
@@ -163,11 +162,9 @@ void ModelSource::use_tokens_of(const std::string& data) {
       add_stop_tokens(json, folder.stop_tokens);
     });
   }
-  if (!had_vocabulary) check_tokens(data);  // only now is there a tokenizer to compare with
 }
 
-void ModelSource::check_tokens(const fs::path& data) const {
-  const auto folders = token_folders(data);
+void ModelSource::check_tokens(const std::vector<TokenFolder>& folders) const {
   const auto tokenizer = files.find("tokenizer.json");
   if (folders.empty() || tokenizer == files.end()) return;
   // Unlike the ordered kind, this one reads a large object quickly.

@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "config.h"
 #include "model_files.h"
+#include "token_folder.h"
 
 namespace llama {
 
@@ -22,11 +24,11 @@ struct ModelSource {
   bool has_own_tokens() const;
   /// Says in its files that its tokens are bytes, with a tokenizer for transformers.
   void use_byte_tokens();
-  /// Says in its files what training on `data` teaches: where to stop, and with which tokenizer and
-  /// chat template. Its identity stays.
-  void use_tokens_of(const std::string& data);
-  /// Throws if launch/tokenize wrote `data` with another tokenizer, or wrote more of it.
-  void check_tokens(const std::filesystem::path& data) const;
+  /// Says in its files what training on `folders` teaches: where to stop, and with which tokenizer
+  /// and chat template. Its identity stays.
+  void use_tokens_of(const std::vector<TokenFolder>& folders);
+  /// Throws if launch/tokenize wrote one of `folders` with another tokenizer than its files hold.
+  void check_tokens(const std::vector<TokenFolder>& folders) const;
   /// All that makes it the model it is, by name.
   Texts identity() const;
 

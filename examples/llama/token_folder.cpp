@@ -1,9 +1,9 @@
 #include "token_folder.h"
 
-#include <algorithm>
 #include <exception>
 #include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
 #include "tandem/error.h"
 
@@ -15,20 +15,16 @@ using tandem::Error;
 
 constexpr const char* kDescription = "tokens.json";
 
-// By their count alone, since people rename a shard to validate on it.
-void check_shards(const fs::path& folder, std::int64_t written) {
-  const auto is_shard = [](const fs::directory_entry& entry) {
-    const std::string name = entry.path().filename();
-    return name.ends_with(".npy") || name.ends_with(".npy.gz") || name.ends_with(".safetensors");
-  };
-  const auto found = std::ranges::count_if(fs::recursive_directory_iterator(folder), is_shard);
-  if (found >= written) return;
-  throw Error("launch/tokenize wrote ", written, " shards, but the folder has ", found,
-              "; copy the others, or set \"shards\" here to ", found, " to train on these alone");
+bool is_shard(const std::string& path) {
+  return path.find("://") == std::string::npos &&
+         (path.ends_with(".npy") || path.ends_with(".npy.gz") || path.ends_with(".safetensors"));
 }
 
-TokenFolder read_folder(const fs::path& path, bool is_whole) try {
-  const auto json = nlohmann::json::parse(read_text(path / kDescription, 1));
+std::optional<TokenFolder> read_folder(const fs::path& path, bool holds_shards) try {
+  if (std::error_code ignored; !fs::exists(path / kDescription, ignored)) return std::nullopt;
+  const auto json = nlohmann::json::parse(read_text(path / kDescription, 256));
+  // Other tools write files of that name too.
+  if (!json.contains("tokenizer") || !json.contains("chat")) return std::nullopt;
   TokenFolder folder;
   folder.path = path;
   folder.is_chat = json.value("chat", false);
@@ -36,9 +32,9 @@ TokenFolder read_folder(const fs::path& path, bool is_whole) try {
   folder.stop_tokens = json.value("stop_tokens", folder.stop_tokens);
   if (const auto start = json.value("start_token", nlohmann::json()); !start.is_null())
     folder.start_token = start.get<std::int64_t>();
-  if (is_whole && json.contains("shards")) check_shards(path, json.at("shards"));
   return folder;
 } catch (const std::exception& error) {
+  if (!holds_shards) return std::nullopt;
   throw Error("'", (path / kDescription).string(), "': ", error.what());
 }
 
@@ -58,22 +54,40 @@ Texts TokenFolder::tokenizer_files() const {
   return files;
 }
 
-std::vector<TokenFolder> token_folders(const std::string& data) {
+std::vector<TokenFolder> token_folders(const std::vector<std::string>& shards) {
   std::vector<TokenFolder> folders;
-  std::error_code ignored;
-  const bool is_one = fs::exists(data, ignored);
-  for (std::size_t start = 0; start < data.size();) {
-    const auto end = is_one ? data.size() : std::min(data.find("::", start), data.size());
-    const fs::path path = data.substr(start, end - start);
-    start = end + 2;
-    const bool is_whole = fs::is_directory(path, ignored);
-    const std::string name = path.filename();
-    if (!is_whole && !name.ends_with(".npy") && !name.ends_with('*')) continue;
-    const auto folder = is_whole ? path : fs::absolute(path).parent_path();
-    if (fs::exists(folder / kDescription, ignored))
-      folders.push_back(read_folder(folder, is_whole));
+  std::map<fs::path, bool> is_described;
+  const auto look_in = [&](const fs::path& path, bool holds_shards) {
+    const auto [known, is_new] = is_described.try_emplace(path, false);
+    if (!is_new) return known->second;
+    auto folder = read_folder(path, holds_shards);
+    known->second = folder.has_value();
+    if (folder) folders.push_back(std::move(*folder));
+    return known->second;
+  };
+  for (const auto& shard : shards) {
+    if (!is_shard(shard)) continue;
+    // People link shards into another folder, and move some into one below, such as "val".
+    if (look_in(fs::absolute(shard).parent_path(), true)) continue;
+    const auto real = fs::weakly_canonical(shard).parent_path();
+    if (!look_in(real, true)) look_in(real.parent_path(), false);
   }
   return folders;
+}
+
+void check_alike(const std::vector<TokenFolder>& folders) {
+  std::map<std::string, std::pair<std::int64_t, const TokenFolder*>> ids;
+  std::map<std::int64_t, std::pair<std::string, const TokenFolder*>> tokens;
+  for (const auto& folder : folders) {
+    for (const auto& [token, id] : folder.samples) {
+      const auto& by_token = ids.try_emplace(token, id, &folder).first->second;
+      const auto& by_id = tokens.try_emplace(id, token, &folder).first->second;
+      if (by_token.first == id && by_id.first == token) continue;
+      const auto* other = by_token.first == id ? by_id.second : by_token.second;
+      throw Error("'", folder.path.string(), "': its token ", id, " is not that of '",
+                  other->path.string(), "'; run launch/tokenize with one --model for both");
+    }
+  }
 }
 
 }  // namespace llama

@@ -25,7 +25,10 @@ struct TokenFolder {
   Texts tokenizer_files() const;
 };
 
-/// The local ones that `data` names, whole or by their shards. Throws if a whole one lacks a shard.
-std::vector<TokenFolder> token_folders(const std::string& data);
+/// Those that the local ones among `shards` belong to, each once.
+std::vector<TokenFolder> token_folders(const std::vector<std::string>& shards);
+
+/// Throws if the samples of two show that different tokenizers made them.
+void check_alike(const std::vector<TokenFolder>& folders);
 
 }  // namespace llama

@@ -54,10 +54,16 @@ def write_chats(folder, seed, prompts=(3, 3, 3, 3)):
 def write_part(kind, folder, role, seed):
     if kind == "chats":
         return write_chats(folder / role, seed)
+    if kind == "documents":
+        (folder / role).mkdir(parents=True)
+        np.save(
+            folder / role / "train_00000.npy", np.random.default_rng(seed).integers(0, 300, 200)
+        )
+        return folder / role
     return write_tokens(folder / f"{role}.bin", seed)
 
 
-@pytest.mark.parametrize("kind", ["tokens", "chats"])
+@pytest.mark.parametrize("kind", ["tokens", "documents", "chats"])
 def test_held_out_files_are_validated_on_and_trained_on_only_by_name(tmp_path, kind):
     def validated(*flags):
         return json.loads(lm("--seq-len", 8, "--eval-only", *flags).out)["val_loss"]
@@ -91,15 +97,38 @@ def test_what_is_no_tokens_and_a_second_input_are_refused(tmp_path):
     assert "--data is given twice" in refusal("--data", first, "--data", second, "--seq-len", 8)
 
 
+def copy_stored(kind, folder, **changes):
+    shutil.copytree(STORED / kind, folder)
+    description = json.loads((folder / "tokens.json").read_text())
+    (folder / "tokens.json").write_text(json.dumps(description | changes))
+    return folder
+
+
+@pytest.mark.parametrize("newer", [{}, {"shards": 2}], ids=["old", "new"])
 @pytest.mark.parametrize(
-    ("kind", "shard"), [("documents", "train_00001.npy"), ("chats", "chat_00000.safetensors")]
+    ("kind", "shard"), [("documents", "train_00001.npy"), ("chats", "chat_00001.safetensors")]
 )
-def test_a_token_folder_that_lacks_a_shard_is_refused_unless_that_is_allowed(tmp_path, kind, shard):
-    data = shutil.copytree(STORED / kind, tmp_path / kind)
+def test_a_token_folder_that_lacks_a_shard_is_refused_unless_that_is_allowed(
+    tmp_path, kind, shard, newer
+):
+    data = copy_stored(kind, tmp_path / kind, **newer)
+    if not newer:
+        copy_stored(kind, data / "val")  # whose tokens do not make up for it
     (data / shard).unlink()
     flags = ("--data", data, "--seq-len", 24, "--steps", 1, "--val-fraction", 0)
     assert "is missing" in refusal(*flags)
     lm(*flags, "--allow-missing-shards")
+
+
+def test_tokens_are_validated_only_on_those_of_their_own_tokenizer(tmp_path):
+    """The model has no tokenizer, and old folders hold none."""
+    ours = STORED / "documents"
+    other = copy_stored("documents", tmp_path / "other", samples={"fox": 12})
+    (tmp_path / "text.txt").write_text("the quick brown fox")
+    flags = ("--seq-len", 4, "--steps", 1)
+    assert "token 12 is not that of" in refusal("--data", ours, "--val-data", other, *flags)
+    for data, val_data in [(ours, tmp_path / "text.txt"), (tmp_path / "text.txt", ours)]:
+        assert "is raw text" in refusal("--data", data, "--val-data", val_data, *flags)
 
 
 def test_a_file_that_was_edited_in_place_is_refused_and_one_that_moved_is_not(tmp_path):
@@ -136,8 +165,17 @@ def test_conversations_in_which_nothing_counts_stop_the_run_at_its_start(tmp_pat
     assert "nothing counts in the 3 conversation(s)" in message
     assert "to 10 for the longest" in message
     assert not export.exists()
-    last = write_chats(tmp_path / "last", 0, [6, 9, 7])
-    assert "nothing counts in the last 1" in refusal("--data", last, "--seq-len", 6)
+
+
+def test_a_validation_part_in_which_nothing_counts_gets_remedies_that_work(tmp_path):
+    flags = ("--data", write_chats(tmp_path, 0, [3] * 97 + [9] * 3), "--steps", 1, "--seq-len")
+    message = refusal(*flags, 6)
+    assert "nothing counts in the last 1" in message
+    assert "to 10 for the longest" in message
+    lm(*flags, 10)
+    for fraction in (0.04, 0):
+        assert f"(--val-fraction {fraction})" in message
+        lm(*flags, 6, "--val-fraction", fraction)
 
 
 def test_conversations_are_cut_only_to_a_length_that_was_chosen(tmp_path):

@@ -262,4 +262,5 @@ def test_a_model_from_scratch_names_only_tokens_that_its_tokenizer_has(tmp_path,
     assert transformers.AutoConfig.from_pretrained(tmp_path / "export").eos_token_id == 1
 
     (tokens / "train_00001.npy").unlink()
-    assert "wrote 2 shards, but the folder has 1" in train("30m", tokens).err
+    assert "so one is missing" in train("30m", tokens).err
+    assert train(borrowed, tokens, "--allow-missing-shards").status == 0

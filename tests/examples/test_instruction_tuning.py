@@ -195,3 +195,38 @@ def test_a_tuned_base_model_stops_at_the_end_marker_that_it_learnt(tmp_path):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         answer = model.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :]
         assert exported.decode(answer) == "Aye.<end>"
+
+
+def test_the_tokenizer_is_known_however_the_shards_are_named(tmp_path):
+    small_tokenizer.make_tokenizer(tmp_path / "model")
+    small_tokenizer.make_tokenizer(tmp_path / "other", marks_start=True)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = json.dumps(sizes | {"vocab_size": 320, "num_attention_heads": 2})
+    bare, foreign = tmp_path / "bare.json", tmp_path / "other" / "config.json"
+    bare.write_text(config)
+    foreign.write_text(config)
+    records = [{"prompt": "fox", "completion": "dog"}] * 4
+    path = tokenize_runs.write_lines(tmp_path / "a.jsonl", records)
+    chats, export = tmp_path / "chats", tmp_path / "export"
+    for part in ("train", "val"):
+        tokenize_runs.tokenize(tmp_path, "--chat", path, out=chats / part)
+    (tmp_path / "links").mkdir()
+    shard = chats / "train" / "chat_00000.safetensors"
+    (tmp_path / "links" / shard.name).symlink_to(shard)
+
+    def train(model, data, *more):
+        flags = ("--device", "cpu", "--steps", 1, "--global-batch", 1, "--export", export)
+        return run_alone(BIN / "tandem-lm", "--model", model, "--data", data, *flags, *more)
+
+    for data in (chats, shard, tmp_path / "links"):
+        outcome = train(bare, data)
+        assert outcome.status == 0, outcome.err
+        assert json.loads((export / "config.json").read_text())["eos_token_id"] == 1
+        exported = transformers.AutoTokenizer.from_pretrained(export)
+        assert exported.chat_template == small_tokenizer.TEMPLATE
+        assert "is not this model's" in train(foreign, data).err
+
+    other = tokenize_runs.tokenize(tmp_path, "--chat", path, model="other", out=chats / "dev")
+    for flags in [(chats,), (shard, "--val-data", other)]:
+        outcome = train(bare, *flags)
+        assert (outcome.status, f"'{other}': its token" in outcome.err) == (1, True)

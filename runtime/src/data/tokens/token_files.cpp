@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <map>
 #include <mutex>
 #include <set>
 #include <string_view>
@@ -193,14 +194,23 @@ void check_none_missing(Storage& storage, const std::vector<Found>& all,
     if (!holds_text(files[i]) || has_corpus_suffix(found[i])) shards.push_back(found[i]);
   }
   check_series(storage, shards);
-  for (const auto& description : all) {
-    if (!description.in_folder || fs::path(description.name).filename() != "tokens.json") continue;
-    const auto folder = description.address.substr(0, description.address.rfind('/') + 1);
-    std::int64_t tokens = 0;
-    for (std::size_t i = 0; i < files.size(); ++i)
-      tokens += found[i].address.starts_with(folder) ? files[i].count() : 0;
-    check_shard_total(storage, description.address, tokens);
+  const auto folder_of = [](std::string_view address) {
+    return address.substr(0, address.rfind('/') + 1);
+  };
+  std::map<std::string_view, std::int64_t> totals;
+  for (const auto& file : all) {
+    if (file.in_folder && fs::path(file.name).filename() == "tokens.json")
+      totals[folder_of(file.address)] = 0;
   }
+  // A shard counts for the nearest description, since people move one into "val" to validate on it.
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    auto folder = folder_of(found[i].address);
+    while (!folder.empty() && !totals.contains(folder))
+      folder = folder_of(folder.substr(0, folder.size() - 1));
+    if (!folder.empty()) totals[folder] += files[i].count();
+  }
+  for (const auto& [folder, tokens] : totals)
+    check_shard_total(storage, concat(folder, "tokens.json"), tokens);
 }
 
 }  // namespace
