@@ -1,4 +1,4 @@
-"""Tells held-out files by their names, by the rules of data/tokens/token_names.cpp."""
+"""Tells held-out files by their names, by the rules of the trainers' data sets."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ from tokenizing.records import suffixes_of
 
 TRAINING = {"train", "training"}
 ROLE = re.compile(r"(?<![a-z])(train|training|val|valid|validation|dev|eval|test)(?![a-z])", re.I)
+FILLERS = {"set", "split", "data", "dataset", "shards", "tokens"}
 CORPUS = {".txt", ".text", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".raw", ".tokens"}
 
 
@@ -15,9 +16,18 @@ def is_corpus(path: Path) -> bool:
     return bool(suffixes_of(path) & {*CORPUS, ".parquet"})
 
 
+def is_held_out_split(folder: str) -> bool:
+    """As "val", "wiki-test" and "val_set" are, and "test_run" and "train_test" are not."""
+    words = [word for word in re.findall("[a-z]+", folder.lower()) if word not in FILLERS]
+    return bool(words and ROLE.fullmatch(words[-1]) and TRAINING.isdisjoint(words))
+
+
 def role_of(path: Path) -> str:
-    """The last word that says anything decides."""
-    return str(["", *ROLE.findall(str(path))][-1]).lower()
+    """The last word that says anything decides, but nothing in a held-out split is for training."""
+    words = [str(word).lower() for word in ROLE.findall(str(path))]
+    if any(map(is_held_out_split, path.parent.parts)):
+        words = [word for word in words if word not in TRAINING]
+    return words[-1] if words else ""
 
 
 def held_out(files: list[Path]) -> set[Path]:

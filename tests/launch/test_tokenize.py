@@ -162,6 +162,7 @@ def names_read(folder, *arguments):
 def test_the_last_telling_word_of_a_path_holds_a_file_out(tmp_path):
     training = ["device.jsonl", "test_run/train.jsonl"]
     held_out = ["Dev.jsonl", "a_eval0.jsonl", "train/test.jsonl", "val/a.jsonl"]
+    held_out += ["val/train.jsonl", "dev_set/data/train-0.jsonl"]
     assert names_read(tmp_path, folder_of(tmp_path / "set", *training, *held_out)) == training
 
 
