@@ -13,7 +13,31 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
+# Adds files from the folder of the calling list.
+function(tandem_sources target)
+  list(TRANSFORM ARGN PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
+  target_sources(${target} PRIVATE ${ARGN})
+endfunction()
+
+# Compiles a target's files from one module as one, since most of a file's time goes into its headers.
+# So names in anonymous namespaces must differ within a module.
+function(tandem_join_sources target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TANDEM_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE OUTPUT_VARIABLE path)
+    file(RELATIVE_PATH path "${PROJECT_SOURCE_DIR}" "${path}")
+    get_source_file_property(group "${source}" UNITY_GROUP)
+    if(NOT group AND path MATCHES "^(runtime/src|tests/runtime|tests|examples|collectives)/([a-z_]+)/")
+      string(MAKE_C_IDENTIFIER "${CMAKE_MATCH_1}/${CMAKE_MATCH_2}" group)
+      set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endfunction()
+
 function(tandem_own_target target)
+  cmake_language(EVAL CODE "cmake_language(DEFER CALL tandem_join_sources ${target})")
   target_compile_features(${target} PUBLIC cxx_std_20)
   set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
   # Options are aggregates, and naming only some of their fields is how they are meant to be used.

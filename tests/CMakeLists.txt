@@ -13,7 +13,7 @@ function(test_objects name)
   target_link_libraries(${name} PUBLIC test_base)
   if(ARG_TORCH)
     tandem_torch_target(${name})
-    target_link_libraries(${name} PUBLIC llama nlohmann_json::nlohmann_json)
+    target_link_libraries(${name} PUBLIC tandem::runtime nlohmann_json::nlohmann_json)
   else()
     tandem_own_target(${name})
   endif()
@@ -57,8 +57,8 @@ function(python_test suite)
 endfunction()
 
 set(schedule_tests runtime/schedule/race_checker.cpp runtime/schedule/schedule_test.cpp)
-test_objects(local_tests ${schedule_tests} collectives/local_test.cpp examples/settings_test.cpp)
-target_link_libraries(local_tests PUBLIC tandem_plain llama_settings GTest::gtest_main)
+test_objects(local_tests ${schedule_tests} collectives/local_test.cpp)
+target_link_libraries(local_tests PUBLIC tandem_plain GTest::gtest_main)
 target_compile_options(local_tests PRIVATE -O1)
 test_program(test-local local_tests)
 add_test(NAME local COMMAND test-local --gtest_brief=1)
@@ -71,21 +71,6 @@ test_objects(test_net TORCH support/net.cpp)
 test_objects(faulty_job TORCH runtime/faulty_job.cpp)
 test_objects(
   runtime_tests TORCH
-  examples/llama_test.cpp
-  runtime/engine/binding_test.cpp
-  runtime/engine/budget_test.cpp
-  runtime/engine/buffers_test.cpp
-  runtime/engine/calls_test.cpp
-  runtime/engine/edit_test.cpp
-  runtime/engine/interface_test.cpp
-  runtime/engine/parameters_test.cpp
-  runtime/engine/porting_test.cpp
-  runtime/engine/precision_test.cpp
-  runtime/engine/property_test.cpp
-  runtime/engine/recompute_test.cpp
-  runtime/engine/sharding_test.cpp
-  runtime/engine/trace_test.cpp
-  runtime/engine/update_test.cpp
   runtime/kernels/kernels_test.cpp
   runtime/nn/attention_test.cpp
   runtime/nn/layers_test.cpp
@@ -119,7 +104,6 @@ if(TANDEM_HAS_CUDA)
   endforeach()
   include(doubles/Doubles.cmake)
   test_program(world-job-doubles world_job doubles)
-  target_sources(doubles_tests PRIVATE examples/run_test.cpp)
   mpi_test(runtime-doubles 1 doubles test-runtime-doubles --gtest_filter=GroupOfOne.*:RunOnAGpu.*:Llama.*)
 endif()
 
@@ -127,7 +111,10 @@ include(Sanitizers.cmake)
 include(package/Package.cmake)
 include(runtime/checkpoint/Checkpoints.cmake)
 include(runtime/data/Data.cmake)
+include(runtime/engine/Engine.cmake)
+include(runtime/models/Models.cmake)
 include(runtime/plan/Plan.cmake)
+include(runtime/train/Train.cmake)
 include(runtime/vision/Vision.cmake)
 
 python_test(examples/test_tensorboard)

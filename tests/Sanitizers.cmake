@@ -6,7 +6,6 @@ list(APPEND sources src/cuda/absent.cpp)
 list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/collectives/")
 get_target_property(schedule tandem_plain SOURCES)
 list(FILTER schedule INCLUDE REGEX "src/schedule/")
-list(TRANSFORM schedule PREPEND "${PROJECT_SOURCE_DIR}/runtime/")
 
 foreach(sanitizer thread address)
   set(program test-${sanitizer}-sanitizer)

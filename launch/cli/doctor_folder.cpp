@@ -5,9 +5,9 @@
 
 #include "checkpoint/folder_lock.h"
 #include "doctor_checks.h"
-#include "file.h"
+#include "io/file.h"
 #include "host_name.h"
-#include "output_file.h"
+#include "io/output_file.h"
 #include "world_state.h"
 
 namespace tandem::cli {

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "config.h"
-#include "plan/workload.h"
+#include "cost/workload.h"
 
 namespace tandem::cli {
 

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "plan/cluster.h"
-#include "plan/memory.h"
-#include "plan/simulator.h"
+#include "cost/cluster.h"
+#include "cost/memory.h"
+#include "cost/simulator.h"
 
 namespace tandem::cli {
 

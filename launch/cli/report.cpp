@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "checkpoint/folder.h"
-#include "output_file.h"
+#include "io/output_file.h"
 #include "report_chart.h"
 #include "report_metrics.h"
 #include "report_style.h"

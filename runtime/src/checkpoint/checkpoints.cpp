@@ -15,7 +15,7 @@
 #include "checkpoint/retention.h"
 #include "checkpoint/staging.h"
 #include "engine/engine_state.h"
-#include "output_file.h"
+#include "io/output_file.h"
 
 namespace tandem {
 namespace detail {

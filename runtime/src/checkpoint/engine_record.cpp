@@ -13,7 +13,7 @@
 #include "engine/engine_state.h"
 #include "kernels/choice.h"
 #include "tandem/log.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "checkpoint/folder.h"
-#include "file.h"
+#include "io/file.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 

@@ -10,7 +10,7 @@
 
 #include "checkpoint/folder_lock.h"
 #include "checkpoint/manifest.h"
-#include "output_file.h"
+#include "io/output_file.h"
 #include "tandem/log.h"
 
 namespace tandem::detail {

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <iomanip>
 
-#include "file.h"
+#include "io/file.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

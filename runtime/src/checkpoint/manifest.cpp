@@ -2,8 +2,8 @@
 
 #include <iomanip>
 
-#include "checkpoint/checksum.h"
-#include "checkpoint/json.h"
+#include "io/checksum.h"
+#include "io/json.h"
 
 namespace tandem::detail {
 namespace {

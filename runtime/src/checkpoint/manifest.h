@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "io/safetensors.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {

@@ -6,7 +6,7 @@
 
 #include "checkpoint/tensors.h"
 #include "tandem/log.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 

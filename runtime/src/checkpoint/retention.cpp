@@ -4,7 +4,7 @@
 #include <exception>
 #include <iterator>
 
-#include "file.h"
+#include "io/file.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 

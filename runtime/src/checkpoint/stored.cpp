@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/checksum.h"
+#include "io/checksum.h"
 
 namespace tandem::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "checkpoint/safetensors.h"
+#include "io/safetensors.h"
 
 // Between libtorch's tensors and stored ones.
 namespace tandem::detail {

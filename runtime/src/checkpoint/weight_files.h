@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "checkpoint/manifest.h"
-#include "output_file.h"
+#include "io/output_file.h"
 
 namespace tandem::detail {
 

@@ -4,9 +4,9 @@
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/checksum.h"
+#include "io/checksum.h"
 #include "failure.h"
-#include "output_file.h"
+#include "io/output_file.h"
 
 namespace tandem::detail {
 namespace {

@@ -3,11 +3,12 @@ find_package(ZLIB REQUIRED)
 target_link_libraries(tandem_plain PRIVATE ZLIB::ZLIB)
 target_sources(
   tandem_plain
-  PRIVATE src/data/file_stamps.cpp
+  PRIVATE src/data/chat/chat_files.cpp
+          src/data/chat/chat_shards.cpp
+          src/data/file_stamps.cpp
           src/data/order.cpp
           src/data/remote/s3_account.cpp
           src/data/remote/s3_signature.cpp
-          src/data/remote/sha256.cpp
           src/data/sampler.cpp
           src/data/storage/address.cpp
           src/data/storage/blob.cpp
@@ -36,6 +37,7 @@ target_sources(
   tandem_runtime
   PRIVATE src/data/batch.cpp
           src/data/batch_writer.cpp
+          src/data/chat/chat_dataset.cpp
           src/data/data_loader.cpp
           src/data/fields.cpp
           src/data/mixture.cpp

@@ -5,7 +5,7 @@
 
 #include "device/device.h"
 #include "device/inline_collective.h"
-#include "plan/gpus.h"
+#include "cost/gpus.h"
 
 namespace tandem {
 namespace detail {

@@ -12,7 +12,7 @@
 
 #include "engine/step_record.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

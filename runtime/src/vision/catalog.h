@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "file.h"
+#include "io/file.h"
 #include "tandem/error.h"
 #include "vision/formats/annotations.h"
 #include "vision/image.h"

@@ -7,7 +7,7 @@
 #include "data/order.h"
 #include "data/source_error.h"
 #include "hash.h"
-#include "split.h"
+#include "data/split.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 #include "tandem/vision.h"

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/checksum.h"
+#include "io/checksum.h"
 #include "checkpoint/manifest.h"
 
 // What the fuzzer and the seeded test feed. Each function returns whether its input was accepted,

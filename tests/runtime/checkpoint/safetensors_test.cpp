@@ -1,4 +1,4 @@
-#include "checkpoint/safetensors.h"
+#include "io/safetensors.h"
 
 #include <gmock/gmock.h>
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "chat/chat_files.h"
+#include "data/chat/chat_files.h"
 #include "data/tar/tar_shards.h"
 #include "data/tokens/token_windows.h"
 #include "runtime/data/shard_bytes.h"

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "data/remote/sha256.h"
+#include "io/sha256.h"
 
 namespace tandem::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "file.h"
+#include "io/file.h"
 #include "support/folder.h"
 
 namespace tandem::test {

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "cost.h"
-#include "plan/gpus.h"
+#include "cost/gpus.h"
 
 namespace tandem::test {
 namespace {

@@ -1,10 +1,10 @@
-#include "plan/simulator.h"
+#include "cost/simulator.h"
 
 #include <gmock/gmock.h>
 
 #include <limits>
 
-#include "plan/memory.h"
+#include "cost/memory.h"
 
 namespace tandem::test {
 namespace {

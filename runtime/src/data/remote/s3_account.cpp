@@ -9,8 +9,8 @@
 #include "data/source_error.h"
 #include "data/storage/address.h"
 #include "data/storage/local.h"
-#include "file.h"
-#include "text.h"
+#include "io/file.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

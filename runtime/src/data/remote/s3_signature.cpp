@@ -4,10 +4,10 @@
 #include <array>
 #include <map>
 
-#include "data/remote/sha256.h"
+#include "io/sha256.h"
 #include "data/storage/address.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

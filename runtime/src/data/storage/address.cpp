@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -13,7 +13,7 @@
 #include <system_error>
 
 #include "data/source_error.h"
-#include "file.h"
+#include "io/file.h"
 #include "hash.h"
 #include "tandem/error.h"
 

@@ -14,7 +14,7 @@
 #include "data/storage/address.h"
 #include "data/storage/role.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include "data/tar/tar_reader.h"
 #include "hash.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

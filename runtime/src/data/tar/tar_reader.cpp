@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "data/tokens/token_windows.h"
-#include "split.h"
+#include "data/split.h"
 #include "tandem/error.h"
 
 namespace tandem {

@@ -9,7 +9,7 @@
 #include "data/tokens/other_formats.h"
 #include "hash.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

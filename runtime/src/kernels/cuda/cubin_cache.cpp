@@ -4,9 +4,9 @@
 #include <optional>
 #include <random>
 
-#include "checkpoint/checksum.h"
-#include "file.h"
-#include "output_file.h"
+#include "io/checksum.h"
+#include "io/file.h"
+#include "io/output_file.h"
 #include "tandem/log.h"
 
 namespace tandem::detail::cuda {

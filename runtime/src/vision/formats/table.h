@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 #include "vision/formats/bytes.h"
 
 namespace tandem::vision::detail {

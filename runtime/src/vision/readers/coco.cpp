@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "file.h"
+#include "io/file.h"
 #include "tandem/error.h"
 #include "vision/formats/annotations.h"
 #include "vision/formats/bytes.h"

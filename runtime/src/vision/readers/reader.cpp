@@ -4,7 +4,7 @@
 #include <memory>
 #include <system_error>
 
-#include "file.h"
+#include "io/file.h"
 #include "tandem/error.h"
 #include "vision/formats/table.h"
 

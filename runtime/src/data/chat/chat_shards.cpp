@@ -1,4 +1,4 @@
-#include "chat/chat_shards.h"
+#include "data/chat/chat_shards.h"
 
 #include <algorithm>
 #include <cstring>

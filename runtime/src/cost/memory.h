@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "plan/cluster.h"
-#include "plan/workload.h"
+#include "cost/cluster.h"
+#include "cost/workload.h"
 
 namespace tandem::detail {
 

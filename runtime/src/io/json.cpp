@@ -1,4 +1,4 @@
-#include "checkpoint/json.h"
+#include "io/json.h"
 
 #include <set>
 #include <string>

@@ -1,4 +1,4 @@
-#include "plan/memory.h"
+#include "cost/memory.h"
 
 #include <algorithm>
 #include <numeric>

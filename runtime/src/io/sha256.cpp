@@ -1,4 +1,4 @@
-#include "data/remote/sha256.h"
+#include "io/sha256.h"
 
 #include <array>
 #include <bit>

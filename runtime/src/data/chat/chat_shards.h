@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "io/safetensors.h"
 #include "tandem/data_file.h"
 
 namespace tandem::detail {

@@ -1,4 +1,4 @@
-#include "chat/chat_files.h"
+#include "data/chat/chat_files.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -10,12 +10,12 @@
 #include <string_view>
 #include <system_error>
 
-#include "checkpoint/safetensors.h"
+#include "io/safetensors.h"
 #include "data/storage/selection.h"
 #include "data/storage/series.h"
 #include "data/tokens/shard_total.h"
 #include "tandem/error.h"
-#include "text.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {

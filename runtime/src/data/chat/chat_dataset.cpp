@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "chat/chat_files.h"
-#include "chat/chat_shards.h"
-#include "split.h"
+#include "data/chat/chat_files.h"
+#include "data/chat/chat_shards.h"
+#include "data/split.h"
 #include "tandem/error.h"
 
 namespace tandem {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "file.h"
+#include "io/file.h"
 
 namespace tandem::detail {
 

@@ -1,4 +1,4 @@
-#include "output_file.h"
+#include "io/output_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "deadline.h"
-#include "file.h"
+#include "io/file.h"
 #include "progress.h"
 #include "tandem/disk_call.h"
 #include "tandem/error.h"

@@ -1,10 +1,10 @@
-#include "checkpoint/safetensors.h"
+#include "io/safetensors.h"
 
 #include <algorithm>
 #include <set>
 #include <string_view>
 
-#include "checkpoint/json.h"
+#include "io/json.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {

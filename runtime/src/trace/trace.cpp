@@ -8,7 +8,7 @@
 
 #include "checkpoint/folder.h"
 #include "failure.h"
-#include "output_file.h"
+#include "io/output_file.h"
 #include "world_state.h"
 
 namespace tandem {

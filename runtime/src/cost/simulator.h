@@ -1,7 +1,7 @@
 #pragma once
 
-#include "plan/cluster.h"
-#include "plan/workload.h"
+#include "cost/cluster.h"
+#include "cost/workload.h"
 
 namespace tandem::detail {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/checksum.h"
+#include "io/checksum.h"
 
 #define XXH_INLINE_ALL
 #define XXH_NO_INLINE_HINTS 1  // forced inlining does not compile under -Og

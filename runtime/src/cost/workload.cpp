@@ -1,4 +1,4 @@
-#include "plan/workload.h"
+#include "cost/workload.h"
 
 #include <initializer_list>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "plan/gpus.h"
+#include "cost/gpus.h"
 
 #include <algorithm>
 #include <array>

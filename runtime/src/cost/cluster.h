@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "plan/gpus.h"
+#include "cost/gpus.h"
 
 namespace tandem::detail {
 

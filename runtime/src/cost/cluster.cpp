@@ -1,4 +1,4 @@
-#include "plan/cluster.h"
+#include "cost/cluster.h"
 
 #include <unistd.h>
 

@@ -1,0 +1,25 @@
+# Checkpoints, and weights in and out.
+tandem_sources(
+  tandem_plain
+  finder.cpp
+  folder.cpp
+  folder_lock.cpp
+  health.cpp
+  manifest.cpp
+  retention.cpp
+  staging.cpp
+  stored.cpp
+  weight_files.cpp
+  writer.cpp)
+tandem_sources(
+  tandem_runtime
+  checkpoints.cpp
+  engine_record.cpp
+  entries.cpp
+  export.cpp
+  import.cpp
+  loader_entry.cpp
+  optimizer_entry.cpp
+  restore.cpp
+  snapshot.cpp
+  tensors.cpp)

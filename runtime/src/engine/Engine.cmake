@@ -1,0 +1,31 @@
+# Units, passes and updates.
+tandem_sources(tandem_plain loss_history.cpp recorder.cpp step_record.cpp)
+tandem_sources(
+  tandem_runtime
+  binding.cpp
+  budget.cpp
+  call.cpp
+  clipping_check.cpp
+  deterministic_mode.cpp
+  edit.cpp
+  engine.cpp
+  engine_misuse.cpp
+  engine_state.cpp
+  engine_step.cpp
+  executor.cpp
+  former_memory.cpp
+  gate.cpp
+  gradients.cpp
+  graph.cpp
+  model.cpp
+  module_tree.cpp
+  optimizers.cpp
+  random_state.cpp
+  replay.cpp
+  sharing.cpp
+  slice.cpp
+  step_totals.cpp
+  tensor_uses.cpp
+  unit.cpp
+  verify.cpp
+  watched_storage.cpp)

@@ -1,0 +1,2 @@
+# Timelines as files.
+tandem_sources(tandem_plain trace.cpp)

@@ -1,0 +1,16 @@
+tandem_sources(
+  runtime_tests
+  binding_test.cpp
+  budget_test.cpp
+  buffers_test.cpp
+  calls_test.cpp
+  edit_test.cpp
+  interface_test.cpp
+  parameters_test.cpp
+  porting_test.cpp
+  precision_test.cpp
+  property_test.cpp
+  recompute_test.cpp
+  sharding_test.cpp
+  trace_test.cpp
+  update_test.cpp)
