@@ -1,10 +1,17 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "hash.h"  // mix, combine and hash_bytes (FNV-1a), which `collectives` needs too
+
+// Files and checkpoints store these hashes, so none of them may ever change.
 namespace tandem::detail {
+
+/// CRC-32C (Castagnoli).
+std::uint32_t crc32c(std::string_view bytes);
 
 /// XXH3 of 64 bits, in the digits that `xxhsum -H3` prints.
 class Checksum {

@@ -4,11 +4,12 @@
 #include <filesystem>
 #include <string>
 
+#include "io/descriptor.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
 
-/// A failure to read that says nothing against the file, such as a lack of rights or descriptors.
+/// A failure to read that does not mean the file is damaged: no permission, or no free descriptor.
 class CannotRead : public Error {
  public:
   using Error::Error;
@@ -18,9 +19,6 @@ class CannotRead : public Error {
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
-  ~InputFile();
-  InputFile(const InputFile&) = delete;
-  InputFile& operator=(const InputFile&) = delete;
 
   const std::filesystem::path& path() const { return path_; }
   std::int64_t size() const { return size_; }
@@ -31,8 +29,14 @@ class InputFile {
 
  private:
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
   std::int64_t size_ = 0;
 };
+
+/// All of a regular file. One of more than `most_mib` MiB is refused before any of it is read.
+std::string read_file(const std::filesystem::path& path, std::int64_t most_mib);
+
+/// The same without a byte-order mark. Refuses UTF-16 and binary data.
+std::string read_text(const std::filesystem::path& path, std::int64_t most_mib);
 
 }  // namespace tandem::detail

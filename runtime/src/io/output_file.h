@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <string_view>
 
+#include "io/descriptor.h"
+
 // Writing that survives a crash. Errors name the file, and every call is under the timeout.
 namespace tandem::detail {
 
@@ -24,13 +26,27 @@ class OutputFile {
   void sync_window();
 
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
   std::int64_t size_ = 0;
   std::int64_t window_;  // the most bytes that may be left to one sync
   std::int64_t unsynced_ = 0;
 };
 
+/// Returns once the content is on the disk.
 void write_file(const std::filesystem::path& path, std::string_view content);
+
+/// The same through PATH.draft, so that a crash leaves the old content or the new. One writer only.
+void replace_file(const std::filesystem::path& path, std::string_view content);
+
+/// Adds to the end of a file, which is made if need be. Does not wait for the disk.
+void append_file(const std::filesystem::path& path, std::string_view content);
+
+/// Returns once all that was appended is on the disk. Makes the file if need be.
+void sync_file(const std::filesystem::path& path);
+
+/// For caches: any number of processes may write `path` at once, and readers see one whole version.
+/// Does not wait for the disk, so readers must check what they find after a crash.
+void publish(const std::filesystem::path& path, std::string_view content);
 
 /// Throws if `path` is a file with other content than an earlier output of this `kind`, such as
 /// "trace", all of which start with `signature`. So no input is lost, whatever it is called.

@@ -55,12 +55,12 @@ StoredTensors read_header(const std::shared_ptr<const InputFile>& file) {
   return tensors;
 }
 
-StoredTensors read_file(const fs::path& path) {
+StoredTensors read_tensors(const fs::path& path) {
   const auto file = std::make_shared<const InputFile>(path);
   try {
     return read_header(file);
   } catch (const std::exception& error) {
-    throw Error("'", path.string(), "' is no valid safetensors file: ", error.what());
+    throw Error("'", path.string(), "' is not a valid safetensors file: ", error.what());
   }
 }
 
@@ -77,7 +77,7 @@ std::set<fs::path> listed_files(const fs::path& index) {
     }
     return files;
   } catch (const std::exception& error) {
-    throw Error("'", index.string(), "' is no valid index: ", error.what());
+    throw Error("'", index.string(), "' is not a valid index: ", error.what());
   }
 }
 
@@ -128,13 +128,13 @@ bool has_our_header(const fs::path& path) {
 }
 
 StoredTensors open_safetensors(const fs::path& path) {
-  if (!fs::is_directory(path)) return read_file(path);
+  if (!fs::is_directory(path)) return read_tensors(path);
   const auto single = path / kSingleFile;
   const auto index = path / kIndexFile;
-  if (fs::exists(single) || !fs::exists(index)) return read_file(single);
+  if (fs::exists(single) || !fs::exists(index)) return read_tensors(single);
   StoredTensors all;
   for (const auto& file : listed_files(index)) {
-    auto tensors = read_file(file);
+    auto tensors = read_tensors(file);
     all.merge(tensors);
     if (!tensors.empty()) {
       throw Error("'", tensors.begin()->first, "' is in '", file.string(),

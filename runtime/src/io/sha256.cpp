@@ -8,12 +8,12 @@
 namespace tandem::detail {
 namespace {
 
-using State = std::array<std::uint32_t, 8>;
+using Sha256State = std::array<std::uint32_t, 8>;
 
 constexpr std::size_t kBlock = 64;
 // The fractions of the square roots, and of the cube roots, of the first primes.
-constexpr State kStart = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
-                          0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
+constexpr Sha256State kStart = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
+                                0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
 constexpr std::array<std::uint32_t, 64> kRounds = {
     0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
     0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
@@ -24,7 +24,7 @@ constexpr std::array<std::uint32_t, 64> kRounds = {
     0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
     0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2};
 
-void compress(std::string_view block, State& state) {
+void compress(std::string_view block, Sha256State& state) {
   using std::rotr;
   std::array<std::uint32_t, 64> words{};
   for (std::size_t i = 0; i < kBlock; ++i) {
@@ -36,7 +36,7 @@ void compress(std::string_view block, State& state) {
     words[i] = words[i - 16] + (rotr(x, 7) ^ rotr(x, 18) ^ (x >> 3)) + words[i - 7] +
                (rotr(y, 17) ^ rotr(y, 19) ^ (y >> 10));
   }
-  State now = state;
+  Sha256State now = state;
   for (std::size_t i = 0; i < words.size(); ++i) {
     const auto [a, b, c, d, e, f, g, h] = now;
     const auto first =
@@ -58,7 +58,7 @@ std::string sha256(std::string_view message) {
   padded += '\x80';
   while (padded.size() % kBlock != kBlock - 8) padded += '\0';
   append_big_endian(padded, 8 * message.size(), 8);
-  State state = kStart;
+  Sha256State state = kStart;
   for (std::size_t at = 0; at < padded.size(); at += kBlock) {
     compress(std::string_view(padded).substr(at, kBlock), state);
   }
@@ -75,13 +75,6 @@ std::string hmac_sha256(std::string_view key, std::string_view message) {
     return sha256(block.append(text));
   };
   return keyed(0x5c, keyed(0x36, message));
-}
-
-std::string to_hex(std::string_view bytes) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string text;
-  for (const unsigned char byte : bytes) text += {kDigits[byte >> 4], kDigits[byte & 15]};
-  return text;
 }
 
 }  // namespace tandem::detail

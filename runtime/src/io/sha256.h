@@ -9,7 +9,5 @@ namespace tandem::detail {
 std::string sha256(std::string_view message);
 /// The 32 bytes of the code (RFC 2104).
 std::string hmac_sha256(std::string_view key, std::string_view message);
-/// Two lower-case digits for each byte.
-std::string to_hex(std::string_view bytes);
 
 }  // namespace tandem::detail
