@@ -26,18 +26,18 @@ struct Stream {
 /// When a stream reached some point, by the host's clock. Asking waits until it has.
 using Stamp = std::function<std::chrono::steady_clock::time_point()>;
 
-/// Splits the ranks into teams of `size`, whose members lie `stride` apart. By default all are one.
-struct Team {
+/// Splits the ranks into groups of `size`, whose members lie `stride` apart. By default: the world.
+struct Group {
   int stride = 1;
   int size = 0;
 
-  /// The same, with its size spelled out.
-  Team among(int ranks) const { return {stride, size > 0 ? size : ranks}; }
-  /// The number of `rank` in its team.
+  /// The same, with a size of 0 replaced by `ranks`.
+  Group among(int ranks) const { return {stride, size > 0 ? size : ranks}; }
+  /// The number of `rank` in its group.
   int index(int rank) const { return rank / stride % size; }
-  /// The rank of member `number` of the team of `rank`.
+  /// The rank of member `number` of the group of `rank`.
   int member(int rank, int number) const { return rank + ((number - index(rank)) * stride); }
-  auto operator<=>(const Team&) const = default;
+  auto operator<=>(const Group&) const = default;
 };
 
 /// Orders one stream after another.
@@ -46,34 +46,34 @@ class Event {
   virtual ~Event() = default;
   /// Marks the work queued on `stream` so far.
   virtual void record(Stream stream) = 0;
-  /// Holds later work on `stream` back until the latest mark is reached. Throws if there is none.
+  /// Makes later work on `stream` wait for the latest `record`. Throws if there was none.
   virtual void block(Stream stream) = 0;
-  /// Holds the host back likewise.
+  /// Makes the host wait likewise.
   virtual void synchronize() = 0;
   /// Whether `synchronize` would return at once.
   virtual bool reached() const = 0;
 };
 
-/// Collectives, queued on the communication stream. Counts are elements per rank. Operands lie
-/// apart or in place: the part of member i of a team starts at `i * count` of the whole. All ranks
-/// make each call, whatever their teams.
+/// Collectives, queued on the communication stream. Counts are elements per rank. Operands are
+/// disjoint or in place: the part of member i of a group starts at `i * count` of the whole. All
+/// ranks make each call, whatever their groups.
 class Communicator {
  public:
   virtual ~Communicator() = default;
-  /// Must precede the first use of a team. It waits for the other ranks.
-  virtual void form(Team team) = 0;
-  /// Device memory that the team's collectives reach without staging it. Null if there is no
+  /// Must precede the first use of a group. It waits for the other ranks.
+  virtual void create_group(Group group) = 0;
+  /// Device memory that the group's collectives reach without staging it. Null if there is no
   /// such thing. It may outlive the communicator. All members allocate alike, and give a
   /// collective the same place in it.
-  virtual std::shared_ptr<void> allocate_registered(std::size_t bytes, Team team) = 0;
+  virtual std::shared_ptr<void> allocate_registered(std::size_t bytes, Group group) = 0;
   virtual void all_gather(const void* part, void* whole, std::size_t count, DType type,
-                          Team team = {}) = 0;
+                          Group group = {}) = 0;
   virtual void reduce_scatter(const float* whole, float* part, std::size_t count,
-                              Team team = {}) = 0;
-  /// Part i of `from` goes to member i, whose `to` has it as the sender's part. They lie apart.
-  virtual void exchange(const void* from, void* to, std::size_t bytes, Team team = {}) = 0;
+                              Group group = {}) = 0;
+  /// Part i of `from` goes to member i, whose `to` has it as the sender's part. Not in place.
+  virtual void all_to_all(const void* from, void* to, std::size_t bytes, Group group = {}) = 0;
   /// In place. All members get the very same bits.
-  virtual void sum(float* data, std::size_t count, Team team) = 0;
+  virtual void sum(float* data, std::size_t count, Group group) = 0;
   /// Takes no half-precision type: such sums would round at every hop.
   virtual void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) = 0;
   virtual void broadcast(void* data, std::size_t bytes, int root) = 0;
@@ -116,5 +116,13 @@ class Backend {
   /// Ends communication without waiting for other ranks.
   virtual void abandon() noexcept = 0;
 };
+
+/// What CUDA can reach from this process.
+struct Gpus {
+  int count = 0;
+  /// Why there is none.
+  std::string problem;
+};
+Gpus find_gpus();
 
 }  // namespace tandem::detail

@@ -16,7 +16,7 @@ class Deadline {
   /// The cause is "timeout: WHO waited N s for AWAITED".
   Deadline(Seconds limit, const std::string& who, const std::string& awaited);
 
-  /// Starts the time anew.
+  /// Restarts the clock.
   void renew() { renewed_ = true; }
 
  private:
@@ -24,15 +24,15 @@ class Deadline {
   std::jthread thread_;
 };
 
-/// The limit for work that takes seconds even when all is well, such as the start of MPI.
+/// `timeout`, but at least 10 s: for work that is slow even when all is well, such as starting MPI.
 Seconds lenient(Seconds timeout);
 
-/// That of the latest World, or before the first that of tandem::run.
+/// The timeout of the latest World, or of tandem::run before there is one.
 Seconds job_timeout();
 /// Throws, in the name of `operation`, if the value cannot be a timeout.
 void set_job_timeout(const char* operation, Seconds timeout);
 
-/// Says whether the whole time has passed.
+/// Returns false if it was stopped early.
 bool sleep_unless_stopped(const std::stop_token& stop, Seconds time);
 
 }  // namespace tandem::detail

@@ -1,12 +1,8 @@
 #include "devices.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <fstream>
 #include <map>
-#include <set>
-#include <vector>
 
 #include "host_name.h"
 
@@ -14,16 +10,6 @@ namespace tandem::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string as_ranges(const std::vector<int>& numbers) {
-  std::string text;
-  for (std::size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
-    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
-    text += concat(first > 0 ? "," : "", numbers[first]);
-    if (last > first) text += concat('-', numbers[last]);
-  }
-  return text;
-}
 
 }  // namespace
 
@@ -61,11 +47,11 @@ DeviceKind choose_device(DeviceKind wanted, const Gpus& gpus, bool hardware_pres
   return DeviceKind::kCpu;
 }
 
-void refuse_shared_gpus(HostChannel& host, const std::string& gpu_id) {
+void check_gpus_not_shared(HostChannel& host, const std::string& gpu_id) {
   // With different values of NCCL_HOSTID, NCCL takes ranks for those of different hosts.
-  const char* pose = std::getenv("NCCL_HOSTID");
-  const auto gpus =
-      host.all_gather("World", concat(host_name(), '\n', pose != nullptr ? pose : "", gpu_id));
+  const char* host_id = std::getenv("NCCL_HOSTID");
+  const auto gpus = host.all_gather(
+      "World", concat(host_name(), '\n', host_id != nullptr ? host_id : "", gpu_id));
   std::map<std::string, int> users;
   for (int rank = 0; rank < host.size(); ++rank) {
     const auto& gpu = gpus[rank];
@@ -76,32 +62,6 @@ void refuse_shared_gpus(HostChannel& host, const std::string& gpu_id) {
                   "GPUs or one of its own (CUDA_VISIBLE_DEVICES)");
     }
   }
-}
-
-std::string describe_seat(DeviceKind kind, const Backend& backend, int threads) {
-  std::string device = backend.device_name();
-  if (kind == DeviceKind::kCuda) {
-    // CUDA numbers only the GPUs that it is shown.
-    const char* shown = std::getenv("CUDA_VISIBLE_DEVICES");
-    device = concat("GPU ", backend.device_index(), " (", device, ")");
-    if (shown != nullptr) device += concat(" of CUDA_VISIBLE_DEVICES=", shown);
-  }
-  return concat(host_name(), ", ", device, ", cores ", as_ranges(allowed_cores()), ", ", threads,
-                " thread(s)");
-}
-
-bool is_bound_to_one_core(const Placement& placement) {
-  const auto allowed = allowed_cores();
-  std::set<std::string> cores;
-  for (const int number : allowed) {
-    auto siblings = std::to_string(number);
-    std::ifstream(
-        concat("/sys/devices/system/cpu/cpu", number, "/topology/thread_siblings_list")) >>
-        siblings;
-    cores.insert(siblings);
-  }
-  return cores.size() == 1 &&
-         sysconf(_SC_NPROCESSORS_ONLN) > std::ssize(allowed) * placement.local_size;
 }
 
 }  // namespace tandem::detail

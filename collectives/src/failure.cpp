@@ -18,21 +18,15 @@ std::atomic<bool> inside_run = false;
 std::string with_rank(const std::string& cause) { return concat(rank_name(), ": ", cause); }
 
 // Whether every rank fails with this cause at about this time.
-bool shared_by_all(const MpiGroup& group, const std::string& cause) {
+bool shared_by_all(const MpiComm& everyone, const std::string& cause) {
   static std::array<std::uint64_t, 2> bits;  // MPI may write here after we have given up
   bits = {hash_bytes(cause), ~hash_bytes(cause)};
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(
-      MPI_Iallreduce(MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR, group.comm(), &request),
-      "MPI_Iallreduce");
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR, everyone.comm(),
+                           &request),
+            "MPI_Iallreduce");
   const auto deadline = Clock::now() + std::chrono::seconds(2);
   return await({&request, 1}, [&] { return Clock::now() > deadline; }) && (bits[0] & bits[1]) == 0;
-}
-
-void await_all(const MpiGroup& group) {
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Ibarrier(group.comm(), &request), "MPI_Ibarrier");
-  await({&request, 1});
 }
 
 }  // namespace
@@ -44,7 +38,7 @@ std::string cause_of(const std::exception_ptr& exception) {
     const std::string message = error.what();
     return message.substr(0, message.find("\nException raised from "));
   } catch (...) {
-    return "an exception that is no std::exception";
+    return "an exception that is not a std::exception";
   }
 }
 
@@ -54,7 +48,7 @@ void report_uncaught_exceptions() {
     MPI_Finalized(&ended);
     if (ended == 0 && std::current_exception()) {
       const auto cause = with_rank(cause_of(std::current_exception()));
-      attempt(Seconds(3), [cause] { log::error(cause); });
+      run_with_timeout(Seconds(3), [cause] { log::error(cause); });
     }
     previous();
   });
@@ -79,9 +73,9 @@ int run(int& argc, char**& argv, std::chrono::duration<double> timeout,
   };
   const auto duplicate = [&] {
     const auto deadline = deadline_for("the other ranks to call tandem::run");
-    return detail::MpiGroup(MPI_COMM_WORLD);
+    return detail::MpiComm(MPI_COMM_WORLD);
   };
-  auto group = duplicate();
+  auto everyone = duplicate();
   auto finished = duplicate();
   detail::inside_run = true;
   std::string cause;
@@ -90,19 +84,19 @@ int run(int& argc, char**& argv, std::chrono::duration<double> timeout,
     // Ending MPI waits for all ranks, and those may be waiting for this one elsewhere.
     if (status != 0) return status;
     // Without a limit: a rank may work alone after its World, or in one that this rank is not in.
-    if (ends_mpi) detail::await_all(finished);
+    if (ends_mpi) detail::await_barrier(finished.comm());
     finished.close();
-    group.close();
+    everyone.close();
     if (ends_mpi) detail::end_mpi();
     return 0;
   } catch (...) {
     cause = detail::cause_of(std::current_exception());
   }
   const auto deadline = deadline_for("the other ranks to leave after an error");
-  if (!detail::shared_by_all(group, cause)) detail::abort_job(detail::with_rank(cause));
-  if (group.rank() == 0) log::error(cause);
-  // The first rank to exit has the others killed, so none may before the cause is out.
-  MPI_Barrier(group.comm());
+  if (!detail::shared_by_all(everyone, cause)) detail::abort_job(detail::with_rank(cause));
+  if (everyone.rank() == 0) log::error(cause);
+  // The first rank to exit has the others killed, so none may exit before the cause is printed.
+  MPI_Barrier(everyone.comm());
   return 1;
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 // Calls a nonblocking collective and waits for it.
 template <typename Call, typename... Arguments>
-void complete(const char* name, Call call, Arguments... arguments) {
+void call_and_await(const char* name, Call call, Arguments... arguments) {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(call(arguments..., &request), name);
   await({&request, 1});
@@ -23,21 +23,21 @@ void complete(const char* name, Call call, Arguments... arguments) {
 }  // namespace
 
 HostChannel::HostChannel(MPI_Comm parent, Journal& journal, Watchdog& watchdog)
-    : group_(parent), journal_(journal), watchdog_(watchdog) {}
+    : mpi_(parent), journal_(journal), watchdog_(watchdog) {}
 
 const std::string& HostChannel::begin(std::string_view operation) {
-  if (group_.comm() == MPI_COMM_NULL) {
+  if (mpi_.comm() == MPI_COMM_NULL) {
     throw Error("[", operation, "] the World has been destroyed; it must outlive what uses it");
   }
   const std::string& name = journal_.add(operation);
   const Watchdog::Wait wait(watchdog_, name);
   if (same_everywhere(journal_.hash())) {
-    journal_.forget();
+    journal_.trim();
     return name;
   }
   diverged_ = true;
   const auto difference = journal_.compare(broadcast_text(journal_.serialize()));
-  const auto message = first_complaint(difference ? describe(*difference, rank(), 0) : "");
+  const auto message = first_nonempty(difference ? describe(*difference, rank(), 0) : "");
   if (!message.empty()) throw Error(message);
   throw Error("[World] the ranks went different ways long before '", name, "'");
 }
@@ -58,8 +58,8 @@ std::string HostChannel::broadcast(std::string_view operation, std::string text)
 void HostChannel::merge_flags(std::string_view operation, std::span<std::uint8_t> flags) {
   const Watchdog::Wait wait(watchdog_, begin(operation));
   if (size() == 1 || flags.empty()) return;
-  complete("MPI_Iallreduce", MPI_Iallreduce, MPI_IN_PLACE, flags.data(),
-           static_cast<int>(flags.size()), MPI_UINT8_T, MPI_BOR, group_.comm());
+  call_and_await("MPI_Iallreduce", MPI_Iallreduce, MPI_IN_PLACE, flags.data(),
+                 static_cast<int>(flags.size()), MPI_UINT8_T, MPI_BOR, mpi_.comm());
 }
 
 void HostChannel::require_same(std::string_view operation, const std::vector<std::string>& lines) {
@@ -69,15 +69,15 @@ void HostChannel::require_same(std::string_view operation, const std::vector<std
   if (same_everywhere(hash_bytes(text))) return;
 
   std::istringstream first_rank(broadcast_text(text));
-  std::string complaint;
-  for (std::size_t i = 0; i <= lines.size() && complaint.empty(); ++i) {
+  std::string difference;
+  for (std::size_t i = 0; i <= lines.size() && difference.empty(); ++i) {
     std::string theirs;
     if (!std::getline(first_rank, theirs, '\0')) theirs = "nothing more";
     const std::string ours = i < lines.size() ? lines[i] : "nothing more";
     if (ours != theirs)
-      complaint = concat("rank 0 has ", theirs, ", but rank ", rank(), " has ", ours);
+      difference = concat("rank 0 has ", theirs, ", but rank ", rank(), " has ", ours);
   }
-  throw Error("[", operation, "] the ranks differ: ", first_complaint(complaint));
+  throw Error("[", operation, "] the ranks differ: ", first_nonempty(difference));
 }
 
 std::string HostChannel::first_failure(std::string_view operation,
@@ -90,7 +90,7 @@ std::string HostChannel::first_failure(std::string_view operation,
     if (cause.empty()) cause = "an exception without a message";
   }
   const Watchdog::Wait wait(watchdog_, begin(operation));
-  return first_complaint(cause);
+  return first_nonempty(cause);
 }
 
 void HostChannel::all_or_none(std::string_view operation, const std::function<void()>& work) {
@@ -106,27 +106,27 @@ void HostChannel::wait_in(std::string_view operation, const std::function<void()
 
 std::unique_ptr<SideChannel> HostChannel::open_side_channel(std::string_view operation) {
   const Watchdog::Wait wait(watchdog_, begin(operation));
-  return std::make_unique<SideChannel>(group_.comm());
+  return std::make_unique<SideChannel>(mpi_.comm());
 }
 
 bool HostChannel::same_everywhere(std::uint64_t value) {
   if (size() == 1) return true;
   std::array bits = {value, ~value};
-  complete("MPI_Iallreduce", MPI_Iallreduce, MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T, MPI_BOR,
-           group_.comm());
+  call_and_await("MPI_Iallreduce", MPI_Iallreduce, MPI_IN_PLACE, bits.data(), 2, MPI_UINT64_T,
+                 MPI_BOR, mpi_.comm());
   return (bits[0] & bits[1]) == 0;
 }
 
 std::vector<std::string> HostChannel::gather_texts(const std::string& text) {
   const int length = static_cast<int>(text.size());
   std::vector<int> lengths(size());
-  complete("MPI_Iallgather", MPI_Iallgather, &length, 1, MPI_INT, lengths.data(), 1, MPI_INT,
-           group_.comm());
+  call_and_await("MPI_Iallgather", MPI_Iallgather, &length, 1, MPI_INT, lengths.data(), 1, MPI_INT,
+                 mpi_.comm());
   std::vector<int> starts(size());
   std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
   std::string joined(starts.back() + lengths.back(), '\0');
-  complete("MPI_Iallgatherv", MPI_Iallgatherv, text.data(), length, MPI_BYTE, joined.data(),
-           lengths.data(), starts.data(), MPI_BYTE, group_.comm());
+  call_and_await("MPI_Iallgatherv", MPI_Iallgatherv, text.data(), length, MPI_BYTE, joined.data(),
+                 lengths.data(), starts.data(), MPI_BYTE, mpi_.comm());
   std::vector<std::string> texts(size());
   for (int i = 0; i < size(); ++i) texts[i] = joined.substr(starts[i], lengths[i]);
   return texts;
@@ -134,15 +134,15 @@ std::vector<std::string> HostChannel::gather_texts(const std::string& text) {
 
 std::string HostChannel::broadcast_text(std::string text) {
   int length = static_cast<int>(text.size());
-  complete("MPI_Ibcast", MPI_Ibcast, &length, 1, MPI_INT, 0, group_.comm());
+  call_and_await("MPI_Ibcast", MPI_Ibcast, &length, 1, MPI_INT, 0, mpi_.comm());
   text.resize(length);
-  complete("MPI_Ibcast", MPI_Ibcast, text.data(), length, MPI_BYTE, 0, group_.comm());
+  call_and_await("MPI_Ibcast", MPI_Ibcast, text.data(), length, MPI_BYTE, 0, mpi_.comm());
   return text;
 }
 
-std::string HostChannel::first_complaint(const std::string& text) {
-  for (auto& complaint : gather_texts(text)) {
-    if (!complaint.empty()) return complaint;
+std::string HostChannel::first_nonempty(const std::string& text) {
+  for (auto& each : gather_texts(text)) {
+    if (!each.empty()) return each;
   }
   return "";
 }

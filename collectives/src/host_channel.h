@@ -17,18 +17,18 @@ namespace tandem::detail {
 
 /// Small exchanges between the hosts' main threads; they do not involve the device.
 ///
-/// All ranks make every call. Each call first proves that all ranks have made the same operations
+/// All ranks make every call. Each call first checks that all ranks have made the same operations
 /// so far, this one included, and otherwise throws the first difference on all of them.
 class HostChannel {
  public:
   HostChannel(MPI_Comm parent, Journal& journal, Watchdog& watchdog);
 
-  int rank() const { return group_.rank(); }
-  int size() const { return group_.size(); }
-  /// Whether the ranks were found to have gone different ways, from which there is no way back.
+  int rank() const { return mpi_.rank(); }
+  int size() const { return mpi_.size(); }
+  /// Whether that check has failed. The world cannot be used after that.
   bool diverged() const { return diverged_; }
 
-  /// Only the proof, which makes it a barrier.
+  /// Only that check, which makes it a barrier.
   void agree(std::string_view operation);
   /// Every rank's text, by rank.
   std::vector<std::string> all_gather(std::string_view operation, const std::string& text);
@@ -48,17 +48,17 @@ class HostChannel {
   void wait_in(std::string_view operation, const std::function<void()>& wait);
   std::unique_ptr<SideChannel> open_side_channel(std::string_view operation);
 
-  void close() { group_.close(); }
+  void close() { mpi_.close(); }
 
  private:
   const std::string& begin(std::string_view operation);
   bool same_everywhere(std::uint64_t value);
   std::vector<std::string> gather_texts(const std::string& text);
   std::string broadcast_text(std::string text);
-  /// The first text that is not empty.
-  std::string first_complaint(const std::string& text);
+  /// The `text` of the lowest rank that has one.
+  std::string first_nonempty(const std::string& text);
 
-  MpiGroup group_;
+  MpiComm mpi_;
   Journal& journal_;
   Watchdog& watchdog_;
   bool diverged_ = false;

@@ -30,7 +30,7 @@ std::uint64_t Journal::hash() const {
   return hash_;
 }
 
-void Journal::forget() {
+void Journal::trim() {
   const std::scoped_lock lock(mutex_);
   keep(kEntriesToPrint);
 }

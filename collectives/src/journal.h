@@ -23,10 +23,10 @@ class Journal {
   const std::string& add(std::string_view operation);
   /// Covers every operation ever added.
   std::uint64_t hash() const;
-  /// Drops what all ranks are known to share, but for a few entries to print.
-  void forget();
+  /// Call it once all ranks are known to agree. Drops all entries but a few, for messages.
+  void trim();
 
-  /// The latest `count` operations, for people.
+  /// The latest `count` operations, for messages.
   std::string last(std::size_t count) const;
   /// The entries, for another rank's `compare`.
   std::string serialize() const;

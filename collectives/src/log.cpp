@@ -28,7 +28,7 @@ spdlog::logger& logger() {
   return *instance;
 }
 
-void write(spdlog::level::level_enum level, std::string_view message) {
+void write_line(spdlog::level::level_enum level, std::string_view message) {
   if (!logger().should_log(level)) return;
   const std::filesystem::path stream = "/dev/stderr";
   const DiskCall call("write", stream);
@@ -43,9 +43,9 @@ void set_level(Level level) {
   logger().set_level(kLevels[static_cast<int>(level)]);
 }
 
-void debug(std::string_view message) { write(spdlog::level::debug, message); }
-void info(std::string_view message) { write(spdlog::level::info, message); }
-void warning(std::string_view message) { write(spdlog::level::warn, message); }
-void error(std::string_view message) { write(spdlog::level::err, message); }
+void debug(std::string_view message) { write_line(spdlog::level::debug, message); }
+void info(std::string_view message) { write_line(spdlog::level::info, message); }
+void warning(std::string_view message) { write_line(spdlog::level::warn, message); }
+void error(std::string_view message) { write_line(spdlog::level::err, message); }
 
 }  // namespace tandem::log

@@ -66,24 +66,24 @@ std::string rank_name(MPI_Comm communicator) {
   return concat("rank ", rank);
 }
 
-void attempt(Seconds limit, const std::function<void()>& work) noexcept try {
+void run_with_timeout(Seconds limit, const std::function<void()>& work) noexcept try {
   std::packaged_task<void()> task(work);
   const auto done = task.get_future();
   std::thread(std::move(task)).detach();
   done.wait_for(limit);
 } catch (const std::exception&) {
-  work();  // there is no thread to be had, and the risk is better than silence
+  work();  // no thread can be started, and blocking is better than saying nothing
 }
 
 void abort_job(const std::string& cause) noexcept {
   // A pipe may be full, or another thread may be stuck with the lock of a stream or of MPI.
-  attempt(3s, [&] { log::error(cause); });
-  attempt(2s, [] { std::fflush(nullptr); });
+  run_with_timeout(3s, [&] { log::error(cause); });
+  run_with_timeout(2s, [] { std::fflush(nullptr); });
   // MPI_Abort would send mpirun a notice. With PMIx 4, one thread of mpirun may free that before
   // another has read it, which then prints ORTE_ERROR_LOG. Setting this any earlier, or through
   // the environment, would also hide the notices that explain why MPI cannot start.
   if (&orte_execute_quiet != nullptr) orte_execute_quiet = true;
-  if (may_abort) attempt(5s, [] { MPI_Abort(MPI_COMM_WORLD, 1); });
+  if (may_abort) run_with_timeout(5s, [] { MPI_Abort(MPI_COMM_WORLD, 1); });
   std::_Exit(1);  // which makes the launcher end the other ranks
 }
 
@@ -109,24 +109,30 @@ bool poll_until(const std::function<bool()>& done, const std::function<bool()>& 
 }
 
 bool await(std::span<MPI_Request> requests, const std::function<bool()>& give_up) {
-  const auto complete = [&] {
+  const auto all_done = [&] {
     int done = 0;
     check_mpi(
         MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
         "MPI_Testall");
     return done != 0;
   };
-  return poll_until(complete, give_up);
+  return poll_until(all_done, give_up);
 }
 
-MpiGroup::MpiGroup(MPI_Comm parent) {
+bool await_barrier(MPI_Comm communicator, const std::function<bool()>& give_up) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Ibarrier(communicator, &request), "MPI_Ibarrier");
+  return await({&request, 1}, give_up);
+}
+
+MpiComm::MpiComm(MPI_Comm parent) {
   check_mpi(MPI_Comm_dup(parent, &comm_), "MPI_Comm_dup");
   MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
   MPI_Comm_rank(comm_, &rank_);
   MPI_Comm_size(comm_, &size_);
 }
 
-void MpiGroup::close() {
+void MpiComm::close() {
   if (comm_ != MPI_COMM_NULL) check_mpi(MPI_Comm_free(&comm_), "MPI_Comm_free");
 }
 

@@ -24,10 +24,9 @@ void end_mpi();
 std::string rank_name(MPI_Comm communicator = MPI_COMM_WORLD);
 
 /// Runs `work`, which may block for ever, on a thread of its own, and waits for at most `limit`.
-void attempt(Seconds limit, const std::function<void()>& work) noexcept;
+void run_with_timeout(Seconds limit, const std::function<void()>& work) noexcept;
 
-/// Prints `cause` and ends every rank of the job with status 1, whatever other threads are stuck
-/// in.
+/// Prints `cause` and ends every rank of the job with status 1, even if other threads are stuck.
 [[noreturn]] void abort_job(const std::string& cause) noexcept;
 
 /// Calls `done`, which makes MPI progress, until it says yes, and sleeps in between, where MPI's
@@ -37,12 +36,15 @@ bool poll_until(const std::function<bool()>& done, const std::function<bool()>& 
 /// Polls until `requests` are complete.
 bool await(std::span<MPI_Request> requests, const std::function<bool()>& give_up = {});
 
+/// A barrier that sleeps while it waits. Returns false once `give_up` says so.
+bool await_barrier(MPI_Comm communicator, const std::function<bool()>& give_up = {});
+
 /// A private duplicate of a communicator, whose calls return their errors.
-class MpiGroup {
+class MpiComm {
  public:
-  explicit MpiGroup(MPI_Comm parent);
-  MpiGroup(const MpiGroup&) = delete;
-  MpiGroup& operator=(const MpiGroup&) = delete;
+  explicit MpiComm(MPI_Comm parent);
+  MpiComm(const MpiComm&) = delete;
+  MpiComm& operator=(const MpiComm&) = delete;
 
   MPI_Comm comm() const { return comm_; }
   int rank() const { return rank_; }

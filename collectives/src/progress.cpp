@@ -30,27 +30,27 @@ Pending& pending() {
   return *instance;
 }
 
-std::atomic<std::uint64_t> count = 0;
+std::atomic<std::uint64_t> progress_events = 0;
 // By thread, so that a loader's reads cannot hide a checkpoint that is stuck.
-thread_local int counting = 0;
+thread_local int counting_depth = 0;
 
 }  // namespace
 
 void begin_counting_progress() {
-  ++counting;
+  ++counting_depth;
   note_progress();
 }
 
 void end_counting_progress() {
   note_progress();
-  --counting;
+  --counting_depth;
 }
 
 void note_progress() {
-  if (counting > 0) ++count;
+  if (counting_depth > 0) ++progress_events;
 }
 
-std::uint64_t progress_count() { return count; }
+std::uint64_t progress_count() { return progress_events; }
 
 std::optional<PendingDiskCall> oldest_disk_call() {
   const std::scoped_lock lock(pending().mutex);

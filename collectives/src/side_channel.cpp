@@ -8,10 +8,10 @@
 namespace tandem::detail {
 
 std::string SideChannel::consult(std::string report, const Decide& decide) {
-  const auto comm = group_.comm();
+  const auto comm = mpi_.comm();
   text_ = std::move(report);
   length_ = static_cast<int>(text_.size());
-  lengths_.assign(group_.size(), 0);
+  lengths_.assign(mpi_.size(), 0);
   complete(MPI_Igather(&length_, 1, MPI_INT, lengths_.data(), 1, MPI_INT, 0, comm, &request_),
            "MPI_Igather");
   starts_.resize(lengths_.size());
@@ -20,9 +20,9 @@ std::string SideChannel::consult(std::string report, const Decide& decide) {
   complete(MPI_Igatherv(text_.data(), length_, MPI_BYTE, joined_.data(), lengths_.data(),
                         starts_.data(), MPI_BYTE, 0, comm, &request_),
            "MPI_Igatherv");
-  if (group_.rank() == 0) {
-    std::vector<std::string> reports(group_.size());
-    for (int i = 0; i < group_.size(); ++i) reports[i] = joined_.substr(starts_[i], lengths_[i]);
+  if (mpi_.rank() == 0) {
+    std::vector<std::string> reports(mpi_.size());
+    for (int i = 0; i < mpi_.size(); ++i) reports[i] = joined_.substr(starts_[i], lengths_[i]);
     text_ = decide(reports);
     length_ = static_cast<int>(text_.size());
   }

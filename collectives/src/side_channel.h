@@ -15,9 +15,10 @@ class SideChannel {
  public:
   using Decide = std::function<std::string(const std::vector<std::string>&)>;
 
-  explicit SideChannel(MPI_Comm parent) : group_(parent) {}
+  explicit SideChannel(MPI_Comm parent) : mpi_(parent) {}
 
-  /// Rank 0 passes every rank's report to `decide`, which must not throw. All get its answer.
+  /// Gathers and then broadcasts: rank 0 passes every rank's report to `decide`, which must not
+  /// throw. All get its answer.
   std::string consult(std::string report, const Decide& decide);
 
   /// Makes `consult` throw, from any thread. MPI may then still point into this object, so it must
@@ -25,12 +26,12 @@ class SideChannel {
   void cancel() { cancelled_ = true; }
   bool cancelled() const { return cancelled_; }
   /// All ranks call it.
-  void close() { group_.close(); }
+  void close() { mpi_.close(); }
 
  private:
   void complete(int status, const char* call);
 
-  MpiGroup group_;
+  MpiComm mpi_;
   std::atomic<bool> cancelled_ = false;
   MPI_Request request_ = MPI_REQUEST_NULL;
   int length_ = 0;

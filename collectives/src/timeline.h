@@ -10,7 +10,8 @@
 
 namespace tandem::detail {
 
-/// What this rank's lanes did when, while a trace is on. Thread-safe.
+/// The spans of a trace on this rank, by lane: compute, communication or a loader's thread.
+/// Thread-safe.
 class Timeline {
  public:
   static constexpr int kCompute = 0;
@@ -29,9 +30,9 @@ class Timeline {
     int gradient_buffer = -1;
   };
 
-  /// Of the host, now.
+  /// A stamp of the host's current time.
   static Stamp now();
-  /// The same for each call from one thread.
+  /// The calling thread's lane, which it keeps.
   int lane_of_this_loader();
 
   bool is_on() const { return on_; }

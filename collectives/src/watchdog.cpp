@@ -13,12 +13,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kPeriod = 50ms;
-constexpr auto kSuspicion = 1s;
+constexpr auto kWatchPeriod = 50ms;
+constexpr auto kCompareJournalsAfter = 1s;
 // Longer than tandem::run takes to report a cause, so that the cause comes first.
-constexpr auto kFarewellGrace = 4s;
+constexpr auto kLeavingGrace = 4s;
 
-Seconds inquiry_time(Seconds timeout) { return std::min<Seconds>(timeout / 4, 3s); }
+Seconds status_time(Seconds timeout) { return std::min<Seconds>(timeout / 4, 3s); }
 
 std::string describe_error(int rank, const std::exception& error, const Journal& journal) {
   return concat("rank ", rank, ": ", error.what(), ". Its last operations: ", journal.last(4));
@@ -36,18 +36,18 @@ Watchdog::Wait::~Wait() {
   watchdog_.host_ = {};
 }
 
-Watchdog::Excuse::Excuse(Watchdog& watchdog) : watchdog_(watchdog) {
+Watchdog::Pause::Pause(Watchdog& watchdog) : watchdog_(watchdog) {
   begin_counting_progress();
-  ++watchdog_.excuses_;
+  ++watchdog_.pauses_;
 }
 
-Watchdog::Excuse::~Excuse() {
+Watchdog::Pause::~Pause() {
   end_counting_progress();
-  --watchdog_.excuses_;
+  --watchdog_.pauses_;
 }
 
 Watchdog::Watchdog(MPI_Comm parent, const Journal& journal, Seconds timeout)
-    : group_(parent), journal_(journal), timeout_(timeout), thread_([this] { run(); }) {}
+    : mpi_(parent), journal_(journal), timeout_(timeout), thread_([this] { run(); }) {}
 
 Watchdog::~Watchdog() { stop(); }
 
@@ -55,16 +55,16 @@ void Watchdog::watch(Communicator* communicator) {
   poller_ = {};
   if (communicator != nullptr) {
     poller_ = std::jthread(
-        [this, communicator](const std::stop_token& stop) { follow(*communicator, stop); });
+        [this, communicator](const std::stop_token& stop) { poll_device(*communicator, stop); });
   }
   const std::scoped_lock lock(mutex_);
   collectives_.clear();
 }
 
 // Any call of CUDA or NCCL may wait for a lock that a stuck call holds, so this has its own thread.
-void Watchdog::follow(Communicator& communicator, const std::stop_token& stop) try {
-  Deadline deadline(lenient(2 * timeout_), concat("rank ", group_.rank()), "its device to answer");
-  for (std::uint64_t known = 0; sleep_unless_stopped(stop, kPeriod); deadline.renew()) {
+void Watchdog::poll_device(Communicator& communicator, const std::stop_token& stop) try {
+  Deadline deadline(lenient(2 * timeout_), concat("rank ", mpi_.rank()), "its device to answer");
+  for (std::uint64_t known = 0; sleep_unless_stopped(stop, kWatchPeriod); deadline.renew()) {
     const auto finished = communicator.poll();
     const std::scoped_lock lock(mutex_);
     for (; known < finished; ++known) {
@@ -73,7 +73,7 @@ void Watchdog::follow(Communicator& communicator, const std::stop_token& stop) t
     }
   }
 } catch (const std::exception& error) {
-  if (!stop.stop_requested()) abort_job(describe_error(group_.rank(), error, journal_));
+  if (!stop.stop_requested()) abort_job(describe_error(mpi_.rank(), error, journal_));
 }
 
 void Watchdog::expect(const std::string& operation) {
@@ -96,27 +96,25 @@ void Watchdog::stop() {
 void Watchdog::close() {
   stop();
   const auto start = Clock::now();
-  const auto read_mail = [&] {
+  const auto drain_messages = [&] {
     exchange_messages(false);
     if (Clock::now() - start > timeout_) {
-      abort_job(concat("rank ", group_.rank(), ": another rank stalled while the world closed"));
+      abort_job(concat("rank ", mpi_.rank(), ": another rank stalled while the world closed"));
     }
     return false;
   };
-  for (; !outbox_.empty(); std::this_thread::sleep_for(1ms)) read_mail();
-  MPI_Request barrier = MPI_REQUEST_NULL;
-  check_mpi(MPI_Ibarrier(group_.comm(), &barrier), "MPI_Ibarrier");
-  await({&barrier, 1}, read_mail);
-  group_.close();
+  for (; !outbox_.empty(); std::this_thread::sleep_for(1ms)) drain_messages();
+  await_barrier(mpi_.comm(), drain_messages);
+  mpi_.close();
 }
 
 void Watchdog::abandon() noexcept {
   poller_.request_stop();  // it may be stuck, and what it uses is never destroyed
   stop();
-  if (group_.size() == 1) return;
+  if (mpi_.size() == 1) return;
   // An empty message leaves at once and needs no buffer.
   MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Isend(nullptr, 0, MPI_BYTE, next_rank(), static_cast<int>(Tag::kFarewell), group_.comm(),
+  MPI_Isend(nullptr, 0, MPI_BYTE, next_rank(), static_cast<int>(Tag::kLeaving), mpi_.comm(),
             &request);
   MPI_Request_free(&request);
 }
@@ -124,34 +122,33 @@ void Watchdog::abandon() noexcept {
 void Watchdog::run() {
   try {
     // Its calls of MPI could still wait for a lock that another thread holds.
-    Deadline deadline(lenient(2 * timeout_), concat("rank ", group_.rank()), "MPI to answer");
+    Deadline deadline(lenient(2 * timeout_), concat("rank ", mpi_.rank()), "MPI to answer");
     auto progress = progress_count();
     auto last_round = Clock::now();
     auto resumed_at = last_round;
     for (;; deadline.renew()) {
       {
         std::unique_lock lock(mutex_);
-        if (wake_.wait_for(lock, kPeriod, [this] { return stopping_; })) return;
+        if (wake_.wait_for(lock, kWatchPeriod, [this] { return stopping_; })) return;
       }
       exchange_messages(true);
       const auto now = Clock::now();
-      // The process has been suspended, and its calls get their time anew.
+      // The process was suspended, so the clocks of its disk calls restart.
       if (now - std::exchange(last_round, now) > timeout_ / 2) resumed_at = now;
-      const bool is_excused = excuses_ > 0;  // first, so that the count includes its start
+      const bool is_paused = pauses_ > 0;  // first, so that the count includes its start
       if (const auto count = progress_count(); count != std::exchange(progress, count)) {
-        excused_at_ = now;
-        owes_excuse_ = true;
+        progress_at_ = now;
+        has_unsent_progress_ = true;
       }
-      spread_excuse();
-      check_disk(is_excused, std::max(excused_at_, resumed_at));
-      if (const auto waiting = longest_wait()) act_on(*waiting);
-      if (farewell_ && Clock::now() - farewell_->second > kFarewellGrace) {
-        abort_job(
-            concat("rank ", farewell_->first, " left the job after an error; see its output"));
+      broadcast_progress();
+      check_disk(is_paused, std::max(progress_at_, resumed_at));
+      if (const auto waiting = longest_wait()) check_wait(*waiting);
+      if (leaving_ && Clock::now() - leaving_->second > kLeavingGrace) {
+        abort_job(concat("rank ", leaving_->first, " left the job after an error; see its output"));
       }
     }
   } catch (const std::exception& error) {
-    abort_job(describe_error(group_.rank(), error, journal_));
+    abort_job(describe_error(mpi_.rank(), error, journal_));
   }
 }
 
@@ -164,58 +161,57 @@ std::optional<Watchdog::Waiting> Watchdog::longest_wait() {
 }
 
 // Any rank's progress counts, since one call may have to wait for the others' bytes.
-void Watchdog::check_disk(bool is_excused, Clock::time_point moved_at) const {
+void Watchdog::check_disk(bool is_paused, Clock::time_point last_progress) const {
   const auto call = oldest_disk_call();
   const auto now = Clock::now();
-  const bool call_is_stuck = call && now - std::max(call->since, moved_at) > timeout_;
-  if (!call_is_stuck && (!is_excused || now - moved_at <= lenient(timeout_))) return;
-  abort_job(concat("timeout: rank ", group_.rank(), " waited ",
+  const bool call_is_stuck = call && now - std::max(call->since, last_progress) > timeout_;
+  if (!call_is_stuck && (!is_paused || now - last_progress <= lenient(timeout_))) return;
+  abort_job(concat("timeout: rank ", mpi_.rank(), " waited ",
                    (call_is_stuck ? timeout_ : lenient(timeout_)).count(), " s for ",
                    call_is_stuck ? call->awaited : "its disk or device",
                    ", and no bytes moved. Its last operations: ", journal_.last(4),
                    ". If such a pause is normal, raise the timeout"));
 }
 
-// Through rank 0, so that the messages stay in proportion to the ranks.
-void Watchdog::spread_excuse() {
-  if (!owes_excuse_ || Clock::now() - excuse_sent_at_ < timeout_ / 8) return;
-  owes_excuse_ = false;
-  excuse_sent_at_ = Clock::now();
-  if (group_.rank() != 0) send(Tag::kExcuse, 0, "");
-  for (int rank = 1; group_.rank() == 0 && rank < group_.size(); ++rank)
-    send(Tag::kExcuse, rank, "");
+// Through rank 0, so that the number of messages is linear in the ranks.
+void Watchdog::broadcast_progress() {
+  if (!has_unsent_progress_ || Clock::now() - progress_sent_at_ < timeout_ / 8) return;
+  has_unsent_progress_ = false;
+  progress_sent_at_ = Clock::now();
+  if (mpi_.rank() != 0) send(Tag::kProgress, 0, "");
+  for (int rank = 1; mpi_.rank() == 0 && rank < mpi_.size(); ++rank) send(Tag::kProgress, rank, "");
 }
 
-void Watchdog::act_on(Waiting waiting) {
-  waiting.since = std::max(waiting.since, excused_at_);
+void Watchdog::check_wait(Waiting waiting) {
+  waiting.since = std::max(waiting.since, progress_at_);
   const auto now = Clock::now();
   const auto waited = now - waiting.since;
-  if (group_.size() > 1 && waited > kSuspicion && now >= next_journal_) {
+  if (mpi_.size() > 1 && waited > kCompareJournalsAfter && now >= next_journal_) {
     send(Tag::kJournal, next_rank(), journal_.serialize());
     next_journal_ = now + std::min<Clock::duration>(waited / 2, 10s);
   }
 
   // One report is enough: leave it to a rank that asked first, or at the same time and is lower.
   const bool asking = asked_about_ == waiting.since;
-  if (questioned_at_ && now - *questioned_at_ > 2 * inquiry_time(timeout_) + 1s)
-    questioned_at_.reset();
-  if (questioned_at_ && (!asking || lowest_asker_ < group_.rank())) return;
+  if (status_requested_at_ && now - *status_requested_at_ > 2 * status_time(timeout_) + 1s)
+    status_requested_at_.reset();
+  if (status_requested_at_ && (!asking || lowest_asker_ < mpi_.rank())) return;
 
-  if (!asking && waited > timeout_ - inquiry_time(timeout_)) {
+  if (!asking && waited > timeout_ - status_time(timeout_)) {
     asked_about_ = waiting.since;
     asked_at_ = now;
-    answers_.clear();
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      if (rank != group_.rank()) send(Tag::kQuestion, rank, "");
+    statuses_.clear();
+    for (int rank = 0; rank < mpi_.size(); ++rank) {
+      if (rank != mpi_.rank()) send(Tag::kStatusRequest, rank, "");
     }
-  } else if (asking && now - asked_at_ > inquiry_time(timeout_) - kPeriod) {
+  } else if (asking && now - asked_at_ > status_time(timeout_) - kWatchPeriod) {
     // Counted from the question, so that a job that was suspended gets time to go on.
-    abort_job(verdict(waiting));
+    abort_job(timeout_message(waiting));
   }
 }
 
-// Nothing, if this rank only waits for others.
-std::string Watchdog::own_answer() {
+// Empty if this rank only waits for others.
+std::string Watchdog::own_status() {
   const auto call = oldest_disk_call();
   if (call && Clock::now() - call->since > timeout_ / 2) return "is waiting for " + call->awaited;
   return longest_wait() ? "" : concat("has not moved on from '", journal_.last(1), "'");
@@ -226,44 +222,44 @@ void Watchdog::on_message(Tag tag, int source, const std::string& text) {
     case Tag::kJournal:
       if (const auto difference = journal_.compare(text)) {
         // Several ranks may see it at once. The lowest reports; the job is gone before the rest do.
-        std::this_thread::sleep_for(std::min(group_.rank(), 3) * 200ms);
-        abort_job(describe(*difference, group_.rank(), source));
+        std::this_thread::sleep_for(std::min(mpi_.rank(), 3) * 200ms);
+        abort_job(describe(*difference, mpi_.rank(), source));
       }
       break;
-    case Tag::kQuestion: {
-      if (!questioned_at_) {
-        const auto line = concat("rank ", group_.rank(), "'s last operations: ", journal_.last(8));
-        attempt(0s, [line] { log::warning(line); });
+    case Tag::kStatusRequest: {
+      if (!status_requested_at_) {
+        const auto line = concat("rank ", mpi_.rank(), "'s last operations: ", journal_.last(8));
+        run_with_timeout(0s, [line] { log::warning(line); });
       }
-      lowest_asker_ = questioned_at_ ? std::min(lowest_asker_, source) : source;
-      questioned_at_ = Clock::now();
-      send(Tag::kAnswer, source, own_answer());
+      lowest_asker_ = status_requested_at_ ? std::min(lowest_asker_, source) : source;
+      status_requested_at_ = Clock::now();
+      send(Tag::kStatus, source, own_status());
       break;
     }
-    case Tag::kAnswer: answers_[source] = text; break;
-    case Tag::kFarewell: farewell_.emplace(source, Clock::now()); break;
-    case Tag::kExcuse:
-      excused_at_ = Clock::now();
-      if (group_.rank() == 0) owes_excuse_ = true;
+    case Tag::kStatus: statuses_[source] = text; break;
+    case Tag::kLeaving: leaving_.emplace(source, Clock::now()); break;
+    case Tag::kProgress:
+      progress_at_ = Clock::now();
+      if (mpi_.rank() == 0) has_unsent_progress_ = true;
       break;
   }
 }
 
-std::string Watchdog::verdict(const Waiting& waiting) const {
+std::string Watchdog::timeout_message(const Waiting& waiting) const {
   constexpr int kMostNamed = 8;
-  std::string culprits;
+  std::string stalled;
   int count = 0;
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    const auto answer = answers_.find(rank);
-    const bool silent = answer == answers_.end();
-    if (rank == group_.rank() || (!silent && answer->second.empty())) continue;
+  for (int rank = 0; rank < mpi_.size(); ++rank) {
+    const auto answer = statuses_.find(rank);
+    const bool silent = answer == statuses_.end();
+    if (rank == mpi_.rank() || (!silent && answer->second.empty())) continue;
     if (++count > kMostNamed) continue;
-    culprits += silent ? concat("rank ", rank, " does not answer (frozen, dead or cut off). ")
-                       : concat("rank ", rank, " ", answer->second, ". ");
+    stalled += silent ? concat("rank ", rank, " does not answer (frozen, dead or cut off). ")
+                      : concat("rank ", rank, " ", answer->second, ". ");
   }
-  if (count > kMostNamed) culprits += concat(count - kMostNamed, " more ranks are behind. ");
-  if (count == 0) culprits = "all ranks are waiting, so suspect the network or a device. ";
-  return concat("timeout: ", culprits, "Rank ", group_.rank(), " waited ", timeout_.count(),
+  if (count > kMostNamed) stalled += concat(count - kMostNamed, " more ranks are behind. ");
+  if (count == 0) stalled = "all ranks are waiting, so suspect the network or a device. ";
+  return concat("timeout: ", stalled, "Rank ", mpi_.rank(), " waited ", timeout_.count(),
                 " s for '", *waiting.operation, "'; its last operations: ", journal_.last(8),
                 ". If such a pause is normal, raise the timeout");
 }
@@ -271,17 +267,17 @@ std::string Watchdog::verdict(const Waiting& waiting) const {
 void Watchdog::send(Tag tag, int rank, std::string text) {
   auto& message = outbox_.emplace_back(Message{.text = std::move(text)});
   check_mpi(MPI_Issend(message.text.data(), static_cast<int>(message.text.size()), MPI_BYTE, rank,
-                       static_cast<int>(tag), group_.comm(), &message.request),
+                       static_cast<int>(tag), mpi_.comm(), &message.request),
             "MPI_Issend");
 }
 
-void Watchdog::exchange_messages(bool react) {
+void Watchdog::exchange_messages(bool handle) {
   while (true) {
     int found = 0;
     MPI_Status status;
     // Open MPI's probe looks first and takes in new messages afterwards.
     for (int look = 0; look < 2 && found == 0; ++look) {
-      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, group_.comm(), &found, &status),
+      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, mpi_.comm(), &found, &status),
                 "MPI_Iprobe");
     }
     if (found == 0) break;
@@ -290,13 +286,13 @@ void Watchdog::exchange_messages(bool react) {
     std::string text(bytes, '\0');
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Irecv(text.data(), bytes, MPI_BYTE, status.MPI_SOURCE, status.MPI_TAG,
-                        group_.comm(), &request),
+                        mpi_.comm(), &request),
               "MPI_Irecv");
     const auto start = Clock::now();
     if (!await({&request, 1}, [&] { return Clock::now() - start > timeout_; })) {
       abort_job(concat("timeout: rank ", status.MPI_SOURCE, " froze while sending a message"));
     }
-    if (react) on_message(static_cast<Tag>(status.MPI_TAG), status.MPI_SOURCE, text);
+    if (handle) on_message(static_cast<Tag>(status.MPI_TAG), status.MPI_SOURCE, text);
   }
   outbox_.remove_if([](Message& message) {
     int done = 0;

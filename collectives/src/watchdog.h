@@ -20,8 +20,8 @@ namespace tandem::detail {
 
 /// A thread that ends the job when it can no longer make progress, and says why.
 ///
-/// A rank that has waited for a second shows its journal to the next rank, so that ranks that went
-/// different ways stop at once. Shortly before the timeout it asks all ranks what they are doing.
+/// A rank that has waited for a second sends its journal to the next rank, so that mismatched
+/// collectives end the job at once. Shortly before the timeout it asks all ranks for their status.
 ///
 /// The thread neither calls the device nor waits for the log: those may be what is stuck.
 class Watchdog {
@@ -38,14 +38,15 @@ class Watchdog {
     Watchdog& watchdog_;
   };
 
-  /// While one exists, the progress of its thread restarts the timeout of every rank, and a lack
-  /// of progress ends the job. It must not cover a wait for another rank.
-  class Excuse {
+  /// Pauses the timeout of all ranks while this thread does long work, such as writing a
+  /// checkpoint. The pause holds only while the work makes progress (progress.h); work that stalls
+  /// still ends the job. It must not cover a wait for another rank.
+  class Pause {
    public:
-    explicit Excuse(Watchdog& watchdog);
-    ~Excuse();
-    Excuse(const Excuse&) = delete;
-    Excuse& operator=(const Excuse&) = delete;
+    explicit Pause(Watchdog& watchdog);
+    ~Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
 
    private:
     Watchdog& watchdog_;
@@ -56,7 +57,7 @@ class Watchdog {
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
-  /// Starts, or with null stops, to follow a communicator's progress.
+  /// Starts to poll a communicator for finished collectives, or with null stops.
   void watch(Communicator* communicator);
   /// Announces the communicator's next collective. `operation` must outlive the watchdog.
   void expect(const std::string& operation);
@@ -67,7 +68,7 @@ class Watchdog {
   void abandon() noexcept;
 
  private:
-  enum class Tag : std::uint8_t { kJournal, kQuestion, kAnswer, kFarewell, kExcuse };
+  enum class Tag : std::uint8_t { kJournal, kStatusRequest, kStatus, kLeaving, kProgress };
   struct Waiting {
     const std::string* operation = nullptr;
     Clock::time_point since{};
@@ -79,19 +80,19 @@ class Watchdog {
 
   void run();
   void stop();
-  void follow(Communicator& communicator, const std::stop_token& stop);
+  void poll_device(Communicator& communicator, const std::stop_token& stop);
   std::optional<Waiting> longest_wait();
-  void check_disk(bool is_excused, Clock::time_point moved_at) const;
-  void act_on(Waiting waiting);
-  void spread_excuse();
-  std::string own_answer();
+  void check_disk(bool is_paused, Clock::time_point last_progress) const;
+  void check_wait(Waiting waiting);
+  void broadcast_progress();
+  std::string own_status();
   void on_message(Tag tag, int source, const std::string& text);
-  std::string verdict(const Waiting& waiting) const;
+  std::string timeout_message(const Waiting& waiting) const;
   void send(Tag tag, int rank, std::string text);
-  void exchange_messages(bool react);
-  int next_rank() const { return (group_.rank() + 1) % group_.size(); }
+  void exchange_messages(bool handle);
+  int next_rank() const { return (mpi_.rank() + 1) % mpi_.size(); }
 
-  MpiGroup group_;
+  MpiComm mpi_;
   const Journal& journal_;
   const Seconds timeout_;
 
@@ -101,20 +102,20 @@ class Watchdog {
   std::deque<const std::string*> collectives_;
   Clock::time_point collective_since_;
   Waiting host_;
-  std::atomic<int> excuses_ = 0;
+  std::atomic<int> pauses_ = 0;
 
-  // The thread's own.
+  // Used only by the watchdog's thread.
   std::list<Message> outbox_;
   Clock::time_point next_journal_;
-  Clock::time_point excused_at_;
-  Clock::time_point excuse_sent_at_;
-  std::optional<Clock::time_point> asked_about_;  // the start of the wait under inquiry
+  Clock::time_point progress_at_;
+  Clock::time_point progress_sent_at_;
+  std::optional<Clock::time_point> asked_about_;  // the start of the wait that we asked about
   Clock::time_point asked_at_;
-  std::map<int, std::string> answers_;
-  std::optional<Clock::time_point> questioned_at_;
+  std::map<int, std::string> statuses_;
+  std::optional<Clock::time_point> status_requested_at_;
   int lowest_asker_ = 0;
-  bool owes_excuse_ = false;
-  std::optional<std::pair<int, Clock::time_point>> farewell_;
+  bool has_unsent_progress_ = false;
+  std::optional<std::pair<int, Clock::time_point>> leaving_;
   std::thread thread_;
   std::jthread poller_;  // asks the communicator what has finished
 };

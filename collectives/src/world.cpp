@@ -15,10 +15,9 @@ namespace {
 
 // There is no watchdog yet, and the calls that make one would wait for ever.
 void wait_for_all(MPI_Comm communicator, detail::Seconds timeout) {
-  MPI_Request barrier = MPI_REQUEST_NULL;
-  detail::check_mpi(MPI_Ibarrier(communicator, &barrier), "MPI_Ibarrier");
   const auto start = detail::Clock::now();
-  if (detail::await({&barrier, 1}, [&] { return detail::Clock::now() - start > timeout; })) return;
+  if (detail::await_barrier(communicator, [&] { return detail::Clock::now() - start > timeout; }))
+    return;
   detail::abort_job(detail::concat("timeout: ", detail::rank_name(communicator), " waited ",
                                    timeout.count(),
                                    " s for the other ranks to construct the World"));
@@ -26,7 +25,7 @@ void wait_for_all(MPI_Comm communicator, detail::Seconds timeout) {
 
 // Under a launcher that it does not know, MPI makes each process a job of its own. Those would all
 // train on the same data and write to the same folder.
-void refuse_split_job() {
+void check_launcher_matches_mpi() {
   int ranks = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   // The innermost launcher comes first: mpirun may start one rank in an allocation for many.
@@ -42,7 +41,7 @@ void refuse_split_job() {
   }
 }
 
-std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptions& options) {
+std::shared_ptr<detail::WorldState> open_world(MPI_Comm communicator, const WorldOptions& options) {
   if (options.threads < 0) {
     throw Error("[World] threads is ", options.threads,
                 "; use 1 or more, or 0 to follow the cores");
@@ -57,7 +56,7 @@ std::shared_ptr<detail::WorldState> open(MPI_Comm communicator, const WorldOptio
         "needs; start it with MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided)");
   }
   if (communicator == MPI_COMM_NULL) throw Error("[World] the communicator is MPI_COMM_NULL");
-  refuse_split_job();
+  check_launcher_matches_mpi();
   detail::report_uncaught_exceptions();
   wait_for_all(communicator, options.timeout);
   // Longer than the timeout, since the watchdog knows more about the waits that it does cover.
@@ -79,11 +78,11 @@ void keep_forever(std::shared_ptr<detail::WorldState> state) {
 World::World(int& argc, char**& argv, const WorldOptions& options) {
   detail::set_job_timeout("World", options.timeout);
   ends_mpi_ = detail::start_mpi(argc, argv);
-  state_ = open(MPI_COMM_WORLD, options);
+  state_ = open_world(MPI_COMM_WORLD, options);
 }
 
 World::World(MPI_Comm communicator, const WorldOptions& options)
-    : state_(open(communicator, options)) {}
+    : state_(open_world(communicator, options)) {}
 
 World::~World() {
   try {

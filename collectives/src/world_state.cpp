@@ -1,14 +1,18 @@
 #include "world_state.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
+#include <fstream>
+#include <set>
 #include <string>
 
 #include "deadline.h"
 #include "devices.h"
+#include "host_name.h"
 #include "tandem/log.h"
 
 namespace tandem::detail {
@@ -33,15 +37,25 @@ bool gpus_are_hidden() {
   return list != nullptr && (*list == '\0' || std::string_view(list) == "-1");
 }
 
-void announce_seats(WorldState& world) {
+std::string as_ranges(const std::vector<int>& numbers) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    text += concat(first > 0 ? "," : "", numbers[first]);
+    if (last > first) text += concat('-', numbers[last]);
+  }
+  return text;
+}
+
+void log_placement(WorldState& world) {
   const auto& placement = world.placement();
-  const auto seats = world.host().all_gather(
-      "World", describe_seat(world.device_kind(), world.backend(), world.threads()));
-  const auto bound = world.host().all_gather("World", is_bound_to_one_core(placement) ? "1" : "");
+  const auto descriptions = world.host().all_gather("World", world.describe_rank());
+  const auto bound = world.host().all_gather("World", world.is_bound_to_one_core() ? "1" : "");
   if (world.rank() != 0) return;
-  // On one host, the mapping holds few surprises.
+  // On one host this is seldom of interest.
   const auto say = placement.local_size < world.size() ? log::info : log::debug;
-  for (int rank = 0; rank < world.size(); ++rank) say(concat("rank ", rank, ": ", seats[rank]));
+  for (int rank = 0; rank < world.size(); ++rank)
+    say(concat("rank ", rank, ": ", descriptions[rank]));
   if (const auto first = std::ranges::find(bound, "1"); first != bound.end()) {
     log::warning(concat("[World] rank ", first - bound.begin(), " is bound to one core, which its ",
                         "compute, communication and loader threads must share; ", kBindingRemedy));
@@ -57,7 +71,7 @@ WorldState::WorldState(MPI_Comm communicator, const WorldOptions& options)
       watchdog_(communicator, journal_, options.timeout),
       host_(communicator, journal_, watchdog_) {
   open_device(communicator, options.device);
-  announce_seats(*this);
+  log_placement(*this);
   if (device_kind_ == DeviceKind::kCpu && options.keep_freed_memory) keep_freed_memory();
 }
 
@@ -80,6 +94,32 @@ Communicator& WorldState::collective(std::string_view operation) {
   }
   watchdog_.expect(journal_.add(operation));
   return backend_->communicator();
+}
+
+std::string WorldState::describe_rank() const {
+  std::string device = backend_->device_name();
+  if (device_kind_ == DeviceKind::kCuda) {
+    // CUDA numbers only the GPUs that it is shown.
+    const char* shown = std::getenv("CUDA_VISIBLE_DEVICES");
+    device = concat("GPU ", backend_->device_index(), " (", device, ")");
+    if (shown != nullptr) device += concat(" of CUDA_VISIBLE_DEVICES=", shown);
+  }
+  return concat(host_name(), ", ", device, ", cores ", as_ranges(allowed_cores()), ", ", threads_,
+                " thread(s)");
+}
+
+bool WorldState::is_bound_to_one_core() const {
+  const auto allowed = allowed_cores();
+  std::set<std::string> cores;
+  for (const int number : allowed) {
+    auto siblings = std::to_string(number);
+    std::ifstream(
+        concat("/sys/devices/system/cpu/cpu", number, "/topology/thread_siblings_list")) >>
+        siblings;
+    cores.insert(siblings);
+  }
+  return cores.size() == 1 &&
+         sysconf(_SC_NPROCESSORS_ONLN) > std::ssize(allowed) * placement_.local_size;
 }
 
 void WorldState::close() {

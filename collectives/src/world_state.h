@@ -1,7 +1,10 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
+#include <typeindex>
 #include <vector>
 
 #include "backend.h"
@@ -13,6 +16,9 @@
 #include "watchdog.h"
 
 namespace tandem::detail {
+
+constexpr const char* kBindingRemedy =
+    "start it with launch/mpirun or mpirun --bind-to none, or give srun --cpus-per-task";
 
 /// What a World is made of. Engines and loaders share it.
 class WorldState {
@@ -28,26 +34,31 @@ class WorldState {
   Seconds timeout() const { return timeout_; }
   bool is_open() const { return open_; }
 
+  /// Such as "node7, GPU 3 (NVIDIA H100), cores 24-31, 8 thread(s)".
+  std::string describe_rank() const;
+  /// Whether this rank may run on one core only, though its host has more for each of its ranks.
+  bool is_bound_to_one_core() const;
+
   Backend& backend() { return *backend_; }
   HostChannel& host() { return host_; }
   Timeline& timeline() { return timeline_; }
 
-  /// Notes something that all ranks must do at this point, though it moves no data.
+  /// Adds to the journal something that all ranks must do here, though it moves no data.
   void note(std::string_view operation) { journal_.add(operation); }
-  /// Notes a collective and puts it under the timeout. The caller then issues exactly one.
+  /// Adds a collective to the journal and puts it under the timeout. Then issue exactly one.
   Communicator& collective(std::string_view operation);
 
-  /// Holds every rank's timeout back while this one reads or writes. Thread-safe.
-  Watchdog::Excuse excuse() { return Watchdog::Excuse(watchdog_); }
+  /// Pauses the timeout of all ranks while this one reads or writes files. Thread-safe.
+  Watchdog::Pause pause_timeout() { return Watchdog::Pause(watchdog_); }
 
-  /// What the engines of this world know of each other.
-  struct Engines {
-    int made = 0;
-    int unattached = 0;
-    /// Whether the ranks still share one random stream, though a model has been attached.
-    bool owe_random_split = false;
-  };
-  Engines& engines() { return engines_; }
+  /// This world's one `T`, made at the first call: state that users of the world share, and that
+  /// this library need not know. For the main thread only.
+  template <typename T>
+  T& shared() {
+    auto& slot = shared_[typeid(T)];
+    if (!slot) slot = std::make_shared<T>();
+    return *static_cast<T*>(slot.get());
+  }
 
   /// Keeps memory that the communication stream may still be using until the world closes.
   void retire(std::shared_ptr<void> memory) { retired_.push_back(std::move(memory)); }
@@ -71,7 +82,7 @@ class WorldState {
   DeviceKind device_kind_ = DeviceKind::kCpu;
   bool has_fast_bf16_ = false;
   bool open_ = true;
-  Engines engines_;
+  std::map<std::type_index, std::shared_ptr<void>> shared_;
   Timeline timeline_;
 };
 

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <thread>
 
+#include "collectives/test_world.h"
 #include "support/device_memory.h"
 #include "support/errors.h"
 #include "support/job.h"
-#include "world_state.h"
 
 namespace tandem::test {
 namespace {
@@ -18,9 +18,6 @@ using detail::Reduction;
 
 // Beside none and a few, one that takes several chunks and ends inside one.
 constexpr std::size_t kCounts[] = {0, 1, 7, 300'001};
-
-detail::WorldState& state() { return *world().state(); }
-detail::Communicator& communicator() { return state().collective("a test's collective"); }
 
 float value_at(int rank, std::size_t index) {
   return static_cast<float>((index % 1009) + (1000 * rank));
@@ -45,29 +42,29 @@ TEST(Communicator, AllGatherJoinsThePartsInRankOrder) {
   }
 }
 
-TEST(Communicator, TeamsExchangeAndSumAmongTheirOwnMembers) {
+TEST(Communicator, AllToAllAndSumStayWithinAGroup) {
   const int rank = world().rank();
   const int ranks = world().size();
   const int pair = ranks % 2 == 0 ? 2 : 1;
-  for (const auto team :
-       {detail::Team{1, ranks}, detail::Team{1, pair}, detail::Team{pair, ranks / pair}}) {
-    state().backend().drain();
-    state().backend().communicator().form(team);
+  for (const auto group :
+       {detail::Group{1, ranks}, detail::Group{1, pair}, detail::Group{pair, ranks / pair}}) {
+    backend().drain();
+    backend().communicator().create_group(group);
     for (const auto count : kCounts) {
-      std::vector<float> mine(count * team.size);
+      std::vector<float> mine(count * group.size);
       std::vector<float> arrivals(mine.size());
       std::vector<float> sums(count);
       for (std::size_t i = 0; i < mine.size(); ++i) {
-        const int member = team.member(rank, static_cast<int>(i / count));
+        const int member = group.member(rank, static_cast<int>(i / count));
         mine[i] = value_at(rank, i);
-        arrivals[i] = value_at(member, (team.index(rank) * count) + (i % count));
+        arrivals[i] = value_at(member, (group.index(rank) * count) + (i % count));
         sums[i % count] += value_at(member, i % count);
       }
       const DeviceMemory<float> from(mine);
       const DeviceMemory<float> to(std::vector<float>(mine.size(), -1));
-      communicator().exchange(from.data(), to.data(), count * sizeof(float), team);
+      communicator().all_to_all(from.data(), to.data(), count * sizeof(float), group);
       EXPECT_EQ(to.read(), arrivals) << count;
-      communicator().sum(from.data(), count, team);
+      communicator().sum(from.data(), count, group);
       std::ranges::copy(sums, mine.begin());
       EXPECT_EQ(from.read(), mine) << count;
     }
@@ -133,16 +130,15 @@ TEST(Communicator, BroadcastCopiesFromAnyRoot) {
 }
 
 TEST(Event, WaitsForWhatWasQueuedAtItsLatestRecord) {
-  auto& backend = state().backend();
   std::atomic<int> stage = 0;
-  const auto event = backend.make_event();
+  const auto event = backend().make_event();
   EXPECT_TRUE(refuses([&] { event->block({}); }, {"before it was recorded"}));
   for (int round = 1; round <= 3; ++round) {
-    backend.call(backend.communication_stream(), [&, round] {
+    backend().call(backend().communication_stream(), [&, round] {
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
       stage = round;
     });
-    event->record(backend.communication_stream());
+    event->record(backend().communication_stream());
     event->synchronize();
     EXPECT_EQ(stage, round);
   }
@@ -156,7 +152,7 @@ TEST(Communicator, SleepsWhileItWaitsForALateRank) {
   const auto start = std::clock();
   if (is_last_rank()) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
   communicator().all_gather(whole.data() + world().rank(), whole.data(), 1, DType::kFloat32);
-  state().backend().drain();
+  backend().drain();
   EXPECT_LT(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC,
             0.5);  // spinning would take 1.5
 }

@@ -10,7 +10,13 @@
 namespace tandem::test {
 namespace {
 
-using namespace detail;  // NOLINT(google-build-using-namespace)
+using detail::choose_device;
+using detail::cpu_quota;
+using detail::Gpus;
+using detail::has_nvidia_hardware;
+using detail::Journal;
+using detail::share_of_cores;
+using detail::Worker;
 
 TEST(Worker, AnErrorReachesWhoeverWaitsForThatTaskOrALaterOne) {
   Worker worker;
@@ -31,7 +37,7 @@ TEST(Journal, FindsTheFirstDifferenceWhereBothHaveEntries) {
     ours.add(std::to_string(i));
     theirs.add(std::to_string(i));
   }
-  ours.forget();
+  ours.trim();
   EXPECT_EQ(ours.hash(), theirs.hash());
   theirs.add("a");
   theirs.add("b");

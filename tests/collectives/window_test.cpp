@@ -6,32 +6,29 @@
 
 #include <thread>
 
+#include "collectives/test_world.h"
 #include "support/job.h"
 #include "support/windows.h"
-#include "world_state.h"
 
 namespace tandem::test {
 namespace {
 
-using detail::Team;
+using detail::Group;
 using detail::Window;
 
 constexpr std::size_t kPart = 10'007;  // several pieces of a sum, and no whole page
 
-detail::Backend& backend() { return world().state()->backend(); }
-detail::Communicator& communicator() { return world().state()->collective("a test's collective"); }
-
-std::shared_ptr<void> allocate(Team team) {
-  const auto floats = 3 + (kPart * team.among(world().size()).size);
-  return backend().communicator().allocate_registered(floats * sizeof(float), team);
+std::shared_ptr<void> allocate(Group group) {
+  const auto floats = 3 + (kPart * group.among(world().size()).size);
+  return backend().communicator().allocate_registered(floats * sizeof(float), group);
 }
 
 /// Each rank refills its buffer as soon as its own collective has ended, however late the others
 /// are.
-void expect_collectives(const std::shared_ptr<void>& memory, Team team) {
+void expect_collectives(const std::shared_ptr<void>& memory, Group group) {
   const int rank = world().rank();
-  const std::size_t own = team.index(rank) * kPart;
-  const std::span whole(static_cast<float*>(memory.get()) + 3, kPart * team.size);
+  const std::size_t own = group.index(rank) * kPart;
+  const std::span whole(static_cast<float*>(memory.get()) + 3, kPart * group.size);
   for (int round = 0; round < 8; ++round) {
     // Sums of these depend on their order.
     const auto value = [&](int of, std::size_t i) {
@@ -59,13 +56,13 @@ void expect_collectives(const std::shared_ptr<void>& memory, Team team) {
     const bool in_place = round % 2 == 0;
     both_ways([&](float* all, float* other) {
       communicator().all_gather(in_place ? all + own : other, all, kPart, detail::DType::kFloat32,
-                                team);
+                                group);
     });
     both_ways([&](float* all, float* other) {
-      communicator().reduce_scatter(all, in_place ? all + own : other, kPart, team);
+      communicator().reduce_scatter(all, in_place ? all + own : other, kPart, group);
     });
     both_ways([&](float* all, float* other) {
-      communicator().exchange(all, other, kPart * sizeof(float), team);
+      communicator().all_to_all(all, other, kPart * sizeof(float), group);
     });
   }
 }
@@ -83,13 +80,13 @@ class Windows : public testing::Test {
   }
 };
 
-TEST_F(Windows, GiveTheSameBitsAsMessagesInEveryTeam) {
+TEST_F(Windows, GiveTheSameBitsAsMessagesInEveryGroup) {
   const int ranks = world().size();
-  for (const auto team : {Team{1, ranks}, Team{1, 2}, Team{2, 2}}) {
-    if (ranks % (team.stride * team.size) != 0) continue;
-    const auto memory = allocate(team);
-    expect_collectives(memory, team);
-    EXPECT_EQ(mapped_windows(), team.size);
+  for (const auto group : {Group{1, ranks}, Group{1, 2}, Group{2, 2}}) {
+    if (ranks % (group.stride * group.size) != 0) continue;
+    const auto memory = allocate(group);
+    expect_collectives(memory, group);
+    EXPECT_EQ(mapped_windows(), group.size);
   }
 }
 
@@ -115,7 +112,7 @@ TEST_F(Windows, NoRankEndsACollectiveWhileAnotherStillReads) {
   const auto to = std::make_unique_for_overwrite<char[]>(bytes);
   std::ranges::fill(from, 1);
   if (!is_last_rank()) std::fill_n(to.get(), bytes, 0);
-  communicator().exchange(from.data(), to.get(), kBytes, {});
+  communicator().all_to_all(from.data(), to.get(), kBytes, {});
   backend().drain();
   for (std::size_t end = kBytes; end <= bytes; end += kBytes) from[end - 1] = 2;
   for (std::size_t end = kBytes; end <= bytes; end += kBytes) EXPECT_EQ(to[end - 1], 1);

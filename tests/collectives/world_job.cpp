@@ -18,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::string struck_call;
+std::string faulty_call;
 bool stops = false;
 
 bool is_last() {
@@ -29,14 +29,14 @@ bool is_last() {
 
 void hang() { std::this_thread::sleep_for(1h); }
 
-void strike(const char* call) {
-  if (struck_call != call || !is_last()) return;
+void inject_fault(const char* call) {
+  if (faulty_call != call || !is_last()) return;
   if (stops) kill(getpid(), SIGSTOP);
   hang();
 }
 
 /// Makes a stream a pipe that is full and that nobody reads.
-void clog(int descriptor) {
+void fill_pipe(int descriptor) {
   int ends[2] = {};
   if (pipe2(ends, O_NONBLOCK) != 0) throw tandem::Error("there is no pipe");
   while (write(ends[1], "x", 1) == 1) {
@@ -50,11 +50,11 @@ void work(tandem::World& world, const std::string& what) {
   if (what == "throw-alone" && is_last()) throw tandem::Error("the first cause");
   if (what == "hang" || what == "throw-alone") hang();
   if (what == "full-stderr") {
-    clog(STDERR_FILENO);
+    fill_pipe(STDERR_FILENO);
     if (is_last()) tandem::log::error("this holds the log's lock");
   }
   if (what == "full-stdout") {
-    clog(STDOUT_FILENO);
+    fill_pipe(STDOUT_FILENO);
     if (is_last()) std::puts(std::string(1 << 20, 'x').c_str());
     if (!is_last()) std::thread([] { std::puts(std::string(1 << 20, 'x').c_str()); }).detach();
   }
@@ -70,32 +70,32 @@ void work(tandem::World& world, const std::string& what) {
 extern "C" {
 
 int MPI_Init_thread(int* argc, char*** argv, int required, int* provided) {
-  strike("MPI_Init_thread");
+  inject_fault("MPI_Init_thread");
   return PMPI_Init_thread(argc, argv, required, provided);
 }
 
 int MPI_Comm_dup(MPI_Comm comm, MPI_Comm* copy) {
-  strike("MPI_Comm_dup");
+  inject_fault("MPI_Comm_dup");
   return PMPI_Comm_dup(comm, copy);
 }
 
 int MPI_Iprobe(int source, int tag, MPI_Comm comm, int* flag, MPI_Status* status) {
-  strike("MPI_Iprobe");
+  inject_fault("MPI_Iprobe");
   return PMPI_Iprobe(source, tag, comm, flag, status);
 }
 
 int MPI_Barrier(MPI_Comm comm) {
-  strike("MPI_Barrier");
+  inject_fault("MPI_Barrier");
   return PMPI_Barrier(comm);
 }
 
 int MPI_Abort(MPI_Comm comm, int code) {
-  strike("MPI_Abort");
+  inject_fault("MPI_Abort");
   return PMPI_Abort(comm, code);
 }
 
 int MPI_Finalize() {
-  strike("MPI_Finalize");
+  inject_fault("MPI_Finalize");
   return PMPI_Finalize();
 }
 }
@@ -105,7 +105,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): bare me
   using tandem::DeviceKind;
   if (argc != 3 && argc != 5) return 2;
   if (argc == 5) {
-    struck_call = argv[3];
+    faulty_call = argv[3];
     stops = argv[4] == std::string("stop");
   }
   const tandem::WorldOptions options{

@@ -58,23 +58,24 @@ MPI_Op mpi_op(Reduction reduction) {
 }  // namespace
 
 MpiCommunicator::MpiCommunicator(MPI_Comm parent, Worker& worker)
-    : group_(parent),
+    : mpi_(parent),
       worker_(worker),
-      placement_(find_placement(group_.comm())),
+      placement_(find_placement(mpi_.comm())),
       scratch_(std::make_unique_for_overwrite<float[]>(kBatchFloats)) {}
 
-MpiCommunicator::Ring MpiCommunicator::ring(Team team, std::size_t part, std::size_t total) const {
-  return {team.among(group_.size()), group_.rank(), part, total};
+MpiCommunicator::Ring MpiCommunicator::ring(Group group, std::size_t part,
+                                            std::size_t total) const {
+  return {group.among(mpi_.size()), mpi_.rank(), part, total};
 }
 
-void MpiCommunicator::swap_parts(const Ring& ring,
-                                 const std::function<std::span<const std::byte>(int)>& source,
-                                 std::byte* whole) {
-  for (int distance = 1; distance < ring.team.size; ++distance) {
+void MpiCommunicator::exchange_parts(const Ring& ring,
+                                     const std::function<std::span<const std::byte>(int)>& source,
+                                     std::byte* whole) {
+  for (int distance = 1; distance < ring.group.size; ++distance) {
     const auto theirs = source(ring.at(distance));
     send(ring.rank_at(distance), theirs.data(), theirs.size(), kMessageBytes);
   }
-  for (int distance = 1; distance < ring.team.size; ++distance) {
+  for (int distance = 1; distance < ring.group.size; ++distance) {
     const int member = ring.at(-distance);
     in_chunks(ring.length(member), kMessageBytes, [&](std::size_t start, std::size_t length) {
       pending_.push_back(
@@ -84,16 +85,16 @@ void MpiCommunicator::swap_parts(const Ring& ring,
   const auto own = source(ring.at(0));
   auto* place = whole + ring.start(ring.at(0));
   if (place != own.data() && !own.empty()) std::memcpy(place, own.data(), own.size());
-  for (int distance = 1; distance < ring.team.size; ++distance)
-    expect(ring.rank_at(-distance), ring.length(ring.at(-distance)));
+  for (int distance = 1; distance < ring.group.size; ++distance)
+    expect_size(ring.rank_at(-distance), ring.length(ring.at(-distance)));
   finish_pending();
 }
 
 void MpiCommunicator::reduce_parts(const Ring& ring, const float* whole, float* part) {
   const float* own = whole + ring.start(ring.at(0));
   const auto count = ring.length(ring.at(0));
-  if (ring.team.size == 1 && own != part) std::copy_n(own, count, part);
-  for (int distance = 1; distance < ring.team.size; ++distance) {
+  if (ring.group.size == 1 && own != part) std::copy_n(own, count, part);
+  for (int distance = 1; distance < ring.group.size; ++distance) {
     const std::span theirs(whole + ring.start(ring.at(distance)), ring.length(ring.at(distance)));
     const float* so_far = distance == 1 ? own : part;
     in_chunks(ring.part, kBatchFloats, [&](std::size_t batch, std::size_t batch_length) {
@@ -110,13 +111,13 @@ void MpiCommunicator::reduce_parts(const Ring& ring, const float* whole, float* 
 }
 
 void MpiCommunicator::all_gather(const void* part, void* whole, std::size_t count, DType type,
-                                 Team team) {
+                                 Group group) {
   const std::span own(static_cast<const std::byte*>(part), count * size_of(type));
-  submit([=, this, window = find_window(whole, team)] {
-    const auto members = ring(team, own.size());
+  submit([=, this, window = find_window(whole, group)] {
+    const auto members = ring(group, own.size());
     auto* bytes = static_cast<std::byte*>(whole);
-    if (!is_shared(window.get(), team))
-      return swap_parts(members, [own](int) { return own; }, bytes);
+    if (!is_shared(window.get(), group))
+      return exchange_parts(members, [own](int) { return own; }, bytes);
     const auto place = [&](int member) { return bytes + members.start(member); };
     if (place(members.at(0)) != own.data())
       std::copy_n(own.data(), own.size(), place(members.at(0)));
@@ -125,21 +126,21 @@ void MpiCommunicator::all_gather(const void* part, void* whole, std::size_t coun
 }
 
 void MpiCommunicator::reduce_scatter(const float* whole, float* part, std::size_t count,
-                                     Team team) {
-  submit([=, this, window = find_window(whole, team)] {
-    if (!is_shared(window.get(), team)) return reduce_parts(ring(team, count), whole, part);
-    read_sums(ring(team, count), *window, whole, part);
+                                     Group group) {
+  submit([=, this, window = find_window(whole, group)] {
+    if (!is_shared(window.get(), group)) return reduce_parts(ring(group, count), whole, part);
+    read_sums(ring(group, count), *window, whole, part);
   });
 }
 
-void MpiCommunicator::exchange(const void* from, void* to, std::size_t bytes, Team team) {
+void MpiCommunicator::all_to_all(const void* from, void* to, std::size_t bytes, Group group) {
   const auto source = [=](int member) {
     return std::span(static_cast<const std::byte*>(from) + (member * bytes), bytes);
   };
-  submit([=, this, window = find_window(from, team)] {
-    const auto members = ring(team, bytes);
+  submit([=, this, window = find_window(from, group)] {
+    const auto members = ring(group, bytes);
     auto* whole = static_cast<std::byte*>(to);
-    if (!is_shared(window.get(), team)) return swap_parts(members, source, whole);
+    if (!is_shared(window.get(), group)) return exchange_parts(members, source, whole);
     const auto own = source(members.at(0));
     std::copy_n(own.data(), bytes, whole + members.start(members.at(0)));
     read_parts(members, *window, [&](int) { return own.data(); }, whole);
@@ -147,14 +148,14 @@ void MpiCommunicator::exchange(const void* from, void* to, std::size_t bytes, Te
 }
 
 // Each member sums one part and hands it to the others.
-void MpiCommunicator::sum(float* data, std::size_t count, Team team) {
+void MpiCommunicator::sum(float* data, std::size_t count, Group group) {
   submit([=, this] {
-    const auto members = team.among(group_.size()).size;
-    const auto floats = ring(team, (count + members - 1) / members, count);
+    const auto members = group.among(mpi_.size()).size;
+    const auto floats = ring(group, (count + members - 1) / members, count);
     const std::span own(data + floats.start(floats.at(0)), floats.length(floats.at(0)));
     reduce_parts(floats, data, own.data());
-    swap_parts(
-        ring(team, floats.part * sizeof(float), count * sizeof(float)),
+    exchange_parts(
+        ring(group, floats.part * sizeof(float), count * sizeof(float)),
         [own](int) { return std::as_bytes(own); }, reinterpret_cast<std::byte*>(data));
   });
 }
@@ -164,7 +165,7 @@ void MpiCommunicator::all_reduce(void* data, std::size_t count, DType type, Redu
     in_chunks(count, kAllReduceBytes / width, [&](std::size_t start, std::size_t length) {
       MPI_Request request = MPI_REQUEST_NULL;
       check_mpi(MPI_Iallreduce(MPI_IN_PLACE, static_cast<std::byte*>(data) + (start * width),
-                               static_cast<int>(length), element, mpi_op(reduction), group_.comm(),
+                               static_cast<int>(length), element, mpi_op(reduction), mpi_.comm(),
                                &request),
                 "MPI_Iallreduce");
       finish({&request, 1});
@@ -177,7 +178,7 @@ void MpiCommunicator::broadcast(void* data, std::size_t bytes, int root) {
     in_chunks(bytes, kMessageBytes, [&](std::size_t start, std::size_t length) {
       MPI_Request request = MPI_REQUEST_NULL;
       check_mpi(MPI_Ibcast(static_cast<std::byte*>(data) + start, static_cast<int>(length),
-                           MPI_BYTE, root, group_.comm(), &request),
+                           MPI_BYTE, root, mpi_.comm(), &request),
                 "MPI_Ibcast");
       finish({&request, 1});
     });
@@ -192,34 +193,33 @@ void MpiCommunicator::submit(std::function<void()> collective) {
   });
 }
 
-void MpiCommunicator::announce(int rank, std::uint64_t bytes) {
-  check_mpi(MPI_Isend(&sizes_.emplace_back(bytes), 1, MPI_UINT64_T, rank, kSizeTag, group_.comm(),
+void MpiCommunicator::send_size(int rank, std::uint64_t bytes) {
+  check_mpi(MPI_Isend(&sizes_.emplace_back(bytes), 1, MPI_UINT64_T, rank, kSizeTag, mpi_.comm(),
                       &pending_.emplace_back()),
             "MPI_Isend");
 }
 
 void MpiCommunicator::send(int rank, const void* from, std::size_t bytes, std::size_t chunk) {
-  announce(rank, bytes);
+  send_size(rank, bytes);
   in_chunks(bytes, chunk, [&](std::size_t start, std::size_t length) {
     check_mpi(MPI_Isend(static_cast<const std::byte*>(from) + start, static_cast<int>(length),
-                        MPI_BYTE, rank, tag_for(length), group_.comm(), &pending_.emplace_back()),
+                        MPI_BYTE, rank, tag_for(length), mpi_.comm(), &pending_.emplace_back()),
               "MPI_Isend");
   });
 }
 
 MPI_Request MpiCommunicator::receive(int rank, void* to, std::size_t bytes) {
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Irecv(to, static_cast<int>(bytes), MPI_BYTE, rank, tag_for(bytes), group_.comm(),
-                      &request),
-            "MPI_Irecv");
+  check_mpi(
+      MPI_Irecv(to, static_cast<int>(bytes), MPI_BYTE, rank, tag_for(bytes), mpi_.comm(), &request),
+      "MPI_Irecv");
   return request;
 }
 
-void MpiCommunicator::expect(int rank, std::size_t bytes) {
+void MpiCommunicator::expect_size(int rank, std::size_t bytes) {
   auto& sent = sizes_.emplace_back();
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Irecv(&sent, 1, MPI_UINT64_T, rank, kSizeTag, group_.comm(), &request),
-            "MPI_Irecv");
+  check_mpi(MPI_Irecv(&sent, 1, MPI_UINT64_T, rank, kSizeTag, mpi_.comm(), &request), "MPI_Irecv");
   finish({&request, 1});
   if (sent == bytes) return;
   // The ranks went different ways. Leave the watchdogs time to say where.
@@ -237,7 +237,7 @@ void MpiCommunicator::add_received(int rank, std::span<const float> so_far, floa
   in_chunks(so_far.size(), kChunkFloats, [&](std::size_t start, std::size_t length) {
     requests[start / kChunkFloats] = receive(rank, &scratch_[start], length * sizeof(float));
   });
-  expect(rank, so_far.size_bytes());
+  expect_size(rank, so_far.size_bytes());
   in_chunks(so_far.size(), kChunkFloats, [&](std::size_t start, std::size_t length) {
     finish({&requests[start / kChunkFloats], 1});
     const auto chunk = so_far.subspan(start, length);
@@ -262,14 +262,15 @@ bool MpiCommunicator::finish_in_background(std::span<MPI_Request> requests) {
     // A poll that has this much to move is what limits the rate.
     if (pause > 0ms && after - before > pause / 2) pace_start_ += (after - pace_start_) / 2;
     pause = std::clamp<Clock::duration>((after - pace_start_) / 4, 200us, 4ms);
-  } while (worker_.rest_unless_awaited(pause));
+  } while (worker_.sleep_unless_awaited(pause));
   return false;
 }
 
 void MpiCommunicator::finish(std::span<MPI_Request> requests) {
-  // Only the network moves data unpolled.
+  // Only the network moves data between polls; shared memory does not.
   if (placement_.local_size == 1 && finish_in_background(requests)) return;
-  if (!await(requests, [this] { return worker_.stopping(); })) throw Error("[World] abandoned");
+  if (!await(requests, [this] { return worker_.stopping(); }))
+    throw Error("[World] a collective was cancelled, since this rank is stopping");
 }
 
 }  // namespace tandem::detail

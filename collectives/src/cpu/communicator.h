@@ -25,78 +25,80 @@ namespace tandem::detail {
 /// Receives are posted right after the sends, before MPI is polled. Otherwise the answer that lets
 /// a peer send would queue behind this rank's own data, and a link would carry one way at a time.
 ///
-/// A team on one host reads operands that lie in windows straight from each other, and sends only
-/// word of when it may and when it has. The sums are the same, bit for bit.
+/// A group on one host reads operands that lie in windows straight from each other, between two
+/// barriers. The sums are the same, bit for bit.
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(MPI_Comm parent, Worker& worker);
 
-  void form(Team /*team*/) override {}
-  std::shared_ptr<void> allocate_registered(std::size_t bytes, Team team) override;
-  void all_gather(const void* part, void* whole, std::size_t count, DType type, Team team) override;
-  void reduce_scatter(const float* whole, float* part, std::size_t count, Team team) override;
-  void exchange(const void* from, void* to, std::size_t bytes, Team team) override;
-  void sum(float* data, std::size_t count, Team team) override;
+  void create_group(Group /*group*/) override {}
+  std::shared_ptr<void> allocate_registered(std::size_t bytes, Group group) override;
+  void all_gather(const void* part, void* whole, std::size_t count, DType type,
+                  Group group) override;
+  void reduce_scatter(const float* whole, float* part, std::size_t count, Group group) override;
+  void all_to_all(const void* from, void* to, std::size_t bytes, Group group) override;
+  void sum(float* data, std::size_t count, Group group) override;
   void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) override;
   void broadcast(void* data, std::size_t bytes, int root) override;
   std::uint64_t poll() override { return finished_; }
 
-  void close() { group_.close(); }
+  void close() { mpi_.close(); }
 
  private:
-  /// Marks an announced size that no data follows.
+  /// Set in a size that no data follows, since that is read from a window.
   static constexpr std::uint64_t kInWindow = std::uint64_t{1} << 63U;
 
   void submit(std::function<void()> collective);
-  /// A team as this rank sees it, with a whole of `total` split into parts of `part` or fewer.
+  /// A group as this rank sees it, with a whole of `total` split into parts of `part` or fewer.
   struct Ring {
     /// The member `distance` places on; negative distances go back.
-    int at(int distance) const { return (team.index(rank) + team.size + distance) % team.size; }
-    int rank_at(int distance) const { return team.member(rank, at(distance)); }
+    int at(int distance) const { return (group.index(rank) + group.size + distance) % group.size; }
+    int rank_at(int distance) const { return group.member(rank, at(distance)); }
     std::size_t start(int member) const { return std::min(total, member * part); }
     std::size_t length(int member) const { return start(member + 1) - start(member); }
 
-    Team team;
+    Group group;
     int rank;
     std::size_t part;
     std::size_t total;
   };
-  Ring ring(Team team, std::size_t part, std::size_t total = SIZE_MAX) const;
+  Ring ring(Group group, std::size_t part, std::size_t total = SIZE_MAX) const;
   /// Sends each member what `source` gives for it, and receives each one's part of `whole`.
-  void swap_parts(const Ring& ring, const std::function<std::span<const std::byte>(int)>& source,
-                  std::byte* whole);
+  void exchange_parts(const Ring& ring,
+                      const std::function<std::span<const std::byte>(int)>& source,
+                      std::byte* whole);
   void reduce_parts(const Ring& ring, const float* whole, float* part);
 
-  /// The window that was made for `team` and holds `place`, if any.
-  std::shared_ptr<Window> find_window(const void* place, Team team) const;
+  /// The window that was made for `group` and holds `place`, if any.
+  std::shared_ptr<Window> find_window(const void* place, Group group) const;
   /// Whether all members can read each other's `window`. Its first use finds that out.
-  bool is_shared(Window* window, Team team);
+  bool is_shared(Window* window, Group group);
   /// Runs `read` while all members are in a collective on parts of as many bytes.
-  void while_all_wait(const Ring& ring, const std::function<void()>& read);
+  void between_barriers(const Ring& ring, const std::function<void()>& read);
   /// Copies each other member's part of `whole` from the place in its window that `source` gives.
   void read_parts(const Ring& ring, const Window& window,
                   const std::function<const std::byte*(int)>& source, std::byte* whole);
   void read_sums(const Ring& ring, const Window& window, const float* whole, float* part);
 
-  /// Starts to tell `rank` what it is to `expect`.
-  void announce(int rank, std::uint64_t bytes);
+  /// Starts to send the size that `rank` checks with `expect_size`.
+  void send_size(int rank, std::uint64_t bytes);
   /// Starts to send the size, then the data in messages of at most `chunk` bytes.
   void send(int rank, const void* from, std::size_t bytes, std::size_t chunk);
   /// Starts to receive one message of data.
   MPI_Request receive(int rank, void* to, std::size_t bytes);
   /// Waits for the size of a `send`, and throws unless it is `bytes`.
-  void expect(int rank, std::size_t bytes);
+  void expect_size(int rank, std::size_t bytes);
   /// Receives a `send` of at most a batch of floats, and adds them to `so_far`.
   void add_received(int rank, std::span<const float> so_far, float* sum);
   void finish_pending();
-  /// Polls seldom. Gives up as soon as compute has nothing better to do than to wait.
+  /// Polls seldom while compute is busy. Returns false as soon as compute waits for the result.
   bool finish_in_background(std::span<MPI_Request> requests);
   void finish(std::span<MPI_Request> requests);
 
-  MpiGroup group_;
+  MpiComm mpi_;
   Worker& worker_;
   Placement placement_;
-  std::vector<std::pair<Team, std::weak_ptr<Window>>> windows_;
+  std::vector<std::pair<Group, std::weak_ptr<Window>>> windows_;
   /// Pauses between polls grow with the time since this.
   Clock::time_point pace_start_;
   std::unique_ptr<float[]> scratch_;

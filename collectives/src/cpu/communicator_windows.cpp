@@ -7,65 +7,66 @@
 
 namespace tandem::detail {
 
-std::shared_ptr<void> MpiCommunicator::allocate_registered(std::size_t bytes, Team team) {
-  const auto members = ring(team, 0);
+std::shared_ptr<void> MpiCommunicator::allocate_registered(std::size_t bytes, Group group) {
+  const auto members = ring(group, 0);
   const auto& hosts = placement_.hosts;
-  if (members.team.size == 1) return nullptr;
-  for (int distance = 1; distance < members.team.size; ++distance) {
+  if (members.group.size == 1) return nullptr;
+  for (int distance = 1; distance < members.group.size; ++distance) {
     if (hosts[members.rank_at(distance)] != hosts[members.rank]) return nullptr;
   }
   const auto window = std::make_shared<Window>(bytes);
   std::erase_if(windows_, [](const auto& each) { return each.second.expired(); });
-  windows_.emplace_back(members.team, window);
+  windows_.emplace_back(members.group, window);
   return {window, window->data()};
 }
 
-std::shared_ptr<Window> MpiCommunicator::find_window(const void* place, Team team) const {
+std::shared_ptr<Window> MpiCommunicator::find_window(const void* place, Group group) const {
   for (const auto& [owner, weak] : windows_) {
     auto window = weak.lock();
-    if (window && owner == team.among(group_.size()) && window->holds(place)) return window;
+    if (window && owner == group.among(mpi_.size()) && window->holds(place)) return window;
   }
   return nullptr;
 }
 
-bool MpiCommunicator::is_shared(Window* window, Team team) {
-  if (window == nullptr || window->is_settled()) return window != nullptr && window->is_shared();
+bool MpiCommunicator::is_shared(Window* window, Group group) {
+  if (window == nullptr || window->is_mapping_done())
+    return window != nullptr && window->is_shared();
   const auto from_all = [&]<typename T>(const T& own) {
-    const auto members = ring(team, sizeof(T));
-    std::vector<T> all(members.team.size);
-    swap_parts(
+    const auto members = ring(group, sizeof(T));
+    std::vector<T> all(members.group.size);
+    exchange_parts(
         members, [&](int) { return std::as_bytes(std::span(&own, 1)); },
         reinterpret_cast<std::byte*>(all.data()));
     return all;
   };
-  const bool maps = window->map(from_all(window->address()), ring(team, 0).at(0));
-  const auto could = from_all(static_cast<char>(maps));
-  window->settle(std::ranges::count(could, 0) == 0);
+  const bool maps = window->map(from_all(window->address()), ring(group, 0).at(0));
+  const auto mapped = from_all(static_cast<char>(maps));
+  window->finish_mapping(std::ranges::count(mapped, 0) == 0);
   if (!window->is_shared())
     log::debug("[World] a buffer cannot be shared on this host; it travels in messages");
   return window->is_shared();
 }
 
-void MpiCommunicator::while_all_wait(const Ring& ring, const std::function<void()>& read) {
-  const auto meet = [&] {
+void MpiCommunicator::between_barriers(const Ring& ring, const std::function<void()>& read) {
+  const auto barrier = [&] {
     __sync_synchronize();  // MPI orders only its own memory
-    for (int distance = 1; distance < ring.team.size; ++distance)
-      announce(ring.rank_at(distance), kInWindow | ring.part);
-    for (int distance = 1; distance < ring.team.size; ++distance)
-      expect(ring.rank_at(-distance), kInWindow | ring.part);
+    for (int distance = 1; distance < ring.group.size; ++distance)
+      send_size(ring.rank_at(distance), kInWindow | ring.part);
+    for (int distance = 1; distance < ring.group.size; ++distance)
+      expect_size(ring.rank_at(-distance), kInWindow | ring.part);
     finish_pending();
     __sync_synchronize();
   };
-  meet();
+  barrier();
   read();
-  meet();
+  barrier();
 }
 
 void MpiCommunicator::read_parts(const Ring& ring, const Window& window,
                                  const std::function<const std::byte*(int)>& source,
                                  std::byte* whole) {
-  while_all_wait(ring, [&] {
-    for (int distance = 1; distance < ring.team.size; ++distance) {
+  between_barriers(ring, [&] {
+    for (int distance = 1; distance < ring.group.size; ++distance) {
       const int member = ring.at(-distance);
       std::copy_n(window.of(member, source(member)), ring.part, whole + ring.start(member));
     }
@@ -77,10 +78,10 @@ void MpiCommunicator::read_sums(const Ring& ring, const Window& window, const fl
   // A piece of the sum stays in the cache while all members are added to it.
   constexpr std::size_t kPiece = 1 << 12;
   const float* own = whole + ring.start(ring.at(0));
-  while_all_wait(this->ring(ring.team, ring.part * sizeof(float)), [&] {
+  between_barriers(this->ring(ring.group, ring.part * sizeof(float)), [&] {
     for (std::size_t start = 0; start < ring.part; start += kPiece) {
       const auto length = std::min(kPiece, ring.part - start);
-      for (int distance = 1; distance < ring.team.size; ++distance) {
+      for (int distance = 1; distance < ring.group.size; ++distance) {
         const float* so_far = (distance == 1 ? own : part) + start;
         std::transform(so_far, so_far + length, window.of(ring.at(-distance), own + start),
                        part + start, std::plus<>());

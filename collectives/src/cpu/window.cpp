@@ -17,9 +17,9 @@
 namespace tandem::detail {
 namespace {
 
-std::atomic<std::int64_t> live = 0;
+std::atomic<std::int64_t> live_window_bytes = 0;
 
-std::string name_of(std::uint64_t key) { return concat("tandem-", key, "-buffer"); }
+std::string memfd_name(std::uint64_t key) { return concat("tandem-", key, "-buffer"); }
 
 std::uint64_t random_key() {
   std::random_device source;
@@ -29,7 +29,7 @@ std::uint64_t random_key() {
 // Takes the pages at once, so that a shortage is an error here and not a signal later.
 int make_file(std::uint64_t key, std::size_t bytes) {
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes > limit.rlim_cur) return -1;
-  const int file = memfd_create(name_of(key).c_str(), MFD_CLOEXEC);
+  const int file = memfd_create(memfd_name(key).c_str(), MFD_CLOEXEC);
   if (file < 0 || fallocate(file, 0, 0, static_cast<off_t>(bytes)) == 0) return file;
   close(file);
   return -1;
@@ -44,10 +44,10 @@ std::shared_ptr<std::byte> map_file(int file, std::size_t bytes, int protection)
 
 std::shared_ptr<std::byte> map_foreign(const Window::Address& address) {
   const auto path = concat("/proc/", address.process, "/fd/", address.file);
-  // In another container the number may be that of a stranger, whose files must not be opened.
+  // In another container the number may belong to an unrelated process. Never open its files.
   std::error_code ignored;
   const auto target = std::filesystem::read_symlink(path, ignored).string();
-  if (!target.starts_with("/memfd:" + name_of(address.key))) return nullptr;
+  if (!target.starts_with("/memfd:" + memfd_name(address.key))) return nullptr;
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return nullptr;
   auto mapping = map_file(file, address.bytes, PROT_READ);
@@ -65,15 +65,15 @@ Window::Window(std::size_t bytes) : address_{getpid(), -1, random_key(), bytes} 
     close_file();
     throw Error("[World] there is no memory for a buffer of ", bytes, " bytes");
   }
-  live += static_cast<std::int64_t>(bytes);
+  live_window_bytes += static_cast<std::int64_t>(bytes);
 }
 
 Window::~Window() {
   close_file();
-  live -= static_cast<std::int64_t>(address_.bytes);
+  live_window_bytes -= static_cast<std::int64_t>(address_.bytes);
 }
 
-std::int64_t Window::live_bytes() { return live; }
+std::int64_t Window::live_bytes() { return live_window_bytes; }
 
 bool Window::holds(const void* place) const {
   const std::less<const void*> before;
@@ -89,10 +89,10 @@ bool Window::map(std::span<const Address> members, int own) {
   return true;
 }
 
-void Window::settle(bool all_could) {
-  if (!all_could) members_.clear();
+void Window::finish_mapping(bool all_mapped) {
+  if (!all_mapped) members_.clear();
   close_file();
-  is_settled_ = true;
+  is_mapping_done_ = true;
 }
 
 void Window::close_file() {

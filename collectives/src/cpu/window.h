@@ -22,25 +22,25 @@ class Window {
     std::uint64_t bytes;
   };
 
-  /// Where the system has no such memory to give, this is private memory that nobody can map.
+  /// Falls back to private memory, which nobody can map, if the system refuses such a file.
   explicit Window(std::size_t bytes);
   ~Window();
   Window(const Window&) = delete;
   Window& operator=(const Window&) = delete;
 
-  /// Of this process's own windows, which no allocator counts.
+  /// The size of this process's own windows, which no allocator counts.
   static std::int64_t live_bytes();
 
   std::byte* data() const { return own_.get(); }
   bool holds(const void* place) const;
   Address address() const { return address_; }
 
-  /// Maps the windows of a team's members, among which this is number `own`. Says whether all could
-  /// be, which takes that they are of one size.
+  /// Maps the windows of a group's members, among which this is number `own`. Returns false if one
+  /// cannot be mapped or has another size.
   bool map(std::span<const Address> members, int own);
-  /// To be called once all members have tried `map`.
-  void settle(bool all_could);
-  bool is_settled() const { return is_settled_; }
+  /// Call it once all members have tried `map`. Unless all succeeded, the window stays private.
+  void finish_mapping(bool all_mapped);
+  bool is_mapping_done() const { return is_mapping_done_; }
   bool is_shared() const { return !members_.empty(); }
   /// What lies in the window of `member` where `place` lies in this one.
   template <typename T>
@@ -57,7 +57,7 @@ class Window {
   Address address_;
   Mapping own_;
   std::vector<Mapping> members_;
-  bool is_settled_ = false;
+  bool is_mapping_done_ = false;
 };
 
 }  // namespace tandem::detail

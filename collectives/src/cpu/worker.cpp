@@ -42,7 +42,7 @@ void Worker::wait(std::uint64_t count) {
   throw Error("[World] the communication stream has been stopped");
 }
 
-bool Worker::rest_unless_awaited(std::chrono::nanoseconds time) {
+bool Worker::sleep_unless_awaited(std::chrono::nanoseconds time) {
   std::unique_lock lock(mutex_);
   return !has_work_.wait_for(lock, time, [this] { return stopping_ || awaited_ > finished_; });
 }

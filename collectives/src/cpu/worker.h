@@ -28,7 +28,7 @@ class Worker {
   /// Returns when the first `count` tasks have run.
   void wait(std::uint64_t count);
   /// For a task: sleeps, but returns false as soon as a thread waits for it, or the worker stops.
-  bool rest_unless_awaited(std::chrono::nanoseconds time);
+  bool sleep_unless_awaited(std::chrono::nanoseconds time);
 
   /// Drops the queue and joins the thread. A task that can block must watch `stopping`.
   void stop() noexcept;

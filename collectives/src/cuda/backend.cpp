@@ -51,7 +51,7 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(HostChannel& host, Journal& journal, Watchdog& watchdog, const Placement& placement)
       : device_(select_device(host, placement)), properties_(properties_of(device_)) {
-    refuse_shared_gpus(host, {properties_.uuid.bytes, sizeof(properties_.uuid.bytes)});
+    check_gpus_not_shared(host, {properties_.uuid.bytes, sizeof(properties_.uuid.bytes)});
     const auto id = NcclCommunicator::share_id(host);
     const Watchdog::Wait wait(watchdog, journal.add("starting NCCL"));
     communicator_ = std::make_unique<NcclCommunicator>(id, host.rank(), host.size(), device_,

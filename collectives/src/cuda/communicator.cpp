@@ -56,20 +56,20 @@ ncclUniqueId NcclCommunicator::share_id(HostChannel& host) {
 NcclCommunicator::NcclCommunicator(const ncclUniqueId& id, int rank, int size, int device,
                                    Stream stream)
     : rank_(rank), size_(size), device_(device), stream_(stream) {
-  auto& comm = comms_[Team().among(size)];
+  auto& comm = comms_[Group().among(size)];
   const auto result = ncclCommInitRank(&comm, size, id, rank);
-  settle(comm, result, "ncclCommInitRank");
+  wait_until_queued(comm, result, "ncclCommInitRank");
 }
 
-void NcclCommunicator::form(Team team) {
+void NcclCommunicator::create_group(Group group) {
   const std::scoped_lock lock(mutex_);
-  team = team.among(size_);
-  if (comms_.contains(team)) return;
-  auto* parent = comms_.at(Team().among(size_));
-  auto& comm = comms_[team];  // NCCL may write here until the parent has settled
-  settle(parent, ncclCommSplit(parent, team.member(rank_, 0), rank_, &comm, nullptr),
-         "ncclCommSplit");
-  settle(comm, ncclSuccess, "ncclCommSplit");
+  group = group.among(size_);
+  if (comms_.contains(group)) return;
+  auto* parent = comms_.at(Group().among(size_));
+  auto& comm = comms_[group];  // NCCL may write here until the split is complete
+  wait_until_queued(parent, ncclCommSplit(parent, group.member(rank_, 0), rank_, &comm, nullptr),
+                    "ncclCommSplit");
+  wait_until_queued(comm, ncclSuccess, "ncclCommSplit");
 }
 
 struct NcclCommunicator::Registration {
@@ -94,13 +94,13 @@ struct NcclCommunicator::Registration {
   void* handle = nullptr;
 };
 
-std::shared_ptr<void> NcclCommunicator::allocate_registered(std::size_t bytes, Team team) {
+std::shared_ptr<void> NcclCommunicator::allocate_registered(std::size_t bytes, Group group) {
   const auto entry = std::make_shared<Registration>();
   const std::scoped_lock lock(mutex_);
   check_nccl(ncclMemAlloc(&entry->data, bytes), "ncclMemAlloc");
-  entry->comm = comms_.at(team.among(size_));
-  settle(entry->comm, ncclCommRegister(entry->comm, entry->data, bytes, &entry->handle),
-         "ncclCommRegister");
+  entry->comm = comms_.at(group.among(size_));
+  wait_until_queued(entry->comm, ncclCommRegister(entry->comm, entry->data, bytes, &entry->handle),
+                    "ncclCommRegister");
   entry->owner = this;
   registrations_.remove_if([](const auto& each) { return each.expired(); });
   registrations_.emplace_back(entry);
@@ -108,24 +108,24 @@ std::shared_ptr<void> NcclCommunicator::allocate_registered(std::size_t bytes, T
 }
 
 void NcclCommunicator::all_gather(const void* part, void* whole, std::size_t count, DType type,
-                                  Team team) {
-  issue("ncclAllGather", team, [&](ncclComm_t comm) {
+                                  Group group) {
+  issue("ncclAllGather", group, [&](ncclComm_t comm) {
     return ncclAllGather(part, whole, count, nccl_type(type), comm, native(stream_));
   });
 }
 
 void NcclCommunicator::reduce_scatter(const float* whole, float* part, std::size_t count,
-                                      Team team) {
-  issue("ncclReduceScatter", team, [&](ncclComm_t comm) {
+                                      Group group) {
+  issue("ncclReduceScatter", group, [&](ncclComm_t comm) {
     return ncclReduceScatter(whole, part, count, ncclFloat32, ncclSum, comm, native(stream_));
   });
 }
 
-void NcclCommunicator::exchange(const void* from, void* to, std::size_t bytes, Team team) {
-  issue("a group of ncclSend and ncclRecv", team, [&](ncclComm_t comm) {
+void NcclCommunicator::all_to_all(const void* from, void* to, std::size_t bytes, Group group) {
+  issue("a group of ncclSend and ncclRecv", group, [&](ncclComm_t comm) {
     check_nccl(ncclGroupStart(), "ncclGroupStart");
-    // The group must be ended whatever happens, and then reports the first error inside it.
-    for (int member = 0; member < team.among(size_).size; ++member) {
+    // ncclGroupEnd must be called whatever happens, and reports the first error since the start.
+    for (int member = 0; member < group.among(size_).size; ++member) {
       const auto start = member * bytes;
       ncclSend(static_cast<const char*>(from) + start, bytes, ncclUint8, member, comm,
                native(stream_));
@@ -135,8 +135,8 @@ void NcclCommunicator::exchange(const void* from, void* to, std::size_t bytes, T
   });
 }
 
-void NcclCommunicator::sum(float* data, std::size_t count, Team team) {
-  issue("ncclAllReduce", team, [&](ncclComm_t comm) {
+void NcclCommunicator::sum(float* data, std::size_t count, Group group) {
+  issue("ncclAllReduce", group, [&](ncclComm_t comm) {
     return ncclAllReduce(data, data, count, ncclFloat32, ncclSum, comm, native(stream_));
   });
 }
@@ -156,10 +156,10 @@ void NcclCommunicator::broadcast(void* data, std::size_t bytes, int root) {
 }
 
 template <typename Call>
-void NcclCommunicator::issue(const char* name, Team team, const Call& call) {
+void NcclCommunicator::issue(const char* name, Group group, const Call& call) {
   const std::scoped_lock lock(mutex_);
-  auto* comm = comms_.at(team.among(size_));
-  settle(comm, call(comm), name);
+  auto* comm = comms_.at(group.among(size_));
+  wait_until_queued(comm, call(comm), name);
   retire_finished();
   if (spare_.empty()) spare_.emplace_back();
   spare_.front().record(stream_);
@@ -168,7 +168,7 @@ void NcclCommunicator::issue(const char* name, Team team, const Call& call) {
 
 // NCCL_COMM_BLOCKING=0 in the environment makes any call return early, and an event recorded at
 // that moment would miss the collective.
-void NcclCommunicator::settle(ncclComm_t comm, ncclResult_t result, const char* name) {
+void NcclCommunicator::wait_until_queued(ncclComm_t comm, ncclResult_t result, const char* name) {
   if (result != ncclSuccess && result != ncclInProgress) check_nccl(result, name);
   while (true) {
     check_nccl(ncclCommGetAsyncError(comm, &result), "ncclCommGetAsyncError");
@@ -189,7 +189,7 @@ std::uint64_t NcclCommunicator::poll() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return finished_;
   check_cuda(cudaSetDevice(device_), "cudaSetDevice");
-  for (const auto& [team, comm] : comms_) {
+  for (const auto& [group, comm] : comms_) {
     ncclResult_t result = ncclSuccess;
     check_nccl(ncclCommGetAsyncError(comm, &result), "ncclCommGetAsyncError");
     if (result != ncclInProgress) check_nccl(result, "a collective");
@@ -206,8 +206,8 @@ void NcclCommunicator::close() {
     entry->owner = nullptr;
     check_nccl(ncclCommDeregister(entry->comm, entry->handle), "ncclCommDeregister");
   }
-  for (const auto& [team, comm] : std::exchange(comms_, {})) {
-    settle(comm, ncclCommFinalize(comm), "ncclCommFinalize");
+  for (const auto& [group, comm] : std::exchange(comms_, {})) {
+    wait_until_queued(comm, ncclCommFinalize(comm), "ncclCommFinalize");
     check_nccl(ncclCommDestroy(comm), "ncclCommDestroy");
   }
 }

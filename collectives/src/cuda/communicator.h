@@ -21,12 +21,13 @@ class NcclCommunicator final : public Communicator {
 
   NcclCommunicator(const ncclUniqueId& id, int rank, int size, int device, Stream stream);
 
-  void form(Team team) override;
-  std::shared_ptr<void> allocate_registered(std::size_t bytes, Team team) override;
-  void all_gather(const void* part, void* whole, std::size_t count, DType type, Team team) override;
-  void reduce_scatter(const float* whole, float* part, std::size_t count, Team team) override;
-  void exchange(const void* from, void* to, std::size_t bytes, Team team) override;
-  void sum(float* data, std::size_t count, Team team) override;
+  void create_group(Group group) override;
+  std::shared_ptr<void> allocate_registered(std::size_t bytes, Group group) override;
+  void all_gather(const void* part, void* whole, std::size_t count, DType type,
+                  Group group) override;
+  void reduce_scatter(const float* whole, float* part, std::size_t count, Group group) override;
+  void all_to_all(const void* from, void* to, std::size_t bytes, Group group) override;
+  void sum(float* data, std::size_t count, Group group) override;
   void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) override;
   void broadcast(void* data, std::size_t bytes, int root) override;
   std::uint64_t poll() override;
@@ -38,9 +39,9 @@ class NcclCommunicator final : public Communicator {
   struct Registration;
 
   template <typename Call>
-  void issue(const char* name, Team team, const Call& call);
+  void issue(const char* name, Group group, const Call& call);
   /// Checks a call's result, once NCCL has finished queueing it.
-  void settle(ncclComm_t comm, ncclResult_t result, const char* name);
+  void wait_until_queued(ncclComm_t comm, ncclResult_t result, const char* name);
   void retire_finished();
 
   const int rank_;
@@ -49,7 +50,7 @@ class NcclCommunicator final : public Communicator {
   const Stream stream_;
   std::mutex mutex_;  // one thread at a time inside NCCL, and the lists
   // All on the one stream, so that their kernels never wait for each other.
-  std::map<Team, ncclComm_t> comms_;
+  std::map<Group, ncclComm_t> comms_;
   std::list<CudaEvent> pending_;  // one after each collective under way
   std::list<CudaEvent> spare_;
   std::atomic<std::uint64_t> finished_ = 0;
