@@ -21,7 +21,7 @@ class ChatShards;
 ///
 /// A sample is one conversation, so under causal attention none sees another. Its fields "tokens"
 /// and "targets" are as long as it is, up to `seq_len`. A target that does not count is -100, which
-/// libtorch's losses pass over.
+/// libtorch's losses ignore.
 class ChatDataset final : public Dataset {
  public:
   /// Whether `path` is such a folder, one of its shards, or a folder of such folders.
@@ -31,7 +31,7 @@ class ChatDataset final : public Dataset {
 
   /// The folders that were left out as validation data, if there are any.
   std::optional<ChatDataset> validation() const;
-  /// The samples but for the last `fraction` of them, and those. Each part gets at least one.
+  /// Two parts, of which the second is the last `fraction` of the samples. Each gets at least one.
   std::pair<ChatDataset, ChatDataset> split(double fraction) const;
 
   /// The folder's conversations that do not fit `seq_len`, and so lose their ends.
@@ -49,7 +49,7 @@ class ChatDataset final : public Dataset {
   std::vector<DataFile> data_files() const override;
 
  private:
-  void check_some_count(const std::string& part) const;
+  void check_has_target(const std::string& part) const;
 
   std::filesystem::path path_;
   TokenOptions options_;

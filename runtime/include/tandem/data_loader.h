@@ -54,7 +54,7 @@ class Cursor {
 }  // namespace detail
 
 struct LoaderOptions {
-  /// Samples in a step, over all ranks. A multiple of their number, but for `uneven_shares`.
+  /// Samples in a step, over all ranks. A multiple of their number, unless `uneven_shares`.
   std::int64_t global_batch = 0;
   /// The most samples in one of a rank's batches; 0 for its whole share of the step.
   std::int64_t micro_batch = 0;
@@ -138,7 +138,7 @@ class DataLoader {
   /// For Tandem's own use. After `resume`, the next loop is the rest of the one that was under way.
   detail::LoaderMark mark() const;
   void resume(const detail::LoaderMark& mark);
-  /// For Tandem's own use. Taken at the first call, and empty but on the first rank of each host.
+  /// For Tandem's own use. Taken at the first call, and empty except on each host's first rank.
   const detail::FileStamps& stamps() const;
 
  private:

@@ -81,12 +81,12 @@ class Dataset {
   virtual void read(std::int64_t index, const Sample& sample) const = 0;
   /// A sample's class, if that is known without decoding the sample.
   virtual std::optional<std::int64_t> label(std::int64_t /*index*/) const { return std::nullopt; }
-  /// Tells these samples from others of the same size and fields, so that a run is not resumed on
-  /// other data unawares. It is cheap, and stays the same when the files move.
+  /// Tells these samples from others of the same size and fields, so that resuming a run on
+  /// other data is noticed. It is cheap, and stays the same when the files move.
   virtual std::string fingerprint() const { return {}; }
   /// Null for a plain shuffle. A data set that wraps another, index for index, returns the other's.
   virtual std::shared_ptr<const Order> order() const { return nullptr; }
-  /// The files that the samples come from, so that a run is not resumed unawares after one was
+  /// The files that the samples come from, so that resuming a run notices if one was
   /// edited in place. A data set that wraps others returns theirs.
   virtual std::vector<DataFile> data_files() const { return {}; }
 };

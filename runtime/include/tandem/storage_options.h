@@ -30,7 +30,7 @@ struct StorageOptions {
   std::int64_t cache_bytes = std::int64_t{8} << 30;
   /// Requests at a time that read ahead, for each rank.
   int connections = 16;
-  /// Further attempts at a request that brings nothing, after pauses that double from 0.1 to 10 s.
+  /// Retries of a request that fails without progress, after pauses that double from 0.1 to 10 s.
   int retries = 10;
   /// An attempt has failed when the server has sent nothing for this long.
   std::chrono::seconds timeout{30};

@@ -29,7 +29,7 @@ class TokenDataset final : public Dataset {
 
   /// The files that were left out as validation data, if there are any.
   std::optional<TokenDataset> validation() const;
-  /// The samples but for the last `fraction` of them, and those. Each part gets at least one.
+  /// Two parts, of which the second is the last `fraction` of the samples. Each gets at least one.
   std::pair<TokenDataset, TokenDataset> split(double fraction) const;
   bool is_text() const;
 

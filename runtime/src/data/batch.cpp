@@ -1,8 +1,10 @@
 #include "tandem/batch.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
+#include "io/text.h"
 #include "tandem/error.h"
 
 namespace tandem {
@@ -10,9 +12,8 @@ namespace tandem {
 const Batch::Entry& Batch::find(std::string_view field) const {
   const auto entry = std::ranges::find(entries_, field, &Entry::name);
   if (entry != entries_.end()) return *entry;
-  std::string names;
-  for (const auto& each : entries_) names += " '" + each.name + "'";
-  throw Error("[DataLoader] there is no field '", field, "'; the batch has", names);
+  throw Error("[DataLoader] there is no field '", field, "'; the batch has ",
+              detail::quoted_list(std::views::transform(entries_, &Entry::name)));
 }
 
 const at::Tensor& Batch::operator[](std::string_view field) const { return find(field).tensor; }

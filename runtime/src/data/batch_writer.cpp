@@ -57,7 +57,8 @@ BatchWriter::BatchWriter(std::shared_ptr<const Dataset> dataset, Sampler sampler
 }
 
 void BatchWriter::read(Sampler::Place place, std::int64_t begin, std::int64_t end,
-                       const std::vector<at::Tensor>& memory, std::vector<std::string>& faults,
+                       const std::vector<at::Tensor>& memory,
+                       std::vector<std::string>& sample_errors,
                        const std::function<bool()>& stop) const {
   const at::NoGradGuard no_grad;
   Sample sample(fields_);
@@ -75,17 +76,17 @@ void BatchWriter::read(Sampler::Place place, std::int64_t begin, std::int64_t en
                                           (row * full_length(fields_[i]) * item_bytes(fields_[i]));
     }
     const auto pick = sampler_.pick(place, row);
-    const auto fault = read_sample(pick, sample);
-    if (!fault.empty()) {
-      read_stand_in(pick.position, fault, sample);
-      if (!pick.filler) faults[row] = fault;
+    const auto sample_error = read_sample(pick, sample);
+    if (!sample_error.empty()) {
+      read_substitute(pick.position, sample_error, sample);
+      if (!pick.filler) sample_errors[row] = sample_error;
     }
     for (std::size_t i = 0, lengths = fields_.size(); i < fields_.size(); ++i) {
       if (unconverted[i].defined()) memory[i][row].copy_(unconverted[i]);
       if (fields_[i].padding)
         memory[lengths++].data_ptr<std::int64_t>()[row] = sample.targets_[i].length;
     }
-    memory.back().data_ptr<float>()[row] = pick.filler || !fault.empty() ? 0 : 1;
+    memory.back().data_ptr<float>()[row] = pick.filler || !sample_error.empty() ? 0 : 1;
   }
 }
 
@@ -95,30 +96,30 @@ std::string BatchWriter::read_sample(const Sampler::Pick& pick, Sample& sample) 
     sample.targets_[i].length = full_length(fields_[i]);
     sample.targets_[i].tensor.reset();
   }
-  const auto fault = [&] {
+  const auto sample_error = [&] {
     return concat("sample ", pick.index, ": ", cause_of(std::current_exception()));
   };
   try {
     dataset_->read(pick.index, sample);
   } catch (const SourceError&) {
-    std::throw_with_nested(Error("[DataLoader] ", fault()));
+    std::throw_with_nested(Error("[DataLoader] ", sample_error()));
   } catch (const std::bad_alloc&) {
-    std::throw_with_nested(Error("[DataLoader] ", fault()));
+    std::throw_with_nested(Error("[DataLoader] ", sample_error()));
   } catch (...) {
-    if (skips_) return fault();
-    std::throw_with_nested(Error("[DataLoader] ", fault()));
+    if (skips_) return sample_error();
+    std::throw_with_nested(Error("[DataLoader] ", sample_error()));
   }
   return {};
 }
 
 // A real sample, unlike zeros, is sure to give a finite loss and harmless batch statistics. The
 // strides grow, to get past a whole run of bad ones.
-void BatchWriter::read_stand_in(std::int64_t position, const std::string& fault,
-                                Sample& sample) const {
+void BatchWriter::read_substitute(std::int64_t position, const std::string& sample_error,
+                                  Sample& sample) const {
   for (std::int64_t stride = 1; stride < std::int64_t{1} << 40; stride += 1 + (stride / 2)) {
     if (read_sample(sampler_.at(position + stride), sample).empty()) return;
   }
-  throw Error("[DataLoader] no good sample was found to stand in for ", fault);
+  throw Error("[DataLoader] no good sample was found to stand in for ", sample_error);
 }
 
 Batch BatchWriter::finish(const std::vector<at::Tensor>& memory, std::int64_t rows) const {

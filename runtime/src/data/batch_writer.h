@@ -21,9 +21,9 @@ class BatchWriter {
   /// the weights.
   const std::vector<Field>& layout() const { return layout_; }
   /// Reads rows `begin` to `end` of the micro-batch at `place`, until `stop` says so. What is wrong
-  /// with a sample that it skips goes into that row of `faults`.
+  /// with a sample that it skips goes into that row of `sample_errors`.
   void read(Sampler::Place place, std::int64_t begin, std::int64_t end,
-            const std::vector<at::Tensor>& memory, std::vector<std::string>& faults,
+            const std::vector<at::Tensor>& memory, std::vector<std::string>& sample_errors,
             const std::function<bool()>& stop) const;
   /// Pads and collates the first `rows`, once all are read.
   Batch finish(const std::vector<at::Tensor>& memory, std::int64_t rows) const;
@@ -31,7 +31,8 @@ class BatchWriter {
  private:
   /// What is wrong with the sample, if it is bad and may be skipped.
   std::string read_sample(const Sampler::Pick& pick, Sample& sample) const;
-  void read_stand_in(std::int64_t position, const std::string& fault, Sample& sample) const;
+  void read_substitute(std::int64_t position, const std::string& sample_error,
+                       Sample& sample) const;
 
   std::shared_ptr<const Dataset> dataset_;
   Sampler sampler_;

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "data/checks.h"
 #include "data/fields.h"
 #include "data/file_stamps.h"
 #include "data/prefetcher.h"
@@ -43,19 +44,15 @@ std::map<std::string, std::string> describe_order(const Dataset& dataset,
           {"last batch", kLastBatches[static_cast<int>(options.last_batch)]}};
 }
 
-void check(const Dataset& dataset, const LoaderOptions& options, int ranks) {
-  const auto in_range = [](const char* name, std::int64_t value, std::int64_t least,
-                           std::int64_t most) {
-    if (value >= least && value <= most) return;
-    throw Error("[DataLoader] ", name, " is ", value, "; use ", least, " to ", most);
-  };
+void check_options(const Dataset& dataset, const LoaderOptions& options, int ranks) {
   const auto batch = options.global_batch;
-  in_range("global_batch", batch, 1, 1 << 30);
-  in_range("micro_batch", options.micro_batch, 0, 1 << 30);
-  in_range("workers", options.workers, 0, 1024);
-  in_range("prefetch", options.prefetch, 1, 1024);
-  in_range("steps", options.steps, 0, std::int64_t{1} << 50);
-  in_range("max_bad_samples", options.max_bad_samples, 0, std::numeric_limits<std::int64_t>::max());
+  check_range("[DataLoader] global_batch", batch, 1, 1 << 30);
+  check_range("[DataLoader] micro_batch", options.micro_batch, 0, 1 << 30);
+  check_range("[DataLoader] workers", options.workers, 0, 1024);
+  check_range("[DataLoader] prefetch", options.prefetch, 1, 1024);
+  check_range("[DataLoader] steps", options.steps, 0, std::int64_t{1} << 50);
+  check_range("[DataLoader] max_bad_samples", options.max_bad_samples, 0,
+              std::numeric_limits<std::int64_t>::max());
   if (const auto below = batch - (batch % ranks); below != batch && !options.uneven_shares) {
     throw Error("[DataLoader] global_batch ", batch, " is not a multiple of ", ranks,
                 " ranks; use ", below > 0 ? concat(below, " or ") : "", below + ranks);
@@ -74,7 +71,7 @@ void check(const Dataset& dataset, const LoaderOptions& options, int ranks) {
 }
 
 std::shared_ptr<const Order> make_order(const Dataset& dataset, const LoaderOptions& options) {
-  auto order = or_plain(dataset.order(), dataset.size());
+  auto order = order_or_plain(dataset.order(), dataset.size());
   const auto& weights = options.sample_weights;
   if (weights.empty()) return order;
   if (std::ssize(weights) != dataset.size()) {
@@ -97,7 +94,7 @@ Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOpti
   if (dataset == nullptr) throw Error("[DataLoader] the data set is null");
   auto order = make_order(*dataset, options);
   world.host().require_same("DataLoader", describe_setup(*dataset, options, *order));
-  check(*dataset, options, world.size());
+  check_options(*dataset, options, world.size());
   const auto dropped = dataset->size() % options.global_batch;
   if (options.last_batch == LastBatch::kDrop && dropped > 0 && world.rank() == 0) {
     log::info(concat("[DataLoader] each epoch drops its last ", dropped, " of ", dataset->size(),
@@ -117,7 +114,7 @@ Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOpti
 
 }  // namespace
 
-/// Where the user's loops stand.
+/// The loader's position, and the state of the user's loop over it.
 class LoaderState {
  public:
   LoaderState(std::shared_ptr<WorldState> world, std::shared_ptr<const Dataset> dataset,
@@ -130,8 +127,8 @@ class LoaderState {
         dataset_(dataset),
         prefetcher_(*world_, std::move(dataset), sampler_, options) {
     step_.loader_ = this;
-    // A run that resumes would fetch a whole window in vain.
-    if (!sampler_.order->streams()) prefetcher_.aim({});
+    // Streamed data waits for the first batch: a run that resumes would fetch a window in vain.
+    if (!sampler_.order->streams()) prefetcher_.seek({});
   }
 
   void begin_loop() {
@@ -163,7 +160,7 @@ class LoaderState {
       timeline.add({"data-wait", "for a batch", timeline.lane_of_this_loader(),
                     [start] { return start; }, Timeline::now()});
     waited_ += Clock::now() - start;
-    count_skipped(delivery.faults);
+    count_skipped(delivery.sample_errors);
     batch_ = std::move(delivery.batch);
     ++place_.number;
     return &batch_;
@@ -174,7 +171,7 @@ class LoaderState {
     position_ = sampler_.step_start(position);
     resumes_loop_ = false;
     skipped_in_epoch_ = 0;
-    prefetcher_.aim({.step = position_});
+    prefetcher_.seek({.step = position_});
   }
   LoaderMark mark() const { return {position_, steps_in_loop_, loop_epoch_, order_}; }
   void resume(const LoaderMark& mark) {
@@ -194,16 +191,16 @@ class LoaderState {
   std::int64_t skipped() const { return skipped_; }
 
  private:
-  void count_skipped(const std::vector<std::string>& faults) {
+  void count_skipped(const std::vector<std::string>& sample_errors) {
     if (std::exchange(counted_epoch_, step_.epoch_) != step_.epoch_) skipped_in_epoch_ = 0;
-    for (const auto& fault : faults) {
-      if (fault.empty()) continue;
+    for (const auto& sample_error : sample_errors) {
+      if (sample_error.empty()) continue;
       if (++skipped_in_epoch_ > max_bad_samples_) {
         throw Error("[DataLoader] epoch ", step_.epoch_, " has more bad samples than the ",
-                    max_bad_samples_, " that max_bad_samples allows; the last is ", fault);
+                    max_bad_samples_, " that max_bad_samples allows; the last is ", sample_error);
       }
       ++skipped_;
-      log::warning("[DataLoader] skipped " + fault);
+      log::warning("[DataLoader] skipped " + sample_error);
     }
   }
 

@@ -12,7 +12,8 @@
 #include "data/storage/blob.h"
 #include "data/storage/local.h"
 #include "data/storage/parallel.h"
-#include "hash.h"
+#include "io/bytes.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -22,11 +23,7 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kStampBytes = 16;
 // On a network file system each `stat` is a round trip.
-constexpr std::size_t kThreads = 16;
-
-void append(std::string& bytes, std::uint64_t value) {
-  for (int i = 0; i < 8; ++i) bytes += static_cast<char>(value >> (8 * i));
-}
+constexpr std::size_t kStatThreads = 16;
 
 std::uint64_t path_at(std::string_view stamps, std::size_t file) {
   return little_endian(stamps.substr(file * kStampBytes, 8));
@@ -36,7 +33,7 @@ std::uint64_t version_at(std::string_view stamps, std::size_t file) {
   return little_endian(stamps.substr((file * kStampBytes) + 8, 8));
 }
 
-// One that cannot be read is for the loader to report or skip.
+// A file that cannot be read is left for the loader to report or skip.
 std::string version_on_disk(const std::string& path) try {
   return open_local(path)->data_file().version;
 } catch (const Error&) {
@@ -44,7 +41,7 @@ std::string version_on_disk(const std::string& path) try {
 }
 
 /// Gives a path one spelling, whatever the working folder and the links on the way to its folder.
-class Paths {
+class PathResolver {
  public:
   std::string resolve(const std::string& path) {
     if (!scheme_of(path).empty()) return path;
@@ -68,26 +65,26 @@ class Paths {
 // Checkpoints store these hashes, so what goes into them may never change.
 FileStamps::FileStamps(List list) : list_(std::move(list)) {
   auto files = list_();
-  in_parallel(files.size(), kThreads, [&](std::size_t i) {
+  in_parallel(files.size(), kStatThreads, [&](std::size_t i) {
     if (files[i].version.empty()) files[i].version = version_on_disk(files[i].path);
   });
-  Paths paths;
+  PathResolver paths;
   bytes_.reserve(files.size() * kStampBytes);
   for (const auto& file : files) {
-    append(bytes_, hash_bytes(paths.resolve(file.path)));
-    append(bytes_, hash_bytes(file.version));
+    append_little_endian(bytes_, hash_bytes(paths.resolve(file.path)));
+    append_little_endian(bytes_, hash_bytes(file.version));
   }
 }
 
 FileStamps::Edited FileStamps::edited_since(int count,
                                             const std::function<std::string(int)>& record) const {
-  struct Open {
+  struct Candidate {
     std::size_t file;
     bool differs = false;
   };
-  std::unordered_map<std::uint64_t, Open> unmatched;
+  std::unordered_map<std::uint64_t, Candidate> unmatched;
   for (std::size_t i = 0; i < bytes_.size() / kStampBytes; ++i)
-    unmatched.try_emplace(path_at(bytes_, i), Open{i});
+    unmatched.try_emplace(path_at(bytes_, i), Candidate{i});
   for (int nth = 0; nth < count && !unmatched.empty(); ++nth) {
     const auto then = record(nth);
     if (then.empty()) continue;
@@ -101,10 +98,10 @@ FileStamps::Edited FileStamps::edited_since(int count,
   }
   Edited edited;
   std::size_t first = bytes_.size();
-  for (const auto& [path, open] : unmatched) {
-    if (!open.differs) continue;
+  for (const auto& [path, candidate] : unmatched) {
+    if (!candidate.differs) continue;
     ++edited.count;
-    first = std::min(first, open.file);
+    first = std::min(first, candidate.file);
   }
   if (edited.count > 0) edited.first = list_().at(first).path;
   return edited;

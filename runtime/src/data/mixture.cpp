@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <iterator>
 
+#include "data/checks.h"
 #include "data/fields.h"
 #include "data/weighted_orders.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem {
@@ -53,8 +54,7 @@ Mixture::Mixture(std::vector<std::shared_ptr<const Dataset>> sources,
 }
 
 std::pair<std::size_t, std::int64_t> Mixture::locate(std::int64_t index) const {
-  if (index < 0 || index >= size())
-    throw Error("[Mixture] there is no sample ", index, " in ", size());
+  detail::check_index("Mixture", index, size());
   const auto source = std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
   return {source, index - starts_[source]};
 }
@@ -85,7 +85,7 @@ std::shared_ptr<const Order> Mixture::order() const {
   std::vector<detail::MixedSource> parts;
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     const auto size = starts_[i + 1] - starts_[i];
-    parts.push_back({.order = detail::or_plain(sources_[i]->order(), size),
+    parts.push_back({.order = detail::order_or_plain(sources_[i]->order(), size),
                      .size = size,
                      .share = shares_.empty() ? size : shares_[i]});
   }

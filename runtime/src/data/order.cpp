@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "data/sampler.h"
-#include "hash.h"
+#include "io/checksum.h"
 
 namespace tandem::detail {
 namespace {
@@ -42,7 +42,7 @@ class Renumbered final : public Order {
     for (std::int64_t i = 0; i < std::ssize(numbers_); ++i) inside[numbers_[i]] = i;
     std::vector<std::int64_t> chosen;
     for (const auto index : indices) chosen.push_back(inside[index]);
-    return order_of_some(*order_, chosen);
+    return subset_order(*order_, chosen);
   }
   std::string describe() const override { return order_->describe(); }
   bool repeats() const override { return order_->repeats(); }
@@ -58,8 +58,8 @@ class Renumbered final : public Order {
 
 }  // namespace
 
-std::shared_ptr<const Order> order_of_some(const Order& order,
-                                           std::span<const std::int64_t> indices) {
+std::shared_ptr<const Order> subset_order(const Order& order,
+                                          std::span<const std::int64_t> indices) {
   if (std::ranges::is_sorted(indices)) return order.subset(indices);
   std::vector<std::int64_t> numbers(indices.size());
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -69,7 +69,7 @@ std::shared_ptr<const Order> order_of_some(const Order& order,
   return std::make_shared<Renumbered>(order.subset(sorted), std::move(numbers));
 }
 
-std::shared_ptr<const Order> or_plain(std::shared_ptr<const Order> order, std::int64_t size) {
+std::shared_ptr<const Order> order_or_plain(std::shared_ptr<const Order> order, std::int64_t size) {
   return order ? std::move(order) : std::make_shared<PlainOrder>(size);
 }
 

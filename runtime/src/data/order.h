@@ -32,11 +32,11 @@ class Order {
 namespace detail {
 
 /// `order`, or if that is null a new permutation of `size` samples in each epoch.
-std::shared_ptr<const Order> or_plain(std::shared_ptr<const Order> order, std::int64_t size);
+std::shared_ptr<const Order> order_or_plain(std::shared_ptr<const Order> order, std::int64_t size);
 
 /// `Order::subset`, for indices in any order.
-std::shared_ptr<const Order> order_of_some(const Order& order,
-                                           std::span<const std::int64_t> indices);
+std::shared_ptr<const Order> subset_order(const Order& order,
+                                          std::span<const std::int64_t> indices);
 
 }  // namespace detail
 }  // namespace tandem

@@ -13,7 +13,7 @@ extern "C" [[gnu::weak]] void omp_set_num_threads(int);
 namespace tandem::detail {
 namespace {
 
-// Slots that the user holds beyond this many, and a whole step's, are left to the user.
+// If the user holds more slots than this plus a whole step's, the oldest is no longer tracked.
 constexpr std::size_t kMostHeld = 16;
 
 // Without this, every worker would start a team of threads as large as compute's.
@@ -54,7 +54,7 @@ void Prefetcher::stop() noexcept {
   for (auto& worker : workers_) worker.join();
 }
 
-void Prefetcher::aim(Sampler::Place place) {
+void Prefetcher::seek(Sampler::Place place) {
   std::unique_lock lock(mutex_);
   const auto is_wanted = [&](const Job& job) {
     return job.place.step == place.step && job.place.number == place.number;
@@ -71,7 +71,7 @@ void Prefetcher::aim(Sampler::Place place) {
     jobs_.pop_front();
   }
   lock.unlock();
-  top_up();
+  fill_queue();
 }
 
 // It cannot throw: stopping would wait for the worker that is stuck.
@@ -86,10 +86,10 @@ void Prefetcher::await_first_job(std::unique_lock<std::mutex>& lock) {
                    " s for its data set to read the step at position ", job.place.step));
 }
 
-void Prefetcher::top_up() {
+void Prefetcher::fill_queue() {
   while (jobs_.size() < depth_) {  // only this thread adds and removes jobs
     Job job{.place = next_place_, .rows = sampler_.rows(next_place_), .slot = free_slot()};
-    job.delivery.faults.resize(job.rows);
+    job.delivery.sample_errors.resize(job.rows);
     next_place_ = sampler_.next(next_place_);
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(std::move(job));
@@ -112,7 +112,7 @@ std::unique_ptr<Slot> Prefetcher::free_slot() {
 }
 
 Prefetcher::Delivery Prefetcher::take(Sampler::Place place) {
-  aim(place);
+  seek(place);
   std::unique_lock lock(mutex_);
   while (workers_.empty() && read_some(lock)) {
   }
@@ -124,12 +124,12 @@ Prefetcher::Delivery Prefetcher::take(Sampler::Place place) {
   auto& slot = *delivered_.emplace_back(std::move(job.slot));
   if (job.error) std::rethrow_exception(job.error);
   slot.deliver(job.delivery.batch);
-  top_up();
+  fill_queue();
   return std::move(job.delivery);
 }
 
 void Prefetcher::work() {
-  loader_stops = &stopping_;
+  loader_stop_flag = &stopping_;
   compute_on_this_thread_alone();
   std::unique_lock lock(mutex_);
   while (!stopping_) {
@@ -143,7 +143,7 @@ bool Prefetcher::read_some(std::unique_lock<std::mutex>& lock) {
   if (job == jobs_.end()) return false;
   const std::int64_t begin = job->claimed;
   const std::int64_t end = job->claimed = std::min(job->rows, begin + rows_per_claim_);
-  const auto attempt = [&](const auto& action) {
+  const auto run_unlocked = [&](const auto& action) {
     lock.unlock();
     auto& timeline = world_.timeline();
     const auto start = timeline.is_on() ? Timeline::now() : Stamp();
@@ -160,17 +160,17 @@ bool Prefetcher::read_some(std::unique_lock<std::mutex>& lock) {
     job->error = error;
     job->error_row = begin;
   };
-  attempt([&] {
+  run_unlocked([&] {
     if (begin == 0) sampler_.read_ahead(job->place);
     world_.backend().enter_thread();
     // Polled, so that a device that is stuck cannot keep the loader from stopping.
     while (!stopping_ && !job->slot->is_writable())
       std::this_thread::sleep_for(std::chrono::microseconds(200));
-    writer_.read(job->place, begin, end, job->slot->host(), job->delivery.faults,
+    writer_.read(job->place, begin, end, job->slot->host(), job->delivery.sample_errors,
                  [this] { return stopping_.load(); });
   });
   if (job->done + end - begin == job->rows && job->wanted && !job->error && !stopping_) {
-    attempt(
+    run_unlocked(
         [&, rows = job->rows] { job->delivery.batch = writer_.finish(job->slot->host(), rows); });
   }
   job->done += end - begin;

@@ -24,7 +24,7 @@ class Prefetcher {
   struct Delivery {
     Batch batch;
     /// By row, what was wrong with a sample that was skipped.
-    std::vector<std::string> faults;
+    std::vector<std::string> sample_errors;
   };
 
   Prefetcher(WorldState& world, std::shared_ptr<const Dataset> dataset, const Sampler& sampler,
@@ -36,7 +36,7 @@ class Prefetcher {
   /// The micro-batch at `place`. Reading goes on from there.
   Delivery take(Sampler::Place place);
   /// Starts to read from `place`, unless that is under way.
-  void aim(Sampler::Place place);
+  void seek(Sampler::Place place);
 
  private:
   struct Job {
@@ -54,7 +54,7 @@ class Prefetcher {
 
   void stop() noexcept;
   void await_first_job(std::unique_lock<std::mutex>& lock);
-  void top_up();
+  void fill_queue();
   std::unique_ptr<Slot> free_slot();
   void work();
   /// Reads some rows of the earliest job that has any left, and says whether there was one.
@@ -66,7 +66,7 @@ class Prefetcher {
   std::size_t depth_;
   std::int64_t rows_per_claim_;
 
-  // The consumer's own.
+  // Used only by the thread that takes batches.
   Sampler::Place next_place_;
   std::deque<std::unique_ptr<Slot>> delivered_;
 

@@ -1,9 +1,11 @@
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "data/fields.h"
+#include "io/text.h"
 #include "tandem/dataset.h"
 #include "tandem/error.h"
 
@@ -13,9 +15,8 @@ namespace {
 std::size_t index_of(const std::vector<Field>& fields, std::string_view name) {
   const auto field = std::ranges::find(fields, name, &Field::name);
   if (field != fields.end()) return field - fields.begin();
-  std::string names;
-  for (const auto& each : fields) names += " '" + each.name + "'";
-  throw Error("[Sample] there is no field '", name, "'; the data set has", names);
+  throw Error("[Sample] there is no field '", name, "'; the data set has ",
+              detail::quoted_list(std::views::transform(fields, &Field::name)));
 }
 
 }  // namespace

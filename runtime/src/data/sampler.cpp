@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "hash.h"
+#include "io/checksum.h"
 
 namespace tandem::detail {
 namespace {

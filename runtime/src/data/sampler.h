@@ -46,7 +46,7 @@ struct Sampler {
   LastBatch last_batch;
   int rank;
   int ranks;
-  std::shared_ptr<const Order> order = or_plain(nullptr, size);
+  std::shared_ptr<const Order> order = order_or_plain(nullptr, size);
 
  private:
   Order::Seed order_seed() const { return shuffle ? Order::Seed(seed) : std::nullopt; }

@@ -13,8 +13,8 @@ class SourceError : public Error {
   using Error::Error;
 };
 
-/// On a loader's worker, whether the loader is stopping. Long waits then end with a SourceError.
-inline thread_local const std::atomic<bool>* loader_stops = nullptr;
-inline bool is_abandoned() { return loader_stops != nullptr && *loader_stops; }
+/// Set on a loader's worker threads. Once the flag is true, long waits end with a SourceError.
+inline thread_local const std::atomic<bool>* loader_stop_flag = nullptr;
+inline bool loader_is_stopping() { return loader_stop_flag != nullptr && *loader_stop_flag; }
 
 }  // namespace tandem::detail

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "data/checks.h"
 #include "data/order.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem {
@@ -38,8 +39,7 @@ Subset Subset::with_labels(std::shared_ptr<const Dataset> dataset,
 }
 
 std::int64_t Subset::original(std::int64_t index) const {
-  if (index < 0 || index >= size())
-    throw Error("[Subset] there is no sample ", index, " in ", size());
+  detail::check_index("Subset", index, size());
   return indices_[index];
 }
 
@@ -60,7 +60,7 @@ std::string Subset::fingerprint() const {
 
 std::shared_ptr<const Order> Subset::order() const {
   const auto whole = dataset_->order();
-  return whole ? detail::order_of_some(*whole, indices_) : nullptr;
+  return whole ? detail::subset_order(*whole, indices_) : nullptr;
 }
 
 std::vector<DataFile> Subset::data_files() const { return dataset_->data_files(); }

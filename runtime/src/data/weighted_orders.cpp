@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {

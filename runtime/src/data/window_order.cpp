@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "data/sampler.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -27,9 +27,9 @@ class WindowOrder final : public Order {
     const auto first = position % size_ / window_ * window_;
     const auto place = first + permute((position % size_) - first, std::min(window_, size_ - first),
                                        combine(key, first));
-    const auto row = lineup(key);
-    const auto turn = row->turn_at(place);
-    return starts_[row->pieces[turn]] + place - row->places[turn];
+    const auto epoch = piece_order(key);
+    const auto turn = epoch->turn_at(place);
+    return starts_[epoch->pieces[turn]] + place - epoch->places[turn];
   }
 
   std::shared_ptr<const Order> subset(std::span<const std::int64_t> indices) const override {
@@ -59,17 +59,17 @@ class WindowOrder final : public Order {
     const auto eighths = (position - first + window_ - length) / ((window_ + 7) / 8);
     const auto end = first + length + (window_ * std::min<std::int64_t>(eighths + 1, 4) / 4);
     {
-      const Announcement news = {first, eighths, seed};
+      const FetchKey current = {first, eighths, seed};
       const std::scoped_lock lock(mutex_);
-      if (std::exchange(announced_, news) == news) return;
+      if (std::exchange(last_fetch_, current) == current) return;
     }
     std::vector<std::int64_t> pieces;
     while (first < end) {
-      const auto row = lineup(seed ? Seed(combine(*seed, first / size_)) : seed);
+      const auto epoch = piece_order(seed ? Seed(combine(*seed, first / size_)) : seed);
       const auto place = first % size_;
       const auto count = std::min(end - first, size_ - place);
-      for (auto turn = row->turn_at(place); row->places[turn] < place + count; ++turn) {
-        if (row->places[turn + 1] > row->places[turn]) pieces.push_back(row->pieces[turn]);
+      for (auto turn = epoch->turn_at(place); epoch->places[turn] < place + count; ++turn) {
+        if (epoch->places[turn + 1] > epoch->places[turn]) pieces.push_back(epoch->pieces[turn]);
       }
       first += count;
     }
@@ -77,10 +77,10 @@ class WindowOrder final : public Order {
   }
 
  private:
-  using Announcement = std::tuple<std::int64_t, std::int64_t, Seed>;
+  using FetchKey = std::tuple<std::int64_t, std::int64_t, Seed>;
 
-  /// An epoch's pieces in their turns, and the place in the epoch at which each turn starts.
-  struct Lineup {
+  /// An epoch's pieces in shuffled order, and the place in the epoch at which each starts.
+  struct PieceOrder {
     std::size_t turn_at(std::int64_t place) const {
       return std::ranges::upper_bound(places, place) - places.begin() - 1;
     }
@@ -89,20 +89,20 @@ class WindowOrder final : public Order {
     std::vector<std::int64_t> places = {0};
   };
 
-  std::shared_ptr<const Lineup> lineup(Seed key) const {
+  std::shared_ptr<const PieceOrder> piece_order(Seed key) const {
     const std::scoped_lock lock(mutex_);
-    for (const auto& row : recent_) {
-      if (row->key == key) return row;
+    for (const auto& epoch : recent_) {
+      if (epoch->key == key) return epoch;
     }
-    auto row = std::make_shared<Lineup>();
-    row->key = key;
+    auto epoch = std::make_shared<PieceOrder>();
+    epoch->key = key;
     const auto count = std::ssize(starts_) - 1;
     for (std::int64_t turn = 0; turn < count; ++turn) {
-      const auto piece = row->pieces.emplace_back(key ? permute(turn, count, ~*key) : turn);
-      row->places.push_back(row->places.back() + starts_[piece + 1] - starts_[piece]);
+      const auto piece = epoch->pieces.emplace_back(key ? permute(turn, count, ~*key) : turn);
+      epoch->places.push_back(epoch->places.back() + starts_[piece + 1] - starts_[piece]);
     }
     if (recent_.size() == 3) recent_.pop_front();
-    return recent_.emplace_back(std::move(row));
+    return recent_.emplace_back(std::move(epoch));
   }
 
   std::vector<std::int64_t> starts_;
@@ -111,8 +111,8 @@ class WindowOrder final : public Order {
   FetchPieces fetch_;
 
   mutable std::mutex mutex_;
-  mutable std::deque<std::shared_ptr<const Lineup>> recent_;
-  mutable Announcement announced_ = {-1, 0, {}};
+  mutable std::deque<std::shared_ptr<const PieceOrder>> recent_;
+  mutable FetchKey last_fetch_ = {-1, 0, {}};
 };
 
 }  // namespace

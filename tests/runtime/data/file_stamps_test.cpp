@@ -9,6 +9,7 @@
 
 #include "data/tar/tar_shards.h"
 #include "data/tokens/token_windows.h"
+#include "io/bytes.h"
 #include "runtime/data/shard_bytes.h"
 #include "support/folder.h"
 #include "tandem/error.h"

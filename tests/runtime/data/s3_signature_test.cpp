@@ -5,6 +5,7 @@
 #include <string>
 
 #include "io/sha256.h"
+#include "io/text.h"
 
 namespace tandem::test {
 namespace {

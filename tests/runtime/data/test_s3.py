@@ -181,4 +181,4 @@ def test_an_answer_that_quotes_the_token_or_never_ends_is_not_passed_on(relay, l
 
     page = b"<IsTruncated>true</IsTruncated><NextContinuationToken>a</NextContinuationToken>"
     relay.fault = lambda *_: (200, {}, b"<ListBucketResult>%s</ListBucketResult>" % page)
-    assert "no listing of S3" in loader.error("tar", "s3://data/")
+    assert "not an S3 listing" in loader.error("tar", "s3://data/")

@@ -104,7 +104,7 @@ TEST(TokenFiles, AMegatronPairGoesByItsPrefixEitherFileOrItsFolder) {
     return refuses([&] { open(folder.path()); }, {"corpus_v1.2.idx", reason});
   };
   EXPECT_TRUE(refused(megatron_index({2, 4}, 4, 4), "cut off: it ends at byte 20"));
-  EXPECT_TRUE(refused(megatron_index({2, 3}, 7, 4), "no integer"));
+  EXPECT_TRUE(refused(megatron_index({2, 3}, 7, 4), "not an integer"));
   EXPECT_TRUE(refused(megatron_index({2, 3}, 4, 4).replace(25, 1, "\x7f"), "cut off"));
   EXPECT_TRUE(refused("TNTIDX", "not a Megatron index"));
 }

@@ -4,6 +4,7 @@
 
 #include "data/chat/chat_files.h"
 #include "data/chat/chat_shards.h"
+#include "data/checks.h"
 #include "data/split.h"
 #include "tandem/error.h"
 
@@ -12,8 +13,8 @@ namespace {
 
 constexpr std::int64_t kIgnored = -100;
 
-std::string nothing_counts(const std::string& part, const std::filesystem::path& path,
-                           const ChatDataset& chats, std::int64_t seq_len) {
+std::string no_target_message(const std::string& part, const std::filesystem::path& path,
+                              const ChatDataset& chats, std::int64_t seq_len) {
   const auto [cut, longest] = chats.overlong();
   return detail::concat(
       "[ChatDataset] nothing counts in ", part, ' ', chats.size(), " conversation(s) of '",
@@ -40,12 +41,12 @@ ChatDataset::ChatDataset(const std::filesystem::path& path, const TokenOptions& 
   size_ = shards_->size();
   if (size_ == 0) throw Error("[ChatDataset] '", path.string(), "' has no conversations");
   shards_->read(0, options.seq_len + 1, options.vocab_size);  // another vocabulary fails at once
-  check_some_count("the");
+  check_has_target("the");
 }
 
-void ChatDataset::check_some_count(const std::string& part) const {
-  if (shards_->any_counts(first_, size_, options_.seq_len + 1)) return;
-  throw Error(nothing_counts(part, path_, *this, options_.seq_len));
+void ChatDataset::check_has_target(const std::string& part) const {
+  if (shards_->has_target(first_, size_, options_.seq_len + 1)) return;
+  throw Error(no_target_message(part, path_, *this, options_.seq_len));
 }
 
 std::optional<ChatDataset> ChatDataset::validation() const {
@@ -60,17 +61,17 @@ std::pair<ChatDataset, ChatDataset> ChatDataset::split(double fraction) const {
   parts.second.size_ = detail::split_off("ChatDataset", size_, fraction);
   parts.first.size_ = size_ - parts.second.size_;
   parts.second.first_ = first_ + parts.first.size_;
-  parts.first.check_some_count("the first");
+  parts.first.check_has_target("the first");
   const auto most = options_.seq_len + 1;
-  if (shards_->any_counts(parts.second.first_, parts.second.size_, most)) return parts;
+  if (shards_->has_target(parts.second.first_, parts.second.size_, most)) return parts;
 
-  // Taking more unasked would validate a checkpoint of another seq_len on what it has learnt.
+  // Growing the part silently could validate a resumed run on what it has already trained on.
   auto last = parts.first.size_ - 1;
-  while (!shards_->any_counts(first_ + last, 1, most)) --last;
+  while (!shards_->has_target(first_ + last, 1, most)) --last;
   const double enough = static_cast<double>(size_ - last) / static_cast<double>(size_);
-  throw Error(nothing_counts("the last", path_, parts.second, options_.seq_len),
+  throw Error(no_target_message("the last", path_, parts.second, options_.seq_len),
               ". That is the part to validate on; ",
-              shards_->any_counts(first_, last, most)
+              shards_->has_target(first_, last, most)
                   ? detail::concat("split off more (--val-fraction ", enough, "), ")
                   : "",
               "validate on other data (--val-data), or do without (--val-fraction 0)");
@@ -82,8 +83,7 @@ std::vector<Field> ChatDataset::fields() const {
 }
 
 void ChatDataset::read(std::int64_t index, const Sample& sample) const {
-  if (index < 0 || index >= size_)
-    throw Error("[ChatDataset] there is no sample ", index, " in ", size_);
+  detail::check_index("ChatDataset", index, size_);
   const auto [ids, mask] = shards_->read(first_ + index, options_.seq_len + 1, options_.vocab_size);
   const auto length = std::ssize(ids) - 1;
   sample.set_length("tokens", length);

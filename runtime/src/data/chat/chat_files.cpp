@@ -10,29 +10,29 @@
 #include <string_view>
 #include <system_error>
 
-#include "io/safetensors.h"
 #include "data/storage/selection.h"
 #include "data/storage/series.h"
 #include "data/tokens/shard_total.h"
-#include "tandem/error.h"
+#include "io/safetensors.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<int> number_of(const fs::path& shard) {
+std::optional<int> chat_shard_number(const fs::path& shard) {
   const std::string stem = shard.stem();
   if (shard.extension() != ".safetensors" || !stem.starts_with("chat_")) return std::nullopt;
   return to_number<int>(std::string_view(stem).substr(5));
 }
 
-std::map<int, fs::path> shards_in(const fs::path& folder) {
+std::map<int, fs::path> chat_shards_in(const fs::path& folder) {
   std::map<int, fs::path> shards;
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
-    if (const auto number = number_of(entry.path())) shards.emplace(*number, entry.path());
+    if (const auto number = chat_shard_number(entry.path())) shards.emplace(*number, entry.path());
   }
   return shards;
 }
@@ -42,18 +42,19 @@ std::vector<Found> folders_with_shards(const fs::path& parent) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(parent, ignored)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with('.') || !entry.is_directory(ignored) || shards_in(entry).empty()) continue;
+    if (name.starts_with('.') || !entry.is_directory(ignored) || chat_shards_in(entry).empty())
+      continue;
     folders.push_back({.address = entry.path(), .name = name, .is_named = false});
   }
   std::ranges::sort(folders, {}, &Found::name);
   return folders;
 }
 
-void add_shards(const fs::path& folder, const StorageOptions& options,
-                std::vector<fs::path>& paths) {
+void add_chat_shards(const fs::path& folder, const StorageOptions& options,
+                     std::vector<fs::path>& paths) {
   int expected = 0;
   std::int64_t tokens = 0;
-  for (const auto& [number, path] : shards_in(folder)) {
+  for (const auto& [number, path] : chat_shards_in(folder)) {
     if (number != expected && !options.allow_missing_shards) {
       const auto name = concat("chat_", std::setfill('0'), std::setw(5), expected, ".safetensors");
       throw Error("the numbered shard '", (folder / name).string(), "' is missing",
@@ -73,8 +74,8 @@ void add_shards(const fs::path& folder, const StorageOptions& options,
 
 bool has_chat_files(const fs::path& path) {
   std::error_code ignored;
-  if (!fs::is_directory(path, ignored)) return number_of(path) && fs::exists(path, ignored);
-  if (!shards_in(path).empty()) return true;
+  if (!fs::is_directory(path, ignored)) return chat_shard_number(path) && fs::exists(path, ignored);
+  if (!chat_shards_in(path).empty()) return true;
   // Documents' shards, with a folder of conversations beside them, are documents.
   const auto is_tokens = [](const fs::path& file) {
     return file.extension() == ".npy" || file.extension() == ".bin";
@@ -87,7 +88,7 @@ bool has_chat_files(const fs::path& path) {
 ChatFiles find_chat_files(const fs::path& path, const TokenOptions& options) try {
   if (std::error_code ignored; fs::is_regular_file(path, ignored)) return {{path}};
   auto folders = folders_with_shards(path);
-  if (!shards_in(path).empty()) {
+  if (!chat_shards_in(path).empty()) {
     // A folder with shards of its own trains on those alone.
     if (options.held_out != HeldOut::kPrefer) folders.clear();
     std::erase_if(folders, [](const Found& folder) { return !is_held_out(role_in(folder.name)); });
@@ -101,7 +102,8 @@ ChatFiles find_chat_files(const fs::path& path, const TokenOptions& options) try
   std::ranges::transform(folders, roles.begin(), role_in, &Found::name);
   const auto selection = select_files(folders, roles, options.held_out, path, "ChatDataset");
   ChatFiles files{.has_validation = !selection.validation.empty()};
-  for (const auto i : selection.taken) add_shards(folders[i].address, options.storage, files.paths);
+  for (const auto i : selection.taken)
+    add_chat_shards(folders[i].address, options.storage, files.paths);
   return files;
 } catch (const Error& error) {
   throw Error("[ChatDataset] ", error.what());

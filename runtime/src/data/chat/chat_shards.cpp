@@ -6,7 +6,7 @@
 #include <set>
 
 #include "data/storage/local.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -26,12 +26,11 @@ StoredTensor vector_in(const StoredTensors& tensors, const std::string& name,
 }  // namespace
 
 ChatShards::ChatShards(const std::vector<fs::path>& paths,
-                       const std::function<void(std::int64_t)>& see_length) {
-  for (const auto& path : paths) add(path, see_length);
+                       const std::function<void(std::int64_t)>& on_length) {
+  for (const auto& path : paths) add(path, on_length);
 }
 
-void ChatShards::add(const fs::path& path,
-                     const std::function<void(std::int64_t)>& see_length) try {
+void ChatShards::add(const fs::path& path, const std::function<void(std::int64_t)>& on_length) try {
   constexpr std::int64_t kChunk = 1 << 16;
   data_files_.push_back(open_local(path)->data_file());
   const auto tensors = open_safetensors(path);
@@ -46,7 +45,7 @@ void ChatShards::add(const fs::path& path,
     for (std::size_t i = done == 0 ? 1 : 0; i < ends.size(); start = ends[i++], ++size_) {
       if (ends[i] < start || ends[i] - start < 2)
         throw Error("conversation ", size_ - shard.first, " has fewer than two tokens");
-      see_length(ends[i] - start);
+      on_length(ends[i] - start);
       hash_of_lengths_ = combine(hash_of_lengths_, ends[i] - start);
     }
   }
@@ -83,7 +82,7 @@ ChatShards::Conversation ChatShards::read(std::int64_t index, std::int64_t most,
   return conversation;
 }
 
-bool ChatShards::any_counts(std::int64_t first, std::int64_t count, std::int64_t most) const {
+bool ChatShards::has_target(std::int64_t first, std::int64_t count, std::int64_t most) const {
   for (auto index = first; index < first + count; ++index) {
     const auto mask = read(index, most, std::numeric_limits<std::int64_t>::max()).mask;
     if (std::any_of(mask.begin() + 1, mask.end(), std::identity())) return true;

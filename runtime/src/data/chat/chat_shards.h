@@ -20,9 +20,9 @@ class ChatShards {
     std::vector<std::uint8_t> mask;
   };
 
-  /// Checks all offsets, and passes each conversation's length to `see_length`.
+  /// Checks all offsets, and passes each conversation's length to `on_length`.
   ChatShards(const std::vector<std::filesystem::path>& paths,
-             const std::function<void(std::int64_t)>& see_length);
+             const std::function<void(std::int64_t)>& on_length);
 
   std::int64_t size() const { return size_; }
   /// Up to `most` tokens. Throws, with the file and offset, on one that is not below `vocab_size`.
@@ -32,7 +32,7 @@ class ChatShards {
   const std::vector<DataFile>& data_files() const { return data_files_; }
   /// Whether any of `count` conversations from `first` has a target that counts among its first
   /// `most` tokens. It stops at the first that does.
-  bool any_counts(std::int64_t first, std::int64_t count, std::int64_t most) const;
+  bool has_target(std::int64_t first, std::int64_t count, std::int64_t most) const;
 
  private:
   struct Shard {
@@ -44,7 +44,7 @@ class ChatShards {
     StoredTensor offsets;
   };
 
-  void add(const std::filesystem::path& path, const std::function<void(std::int64_t)>& see_length);
+  void add(const std::filesystem::path& path, const std::function<void(std::int64_t)>& on_length);
 
   std::vector<Shard> shards_;
   std::vector<DataFile> data_files_;

@@ -9,12 +9,12 @@
 #include "data/source_error.h"
 #include "data/storage/address.h"
 #include "data/storage/remote.h"
-#include "hash.h"
+#include "io/checksum.h"
 
 namespace tandem::detail {
 namespace {
 
-constexpr std::int64_t kHead = 1024;
+constexpr std::int64_t kHeadBytes = 1024;
 constexpr std::size_t kLargestPage = 1 << 24;
 
 /// An object as it was when it was opened. If it changes later, reading it is an error.
@@ -28,7 +28,7 @@ class RemoteBlob final : public Blob {
         request_(request),
         version_(first.version),
         head_(std::move(head)),
-        has_ranges_(first.status == 206 || size <= kHead) {}
+        has_ranges_(first.status == 206 || size <= kHeadBytes) {}
 
   std::string version() const override { return version_; }
   bool is_remote() const override { return true; }
@@ -91,7 +91,8 @@ class CurlRemote final : public Remote {
 
   // With GET and not HEAD, for which a presigned URL is not valid.
   std::shared_ptr<const Blob> open(const std::string& url, bool optional) override {
-    Request request = {.name = without_secrets(url), .is_s3 = scheme_of(url) == "s3", .end = kHead};
+    Request request = {
+        .name = without_secrets(url), .is_s3 = scheme_of(url) == "s3", .end = kHeadBytes};
     if (request.is_s3) {
       const S3Address address(url);
       if (address.key.empty()) return nullptr;
@@ -103,7 +104,7 @@ class CurlRemote final : public Remote {
     std::string head;
     const auto receive = [&](const Reply& /*reply*/, std::string_view part) {
       head += part;
-      return std::ssize(head) <= kHead;
+      return std::ssize(head) <= kHeadBytes;
     };
     const auto expected = optional ? std::vector{404, 416, 401, 403} : std::vector{404, 416};
     const auto reply = client_->get(request, receive, expected, [&] { head.clear(); });
@@ -111,7 +112,7 @@ class CurlRemote final : public Remote {
     const auto size = reply.status == 416 ? 0 : reply.size;  // no range fits an empty object
     if (!size || reply.begin != 0)
       throw SourceError("cannot read '", request.name, "': the server does not give its size");
-    head.resize(std::min({std::ssize(head), kHead, *size}));
+    head.resize(std::min({std::ssize(head), kHeadBytes, *size}));
     return std::make_shared<RemoteBlob>(client_, request, reply, *size, std::move(head));
   }
 
@@ -134,7 +135,7 @@ class CurlRemote final : public Remote {
       token = page.child_value("NextContinuationToken");
       if (!parsed || !page || (goes_on && (token.empty() || !tokens.insert(token).second)))
         throw SourceError("cannot list '", without_secrets(prefix),
-                          "': the answer is no listing of S3");
+                          "': the answer is not an S3 listing");
       if (std::max(urls.size(), tokens.size()) > kMostShards) {
         throw SourceError("'", without_secrets(prefix), "' has more than the limit of ",
                           kMostShards, " objects; use a longer prefix");

@@ -3,11 +3,9 @@
 #include <curl/curl.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <chrono>
 #include <cmath>
-#include <cstdlib>
 #include <ctime>
 #include <exception>
 #include <new>
@@ -18,16 +16,18 @@
 #include "data/remote/s3_signature.h"
 #include "data/source_error.h"
 #include "data/storage/address.h"
+#include "io/environment.h"
+#include "io/text.h"
 #include "tandem/log.h"
 
 namespace tandem::detail {
 namespace {
 
 // A server that has never answered is more likely mistyped than down.
-constexpr int kRetriesAtFirst = 5;
-// The pauses that a server asks for may add up to so many timeouts for one request. By default that
-// is half of the time for which a rank waits for its data.
-constexpr int kAskedTimeouts = 10;
+constexpr int kRetriesBeforeFirstAnswer = 5;
+// The most that a server's Retry-After may delay one request, in timeouts. By default that is half
+// of the time for which a rank waits for its data.
+constexpr int kMostDelayTimeouts = 10;
 
 std::optional<std::int64_t> leading_number(std::string_view text) {
   std::int64_t value = 0;
@@ -36,17 +36,14 @@ std::optional<std::int64_t> leading_number(std::string_view text) {
   return value;
 }
 
-void read_header(std::string_view line, Reply& reply) {
+void read_header_line(std::string_view line, Reply& reply) {
   if (line.starts_with("HTTP/")) {  // each redirect starts anew
     reply = {.status =
                  static_cast<int>(leading_number(line.substr(line.find(' ') + 1, 3)).value_or(0))};
     return;
   }
-  std::string name(line.substr(0, line.find(':')));
-  auto value = line.substr(std::min(line.size(), name.size() + 1));
-  value.remove_prefix(std::min(value.size(), value.find_first_not_of(" \t")));
-  value = value.substr(0, value.find_last_not_of(" \r\n") + 1);
-  for (auto& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const auto name = lower_case(line.substr(0, line.find(':')));
+  const auto value = trimmed(line.substr(std::min(line.size(), name.size() + 1)));
   if (name == "content-length" && reply.status == 200) reply.size = leading_number(value);
   if (name == "content-range" && reply.status != 200) {  // bytes FIRST-LAST/SIZE
     reply.begin = leading_number(value.substr(value.find(' ') + 1)).value_or(0);
@@ -59,7 +56,7 @@ void read_header(std::string_view line, Reply& reply) {
 }
 
 // Retry-After has seconds or a date. That is by the server's clock, which need not agree with ours.
-std::chrono::seconds asked_pause(const Reply& reply) {
+std::chrono::seconds retry_after_of(const Reply& reply) {
   if (reply.retry_after.find_first_not_of("0123456789.") == std::string::npos) {
     return std::chrono::seconds(leading_number(reply.retry_after).value_or(0));
   }
@@ -70,27 +67,26 @@ std::chrono::seconds asked_pause(const Reply& reply) {
 }
 
 // The rest of S3's error text may quote the key's id or the token.
-std::string error_code(std::string_view body) {
+std::string s3_error_code(std::string_view body) {
   const auto start = body.find("<Code>");
   if (start == std::string_view::npos) return {};
   const auto code = body.substr(start + 6, body.find('<', start + 6) - start - 6);
-  const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0; };
   return code.size() <= 40 && std::ranges::all_of(code, is_letter) ? std::string(code) : "";
 }
 
-bool may_pass(CURLcode result) {
-  constexpr CURLcode kLasting[] = {CURLE_UNSUPPORTED_PROTOCOL,     CURLE_URL_MALFORMAT,
-                                   CURLE_TOO_MANY_REDIRECTS,       CURLE_SSL_CACERT_BADFILE,
-                                   CURLE_PEER_FAILED_VERIFICATION, CURLE_ABORTED_BY_CALLBACK};
-  return std::ranges::count(kLasting, result) == 0;
+bool is_transient(CURLcode result) {
+  constexpr CURLcode kPermanent[] = {CURLE_UNSUPPORTED_PROTOCOL,     CURLE_URL_MALFORMAT,
+                                     CURLE_TOO_MANY_REDIRECTS,       CURLE_SSL_CACERT_BADFILE,
+                                     CURLE_PEER_FAILED_VERIFICATION, CURLE_ABORTED_BY_CALLBACK};
+  return std::ranges::count(kPermanent, result) == 0;
 }
 
-bool may_pass(int status, const std::string& code) {
+bool is_transient(int status, const std::string& code) {
   return (status >= 500 && status != 501) || status == 408 || status == 429 ||
          code == "RequestTimeout";
 }
 
-std::string remedy(const Request& request, const Reply& reply, const S3Options& account) {
+std::string s3_remedy(const Request& request, const Reply& reply, const S3Options& account) {
   if (!request.is_s3) return {};
   if (!reply.bucket_region.empty() && reply.bucket_region != account.region)
     return "; set AWS_REGION to " + reply.bucket_region;
@@ -105,20 +101,20 @@ std::string remedy(const Request& request, const Reply& reply, const S3Options& 
 struct HttpClient::Attempt {
   static std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, void* self) {
     auto& attempt = *static_cast<Attempt*>(self);
-    return attempt.guarded([&] { read_header({data, size}, attempt.reply); }) ? size : 0;
+    return attempt.guarded([&] { read_header_line({data, size}, attempt.reply); }) ? size : 0;
   }
   static std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, void* self) {
     auto& attempt = *static_cast<Attempt*>(self);
     return attempt.guarded([&] { attempt.take({data, size}); }) ? size : 0;
   }
   static int on_progress(void* cancelled, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
-    return static_cast<std::atomic<bool>*>(cancelled)->load() || is_abandoned() ? 1 : 0;
+    return static_cast<std::atomic<bool>*>(cancelled)->load() || loader_is_stopping() ? 1 : 0;
   }
 
   void take(std::string_view part) {
     if (reply.status >= 300) {
-      complaint += part;
-      enough = complaint.size() > 1 << 16;
+      error_body += part;
+      enough = error_body.size() > 1 << 16;
     } else {
       enough = !receive(reply, part);
     }
@@ -139,7 +135,7 @@ struct HttpClient::Attempt {
   S3Options account;
   CURLcode result = CURLE_OK;
   Reply reply;
-  std::string complaint;
+  std::string error_body;
   bool enough = false;
   std::exception_ptr error;
 };
@@ -171,24 +167,26 @@ void HttpClient::cancel() {
 
 // The pause varies, so that the ranks of a job do not all come back at once.
 void HttpClient::pause(int failures, std::chrono::seconds asked) {
-  using Clock = std::chrono::steady_clock;
+  using std::chrono::steady_clock;
   std::random_device random;
   const double longest = std::min(10.0, std::ldexp(0.1, failures));
   const std::chrono::duration<double> backoff(
       std::uniform_real_distribution(longest / 2, longest)(random));
-  const auto end = Clock::now() + asked + std::chrono::duration_cast<Clock::duration>(backoff);
+  const auto end =
+      steady_clock::now() + asked + std::chrono::duration_cast<steady_clock::duration>(backoff);
   std::unique_lock lock(mutex_);
   // In slices, since a loader that stops wakes nobody.
-  while (!cancelled_ && !is_abandoned() && Clock::now() < end) {
-    cancelling_.wait_until(lock, std::min(end, Clock::now() + std::chrono::milliseconds(100)));
+  while (!cancelled_ && !loader_is_stopping() && steady_clock::now() < end) {
+    cancelling_.wait_until(lock,
+                           std::min(end, steady_clock::now() + std::chrono::milliseconds(100)));
   }
 }
 
 Reply HttpClient::get(Request& request, const Receiver& receive, const std::vector<int>& expected,
                       const std::function<void()>& restart) {
-  auto patience = kAskedTimeouts * options_.timeout;
+  auto delay_left = kMostDelayTimeouts * options_.timeout;
   for (int failures = 0;;) {
-    if (cancelled_ || is_abandoned())
+    if (cancelled_ || loader_is_stopping())
       throw SourceError("reading '", request.name, "' was cancelled");
     if (restart) restart();
     const auto begin = request.begin;
@@ -201,26 +199,28 @@ Reply HttpClient::get(Request& request, const Receiver& receive, const std::vect
     const bool is_whole = attempt.result == CURLE_OK || attempt.enough || has_all;
     if (is_whole && reply.status < 300) return reply;
 
-    const auto code = error_code(attempt.complaint);
+    const auto code = s3_error_code(attempt.error_body);
     const bool is_denied = request.is_s3 && (reply.status == 400 || reply.status == 403);
     const bool is_renewed = is_whole && is_denied && renew(attempt.account);
     if (is_whole && !is_renewed && std::ranges::count(expected, reply.status) > 0) return reply;
-    const auto asked = reply.status >= 300 ? asked_pause(reply) : std::chrono::seconds(0);
-    const auto wish = asked.count() > 0 ? concat(" and asks to wait ", asked.count(), " s") : "";
+    const auto asked = reply.status >= 300 ? retry_after_of(reply) : std::chrono::seconds(0);
+    const auto retry_note =
+        asked.count() > 0 ? concat(" and asks to wait ", asked.count(), " s") : "";
     const auto reason = is_whole
                             ? concat("the server answered ", reply.status, code.empty() ? "" : " ",
-                                     code, wish, remedy(request, reply, attempt.account))
+                                     code, retry_note, s3_remedy(request, reply, attempt.account))
                             : curl_easy_strerror(attempt.result);
     if (request.begin > begin) continue;
     const bool goes_on =
-        is_renewed || (is_whole ? may_pass(reply.status, code) : may_pass(attempt.result));
+        is_renewed || (is_whole ? is_transient(reply.status, code) : is_transient(attempt.result));
     if (!goes_on ||
-        failures >= (answered_ ? options_.retries : std::min(options_.retries, kRetriesAtFirst))) {
+        failures >= (answered_ ? options_.retries
+                               : std::min(options_.retries, kRetriesBeforeFirstAnswer))) {
       throw SourceError("cannot read '", request.name, "': ", reason,
                         failures > 0 ? concat(" (", failures + 1, " attempts)") : "");
     }
-    const auto granted = std::min(asked, patience);
-    patience -= granted;
+    const auto granted = std::min(asked, delay_left);
+    delay_left -= granted;
     const bool is_long = failures == 3 || granted >= options_.timeout;
     (is_long ? log::warning : log::debug)(concat("trying '", request.name, "' again: ", reason));
     pause(failures++, granted);
@@ -259,9 +259,8 @@ void HttpClient::perform(Attempt& attempt) {
   set(CURLOPT_XFERINFODATA, &cancelled_);
   set(CURLOPT_NOPROGRESS, 0L);
   for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"}) {
-    const char* const path = std::getenv(name);
-    if (path != nullptr && *path != '\0' && (request.is_s3 || name[0] != 'A'))
-      set(CURLOPT_CAINFO, path);
+    const auto path = environment_variable(name);
+    if (!path.empty() && (request.is_s3 || name[0] != 'A')) set(CURLOPT_CAINFO, path.c_str());
   }
 
   std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);

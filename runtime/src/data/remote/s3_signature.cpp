@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <ranges>
 
-#include "io/sha256.h"
 #include "data/storage/address.h"
-#include "tandem/error.h"
+#include "io/sha256.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
@@ -18,7 +19,7 @@ struct UrlParts {
   std::string_view query;
 };
 
-UrlParts take_apart(std::string_view url) {
+UrlParts split_url(std::string_view url) {
   const std::string_view usual_port = scheme_of(url) == "https" ? ":443" : ":80";
   url.remove_prefix(url.find("://") + 3);
   const auto slash = url.find('/');
@@ -39,7 +40,7 @@ std::string timestamp(std::time_t time) {
 
 std::vector<std::string> signed_headers(std::string_view url, const S3Options& account,
                                         std::time_t now) {
-  const auto [host, path, query] = take_apart(url);
+  const auto [host, path, query] = split_url(url);
   const auto time = timestamp(now);
   const auto body = to_hex(sha256(""));
   std::map<std::string, std::string> headers = {
@@ -49,23 +50,19 @@ std::vector<std::string> signed_headers(std::string_view url, const S3Options& a
   }
 
   std::vector<std::string> lines;
-  std::string names;
+  const auto names = join(std::views::keys(headers), ";");
   auto request = concat("GET\n", path, '\n', query, '\n');
   for (const auto& [name, value] : headers) {
     lines.push_back(concat(name, ": ", value));
-    names += concat(names.empty() ? "" : ";", name);
     request += concat(name, ':', value, '\n');
   }
   request += concat('\n', names, '\n', body);
 
   const std::array<std::string, 4> parts = {time.substr(0, 8), account.region, "s3",
                                             "aws4_request"};
-  std::string scope;
+  const auto scope = join(parts, "/");
   auto key = "AWS4" + account.secret_access_key;
-  for (const auto& part : parts) {
-    scope += concat(scope.empty() ? "" : "/", part);
-    key = hmac_sha256(key, part);
-  }
+  for (const auto& part : parts) key = hmac_sha256(key, part);
   const auto text = concat("AWS4-HMAC-SHA256\n", time, '\n', scope, '\n', to_hex(sha256(request)));
   lines.push_back(concat("Authorization: AWS4-HMAC-SHA256 Credential=", account.access_key_id, '/',
                          scope, ", SignedHeaders=", names,

@@ -1,14 +1,13 @@
 #include "data/storage/address.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstdint>
 #include <cstdlib>
 #include <optional>
 #include <utility>
 
-#include "tandem/error.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
@@ -16,18 +15,16 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr std::size_t kLongestPattern = 1 << 20;
-constexpr int kDeepest = 16;
+constexpr int kDeepestBraces = 16;
 
-bool is_letter(char c) { return std::isalpha(static_cast<unsigned char>(c)) != 0; }
-
-std::optional<std::int64_t> number_in(std::string_view text) {
+std::optional<std::int64_t> range_number(std::string_view text) {
   if (text.size() > 18) return {};
   return to_number<std::int64_t>(text);
 }
 
-class Expansion {
+class BraceExpansion {
  public:
-  Expansion(std::string_view pattern, std::size_t most)
+  BraceExpansion(std::string_view pattern, std::size_t most)
       : pattern_(pattern), rest_(pattern), most_(most) {}
 
   Names all() {
@@ -47,14 +44,14 @@ class Expansion {
   }
 
   // Counts all that is built on the way, so that time has a bound as well.
-  void spend(std::size_t names, std::size_t bytes) {
-    spent_ += bytes;
-    if (names > most_ || spent_ > 512 * most_)
+  void count_towards_limit(std::size_t names, std::size_t bytes) {
+    built_bytes_ += bytes;
+    if (names > most_ || built_bytes_ > 512 * most_)
       refuse(concat("is past the limit of ", most_, " names, or they are too long"));
   }
 
   void append(Names& names, Names more) {
-    spend(names.size() + more.size(), sizeof(std::string) * more.size());
+    count_towards_limit(names.size() + more.size(), sizeof(std::string) * more.size());
     for (auto& name : more) names.push_back(std::move(name));
   }
 
@@ -64,7 +61,7 @@ class Expansion {
     std::size_t bytes = sizeof(std::string) * heads.size() * tails.size();
     for (const auto& head : heads) bytes += head.size() * tails.size();
     for (const auto& tail : tails) bytes += tail.size() * heads.size();
-    spend(heads.size() * tails.size(), bytes);
+    count_towards_limit(heads.size() * tails.size(), bytes);
     Names names;
     for (const auto& head : heads) {
       for (const auto& tail : tails) names.push_back(head + tail);
@@ -96,7 +93,8 @@ class Expansion {
 
   // What follows a {.
   Names group(int depth) {
-    if (depth > kDeepest) refuse(concat("nests braces deeper than the limit of ", kDeepest));
+    if (depth > kDeepestBraces)
+      refuse(concat("nests braces deeper than the limit of ", kDeepestBraces));
     const auto start = rest_;
     Names names;
     for (int items = 1;; ++items) {
@@ -119,10 +117,10 @@ class Expansion {
     const auto to = text.substr(dots + 2, more_dots - dots - 2);
     const bool letters =
         from.size() == 1 && to.size() == 1 && is_letter(from[0]) && is_letter(to[0]);
-    const auto first = letters ? from[0] : number_in(from);
-    const auto last = letters ? to[0] : number_in(to);
+    const auto first = letters ? from[0] : range_number(from);
+    const auto last = letters ? to[0] : range_number(to);
     const auto step =
-        more_dots == std::string_view::npos ? 1 : number_in(text.substr(more_dots + 2));
+        more_dots == std::string_view::npos ? 1 : range_number(text.substr(more_dots + 2));
     if (!first || !last || !step) return {};
 
     const auto is_padded = [](std::string_view end) {
@@ -131,7 +129,7 @@ class Expansion {
     const auto width = is_padded(from) || is_padded(to) ? std::max(from.size(), to.size()) : 0;
     const auto stride = std::max<std::int64_t>(1, std::abs(*step)) * (*last < *first ? -1 : 1);
     const auto count = ((*last - *first) / stride) + 1;
-    spend(count, sizeof(std::string) * count);
+    count_towards_limit(count, sizeof(std::string) * count);
     Names names;
     for (std::int64_t i = 0; i < count; ++i) {
       const auto value = *first + (i * stride);
@@ -145,7 +143,7 @@ class Expansion {
   std::string_view pattern_;
   std::string_view rest_;
   std::size_t most_;
-  std::size_t spent_ = 0;
+  std::size_t built_bytes_ = 0;
 };
 
 }  // namespace
@@ -153,12 +151,8 @@ class Expansion {
 std::string scheme_of(std::string_view address) {
   const auto end = address.find("://");
   if (end == std::string_view::npos) return {};
-  std::string scheme;
-  for (const unsigned char c : address.substr(0, end)) {
-    if (std::isalnum(c) == 0) return {};
-    scheme += static_cast<char>(std::tolower(c));
-  }
-  return scheme;
+  const auto scheme = address.substr(0, end);
+  return std::ranges::all_of(scheme, is_alphanumeric) ? lower_case(scheme) : "";
 }
 
 std::string without_secrets(std::string_view address) {
@@ -179,7 +173,7 @@ std::string without_secrets(std::string_view address) {
 }
 
 std::vector<std::string> expand_braces(std::string_view pattern, std::size_t most) {
-  return Expansion(pattern, most).all();
+  return BraceExpansion(pattern, most).all();
 }
 
 }  // namespace tandem::detail

@@ -60,12 +60,4 @@ class MemoryBlob final : public Blob {
   std::string_view bytes_;
 };
 
-/// The little-endian number in `bytes`, of which there are at most eight.
-constexpr std::uint64_t little_endian(std::string_view bytes) {
-  std::uint64_t value = 0;
-  for (auto i = bytes.size(); i > 0; --i)
-    value = (value << 8) | static_cast<std::uint8_t>(bytes[i - 1]);
-  return value;
-}
-
 }  // namespace tandem::detail

@@ -16,18 +16,19 @@
 
 #include "data/source_error.h"
 #include "data/storage/gzip.h"
-#include "hash.h"
+#include "io/checksum.h"
+#include "io/environment.h"
 
 namespace tandem::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kKept = ".extent";
-constexpr std::string_view kDraft = ".extent-draft";
+constexpr std::string_view kExtentSuffix = ".extent";
+constexpr std::string_view kDraftSuffix = ".extent-draft";
 
 // Extents are not synced to the disk, so those from before a crash of the host are not used.
-std::string name_of(const Extent& extent) {
+std::string extent_name(const Extent& extent) {
   static const auto kBoot = [] {
     std::string id;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
@@ -37,8 +38,8 @@ std::string name_of(const Extent& extent) {
          std::to_string(extent.begin) + (extent.gzipped ? "z" : "-") + std::to_string(extent.end);
 }
 
-// The kernel's own stamps are too coarse to tell which extent was used last.
-void stamp(const Descriptor& file) {
+// The kernel's own timestamps are too coarse to tell which extent was used last.
+void mark_used(const Descriptor& file) {
   std::array<timespec, 2> times = {};
   clock_gettime(CLOCK_REALTIME, times.data());
   times[1] = times[0];
@@ -49,7 +50,7 @@ void stamp(const Descriptor& file) {
 
 Cache::Cache(const StorageOptions& options)
     : folder_(options.cache_folder), capacity_(options.cache_bytes) {
-  if (folder_.empty()) folder_ = variable("TANDEM_DATA_CACHE");
+  if (folder_.empty()) folder_ = environment_variable("TANDEM_DATA_CACHE");
   if (folder_.empty()) {
     folder_ = temporary_folder() / concat("tandem-data-", geteuid());
     struct stat status = {};
@@ -85,14 +86,14 @@ Descriptor Cache::try_lock(const std::string& name, bool wait) const {
                         .l_start = static_cast<off_t>(mix(hash_bytes(name)) >> 2),
                         .l_len = 1};
   // Polled, since the holder may be another job that has been suspended.
-  constexpr std::chrono::minutes kPatience(10);
+  constexpr std::chrono::minutes kLongestWait(10);
   const auto start = std::chrono::steady_clock::now();
   while (fcntl(ledger.get(), F_OFD_SETLK, &range) != 0) {
     if (errno != EAGAIN && errno != EACCES && errno != EINTR)
       fail("it cannot be locked: " + last_error());
     if (!wait && errno != EINTR) return Descriptor();
     const auto waited = std::chrono::steady_clock::now() - start;
-    if (waited > kPatience || is_abandoned())
+    if (waited > kLongestWait || loader_is_stopping())
       fail("another process, perhaps a suspended one, keeps it locked");
     std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(
         waited / 16, std::chrono::microseconds(20), std::chrono::milliseconds(50)));
@@ -103,16 +104,18 @@ Descriptor Cache::try_lock(const std::string& name, bool wait) const {
 Descriptor Cache::lock(const std::string& name) const { return try_lock(name, true); }
 
 Descriptor Cache::find(const std::string& name) const {
-  Descriptor file(::open((extents_ + name).append(kKept).c_str(), O_RDONLY | O_CLOEXEC));
+  Descriptor file(::open((extents_ + name).append(kExtentSuffix).c_str(), O_RDONLY | O_CLOEXEC));
   if (!file && errno != ENOENT) fail(last_error());
-  if (file) stamp(file);
+  if (file) mark_used(file);
   return file;
 }
 
-bool Cache::touch(const Extent& extent) const { return static_cast<bool>(find(name_of(extent))); }
+bool Cache::touch(const Extent& extent) const {
+  return static_cast<bool>(find(extent_name(extent)));
+}
 
 std::shared_ptr<const Blob> Cache::open(const Extent& extent) const {
-  const auto name = name_of(extent);
+  const auto name = extent_name(extent);
   auto file = find(name);
   if (!file) {
     const auto held = lock(name);
@@ -121,25 +124,25 @@ std::shared_ptr<const Blob> Cache::open(const Extent& extent) const {
   }
   const auto size = lseek(file.get(), 0, SEEK_END);
   if (!extent.gzipped && size != extent.end - extent.begin)
-    fail(concat("the file ", name, kKept, " was changed; remove it"));
+    fail(concat("the file ", name, kExtentSuffix, " was changed; remove it"));
   return part_of(std::make_shared<Descriptor>(std::move(file)), 0, size, extent.blob->name());
 }
 
 void Cache::prefetch(const Extent& extent) const {
-  const auto name = name_of(extent);
+  const auto name = extent_name(extent);
   const auto held = try_lock(name, false);
   if (held && !find(name)) store(name, extent, *extent.blob, extent.begin);
 }
 
 void Cache::keep(const Extent& extent, std::string_view bytes) const {
-  const auto name = name_of(extent);
+  const auto name = extent_name(extent);
   const auto held = try_lock(name, false);
   if (held && !find(name)) store(name, extent, MemoryBlob(extent.blob->name(), bytes), 0);
 }
 
 Descriptor Cache::store(const std::string& name, const Extent& extent, const Blob& source,
                         std::int64_t offset) const {
-  const auto draft = (extents_ + name).append(kDraft);
+  const auto draft = (extents_ + name).append(kDraftSuffix);
   Descriptor file(::open(draft.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
   if (!file) fail(last_error());
   std::int64_t size = 0;
@@ -166,9 +169,10 @@ Descriptor Cache::store(const std::string& name, const Extent& extent, const Blo
       source.stream(offset, extent.end - extent.begin, append);
     }
     if (size != room && ftruncate(file.get(), size) != 0) fail(last_error());
-    stamp(file);
+    mark_used(file);
     const auto ledger = lock("ledger");  // a scan could miss both names
-    if (rename(draft.c_str(), (extents_ + name).append(kKept).c_str()) != 0) fail(last_error());
+    if (rename(draft.c_str(), (extents_ + name).append(kExtentSuffix).c_str()) != 0)
+      fail(last_error());
   } catch (...) {
     unlink(draft.c_str());
     throw;
@@ -203,8 +207,8 @@ std::int64_t Cache::shrink_to(std::int64_t goal) const {
   std::error_code error;
   for (const auto& item : fs::directory_iterator(extents_, error)) {
     const auto& path = item.path();
-    const bool is_draft = path.extension() == kDraft;
-    if (!is_draft && path.extension() != kKept) continue;
+    const bool is_draft = path.extension() == kDraftSuffix;
+    if (!is_draft && path.extension() != kExtentSuffix) continue;
     if (is_draft) {
       if (const auto abandoned = try_lock(path.stem(), false)) unlink(path.c_str());
     }

@@ -28,14 +28,15 @@ class Cache {
  public:
   explicit Cache(const StorageOptions& options);
 
-  /// The least capacity that holds `bytes` of extents: the ledger counts towards the cap too.
+  /// The least capacity that holds `bytes` of extents. The ledger, a file with their total size,
+  /// counts towards the cap too.
   static std::int64_t capacity_for(std::int64_t bytes) { return bytes + kLedgerBytes; }
   std::int64_t capacity() const { return capacity_; }
   /// The extent's bytes, from 0. They stay readable even if they are evicted.
   std::shared_ptr<const Blob> open(const Extent& extent) const;
   /// Marks an extent as used, and says whether it is there.
   bool touch(const Extent& extent) const;
-  /// Fetches an extent, unless it is there or someone else is at it.
+  /// Fetches an extent, unless it is there or another thread or process is fetching it.
   void prefetch(const Extent& extent) const;
   /// Keeps an extent that the caller has read anyway.
   void keep(const Extent& extent, std::string_view bytes) const;

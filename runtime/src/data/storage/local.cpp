@@ -3,18 +3,18 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
-#include <random>
-#include <system_error>
+#include <utility>
 
 #include "data/source_error.h"
+#include "io/bytes.h"
+#include "io/checksum.h"
 #include "io/file.h"
-#include "hash.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -22,14 +22,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void refuse(const std::string& name, const std::string& reason) {
+[[noreturn]] void fail_to_read(const std::string& name, const std::string& reason) {
   throw Error("cannot read '", name, "': ", reason);
 }
 
 struct stat status_of(const fs::path& path) {
   struct stat status = {};
-  if (stat(path.c_str(), &status) != 0) refuse(path, last_error());
-  if (!S_ISREG(status.st_mode)) refuse(path, "it is not a regular file");
+  if (stat(path.c_str(), &status) != 0) fail_to_read(path, last_error());
+  if (!S_ISREG(status.st_mode)) fail_to_read(path, "it is not a regular file");
   return status;
 }
 
@@ -53,7 +53,7 @@ class LocalFile : public Blob {
     const InputFile file(path_);
     file.read(offset, to, bytes);
     if (file.size() != size())
-      refuse(name(), concat("it has changed from ", size(), " to ", file.size(), " bytes"));
+      fail_to_read(name(), concat("it has changed from ", size(), " to ", file.size(), " bytes"));
   }
 
  protected:
@@ -66,25 +66,25 @@ class LocalFile : public Blob {
 
 // Linux allows a process 65,530 mappings by default, and malloc needs some of them.
 constexpr int kMostMappings = 30'000;
-std::atomic<int> mappings = 0;
+std::atomic<int> live_mappings = 0;
 
 class MappedFile final : public LocalFile {
  public:
   MappedFile(const fs::path& path, const struct stat& status)
       : LocalFile(path, status), inode_(status.st_ino) {
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    if (!file) refuse(name(), last_error());
-    if (mappings >= kMostMappings) return;
+    if (!file) fail_to_read(name(), last_error());
+    if (live_mappings >= kMostMappings) return;
     void* const start = mmap(nullptr, size(), PROT_READ, MAP_SHARED, file.get(), 0);
     if (start == MAP_FAILED) return;
-    ++mappings;
+    ++live_mappings;
     data_ = static_cast<char*>(start);
     madvise(data_, size(), MADV_RANDOM);
   }
   ~MappedFile() override {
     if (data_ == nullptr) return;
     munmap(data_, size());
-    --mappings;
+    --live_mappings;
   }
 
   void read(std::int64_t offset, void* to, std::int64_t bytes) const override {
@@ -92,7 +92,7 @@ class MappedFile final : public LocalFile {
       LocalFile::read(offset, to, bytes);
       return;
     }
-    if (bytes > size() - offset) refuse(name(), concat("it is cut off at byte ", size()));
+    if (bytes > size() - offset) fail_to_read(name(), concat("it is cut off at byte ", size()));
     load(offset, offset + bytes);
     std::memcpy(to, data_ + offset, bytes);
   }
@@ -112,8 +112,8 @@ class MappedFile final : public LocalFile {
     if (loaded && end <= last - 8 && little_endian({data_ + last - 8, 8}) != 0) return;
     struct stat status = {};
     if (stat(path().c_str(), &status) == 0 && status.st_ino == inode_ && status.st_size < end)
-      refuse(name(), concat("it is cut off at byte ", status.st_size));
-    if (failed) refuse(name(), concat("the system cannot load byte ", begin));
+      fail_to_read(name(), concat("it is cut off at byte ", status.st_size));
+    if (failed) fail_to_read(name(), concat("the system cannot load byte ", begin));
   }
 
   ino_t inode_;
@@ -127,7 +127,7 @@ class FilePart final : public Blob {
       : Blob(std::move(name), size), file_(std::move(file)), start_(start) {}
 
   void read(std::int64_t offset, void* to, std::int64_t bytes) const override {
-    if (bytes > size() - offset) refuse(name(), concat("it is cut off at byte ", size()));
+    if (bytes > size() - offset) fail_to_read(name(), concat("it is cut off at byte ", size()));
     for (std::int64_t done = 0; done < bytes;) {
       const auto count =
           pread(file_->get(), static_cast<char*>(to) + done, bytes - done, start_ + offset + done);
@@ -145,29 +145,6 @@ class FilePart final : public Blob {
 
 }  // namespace
 
-bool Descriptor::write(std::int64_t offset, std::string_view bytes) const {
-  while (!bytes.empty()) {
-    const auto count = pwrite(number_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return false;
-    bytes.remove_prefix(count);
-    offset += count;
-  }
-  return true;
-}
-
-std::string last_error() { return std::generic_category().message(errno); }
-
-std::string variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-fs::path temporary_folder() {
-  const auto folder = variable("TMPDIR");
-  return folder.empty() ? fs::path("/tmp") : fs::path(folder);
-}
-
 std::shared_ptr<const Blob> open_local(const fs::path& path) {
   return std::make_shared<LocalFile>(path, status_of(path));
 }
@@ -179,15 +156,6 @@ std::shared_ptr<const Blob> map_local(const fs::path& path) {
 std::shared_ptr<const Blob> part_of(std::shared_ptr<const Descriptor> file, std::int64_t start,
                                     std::int64_t size, std::string name) {
   return std::make_shared<FilePart>(std::move(file), start, size, std::move(name));
-}
-
-void publish(const fs::path& path, std::string_view bytes) {
-  const auto draft = path.parent_path() / concat(".draft-", getpid(), '-', std::random_device()());
-  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (file && file.write(0, bytes) && rename(draft.c_str(), path.c_str()) == 0) return;
-  const auto reason = last_error();
-  if (file) unlink(draft.c_str());
-  throw Error("cannot write '", path.string(), "': ", reason);
 }
 
 }  // namespace tandem::detail

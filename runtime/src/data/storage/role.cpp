@@ -1,11 +1,11 @@
 #include "data/storage/role.h"
 
 #include <algorithm>
-#include <cctype>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {
@@ -13,9 +13,9 @@ namespace {
 std::vector<std::string> words_in(std::string_view name) {
   std::vector<std::string> words;
   std::string word;
-  for (const unsigned char c : std::string(name) + '.') {
-    if (std::isalpha(c) != 0) {
-      word += static_cast<char>(std::tolower(c));
+  for (const char c : std::string(name) + '.') {
+    if (is_letter(c)) {
+      word += lower_case(c);
     } else if (!word.empty()) {
       words.push_back(std::exchange(word, {}));
     }
@@ -23,7 +23,7 @@ std::vector<std::string> words_in(std::string_view name) {
   return words;
 }
 
-Role role_of(const std::string& word) {
+Role role_of_word(const std::string& word) {
   if (word == "train" || word == "training") return Role::kTraining;
   if (word == "val" || word == "valid" || word == "validation") return Role::kValidation;
   if (word == "dev" || word == "eval") return Role::kDevelopment;
@@ -34,8 +34,8 @@ Role role_of(const std::string& word) {
 bool names_held_out_split(std::vector<std::string> words) {
   constexpr std::string_view kFillers[] = {"set", "split", "data", "dataset", "shards", "tokens"};
   std::erase_if(words, [&](const auto& word) { return std::ranges::count(kFillers, word) > 0; });
-  return !words.empty() && is_held_out(role_of(words.back())) &&
-         std::ranges::count(words, Role::kTraining, role_of) == 0;
+  return !words.empty() && is_held_out(role_of_word(words.back())) &&
+         std::ranges::count(words, Role::kTraining, role_of_word) == 0;
 }
 
 // launch/tokenize names its shards "train_00000.npy" and so on, whatever they are for.
@@ -56,7 +56,7 @@ Role role_in(std::string_view path) {
     const auto words = words_in(name);
     const bool stays_held_out = is_held_out(role) && (is_in_split || is_default_name(name));
     for (const auto& word : words) {
-      const Role said = role_of(word);
+      const Role said = role_of_word(word);
       if (is_held_out(said) || (said == Role::kTraining && !stays_held_out)) role = said;
     }
     is_in_split = is_in_split || names_held_out_split(words);

@@ -9,8 +9,8 @@ namespace tandem::detail {
 /// What a file's or folder's name says that it is for.
 enum class Role : std::uint8_t { kUnnamed, kTraining, kValidation, kDevelopment, kTest };
 
-/// The last word of the path that says anything decides, as in "test_run/fineweb_val_0.bin". But
-/// tools write "train" for want of another word, so it does not undo the folder in
+/// The path's last word that names a role decides: "test_run/fineweb_val_0.bin" is for validation.
+/// But tools write "train" by default, so that word does not overrule a held-out folder, as in
 /// "val/train-0.tar".
 Role role_in(std::string_view path);
 

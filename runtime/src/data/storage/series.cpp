@@ -1,7 +1,6 @@
 #include "data/storage/series.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -13,14 +12,14 @@
 
 #include "data/storage/address.h"
 #include "data/storage/role.h"
-#include "tandem/error.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
-constexpr std::string_view kDigits = "0123456789";
-// Files that are asked for, to see whether a wildcard leaves them out.
+constexpr std::string_view kDecimalDigits = "0123456789";
+// The most files to look for, to see whether a wildcard merely leaves them out.
 constexpr int kMostProbes = 64;
 
 /// Names that differ in one number.
@@ -33,7 +32,7 @@ struct Series {
   // Of the first file.
   std::string before;
   std::string after;
-  /// The same for series that may share their numbers out, such as "train_" and "val_".
+  /// Equal for series that may divide one run of numbers, such as "train_" and "val_".
   std::string family;
   /// 0 unless zeros pad the numbers.
   std::size_t width = 0;
@@ -43,15 +42,13 @@ struct Series {
   std::set<std::int64_t> numbers;
 };
 
-bool is_letter(char c) { return std::isalpha(static_cast<unsigned char>(c)) != 0; }
-
 std::string_view digits_at(std::string_view text, std::size_t at) {
-  return text.substr(at, text.find_first_not_of(kDigits, at) - at);
+  return text.substr(at, text.find_first_not_of(kDecimalDigits, at) - at);
 }
 
 std::string without_digits(std::string_view text) {
   std::string rest(text);
-  std::erase_if(rest, [](char c) { return kDigits.find(c) != std::string_view::npos; });
+  std::erase_if(rest, [](char c) { return kDecimalDigits.find(c) != std::string_view::npos; });
   return rest;
 }
 
@@ -75,12 +72,12 @@ std::int64_t total_in(std::string_view after) {
 }
 
 // A name is in one series for each of its numbers, as "part-03-00001.npy" is in two.
-void add(std::map<std::string, Series>& all, const Found& file) {
+void add_to_series(std::map<std::string, Series>& all, const Found& file) {
   std::string_view address = file.address;
   if (address.ends_with(".gz")) address.remove_suffix(3);
   const auto name = address.rfind('/') + 1;
   bool after_year = false;
-  for (auto at = address.find_first_of(kDigits, name); at != std::string_view::npos;) {
+  for (auto at = address.find_first_of(kDecimalDigits, name); at != std::string_view::npos;) {
     const auto digits = digits_at(address, at);
     const auto after = address.substr(at + digits.size());
     const auto number = to_number<std::int32_t>(digits);
@@ -102,13 +99,13 @@ void add(std::map<std::string, Series>& all, const Found& file) {
     }
     if (total > 0) return;
     after_year = is_date || (digits.size() == 4 && number >= 1900 && number < 2100);
-    at = address.find_first_of(kDigits, at + digits.size());
+    at = address.find_first_of(kDecimalDigits, at + digits.size());
   }
 }
 
-/// The first and the last number that it should have; nothing if they do not count shards, but are
-/// years, sizes, offsets or ids.
-std::optional<std::pair<std::int64_t, std::int64_t>> range_of(const Series& series) {
+/// The first and the last number that a series should have. Empty if its numbers are not those of
+/// shards, but years, sizes, offsets or ids.
+std::optional<std::pair<std::int64_t, std::int64_t>> expected_range(const Series& series) {
   constexpr std::int64_t kFew = 16;
   const auto count = std::ssize(series.numbers);
   auto first = *series.numbers.begin();
@@ -126,8 +123,8 @@ std::optional<std::pair<std::int64_t, std::int64_t>> range_of(const Series& seri
   return std::pair(first, last);
 }
 
-bool is_elsewhere(const std::map<std::string, Series>& all, const Series& series,
-                  std::int64_t number) {
+bool is_in_sibling_series(const std::map<std::string, Series>& all, const Series& series,
+                          std::int64_t number) {
   return std::ranges::any_of(all, [&](const auto& item) {
     const Series& other = item.second;
     return other.family == series.family && other.numbers.contains(number) &&
@@ -141,14 +138,14 @@ void check_series(Storage& storage, std::span<const Found> shards) {
   if (storage.options().allow_missing_shards) return;
   std::map<std::string, Series> all;
   for (const auto& file : shards) {
-    if (file.in_folder || file.by_wildcard) add(all, file);
+    if (file.in_folder || file.by_wildcard) add_to_series(all, file);
   }
   for (const auto& [key, series] : all) {
-    const auto range = range_of(series);
+    const auto range = expected_range(series);
     if (!range) continue;
     int probes = 0;
     for (auto number = range->first; number <= range->second && probes < kMostProbes; ++number) {
-      if (series.numbers.contains(number) || is_elsewhere(all, series, number)) continue;
+      if (series.numbers.contains(number) || is_in_sibling_series(all, series, number)) continue;
       const auto is_there = [&](std::int64_t n) {
         return series.by_wildcard && storage.open_if_there(series.address_of(n));
       };
@@ -163,8 +160,9 @@ void check_series(Storage& storage, std::span<const Found> shards) {
   }
 }
 
-void check_passed_over(const Storage& storage, std::span<const Found> shards,
-                       std::span<const Found> others, std::span<const std::string_view> suffixes) {
+void check_none_unfinished(const Storage& storage, std::span<const Found> shards,
+                           std::span<const Found> others,
+                           std::span<const std::string_view> suffixes) {
   if (storage.options().allow_missing_shards) return;
   const std::set<std::string_view> unready = {
       ".zst",     ".zstd",     ".xz",         ".bz2",        ".lz4",  ".zip", ".7z",

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "data/checks.h"
 #include "data/source_error.h"
 #include "data/storage/address.h"
 #include "data/storage/local.h"
@@ -21,7 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void add(std::vector<Found>& found, Found file) {
+void add_file(std::vector<Found>& found, Found file) {
   if (found.size() >= kMostShards) {
     throw Error("'", without_secrets(file.address), "' is past the limit of ", kMostShards,
                 " files in a data set; join them into larger ones");
@@ -44,7 +45,7 @@ void add_folder(const fs::path& folder, std::vector<Found>& found) try {
     if (entry->path().filename().string().starts_with('.')) {
       entry.disable_recursion_pending();
     } else if (!entry->is_directory()) {
-      add(found, {.address = entry->path(), .in_folder = true});
+      add_file(found, {.address = entry->path(), .in_folder = true});
     }
   }
 } catch (const fs::filesystem_error& error) {
@@ -68,15 +69,10 @@ std::size_t last_spelled_out(std::string_view part, const Found& file) {
 }  // namespace
 
 Storage::Storage(StorageOptions options) : options_(std::move(options)) {
-  const auto in_range = [](const char* name, std::int64_t value, std::int64_t least,
-                           std::int64_t most) {
-    if (value < least || value > most)
-      throw Error(name, " is ", value, "; use ", least, " to ", most);
-  };
-  in_range("cache_bytes", options_.cache_bytes, 1, std::int64_t{1} << 60);
-  in_range("connections", options_.connections, 1, 64);
-  in_range("retries", options_.retries, 0, 1000);
-  in_range("timeout", options_.timeout.count(), 1, 86'400);
+  check_range("cache_bytes", options_.cache_bytes, 1, std::int64_t{1} << 60);
+  check_range("connections", options_.connections, 1, 64);
+  check_range("retries", options_.retries, 0, 1000);
+  check_range("timeout", options_.timeout.count(), 1, 86'400);
 }
 
 Storage::~Storage() {
@@ -138,7 +134,7 @@ void Storage::find_local(const std::string& path, std::vector<Found>& found) {
   if (fs::is_directory(path, ignored)) {
     add_folder(path, found);
   } else if (fs::exists(path, ignored) || path.find_first_of("*?[") == std::string::npos) {
-    add(found, {.address = path});
+    add_file(found, {.address = path});
   } else {
     glob_t matches = {};
     const std::unique_ptr<glob_t, void (*)(glob_t*)> closer(&matches, globfree);
@@ -165,18 +161,18 @@ void Storage::find_remote(const std::string& url, std::vector<Found>& found) {
   } else if (wildcard != std::string::npos) {
     for (auto& each : server.list(url.substr(0, wildcard))) {
       if (fnmatch(url.c_str(), each.c_str(), FNM_PATHNAME | FNM_PERIOD | FNM_NOESCAPE) == 0)
-        add(found, {.address = std::move(each), .by_wildcard = true});
+        add_file(found, {.address = std::move(each), .by_wildcard = true});
     }
     if (found.size() == first) throw Error("no object matches '", without_secrets(url), "'");
   } else if (!has_suffix || (found.empty() && !server.open(url, true))) {
     const auto folder = url.ends_with('/') ? url : url + '/';
     for (auto& each : server.list(folder)) {
       if (each.find("/.", folder.size() - 1) == std::string::npos)
-        add(found, {.address = std::move(each), .in_folder = true});
+        add_file(found, {.address = std::move(each), .in_folder = true});
     }
     if (url.ends_with('/')) return;
   }
-  if (found.size() == first) add(found, {.address = url});
+  if (found.size() == first) add_file(found, {.address = url});
 }
 
 Remote& Storage::remote(const std::string& url) {

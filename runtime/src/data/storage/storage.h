@@ -22,10 +22,10 @@ struct Found {
   std::string address;
   /// The end of the address: below the folder, or from the pattern's first part that varies.
   std::string name;
-  /// Whether it was merely in a folder, or matched a wildcard.
+  /// How it was found: by listing a folder, or by matching a wildcard.
   bool in_folder = false;
   bool by_wildcard = false;
-  /// Whether the pattern asks for it as it is named: outright, or as in "*_val_*".
+  /// Whether the pattern names the file, or names its role as "*_val_*" does.
   bool is_named = true;
 };
 
@@ -38,7 +38,7 @@ class Storage {
   Storage& operator=(const Storage&) = delete;
 
   const StorageOptions& options() const { return options_; }
-  /// What a pattern's braces, wildcards and folders stand for. Hidden files are passed over.
+  /// What a pattern's braces, wildcards and folders stand for. Hidden files are skipped.
   std::vector<Found> find(const std::string& pattern);
   std::shared_ptr<const Blob> open(const std::string& address);
   /// The same, but null if it is not there.

@@ -16,7 +16,8 @@
 #include "data/storage/selection.h"
 #include "data/storage/series.h"
 #include "data/window_order.h"
-#include "hash.h"
+#include "io/checksum.h"
+#include "io/output_file.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -25,20 +26,20 @@ namespace {
 
 constexpr std::int64_t kLargestIndex = 1 << 30;
 // A local shard below this is scanned faster than anyone would notice.
-constexpr std::int64_t kWorthKeeping = 1 << 25;
+constexpr std::int64_t kWorthCaching = 1 << 25;
 
 // Serves a scan's small reads from larger ones. While samples are large it skips their data, and
 // fetches a tenth of the shard at most; once they prove small, it reads straight through.
-class Scanned final : public Blob {
+class ScanBuffer final : public Blob {
  public:
   /// With `keeps`, it reads everything and holds it until `release`.
-  Scanned(const Blob& source, bool keeps)
+  ScanBuffer(const Blob& source, bool keeps)
       : Blob(source.name(), source.size()), source_(source), keeps_(keeps) {}
 
   void read(std::int64_t offset, void* to, std::int64_t bytes) const override {
     const auto held = start_ + std::ssize(buffer_);
     if (offset < start_ || offset + bytes > held) {
-      const auto stride = source_.is_remote() && (keeps_ || is_dense_) ? kLong : kShort;
+      const auto stride = source_.is_remote() && (keeps_ || is_dense_) ? kLongRead : kShortRead;
       const bool goes_on = offset >= start_ && (keeps_ || offset <= held);
       if (!keeps_ || !goes_on) {
         buffer_.erase(0, goes_on ? offset - start_ : buffer_.size());
@@ -52,7 +53,7 @@ class Scanned final : public Blob {
 
   void note(const TarIndex::Entry& sample) {
     ++samples_;
-    is_dense_ = samples_ >= 8 && sample.end() / samples_ < 6 * kShort;
+    is_dense_ = samples_ >= 8 && sample.end() / samples_ < 6 * kShortRead;
   }
   /// Hands `sink` a range that has been read past.
   void release(std::int64_t begin, std::int64_t end, const Sink& sink) {
@@ -65,8 +66,8 @@ class Scanned final : public Blob {
 
  private:
   // What lies between two images, if each has a label and Python's tarfile wrote them.
-  static constexpr std::int64_t kShort = 4096;
-  static constexpr std::int64_t kLong = 1 << 21;
+  static constexpr std::int64_t kShortRead = 4096;
+  static constexpr std::int64_t kLongRead = 1 << 21;
 
   const Blob& source_;
   bool keeps_;
@@ -91,7 +92,7 @@ std::vector<Found> find_shards(Storage& storage, const std::string& pattern) {
         found.in_folder ? !is_tar(name) : found.by_wildcard && name.ends_with(".index");
     (is_other ? others : shards).push_back(std::move(found));
   }
-  check_passed_over(storage, shards, others, kTarSuffixes);
+  check_none_unfinished(storage, shards, others, kTarSuffixes);
   if (shards.empty()) throw Error("'", without_secrets(pattern), "' has no tar files");
   return shards;
 }
@@ -132,7 +133,7 @@ std::uint64_t stamp_of(const TarShard& shard) {
   return combine(shard.blob->size(), hash_bytes(shard.blob->some(0, 1024)));
 }
 
-std::optional<TarIndex> load(const std::shared_ptr<const Blob>& file, const TarShard& shard) {
+std::optional<TarIndex> load_index(const std::shared_ptr<const Blob>& file, const TarShard& shard) {
   if (!file || file->size() > kLargestIndex) return {};
   auto index = TarIndex::parse(file->some(0, file->size()));
   if (!index || index->stamp != stamp_of(shard)) return {};
@@ -142,10 +143,10 @@ std::optional<TarIndex> load(const std::shared_ptr<const Blob>& file, const TarS
 }
 
 // If all shards fit into the cache, a scan leaves their pieces there for the first epoch.
-TarIndex scan(Storage& storage, const TarShard& shard, std::int64_t piece, bool all_fit) {
+TarIndex scan_shard(Storage& storage, const TarShard& shard, std::int64_t piece, bool all_fit) {
   const auto source = shard.is_one_piece() ? storage.cache().open(shard.whole()) : shard.blob;
   const bool keeps = all_fit && source->is_remote();
-  Scanned archive(*source, keeps);
+  ScanBuffer archive(*source, keeps);
   Extent open_piece = {shard.blob};
   const auto keep = [&] {
     archive.release(open_piece.begin, open_piece.end,
@@ -164,7 +165,7 @@ TarIndex scan(Storage& storage, const TarShard& shard, std::int64_t piece, bool 
   return index;
 }
 
-// Those of one piece are all in the cache while they are scanned, and may inflate severalfold.
+// A shard of one piece is wholly in the cache while it is scanned, and may inflate severalfold.
 std::size_t scans_at_once(const Storage& storage, const std::vector<TarShard>& shards) {
   std::int64_t count = 4 * storage.options().connections;
   for (const auto& shard : shards) {
@@ -189,7 +190,7 @@ std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern,
   const auto fetch_or_scan = [&](const TarShard& shard) {
     const bool has_query = shard.blob->is_remote() && shard.address.find('?') != std::string::npos;
     const auto beside = has_query ? nullptr : storage.open_if_there(shard.address + ".index");
-    if (auto index = load(beside, shard)) return std::move(*index);
+    if (auto index = load_index(beside, shard)) return std::move(*index);
     if (beside)
       log::warning(
           concat("[TarDataset] '", beside->name(), "' does not fit its shard; scanning that"));
@@ -199,7 +200,7 @@ std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern,
                          "host; indexes from TarDataset::write_indexes would save that"));
       });
     }
-    return scan(storage, shard, piece, all_fit);
+    return scan_shard(storage, shard, piece, all_fit);
   };
 
   in_parallel(shards.size(), scans_at_once(storage, shards), [&](std::size_t i) {
@@ -208,14 +209,14 @@ std::vector<TarShard> index_shards(Storage& storage, const std::string& pattern,
     std::filesystem::path kept;
     Descriptor held;
     try {
-      if (needs_cache || shard.blob->size() >= kWorthKeeping) {
+      if (needs_cache || shard.blob->size() >= kWorthCaching) {
         held = storage.cache().lock(storage.cache().index_path(*shard.blob).filename());
         kept = storage.cache().index_path(*shard.blob);
       }
     } catch (const SourceError&) {
       if (needs_cache) throw;
     }
-    if (auto index = load(kept.empty() ? nullptr : storage.open_if_there(kept), shard)) {
+    if (auto index = load_index(kept.empty() ? nullptr : storage.open_if_there(kept), shard)) {
       shard.index = std::move(*index);
       return;
     }
@@ -234,7 +235,7 @@ void write_indexes_beside(Storage& storage, const std::string& pattern) {
     throw Error("cannot write beside '", without_secrets(pattern), "'; index a local copy");
   const auto shards = open_shards(storage, find_shards(storage, pattern));
   in_parallel(shards.size(), scans_at_once(storage, shards), [&](std::size_t i) {
-    publish(shards[i].address + ".index", scan(storage, shards[i], 0, false).serialize());
+    publish(shards[i].address + ".index", scan_shard(storage, shards[i], 0, false).serialize());
   });
 }
 

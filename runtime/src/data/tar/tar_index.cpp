@@ -5,22 +5,20 @@
 
 #include "data/storage/gzip.h"
 #include "data/tar/tar_reader.h"
-#include "hash.h"
-#include "tandem/error.h"
+#include "io/bytes.h"
+#include "io/checksum.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
-// Then the stamp, the digest, 16 bytes for each sample, and a hash of all that; little-endian.
-constexpr std::string_view kMagic = "TANDEMX1";
+// An index file is this, the stamp, the digest, 16 bytes for each sample, and a hash of all that;
+// little-endian.
+constexpr std::string_view kIndexMagic = "TANDEMX1";
 constexpr std::int64_t kLongestLabel = 64;
 
-void append(std::string& bytes, std::uint64_t value, int width) {
-  for (int i = 0; i < width; ++i) bytes += static_cast<char>(value >> (8 * i));
-}
-
-// A damaged one is reported when its sample is read, where it may be skipped.
+// A damaged label is reported when its sample is read, where it may be skipped.
 std::int32_t gzipped_label(const Blob& archive, const TarMember& member) {
   const auto bytes = archive.some(member.data, member.size);
   std::string text;
@@ -81,20 +79,20 @@ TarIndex TarIndex::scan(const Blob& archive, const std::function<void(const Entr
 }
 
 std::string TarIndex::serialize() const {
-  std::string bytes(kMagic);
-  append(bytes, stamp, 8);
-  append(bytes, digest, 8);
+  std::string bytes(kIndexMagic);
+  append_little_endian(bytes, stamp, 8);
+  append_little_endian(bytes, digest, 8);
   for (const auto& entry : entries) {
-    append(bytes, entry.begin, 8);
-    append(bytes, entry.bytes, 4);
-    append(bytes, entry.label, 4);
+    append_little_endian(bytes, entry.begin, 8);
+    append_little_endian(bytes, entry.bytes, 4);
+    append_little_endian(bytes, entry.label, 4);
   }
-  append(bytes, hash_bytes(bytes), 8);
+  append_little_endian(bytes, hash_bytes(bytes), 8);
   return bytes;
 }
 
 std::optional<TarIndex> TarIndex::parse(std::string_view bytes) {
-  if (!bytes.starts_with(kMagic) || bytes.size() < 32 || bytes.size() % 16 != 0) return {};
+  if (!bytes.starts_with(kIndexMagic) || bytes.size() < 32 || bytes.size() % 16 != 0) return {};
   const auto body = bytes.substr(0, bytes.size() - 8);
   if (little_endian(bytes.substr(body.size())) != hash_bytes(body)) return {};
   TarIndex index = {.stamp = little_endian(body.substr(8, 8)),

@@ -2,29 +2,28 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <string_view>
 
-#include "tandem/error.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::int64_t kBlock = 512;
+constexpr std::int64_t kTarBlock = 512;
 constexpr std::int64_t kLongestExtension = 1 << 20;
 
 std::string_view up_to_zero(std::string_view text) { return text.substr(0, text.find('\0')); }
 
-std::optional<std::int64_t> parse(std::string_view text, int base) {
+std::optional<std::int64_t> parse_count(std::string_view text, int base) {
   const auto value = to_number<std::int64_t>(text, base);
   if (!value || *value < 0) return {};
   return value;
 }
 
-std::optional<std::int64_t> number_in(std::string_view field) {
+std::optional<std::int64_t> header_number(std::string_view field) {
   if (field.front() == '\x80') {  // binary, for 8 GiB and more
     std::int64_t value = 0;
     for (const unsigned char byte : field.substr(1)) {
@@ -35,17 +34,17 @@ std::optional<std::int64_t> number_in(std::string_view field) {
   }
   field = up_to_zero(field);
   field.remove_prefix(std::min(field.size(), field.find_first_not_of(' ')));
-  return field.empty() ? 0 : parse(field.substr(0, field.find(' ')), 8);
+  return field.empty() ? 0 : parse_count(field.substr(0, field.find(' ')), 8);
 }
 
 bool has_right_checksum(std::string_view header) {
   int sum = 8 * ' ';
   for (const unsigned char byte : header) sum += byte;
   for (const unsigned char byte : header.substr(148, 8)) sum -= byte;
-  return number_in(header.substr(148, 8)) == sum;
+  return header_number(header.substr(148, 8)) == sum;
 }
 
-std::string name_in(std::string_view header) {
+std::string header_name(std::string_view header) {
   const auto prefix =
       header.substr(257, 6) == "ustar\0"sv ? up_to_zero(header.substr(345, 155)) : "";
   return std::string(prefix)
@@ -61,8 +60,7 @@ bool split_name(std::string_view name, TarMember& member) {
   if (dot == std::string_view::npos || dot == base) return false;
   if (top.size() >= 4 && top.starts_with("__") && top.ends_with("__")) return false;
   member.key = name.substr(0, dot);
-  member.field = name.substr(dot + 1);
-  for (auto& c : member.field) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  member.field = lower_case(name.substr(dot + 1));
   return true;
 }
 
@@ -76,19 +74,20 @@ std::optional<TarMember> TarReader::next() {
   Overrides overrides;
   for (auto begin = offset_;;) {
     if (offset_ == archive_.size() && !whole_) return {};
-    if (archive_.size() - offset_ < kBlock) refuse(concat("is cut off at byte ", archive_.size()));
-    std::array<char, kBlock> block;
-    archive_.read(offset_, block.data(), kBlock);
-    const std::string_view header(block.data(), kBlock);
+    if (archive_.size() - offset_ < kTarBlock)
+      refuse(concat("is cut off at byte ", archive_.size()));
+    std::array<char, kTarBlock> block;
+    archive_.read(offset_, block.data(), kTarBlock);
+    const std::string_view header(block.data(), kTarBlock);
     if (header.find_first_not_of('\0') == std::string_view::npos) {
       // Archives that were joined with cat, or a hole in one, would otherwise lose samples unseen.
-      const auto rest = archive_.some(offset_ + kBlock, 1 << 16);
+      const auto rest = archive_.some(offset_ + kTarBlock, 1 << 16);
       const auto more = rest.find_first_not_of('\0');
       if (more == std::string::npos && archive_.size() - offset_ <= 1 << 20) return {};
       refuse(concat("goes on after its end at byte ", offset_, "; it is damaged, or several ",
                     "archives were joined"));
     }
-    const auto stated_size = number_in(header.substr(124, 12));
+    const auto stated_size = header_number(header.substr(124, 12));
     if (!has_right_checksum(header) || !stated_size) {
       refuse(offset_ == 0 && whole_ ? "is not a tar archive, plain or gzipped"
                                     : concat("has a damaged header at byte ", offset_));
@@ -99,8 +98,8 @@ std::optional<TarMember> TarReader::next() {
     const auto size = !has_data      ? 0
                       : is_extension ? *stated_size
                                      : overrides.size.value_or(*stated_size);
-    offset_ += kBlock;
-    if (size > (archive_.size() - offset_) / kBlock * kBlock) {
+    offset_ += kTarBlock;
+    if (size > (archive_.size() - offset_) / kTarBlock * kTarBlock) {
       refuse(concat("is cut off at byte ", archive_.size(), ", in a member of ", size,
                     " bytes at byte ", offset_));
     }
@@ -108,10 +107,10 @@ std::optional<TarMember> TarReader::next() {
       refuse(concat("has a sparse member at byte ", offset_, "; pack it without -S"));
     if (type == 'x' || type == 'L') read_extension(type, size, overrides);
     TarMember member = {.begin = begin, .data = offset_, .size = size};
-    member.end = offset_ += (size + kBlock - 1) / kBlock * kBlock;
+    member.end = offset_ += (size + kTarBlock - 1) / kTarBlock * kTarBlock;
     if (is_extension) continue;
     const bool is_file = type == '0' || type == '\0' || type == '7';
-    if (is_file && split_name(overrides.name ? *overrides.name : name_in(header), member))
+    if (is_file && split_name(overrides.name ? *overrides.name : header_name(header), member))
       return member;
     overrides = {};
     begin = offset_;
@@ -131,12 +130,13 @@ void TarReader::read_extension(char type, std::int64_t size, Overrides& override
   // Each record is "LENGTH KEY=VALUE\n", and its length counts all of that.
   for (std::string_view rest = text; !rest.empty();) {
     const auto space = rest.find(' ');
-    const auto length = static_cast<std::size_t>(parse(rest.substr(0, space), 10).value_or(0));
+    const auto length =
+        static_cast<std::size_t>(parse_count(rest.substr(0, space), 10).value_or(0));
     bool is_good = space != std::string_view::npos && length >= space + 2 && length <= rest.size();
     const auto record = is_good ? rest.substr(space + 1, length - space - 2) : "";
     if (record.starts_with("path=")) overrides.name = record.substr(5);
     if (record.starts_with("size=")) {
-      overrides.size = parse(record.substr(5), 10);
+      overrides.size = parse_count(record.substr(5), 10);
       is_good = overrides.size.has_value();
     }
     if (record.starts_with("GNU.sparse."))

@@ -1,11 +1,13 @@
 #include "tandem/tar_sample.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "data/storage/gzip.h"
 #include "data/tar/tar_reader.h"
 #include "data/tar/tar_shards.h"
+#include "io/text.h"
 #include "tandem/error.h"
 
 namespace tandem {
@@ -46,9 +48,8 @@ std::optional<std::string_view> TarSample::find(std::string_view field) const {
 
 std::string_view TarSample::operator[](std::string_view field) const {
   if (const auto bytes = find(field)) return *bytes;
-  std::string fields;
-  for (const auto& member : members_) fields += " '" + member.field + "'";
-  throw Error("there is no member '", field, "', only", fields,
+  throw Error("there is no member '", field, "', only ",
+              detail::quoted_list(std::views::transform(members_, &Member::field)),
               "; the members of a sample must be neighbours, as after tar --sort=name");
 }
 

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "data/checks.h"
 #include "data/storage/address.h"
 #include "data/window_order.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -46,8 +47,7 @@ TarShards::TarShards(const std::string& pattern, std::int64_t shuffle_window,
 }
 
 std::size_t TarShards::piece_of(std::int64_t index) const {
-  if (index < 0 || index >= size())
-    throw Error("[TarDataset] there is no sample ", index, " in ", size());
+  check_index("TarDataset", index, size());
   return std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
 }
 

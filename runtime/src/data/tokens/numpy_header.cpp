@@ -10,9 +10,9 @@ namespace tandem::detail {
 namespace {
 
 // Reads the Python literal that NumPy writes.
-class Literal {
+class PythonLiteral {
  public:
-  explicit Literal(std::string_view text) : rest_(text) {}
+  explicit PythonLiteral(std::string_view text) : rest_(text) {}
 
   [[noreturn]] static void refuse() { throw Error("has a damaged NumPy header"); }
 
@@ -57,7 +57,7 @@ class Literal {
   std::string_view rest_;
 };
 
-TokenFormat format_of(std::string_view type) {
+TokenFormat format_of_descr(std::string_view type) {
   const auto is_in = [](char c, std::string_view set) { return set.find(c) != set.npos; };
   if (type.size() != 3 || !is_in(type[0], "<>|=") || !is_in(type[1], "iu") ||
       !is_in(type[2], "1248")) {
@@ -70,7 +70,7 @@ TokenFormat format_of(std::string_view type) {
 
 NumpyHeader parse_numpy_header(std::string_view text) {
   NumpyHeader header;
-  Literal literal(text);
+  PythonLiteral literal(text);
   std::set<std::string_view> keys;
   bool by_column = false;
   int long_dimensions = 0;
@@ -78,10 +78,10 @@ NumpyHeader parse_numpy_header(std::string_view text) {
   literal.items("}", [&] {
     const auto key = literal.text();
     literal.expect(":");
-    if (!keys.insert(key).second) Literal::refuse();
+    if (!keys.insert(key).second) PythonLiteral::refuse();
     if (key == "descr") {
       if (literal.take("[")) throw Error("is a NumPy array of records; use one of integers");
-      header.format = format_of(literal.text());
+      header.format = format_of_descr(literal.text());
     } else if (key == "fortran_order") {
       by_column = literal.take("True");
       if (!by_column) literal.expect("False");
@@ -90,13 +90,13 @@ NumpyHeader parse_numpy_header(std::string_view text) {
       literal.items(")", [&] {
         const auto size = literal.size();
         long_dimensions += size > 1 ? 1 : 0;
-        if (__builtin_mul_overflow(header.count, size, &header.count)) Literal::refuse();
+        if (__builtin_mul_overflow(header.count, size, &header.count)) PythonLiteral::refuse();
       });
     } else {
-      Literal::refuse();
+      PythonLiteral::refuse();
     }
   });
-  if (keys.size() != 3) Literal::refuse();
+  if (keys.size() != 3) PythonLiteral::refuse();
   if (by_column && long_dimensions > 1)
     throw Error("is a NumPy array in Fortran order; save numpy.ascontiguousarray of it");
   return header;

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cctype>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
 #include <utility>
 #include <vector>
+#include "io/bytes.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {
@@ -17,7 +18,7 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kFloats = "floating-point numbers";
 // With fewer values, real tokens could look like anything by chance.
-constexpr int kEnough = 16;
+constexpr int kFewestValues = 16;
 
 struct Magic {
   std::string_view bytes;
@@ -127,7 +128,7 @@ bool have_usual_exponents(const std::vector<std::uint64_t>& halves) {
     const auto exponent = (half >> 7) & 0xff;
     return exponent >= 127 - 24 && exponent <= 127 + 24;
   });
-  return std::ssize(halves) >= kEnough && usual * 100 >= std::ssize(halves) * 95;
+  return std::ssize(halves) >= kFewestValues && usual * 100 >= std::ssize(halves) * 95;
 }
 
 // Real numbers crowd into a few powers of two, and have both signs or thin out towards zero. Token
@@ -144,10 +145,10 @@ bool are_spread_like_reals(const std::vector<std::uint64_t>& halves, int mantiss
   std::int64_t crowd = 0;
   for (auto at = by_exponent.begin() + 1; at + kCrowd <= by_exponent.end(); ++at)
     crowd = std::max(crowd, std::reduce(at, at + kCrowd));
-  if (count < 2 * std::int64_t{kEnough} || crowd * 100 < count * 90) return false;
+  if (count < 2 * std::int64_t{kFewestValues} || crowd * 100 < count * 90) return false;
   if (std::min(negative, count - negative) * 5 >= count) return true;
   const auto peak = std::ranges::max_element(by_exponent);
-  return count >= 8 * std::int64_t{kEnough} && *peak * 4 >= count &&
+  return count >= 8 * std::int64_t{kFewestValues} && *peak * 4 >= count &&
          peak - by_exponent.begin() > 4 && peak[-3] * 2 < *peak && peak[-4] > 0;
 }
 
@@ -191,17 +192,16 @@ std::string_view format_by_suffix(std::string_view name) {
   if (name.ends_with(".gz")) name.remove_suffix(3);
   const auto dot = name.rfind('.');
   if (dot == std::string_view::npos) return {};
-  std::string suffix;
-  for (const unsigned char c : name.substr(dot)) suffix += static_cast<char>(std::tolower(c));
+  const auto suffix = lower_case(name.substr(dot));
   for (const auto& [suffixes, format] : kSuffixes) {
     if (suffixes.find(suffix + ' ') != std::string_view::npos) return format;
   }
   return {};
 }
 
-std::string_view unlike_tokens(std::span<const std::string> probes) {
+std::string_view format_by_values(std::span<const std::string> probes) {
   const auto& head = probes.front();
-  if (std::ssize(head) >= 2 * std::int64_t{kEnough} &&
+  if (std::ssize(head) >= 2 * std::int64_t{kFewestValues} &&
       std::ranges::all_of(probes, is_mostly_utf8) &&
       head.find_first_not_of(head.substr(0, 2)) != std::string::npos) {
     return "text";
@@ -210,7 +210,7 @@ std::string_view unlike_tokens(std::span<const std::string> probes) {
 }
 
 // Text in Latin-1, GBK or Shift JIS is not UTF-8, but has as few control characters.
-std::string_view unlike_text(const std::string& head) {
+std::string_view format_if_not_text(const std::string& head) {
   if (is_mostly_utf8(head)) return {};
   const auto controls = std::ranges::count_if(head, [](char c) {
     return static_cast<unsigned char>(c) < ' ' && character_length({&c, 1}) == 0;

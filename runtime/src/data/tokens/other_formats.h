@@ -6,8 +6,8 @@
 
 #include "data/storage/blob.h"
 
-// Files that would pass for raw tokens or text, and train on nonsense. Each call says what one is,
-// such as "a zip archive", or gives nothing.
+// Recognises files that could be mistaken for raw tokens or text. Each call names the file's
+// format, such as "a zip archive", or returns an empty string.
 namespace tandem::detail {
 
 inline constexpr std::string_view kMegatronMagic("MMIDIDX\0\0", 9);
@@ -17,8 +17,8 @@ std::string_view format_by_magic(const Blob& file, std::string_view head);
 /// By the name of a file that is not text.
 std::string_view format_by_suffix(std::string_view name);
 /// By the values in some `probes` of raw tokens, which start at multiples of 8 bytes.
-std::string_view unlike_tokens(std::span<const std::string> probes);
-/// By the first bytes of what has no zero among them.
-std::string_view unlike_text(const std::string& head);
+std::string_view format_by_values(std::span<const std::string> probes);
+/// By the first bytes of a file that has no zero byte among them.
+std::string_view format_if_not_text(const std::string& head);
 
 }  // namespace tandem::detail

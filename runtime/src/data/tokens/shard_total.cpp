@@ -1,8 +1,7 @@
 #include "data/tokens/shard_total.h"
 
-#include <nlohmann/json.hpp>
-
 #include "data/storage/series.h"
+#include "io/json.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -13,7 +12,7 @@ void check_shard_total(Storage& storage, const std::string& description, std::in
   const auto file = storage.open_if_there(description);
   if (!file) return;
   // Other tools write files of that name too.
-  const auto json = nlohmann::json::parse(file->some(0, kLargest), nullptr, false);
+  const auto json = parse_json_or_null(file->some(0, kLargest));
   if (!json.contains("tokenizer") || !json.contains("chat") || !json.contains("tokens")) return;
   const auto& written = json.at("tokens");
   if (!written.is_number_integer() || written.get<std::int64_t>() <= tokens) return;

@@ -2,8 +2,9 @@
 
 #include <cstring>
 
-#include "data/tokens/token_windows.h"
+#include "data/checks.h"
 #include "data/split.h"
+#include "data/tokens/token_windows.h"
 #include "tandem/error.h"
 
 namespace tandem {
@@ -36,8 +37,7 @@ std::vector<Field> TokenDataset::fields() const {
 }
 
 void TokenDataset::read(std::int64_t index, const Sample& sample) const {
-  if (index < 0 || index >= size_)
-    throw Error("[TokenDataset] there is no sample ", index, " in ", size_);
+  detail::check_index("TokenDataset", index, size_);
   const auto length = static_cast<std::size_t>(windows_->seq_len());
   const auto window = std::make_unique_for_overwrite<std::int64_t[]>(length + 1);
   windows_->read(first_ + index, {window.get(), length + 1});

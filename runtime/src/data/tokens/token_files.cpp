@@ -20,6 +20,7 @@
 #include "data/storage/series.h"
 #include "data/tokens/shard_total.h"
 #include "data/tokens/token_names.h"
+#include "io/environment.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -27,7 +28,7 @@ namespace tandem::detail {
 namespace {
 
 namespace fs = std::filesystem;
-using Kind = TokenFormat::Kind;
+using TokenKind = TokenFormat::Kind;
 
 constexpr std::int64_t kMostInflated = std::int64_t{1} << 35;
 
@@ -119,7 +120,7 @@ TokenFile open_file(Storage& storage, Unpacker& unpacker, const Found& found, bo
       has_token_suffix(found) || (dtype_given && !has_text_suffix(found) &&
                                   std::ranges::any_of(blob->some(0, 1024), is_control));
   const auto format = detect_format(*blob, index.get(), expects_tokens);
-  if (format.kind == Kind::kRaw && has_text_suffix(found)) {
+  if (format.kind == TokenKind::kRaw && has_text_suffix(found)) {
     throw Error("'", blob->name(),
                 "' has zero bytes, so it is UTF-16, damaged or not text; save it ",
                 "as UTF-8, or give it the suffix .bin if it holds raw tokens");
@@ -129,7 +130,7 @@ TokenFile open_file(Storage& storage, Unpacker& unpacker, const Found& found, bo
                 "it does hold tokens, give their dtype (raw_dtype, or --token-dtype)",
                 format.lookalike == "text" ? ". Text needs another suffix, and no zero bytes" : "");
   }
-  if (format.kind == Kind::kRaw && found.in_folder && !expects_tokens) {
+  if (format.kind == TokenKind::kRaw && found.in_folder && !expects_tokens) {
     throw Error("'", blob->name(), "' is not text. In a folder, raw tokens need the suffix .bin, ",
                 "or their dtype given");
   }
@@ -137,11 +138,11 @@ TokenFile open_file(Storage& storage, Unpacker& unpacker, const Found& found, bo
 }
 
 // One width for all raw files, since some are too short or too plain to show theirs.
-void settle_width(std::vector<TokenFile>& files, TokenDtype dtype) {
+void choose_raw_width(std::vector<TokenFile>& files, TokenDtype dtype) {
   int width = dtype == TokenDtype::kUInt32 ? 4 : 2;
-  const TokenFile* witness = nullptr;
+  const TokenFile* example = nullptr;
   for (const auto& file : files) {
-    if (file.format.kind != Kind::kRaw || file.format.width == 0) continue;
+    if (file.format.kind != TokenKind::kRaw || file.format.width == 0) continue;
     const auto& name = file.blob->name();
     if (dtype != TokenDtype::kAuto) {
       if (file.format.width == width) continue;
@@ -151,15 +152,15 @@ void settle_width(std::vector<TokenFile>& files, TokenDtype dtype) {
     }
     if (file.format.width == 8)
       throw Error("'", name, "' looks like raw 64-bit tokens; save them with numpy.save");
-    if (witness != nullptr && file.format.width != width) {
-      throw Error("'", witness->blob->name(), "' looks like ", 8 * width, "-bit tokens and '", name,
+    if (example != nullptr && file.format.width != width) {
+      throw Error("'", example->blob->name(), "' looks like ", 8 * width, "-bit tokens and '", name,
                   "' like ", 8 * file.format.width, "-bit ones; give the dtype if they are alike");
     }
-    witness = &file;
+    example = &file;
     width = file.format.width;
   }
   for (auto& file : files) {
-    if (file.format.kind != Kind::kRaw) continue;
+    if (file.format.kind != TokenKind::kRaw) continue;
     file.format.width = width;
     if (file.blob->size() % width == 0) continue;
     throw Error("'", file.blob->name(), "' is not text, and has an odd size of ", file.blob->size(),
@@ -167,7 +168,7 @@ void settle_width(std::vector<TokenFile>& files, TokenDtype dtype) {
   }
 }
 
-bool holds_text(const TokenFile& file) { return file.format.kind == Kind::kText; }
+bool holds_text(const TokenFile& file) { return file.format.kind == TokenKind::kText; }
 
 // Among tokens, text is what they were made from.
 void drop_text(std::vector<Found>& found, std::vector<TokenFile>& files, const std::string& path) {
@@ -188,7 +189,7 @@ void drop_text(std::vector<Found>& found, std::vector<TokenFile>& files, const s
 void check_none_missing(Storage& storage, const std::vector<Found>& all,
                         const std::vector<Found>& found, const std::vector<TokenFile>& files) {
   constexpr std::string_view kSuffixes[] = {".bin", ".npy"};
-  check_passed_over(storage, found, all, kSuffixes);
+  check_none_unfinished(storage, found, all, kSuffixes);
   std::vector<Found> shards;
   for (std::size_t i = 0; i < files.size(); ++i) {
     if (!holds_text(files[i]) || has_corpus_suffix(found[i])) shards.push_back(found[i]);
@@ -224,7 +225,7 @@ TokenFiles find_token_files(Storage& storage, const std::string& path,
   in_parallel(found.size(), storage.options().connections, [&](std::size_t i) {
     files[i] = open_file(storage, unpacker, found[i], options.raw_dtype != TokenDtype::kAuto);
   });
-  settle_width(files, options.raw_dtype);
+  choose_raw_width(files, options.raw_dtype);
 
   const bool is_text = std::ranges::all_of(files, holds_text);
   if (!is_text) drop_text(found, files, path);

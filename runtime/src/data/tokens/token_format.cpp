@@ -7,24 +7,26 @@
 #include <utility>
 
 #include "data/tokens/other_formats.h"
-#include "hash.h"
-#include "tandem/error.h"
+#include "io/bytes.h"
+#include "io/checksum.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
-constexpr std::int64_t kProbe = 1024;
+constexpr std::int64_t kProbeBytes = 1024;
 constexpr std::int64_t kLongestNumpyHeader = 1 << 16;
 
 template <typename... Parts>
-[[noreturn]] void refuse(const Blob& file, const Parts&... reason) {
+[[noreturn]] void refuse_file(const Blob& file, const Parts&... reason) {
   throw Error("'", file.name(), "' ", reason...);
 }
 
 std::uint64_t number_at(const Blob& file, std::int64_t offset, std::int64_t bytes) {
   const auto text = file.some(offset, bytes);
-  if (std::ssize(text) < bytes) refuse(file, "is cut off at byte ", file.size(), ", in its header");
+  if (std::ssize(text) < bytes)
+    refuse_file(file, "is cut off at byte ", file.size(), ", in its header");
   return little_endian(text);
 }
 
@@ -32,7 +34,7 @@ void check_count(const Blob& file, const TokenFormat& format, std::uint64_t coun
                  const std::string& source) {
   const auto bytes = file.size() - format.offset;
   if (bytes % format.width == 0 && std::cmp_equal(bytes / format.width, count)) return;
-  refuse(
+  refuse_file(
       file,
       std::cmp_less(bytes / format.width, count) ? "is cut off: it ends" : "is too long: it ends",
       " at byte ", file.size(), ", but ", source, " gives ", count, " tokens of ", format.width,
@@ -41,19 +43,20 @@ void check_count(const Blob& file, const TokenFormat& format, std::uint64_t coun
 
 TokenFormat numpy_format(const Blob& file) {
   const auto version = number_at(file, 6, 1);
-  if (version < 1 || version > 3) refuse(file, "is a NumPy file of unknown version ", version);
+  if (version < 1 || version > 3) refuse_file(file, "is a NumPy file of unknown version ", version);
   const std::int64_t start = version == 1 ? 10 : 12;
   const auto length = static_cast<std::int64_t>(number_at(file, 8, start - 8));
   if (length > kLongestNumpyHeader)
-    refuse(file, "has a NumPy header of ", length, " bytes; the limit is ", kLongestNumpyHeader);
+    refuse_file(file, "has a NumPy header of ", length, " bytes; the limit is ",
+                kLongestNumpyHeader);
   if (start + length > file.size())
-    refuse(file, "is cut off at byte ", file.size(), ", in its header");
+    refuse_file(file, "is cut off at byte ", file.size(), ", in its header");
   const auto text = file.some(start, length);
   NumpyHeader header;
   try {
     header = parse_numpy_header(text);
   } catch (const Error& error) {
-    refuse(file, error.what());
+    refuse_file(file, error.what());
   }
   header.format.offset = start + length;
   check_count(file, header.format, header.count, "its NumPy header");
@@ -63,9 +66,10 @@ TokenFormat numpy_format(const Blob& file) {
 TokenFormat llmc_format(const Blob& file, int width, std::uint64_t known_version) {
   const TokenFormat format = {.offset = 1024, .width = width};
   if (file.size() < format.offset)
-    refuse(file, "is cut off at byte ", file.size(), ", in its llm.c header");
+    refuse_file(file, "is cut off at byte ", file.size(), ", in its llm.c header");
   if (const auto version = number_at(file, 4, 4); version != known_version)
-    refuse(file, "is an llm.c file of version ", version, "; only ", known_version, " is known");
+    refuse_file(file, "is an llm.c file of version ", version, "; only ", known_version,
+                " is known");
   check_count(file, format, number_at(file, 8, 4), "its llm.c header");
   return format;
 }
@@ -74,19 +78,19 @@ TokenFormat llmc_format(const Blob& file, int width, std::uint64_t known_version
 TokenFormat megatron_format(const Blob& file, const Blob& index) {
   constexpr std::int64_t kHeader = 34;
   if (const auto version = number_at(index, 9, 8); version != 1)
-    refuse(index, "is a Megatron index of unknown version ", version);
+    refuse_file(index, "is a Megatron index of unknown version ", version);
   constexpr std::array kWidths = {0, 1, 1, 2, 4, 8, 0, 0, 2};
   const auto code = number_at(index, 17, 1);
   if (code >= kWidths.size() || kWidths[code] == 0)
-    refuse(index, "is a Megatron index of element type ", code, ", which is no integer");
+    refuse_file(index, "is a Megatron index of element type ", code, ", which is not an integer");
   const TokenFormat format = {.width = kWidths[code], .is_signed = code != 1 && code != 8};
 
   const auto sequences = number_at(index, 18, 8);
   const auto boundaries = number_at(index, 26, 8);
   const auto room = static_cast<std::uint64_t>(index.size() - kHeader);
   if (sequences > room / 12 || boundaries > (room - (12 * sequences)) / 8) {
-    refuse(index, "is cut off at byte ", index.size(), ": it should list ", sequences,
-           " sequences and ", boundaries, " boundaries");
+    refuse_file(index, "is cut off at byte ", index.size(), ": it should list ", sequences,
+                " sequences and ", boundaries, " boundaries");
   }
   std::uint64_t tokens = 0;
   if (const auto count = static_cast<std::int64_t>(sequences); count > 0) {
@@ -100,7 +104,7 @@ TokenFormat megatron_format(const Blob& file, const Blob& index) {
 TokenFormat headerless_format(const Blob& file, std::string_view head, bool expects_tokens) {
   const auto refuse_if = [&](std::string_view other) {
     if (!other.empty())
-      refuse(file, "is ", other, "; use UTF-8 text, or raw, llm.c, Megatron or NumPy tokens");
+      refuse_file(file, "is ", other, "; use UTF-8 text, or raw, llm.c, Megatron or NumPy tokens");
   };
   refuse_if(format_by_magic(file, head));
   if (expects_tokens) {
@@ -111,7 +115,7 @@ TokenFormat headerless_format(const Blob& file, std::string_view head, bool expe
     refuse_if("UTF-16 or UTF-32 text");
   const auto start = file.some(0, 1 << 14);
   const bool has_zero = start.find('\0') != std::string::npos;
-  const auto unlike = has_zero ? std::string_view() : unlike_text(start);
+  const auto unlike = has_zero ? std::string_view() : format_if_not_text(start);
   if (has_zero || !unlike.empty()) refuse_if(format_by_suffix(file.name()));
   if (has_zero) return {.kind = TokenFormat::Kind::kRaw};
   refuse_if(unlike);
@@ -134,7 +138,8 @@ int guess_width(const Blob& file, const std::array<std::string, 3>& probes) {
   const auto upper = std::max(largest[1], largest[3]);
   const auto lower = std::max(largest[0], largest[2]);
   if (upper >= 16) return 2;
-  if (nonzero[0] + nonzero[2] < 8 * std::min<std::int64_t>(3, 1 + (file.size() / kProbe))) return 0;
+  if (nonzero[0] + nonzero[2] < 8 * std::min<std::int64_t>(3, 1 + (file.size() / kProbeBytes)))
+    return 0;
   if (upper > 0 && lower < 256) return 2;
   return largest[2] == 0 && largest[3] == 0 ? 8 : 4;
 }
@@ -156,7 +161,7 @@ void widen_as(const char* bytes, std::span<std::int64_t> tokens, bool big_endian
 }  // namespace
 
 TokenFormat detect_format(const Blob& file, const Blob* index, bool expects_tokens) {
-  const auto head = file.some(0, kProbe);
+  const auto head = file.some(0, kProbeBytes);
   TokenFormat format;
   if (head.starts_with("\x93NUMPY")) {
     format = numpy_format(file);
@@ -166,22 +171,23 @@ TokenFormat detect_format(const Blob& file, const Blob* index, bool expects_toke
     format = llmc_format(file, 4, 7);
   } else if (index != nullptr) {
     if (index->some(0, std::ssize(kMegatronMagic)) != kMegatronMagic)
-      refuse(*index, "is not a Megatron index; move it away if '", file.name(), "' is raw tokens");
+      refuse_file(*index, "is not a Megatron index; move it away if '", file.name(),
+                  "' is raw tokens");
     format = megatron_format(file, *index);
   } else {
     format = headerless_format(file, head, expects_tokens);
   }
 
-  const auto spare = std::max<std::int64_t>(0, file.size() - format.offset - kProbe);
-  std::array<std::string, 3> probes = {file.some(format.offset, kProbe)};
+  const auto spare = std::max<std::int64_t>(0, file.size() - format.offset - kProbeBytes);
+  std::array<std::string, 3> probes = {file.some(format.offset, kProbeBytes)};
   if (spare > 0) {
-    probes[1] = file.some(format.offset + (spare / 16 * 8), kProbe);
-    probes[2] = file.some(format.offset + (spare / 8 * 8), kProbe + 8);
+    probes[1] = file.some(format.offset + (spare / 16 * 8), kProbeBytes);
+    probes[2] = file.some(format.offset + (spare / 8 * 8), kProbeBytes + 8);
   }
   for (const auto& probe : probes) format.digest = combine(format.digest, hash_bytes(probe));
   if (format.kind == TokenFormat::Kind::kRaw) {
     format.width = guess_width(file, probes);
-    format.lookalike = unlike_tokens(probes);
+    format.lookalike = format_by_values(probes);
   }
   return format;
 }

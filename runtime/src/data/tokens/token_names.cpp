@@ -1,13 +1,13 @@
 #include "data/tokens/token_names.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstddef>
 #include <filesystem>
 #include <functional>
 #include <set>
 #include <string>
 #include <string_view>
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {
@@ -20,9 +20,7 @@ std::string suffix_of(const Found& file) {
 }
 
 bool describes_data(const Found& file) {
-  std::string name;
-  for (const unsigned char c : fs::path(file.name).filename().string())
-    name += static_cast<char>(std::tolower(c));
+  const auto name = lower_case(fs::path(file.name).filename().native());
   constexpr std::string_view kStarts[] = {"readme", "license", "licence", "dataset_info"};
   return std::ranges::any_of(kStarts, [&](auto start) { return name.starts_with(start); });
 }

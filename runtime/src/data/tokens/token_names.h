@@ -6,7 +6,7 @@
 #include "data/storage/role.h"
 #include "data/storage/storage.h"
 
-// What the names of token and text files say. A ".gz" at the end is passed over.
+// What the names of token and text files say. A ".gz" at the end is ignored.
 namespace tandem::detail {
 
 bool has_token_suffix(const Found& file);

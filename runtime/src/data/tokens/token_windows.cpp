@@ -3,18 +3,17 @@
 #include <algorithm>
 #include <utility>
 
+#include "data/checks.h"
 #include "data/storage/address.h"
 #include "data/window_order.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
 
 std::shared_ptr<const TokenWindows> TokenWindows::open(const std::string& path,
                                                        const TokenOptions& options) try {
-  constexpr std::int64_t kLongest = 1 << 30;
-  if (options.seq_len < 1 || options.seq_len > kLongest)
-    throw Error("seq_len is ", options.seq_len, "; use 1 to ", kLongest);
+  check_range("seq_len", options.seq_len, 1, 1 << 30);
   if (options.vocab_size < 1) throw Error("vocab_size is ", options.vocab_size, "; use 1 or more");
   if (options.shuffle_window < 0)
     throw Error("shuffle_window is ", options.shuffle_window, "; use 0 or more");
