@@ -54,7 +54,7 @@ class ImageDataset final : public Dataset {
   const std::vector<std::string>& classes() const;
   /// The same samples under other transforms.
   ImageDataset with(std::vector<Transform> transforms) const;
-  /// The samples but for a `fraction` that is spread evenly over them, and that fraction. Each part
+  /// Two parts, of which the second is a `fraction` of the samples, spread evenly over them. Each
   /// gets at least one.
   std::pair<ImageDataset, ImageDataset> split(double fraction) const;
   /// Whether both read images from the same file or shard. Copies are not seen, and a part from

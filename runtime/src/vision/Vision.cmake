@@ -27,43 +27,26 @@ add_library(tandem_vision_libraries INTERFACE)
 target_link_libraries(tandem_vision_libraries INTERFACE JPEG::JPEG PNG::PNG ZLIB::ZLIB pugixml::pugixml
                                                         $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
-# Decoders, transforms and parsers, which need no libtorch.
-add_library(
-  tandem_vision_plain STATIC
-  src/vision/catalog.cpp
-  src/vision/exif.cpp
-  src/vision/formats/bytes.cpp
-  src/vision/formats/coco.cpp
-  src/vision/formats/idx.cpp
-  src/vision/formats/mat.cpp
-  src/vision/formats/pickle.cpp
-  src/vision/formats/table.cpp
-  src/vision/formats/voc.cpp
-  src/vision/image.cpp
-  src/vision/jpeg.cpp
-  src/vision/kernels.cpp
-  src/vision/plan.cpp
-  src/vision/png.cpp
-  src/vision/readers/celeba.cpp
-  src/vision/readers/cifar.cpp
-  src/vision/readers/coco.cpp
-  src/vision/readers/detect.cpp
-  src/vision/readers/folder.cpp
-  src/vision/readers/folder_files.cpp
-  src/vision/readers/mnist.cpp
-  src/vision/readers/places365.cpp
-  src/vision/readers/reader.cpp
-  src/vision/readers/shards.cpp
-  src/vision/readers/stl10.cpp
-  src/vision/readers/svhn.cpp
-  src/vision/readers/voc.cpp
-  src/vision/render.cpp
-  src/vision/transforms.cpp)
-tandem_own_target(tandem_vision_plain)
-target_include_directories(tandem_vision_plain PRIVATE include src)
-target_link_libraries(tandem_vision_plain PRIVATE tandem_collectives_internal tandem_plain tandem_vision_libraries)
-# Fused multiply-adds would make crops and pixels depend on the processor.
-target_compile_options(tandem_vision_plain PRIVATE -ffp-contract=off)
+# The part that needs no libtorch: what reads each sample, and what lists a data set's samples once.
+add_library(tandem_vision_plain STATIC)
+tandem_sources(
+  tandem_vision_plain catalog.cpp exif.cpp formats/coco.cpp formats/table.cpp image.cpp jpeg.cpp kernels.cpp
+  plan.cpp png.cpp render.cpp)
+add_library(tandem_vision_cold OBJECT)
+tandem_sources(
+  tandem_vision_cold formats/bytes.cpp formats/idx.cpp formats/mat.cpp formats/pickle.cpp formats/voc.cpp
+  readers/celeba.cpp readers/cifar.cpp readers/coco.cpp readers/detect.cpp readers/folder.cpp
+  readers/folder_files.cpp readers/mnist.cpp readers/places365.cpp readers/reader.cpp readers/shards.cpp
+  readers/stl10.cpp readers/svhn.cpp readers/voc.cpp transforms.cpp)
+target_compile_options(tandem_vision_cold PRIVATE $<$<CONFIG:Release>:-O1>)
+target_sources(tandem_vision_plain PRIVATE $<TARGET_OBJECTS:tandem_vision_cold>)
+foreach(target tandem_vision_plain tandem_vision_cold)
+  tandem_own_target(${target})
+  target_include_directories(${target} PRIVATE include src)
+  target_link_libraries(${target} PRIVATE tandem_collectives_internal tandem_plain tandem_vision_libraries)
+  # Fused multiply-adds would make crops and pixels depend on the processor.
+  target_compile_options(${target} PRIVATE -ffp-contract=off)
+endforeach()
 
 # The loops over pixels get a second copy for AVX2, which is chosen when the program starts. That is
 # too early for ThreadSanitizer.
@@ -74,8 +57,8 @@ if(TANDEM_HAS_CLONES AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT CMAKE_CXX_FL
   set_source_files_properties(src/vision/kernels.cpp PROPERTIES COMPILE_DEFINITIONS TANDEM_CLONES)
 endif()
 
-add_library(tandem_vision STATIC src/vision/catalog_source.cpp src/vision/image_dataset.cpp
-                                 src/vision/shard_source.cpp)
+add_library(tandem_vision STATIC)
+tandem_sources(tandem_vision catalog_source.cpp image_dataset.cpp shard_source.cpp)
 add_library(tandem::vision ALIAS tandem_vision)
 tandem_torch_target(tandem_vision)
 target_include_directories(tandem_vision PRIVATE src)

@@ -4,7 +4,7 @@
 #include <system_error>
 #include <utility>
 
-#include "hash.h"
+#include "io/checksum.h"
 
 namespace tandem::vision::detail {
 namespace {
@@ -102,7 +102,8 @@ std::unique_ptr<Image> open_image_file(const std::filesystem::path& path,
                 " bytes; the limit for an image is ", kMostImageBytes);
   }
   file.read(0, room_in(buffer, file.size()), file.size());
-  return naming(name, [&] { return open_image({buffer.data(), buffer.data() + file.size()}); });
+  return with_file_name(name,
+                        [&] { return open_image({buffer.data(), buffer.data() + file.size()}); });
 }
 
 }  // namespace tandem::vision::detail

@@ -93,9 +93,9 @@ std::filesystem::path real_path(const std::filesystem::path& path);
 std::unique_ptr<Image> open_image_file(const std::filesystem::path& path,
                                        std::vector<char>& buffer);
 
-/// Runs `action`, and says in its errors that they are about the file that `name()` gives.
+/// Runs `action`, and starts its errors with the file that `name()` gives.
 template <typename Name, typename Action>
-auto naming(const Name& name, const Action& action) {
+auto with_file_name(const Name& name, const Action& action) {
   try {
     return action();
   } catch (const Error& error) {

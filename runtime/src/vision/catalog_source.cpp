@@ -66,8 +66,8 @@ class CatalogSource final : public Source {
     if (catalog_.annotations.empty() && catalog_.landmarks.empty()) {
       return apply_exif_.value_or(false) ? turn_upright(std::move(image)) : std::move(image);
     }
-    return naming([&] { return origin(index); },
-                  [&] { return as_annotated(std::move(image), index); });
+    return with_file_name([&] { return origin(index); },
+                          [&] { return as_annotated(std::move(image), index); });
   }
 
   void annotate(std::int64_t index, const Plan& plan, const Sample& sample) const override {

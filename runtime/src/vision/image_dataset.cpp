@@ -2,12 +2,15 @@
 #include <cmath>
 #include <cstdint>
 #include <ios>
+#include <ranges>
 #include <utility>
 
+#include "data/checks.h"
 #include "data/order.h"
 #include "data/source_error.h"
-#include "hash.h"
 #include "data/split.h"
+#include "io/checksum.h"
+#include "io/text.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 #include "tandem/vision.h"
@@ -33,7 +36,7 @@ std::vector<char>& file_buffer() {
 }
 
 template <typename Action>
-auto constructing(const Action& action) {
+auto with_dataset_name(const Action& action) {
   try {
     return action();
   } catch (const Error& error) {
@@ -47,9 +50,8 @@ std::shared_ptr<const detail::Source> open_shards(const std::string& pattern,
   const auto splits = detail::split_shards(pattern, options.shards.storage);
   const auto split = splits.find(options.split);
   if (split != splits.end()) return detail::shard_source(split->second, options);
-  std::string names;
-  for (const auto& each : splits) names += " '" + each.first + "'";
-  throw Error("the shards have no split '", options.split, "', only", names,
+  throw Error("the shards have no split '", options.split, "', only ",
+              tandem::detail::quoted_list(std::views::keys(splits)),
               "; ask for one of those, or name the shards themselves");
 }
 
@@ -87,8 +89,8 @@ Extent first_output(const detail::Source& source, const std::vector<Transform>& 
   for (std::int64_t index = 0;; ++index) {
     try {
       const auto extent = source.open(index, file_buffer())->extent();
-      return detail::naming([&] { return source.origin(index); },
-                            [&] { return Plan(transforms, extent, 0).output(); });
+      return detail::with_file_name([&] { return source.origin(index); },
+                                    [&] { return Plan(transforms, extent, 0).output(); });
     } catch (const tandem::detail::SourceError&) {
       throw;
     } catch (const Error&) {
@@ -100,13 +102,13 @@ Extent first_output(const detail::Source& source, const std::vector<Transform>& 
 }  // namespace
 
 ImageDataset::ImageDataset(const std::filesystem::path& path, const ImageOptions& options)
-    : source_(constructing([&] { return open_source(path, options); })) {
+    : source_(with_dataset_name([&] { return open_source(path, options); })) {
   set_transforms(options.transforms);
 }
 
 void ImageDataset::set_transforms(std::vector<Transform> transforms) {
   detail::check_transforms(transforms, source_->channels);
-  const auto extent = constructing([&] {
+  const auto extent = with_dataset_name([&] {
     const auto fixed = detail::fixed_output(transforms);
     return fixed ? *fixed : first_output(*source_, transforms);
   });
@@ -155,9 +157,7 @@ bool ImageDataset::shares_files_with(const ImageDataset& other) const {
 std::int64_t ImageDataset::size() const { return chosen_ ? std::ssize(*chosen_) : source_->size(); }
 
 std::int64_t ImageDataset::in_source(std::int64_t index) const {
-  if (index < 0 || index >= size()) {
-    throw Error("[ImageDataset] there is no sample ", index, " in ", size());
-  }
+  tandem::detail::check_index("ImageDataset", index, size());
   return chosen_ ? (*chosen_)[index] : index;
 }
 
@@ -174,13 +174,14 @@ void ImageDataset::read(std::int64_t index, const Sample& sample) const {
     throw Error("[ImageDataset] the sample's field 'image' has another shape than fields() gives");
   }
   const auto image = source_->open(index, file_buffer());
-  const auto plan = detail::naming([&] { return source_->origin(index); },
-                                   [&] {
-                                     Plan made(transforms_, image->extent(), sample.seed());
-                                     require_extent(made, {width_, height_});
-                                     detail::render(*image, made, source_->channels, to.data());
-                                     return made;
-                                   });
+  const auto plan =
+      detail::with_file_name([&] { return source_->origin(index); },
+                             [&] {
+                               Plan made(transforms_, image->extent(), sample.seed());
+                               require_extent(made, {width_, height_});
+                               detail::render(*image, made, source_->channels, to.data());
+                               return made;
+                             });
   source_->annotate(index, plan, sample);
 }
 
@@ -204,7 +205,7 @@ std::vector<DataFile> ImageDataset::data_files() const { return source_->data_fi
 
 std::vector<std::string> image_splits(const std::filesystem::path& path,
                                       const StorageOptions& storage) {
-  return constructing([&] {
+  return with_dataset_name([&] {
     if (!detail::are_shards(path)) return detail::find_splits(path);
     std::vector<std::string> names;
     for (const auto& split : detail::split_shards(path, storage)) names.push_back(split.first);
@@ -225,13 +226,13 @@ void load_image(const std::filesystem::path& file, const std::vector<Transform>&
   }
   detail::check_transforms(transforms, 3);
   const auto image = detail::open_image_file(file, file_buffer());
-  detail::naming([&] { return file.string(); },
-                 [&] {
-                   const Plan plan(transforms, image->extent(), seed);
-                   require_extent(plan,
-                                  {static_cast<int>(to.size(2)), static_cast<int>(to.size(1))});
-                   detail::render(*image, plan, 3, to.data_ptr<float>());
-                 });
+  detail::with_file_name([&] { return file.string(); },
+                         [&] {
+                           const Plan plan(transforms, image->extent(), seed);
+                           require_extent(
+                               plan, {static_cast<int>(to.size(2)), static_cast<int>(to.size(1))});
+                           detail::render(*image, plan, 3, to.data_ptr<float>());
+                         });
 }
 
 }  // namespace tandem::vision

@@ -21,7 +21,7 @@ namespace {
 // Each scan of a progressive file passes over the whole image. Encoders write about ten.
 constexpr int kMostScans = 500;
 // Colour is interpolated between neighbours, which a part's edge must have too.
-constexpr int kMargin = 4;
+constexpr int kChromaMargin = 4;
 
 // As Pillow does it, which takes all four-channel files to be inverted, as Adobe writes them.
 void convert_cmyk(std::span<Pixel> pixels) {
@@ -36,9 +36,9 @@ void convert_cmyk(std::span<Pixel> pixels) {
 }
 
 /// libjpeg's state. It keeps a file's tables for the next one, so it serves one file only.
-class Decompressor : public jpeg_decompress_struct {
+class JpegState : public jpeg_decompress_struct {
  public:
-  explicit Decompressor(std::string_view bytes) : jpeg_decompress_struct{} {
+  explicit JpegState(std::string_view bytes) : jpeg_decompress_struct{} {
     err = jpeg_std_error(&errors_);
     errors_.error_exit = [](j_common_ptr state) {
       state->err->format_message(state, of(state).message_.data());
@@ -67,9 +67,9 @@ class Decompressor : public jpeg_decompress_struct {
     };
     progress = &monitor_;
   }
-  ~Decompressor() { jpeg_destroy_decompress(this); }
-  Decompressor(const Decompressor&) = delete;
-  Decompressor& operator=(const Decompressor&) = delete;
+  ~JpegState() { jpeg_destroy_decompress(this); }
+  JpegState(const JpegState&) = delete;
+  JpegState& operator=(const JpegState&) = delete;
 
   /// Turns libjpeg's errors into exceptions. They jump out of `calls`, which must own nothing.
   template <typename Calls>
@@ -80,8 +80,8 @@ class Decompressor : public jpeg_decompress_struct {
 
  private:
   template <typename State>
-  static Decompressor& of(State* state) {
-    return *static_cast<Decompressor*>(state->client_data);
+  static JpegState& of(State* state) {
+    return *static_cast<JpegState*>(state->client_data);
   }
   [[noreturn]] void fail(const char* reason) {
     reason_ = reason;
@@ -133,7 +133,7 @@ class Jpeg final : public Image {
     const int rows = has_end_ ? part.height : height - part.y;
     // Where a progressive file leaves out its last scans, whole blocks are smoothed into each
     // other.
-    const int margin = state_.progressive_mode ? width : kMargin;
+    const int margin = state_.progressive_mode ? width : kChromaMargin;
     JDIMENSION left = std::max(0, part.x - margin);
     JDIMENSION columns = std::min(width, part.x + part.width + margin) - left;
     state_.run([&] {
@@ -162,7 +162,7 @@ class Jpeg final : public Image {
     }
   }
 
-  Decompressor state_;
+  JpegState state_;
   std::string_view header_;
   bool has_end_ = false;
 };

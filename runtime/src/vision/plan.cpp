@@ -4,7 +4,7 @@
 #include <cmath>
 #include <variant>
 
-#include "hash.h"
+#include "io/checksum.h"
 #include "tandem/error.h"
 
 namespace tandem::vision::detail {

@@ -17,9 +17,9 @@ namespace tandem::vision::detail {
 namespace {
 
 /// libpng's state for one file.
-class Decompressor {
+class PngState {
  public:
-  explicit Decompressor(std::string_view bytes)
+  explicit PngState(std::string_view bytes)
       : rest_(bytes),
         png_(png_create_read_struct(PNG_LIBPNG_VER_STRING, this, fail,
                                     [](png_structp, png_const_charp) {})),
@@ -29,14 +29,14 @@ class Decompressor {
       throw std::bad_alloc();
     }
     png_set_read_fn(png_, this, [](png_structp png, png_bytep to, std::size_t count) {
-      auto& rest = static_cast<Decompressor*>(png_get_io_ptr(png))->rest_;
+      auto& rest = static_cast<PngState*>(png_get_io_ptr(png))->rest_;
       if (rest.size() < count) png_error(png, "it is cut off");
       rest.remove_prefix(rest.copy(reinterpret_cast<char*>(to), count));
     });
   }
-  ~Decompressor() { png_destroy_read_struct(&png_, &info_, nullptr); }
-  Decompressor(const Decompressor&) = delete;
-  Decompressor& operator=(const Decompressor&) = delete;
+  ~PngState() { png_destroy_read_struct(&png_, &info_, nullptr); }
+  PngState(const PngState&) = delete;
+  PngState& operator=(const PngState&) = delete;
 
   /// Turns libpng's errors into exceptions. They jump out of `calls`, which must own nothing.
   template <typename Calls>
@@ -47,7 +47,7 @@ class Decompressor {
 
  private:
   static void fail(png_structp png, png_const_charp reason) {
-    auto& message = static_cast<Decompressor*>(png_get_error_ptr(png))->message_;
+    auto& message = static_cast<PngState*>(png_get_error_ptr(png))->message_;
     std::snprintf(message.data(), message.size(), "%s", reason);
     png_longjmp(png, 1);
   }
@@ -126,7 +126,7 @@ class Png final : public Image {
   std::int64_t count() const { return std::int64_t{extent_.width} * extent_.height; }
 
   std::string_view bytes_;
-  Decompressor state_;
+  PngState state_;
   Extent extent_;
 };
 

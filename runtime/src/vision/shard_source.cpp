@@ -63,17 +63,18 @@ class ShardSource final : public Source {
 
   std::unique_ptr<Image> open(std::int64_t index, std::vector<char>& buffer) const override {
     const auto sample = shards_.members(index);
-    return naming([&] { return name_of(sample); },
-                  [&] {
-                    const auto bytes = image_in(sample);
-                    // Training on -1 would be an error far from its cause, or none at all.
-                    if (!shards_.label(index) && (!classes.empty() || sample.find("cls"))) {
-                      throw Error("it has no member cls with a number");
-                    }
-                    buffer.assign(bytes.begin(), bytes.end());
-                    auto image = open_image({buffer.data(), buffer.size()});
-                    return turns_upright_ ? turn_upright(std::move(image)) : std::move(image);
-                  });
+    return with_file_name([&] { return name_of(sample); },
+                          [&] {
+                            const auto bytes = image_in(sample);
+                            // Training on -1 would be an error far from its cause, or none at all.
+                            if (!shards_.label(index) && (!classes.empty() || sample.find("cls"))) {
+                              throw Error("it has no member cls with a number");
+                            }
+                            buffer.assign(bytes.begin(), bytes.end());
+                            auto image = open_image({buffer.data(), buffer.size()});
+                            return turns_upright_ ? turn_upright(std::move(image))
+                                                  : std::move(image);
+                          });
   }
 
   void annotate(std::int64_t index, const Plan& /*plan*/, const Sample& sample) const override {

@@ -6,6 +6,7 @@
 #include <span>
 #include <variant>
 
+#include "data/checks.h"
 #include "tandem/error.h"
 #include "vision/image.h"
 #include "vision/plan.h"
@@ -16,8 +17,8 @@ namespace {
 constexpr int kLongestSide = 8192;
 
 void in_range(const char* transform, const char* name, double value, double least, double most) {
-  if (value >= least && value <= most) return;
-  throw Error("[", transform, "] ", name, " is ", value, "; use ", least, " to ", most);
+  const auto what = tandem::detail::concat("[", transform, "] ", name);
+  tandem::detail::check_range<double>(what, value, least, most);
 }
 
 void check_size(const char* transform, const Size& size) {
@@ -25,9 +26,9 @@ void check_size(const char* transform, const Size& size) {
   in_range(transform, "size", size.width, 1, kLongestSide);
 }
 
-class Checker {
+class TransformChecker {
  public:
-  explicit Checker(int channels) : channels_(channels) {}
+  explicit TransformChecker(int channels) : channels_(channels) {}
 
   void operator()(const Resize& resize) const { reshape("Resize", resize.size); }
   void operator()(const CenterCrop& crop) const { reshape("CenterCrop", crop.size); }
@@ -79,7 +80,7 @@ class Checker {
 }  // namespace
 
 void check_transforms(std::span<const Transform> transforms, int channels) {
-  Checker checker(channels);
+  TransformChecker checker(channels);
   for (const auto& transform : transforms) std::visit(checker, transform);
 }
 

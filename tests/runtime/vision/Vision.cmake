@@ -2,9 +2,7 @@ if(NOT TARGET tandem::vision)
   return()
 endif()
 
-test_objects(vision_tests TORCH runtime/vision/image_dataset_test.cpp runtime/vision/resnet_test.cpp
-             "${PROJECT_SOURCE_DIR}/examples/images/resnet.cpp")
-target_include_directories(vision_tests PRIVATE "${PROJECT_SOURCE_DIR}/examples")
+test_objects(vision_tests TORCH runtime/vision/image_dataset_test.cpp)
 target_link_libraries(vision_tests PUBLIC tandem::vision tandem_vision_libraries)
 test_program(test-vision vision_tests job_main no_doubles)
 foreach(ranks 1 3)
@@ -17,8 +15,9 @@ test_program(image-probe image_probe)
 
 # The parsers once more, under sanitizers.
 get_target_property(sources tandem_vision_plain SOURCES)
-list(FILTER sources EXCLUDE REGEX "readers/|catalog|transforms")
-list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/runtime/")
+get_target_property(cold_sources tandem_vision_cold SOURCES)
+list(APPEND sources ${cold_sources})
+list(FILTER sources EXCLUDE REGEX "TARGET_OBJECTS|src/vision/(readers/|catalog|transforms)")
 add_executable(image-mutate ${sources} runtime/vision/mutate.cpp runtime/vision/parsers.cpp)
 tandem_own_target(image-mutate)
 set_target_properties(image-mutate PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

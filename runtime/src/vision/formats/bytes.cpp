@@ -46,11 +46,4 @@ std::string inflate_bytes(std::string_view stream, std::int64_t count, bool is_a
   return bytes;
 }
 
-std::string excerpt(std::string_view text) {
-  constexpr std::size_t kLongest = 60;
-  std::string shown(text.substr(0, kLongest));
-  std::ranges::replace_if(shown, [](unsigned char byte) { return byte < ' '; }, '?');
-  return "'" + shown + (text.size() > kLongest ? "...'" : "'");
-}
-
 }  // namespace tandem::vision::detail

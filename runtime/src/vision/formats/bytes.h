@@ -4,9 +4,12 @@
 #include <string>
 #include <string_view>
 
+#include "io/text.h"
 #include "tandem/error.h"
 
 namespace tandem::vision::detail {
+
+using tandem::detail::excerpt;
 
 /// The most of a data file that is held in memory, unpacked.
 constexpr std::int64_t kMostArrayBytes = std::int64_t{1} << 32;
@@ -40,8 +43,5 @@ class ByteReader {
 /// The first `count` bytes that a zlib or gzip stream holds. With `is_all`, the stream must end
 /// there, with the right checksum. A count that the stream is too short for is refused at once.
 std::string inflate_bytes(std::string_view stream, std::int64_t count, bool is_all);
-
-/// The start of a text from a file, fit to be quoted in a message.
-std::string excerpt(std::string_view text);
 
 }  // namespace tandem::vision::detail

@@ -17,7 +17,7 @@
 namespace tandem::vision::detail {
 namespace {
 
-constexpr int kDeepest = 64;
+constexpr int kDeepestJson = 64;
 
 struct Instance {
   std::int64_t image;
@@ -26,7 +26,7 @@ struct Instance {
 };
 
 /// Depth 1 is the file's object, 2 a list in it, 3 an entry of that, and 4 an entry's bbox.
-class Listener final : public nlohmann::json::json_sax_t {
+class CocoHandler final : public nlohmann::json::json_sax_t {
  public:
   bool start_object(std::size_t /*size*/) override {
     if (depth_ == 2) entry_ = {};
@@ -97,7 +97,7 @@ class Listener final : public nlohmann::json::json_sax_t {
   };
 
   bool enter() {
-    if (++depth_ > kDeepest) throw Error("it is nested more than ", kDeepest, " deep");
+    if (++depth_ > kDeepestJson) throw Error("it is nested more than ", kDeepestJson, " deep");
     return true;
   }
   bool coordinate(double value) {
@@ -140,7 +140,7 @@ void sort_by_id(std::vector<Coco::Entry>& entries, const char* list) {
   if (twice != entries.end()) throw Error("two ", list, " have the id ", twice->id);
 }
 
-Coco::Entry* find(std::vector<Coco::Entry>& entries, std::int64_t id) {
+Coco::Entry* find_by_id(std::vector<Coco::Entry>& entries, std::int64_t id) {
   const auto found = std::ranges::lower_bound(entries, id, {}, &Coco::Entry::id);
   return found != entries.end() && found->id == id ? &*found : nullptr;
 }
@@ -148,15 +148,15 @@ Coco::Entry* find(std::vector<Coco::Entry>& entries, std::int64_t id) {
 }  // namespace
 
 Coco parse_coco(std::istream& json) {
-  Listener listener;
-  nlohmann::json::sax_parse(json, &listener);
-  Coco coco = std::move(listener.coco);
+  CocoHandler handler;
+  nlohmann::json::sax_parse(json, &handler);
+  Coco coco = std::move(handler.coco);
   sort_by_id(coco.images, "images");
   sort_by_id(coco.categories, "categories");
-  for (auto& [image_id, category_id, box] : listener.annotations) {
-    auto* image = find(coco.images, image_id);
+  for (auto& [image_id, category_id, box] : handler.annotations) {
+    auto* image = find_by_id(coco.images, image_id);
     if (image == nullptr) continue;  // people make a subset by shortening the list of images
-    const auto* category = find(coco.categories, category_id);
+    const auto* category = find_by_id(coco.categories, category_id);
     if (category == nullptr) {
       throw Error("image ", image_id, " has a box of category ", category_id,
                   ", which is not listed");

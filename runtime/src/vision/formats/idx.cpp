@@ -16,7 +16,7 @@ ByteArray parse_idx(std::string bytes) {
   };
   const auto magic = head(4);
   if (!magic.starts_with({"\0\0\x08", 3}) || magic[3] < 1 || magic[3] > 3) {
-    throw Error("it is no IDX file of bytes in 1 to 3 dimensions");
+    throw Error("it is not an IDX file of bytes in 1 to 3 dimensions");
   }
   ByteArray array{.offset = 4 + (4 * magic[3]), .size = 1};
   const auto header = head(array.offset);

@@ -12,22 +12,22 @@
 namespace tandem::vision::detail {
 namespace {
 
-constexpr std::uint32_t kBytes = 2;
-constexpr std::uint32_t kMatrix = 14;
-constexpr std::uint32_t kCompressed = 15;
+constexpr std::uint32_t kMatUInt8 = 2;
+constexpr std::uint32_t kMatMatrix = 14;
+constexpr std::uint32_t kMatCompressed = 15;
 constexpr std::int64_t kMostLabels = 1 << 24;
 
-struct Element {
+struct MatElement {
   std::uint32_t type;
   std::string_view payload;
 };
 
-Element next_element(ByteReader& reader) {
+MatElement next_element(ByteReader& reader) {
   const auto type = reader.number<std::uint32_t>();
   // A short element has its length in the type's upper half.
   if (type >> 16 != 0) return {type & 0xffff, reader.take(4).substr(0, type >> 16)};
   const auto payload = reader.take(reader.number<std::uint32_t>());
-  if (type != kCompressed) reader.take(std::min(-payload.size() % 8, reader.rest().size()));
+  if (type != kMatCompressed) reader.take(std::min(-payload.size() % 8, reader.rest().size()));
   return {type, payload};
 }
 
@@ -44,10 +44,10 @@ std::vector<double> numbers_as(std::string_view payload) {
 }
 
 // MATLAB stores values in the narrowest type that holds them, whatever the array's class.
-std::vector<double> numbers_of(const Element& element) {
+std::vector<double> numbers_of(const MatElement& element) {
   switch (element.type) {
     case 1: return numbers_as<std::int8_t>(element.payload);
-    case kBytes: return numbers_as<std::uint8_t>(element.payload);
+    case kMatUInt8: return numbers_as<std::uint8_t>(element.payload);
     case 3: return numbers_as<std::int16_t>(element.payload);
     case 4: return numbers_as<std::uint16_t>(element.payload);
     case 5: return numbers_as<std::int32_t>(element.payload);
@@ -56,7 +56,7 @@ std::vector<double> numbers_of(const Element& element) {
     case 9: return numbers_as<double>(element.payload);
     case 12: return numbers_as<std::int64_t>(element.payload);
     case 13: return numbers_as<std::uint64_t>(element.payload);
-    default: throw Error("y has elements of type ", element.type, ", which are no numbers");
+    default: throw Error("y has elements of type ", element.type, ", which are not numbers");
   }
 }
 
@@ -71,7 +71,7 @@ void read_variable(std::string matrix, Digits& digits) {
   if (name != "X") return;
 
   const auto values = next_element(parts);
-  if (values.type != kBytes) throw Error("X does not hold bytes; save it as uint8");
+  if (values.type != kMatUInt8) throw Error("X does not hold bytes; save it as uint8");
   ByteArray images{.offset = values.payload.data() - matrix.data(),
                    .size = std::ssize(values.payload)};
   if (sizes.rest().size() > 16) throw Error("X has more than four dimensions");
@@ -91,16 +91,16 @@ void read_variable(std::string matrix, Digits& digits) {
 Digits parse_mat(std::string_view bytes) {
   ByteReader reader(bytes);
   if (reader.take(128).substr(124) != std::string_view("\0\1IM", 4)) {
-    throw Error("it is no little-endian MATLAB file of level 5; save it with -v7");
+    throw Error("it is not a little-endian MATLAB file of level 5; save it with -v7");
   }
   Digits digits;
   std::int64_t unpacked = 0;
   while (!reader.rest().empty()) {
     const auto rest = reader.rest();
     const auto [type, payload] = next_element(reader);
-    if (type == kMatrix) {
+    if (type == kMatMatrix) {
       read_variable(std::string(rest.substr(0, rest.size() - reader.rest().size())), digits);
-    } else if (type == kCompressed) {
+    } else if (type == kMatCompressed) {
       const auto tag = inflate_bytes(payload, 8, false);
       const auto size = std::int64_t{8} + ByteReader(tag.substr(4)).number<std::uint32_t>();
       unpacked += size;

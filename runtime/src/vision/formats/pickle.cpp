@@ -20,7 +20,7 @@ constexpr int kMostOperations = 1 << 22;
 constexpr std::size_t kMostNames = 1 << 16;
 constexpr std::size_t kLongestName = 1024;
 
-bool is_known(std::string_view module, std::string_view name) {
+bool is_allowed_global(std::string_view module, std::string_view name) {
   const bool is_core = module.starts_with("numpy.core.") || module.starts_with("numpy._core.");
   return (module == "numpy" && (name == "dtype" || name == "ndarray")) ||
          (module == "_codecs" && name == "encode") ||
@@ -28,16 +28,17 @@ bool is_known(std::string_view module, std::string_view name) {
 }
 
 /// Follows a pickle's operations on its stack.
-class Machine {
+class Unpickler {
  public:
-  Machine(std::string_view bytes, std::deque<Value>& values) : reader_(bytes), values_(values) {}
+  Unpickler(std::string_view bytes, std::deque<Value>& values) : reader_(bytes), values_(values) {}
 
   const Value* run() {
-    if (!reader_.rest().starts_with('\x80')) throw Error("it is no pickle of protocol 2 or later");
+    if (!reader_.rest().starts_with('\x80'))
+      throw Error("it is not a pickle of protocol 2 or later");
     for (int count = 0; count < kMostOperations; ++count) {
       const auto code = reader_.number<char>();
       if (code == '.') return pop(1)[0];
-      if (!push_scalar(code) && !build(code) && !keep_books(code)) {
+      if (!push_scalar(code) && !build(code) && !update_state(code)) {
         throw Error("it has the pickle operation ", code & 255, ", which plain data does not need");
       }
     }
@@ -95,7 +96,8 @@ class Machine {
       }
       case 'R': {
         const auto parts = pop(2);
-        if (parts[0]->kind != Kind::kGlobal) throw Error("its pickle calls what is no function");
+        if (parts[0]->kind != Kind::kGlobal)
+          throw Error("its pickle calls something that is not a function");
         push({.kind = Kind::kCall, .text = parts[0]->text, .items = {parts[1]}});
         break;
       }
@@ -104,7 +106,7 @@ class Machine {
     return true;
   }
 
-  bool keep_books(char code) {
+  bool update_state(char code) {
     switch (code) {
       case '\x80': reader_.take(1); break;  // the protocol
       case '\x95': reader_.take(8); break;  // a frame's length
@@ -133,7 +135,7 @@ class Machine {
     push({Kind::kInteger, value});
   }
   void push_global(std::string_view module, std::string_view name) {
-    if (!is_known(module, name)) {
+    if (!is_allowed_global(module, name)) {
       throw Error("its pickle would run ", excerpt(name), " of ", excerpt(module),
                   "; only plain data and NumPy arrays are read");
     }
@@ -164,7 +166,7 @@ class Machine {
   }
   void extend(Kind kind, const std::vector<const Value*>& items) {
     if (top().kind != kind || (kind == Kind::kDict && items.size() % 2 != 0)) {
-      throw Error("its pickle adds items to what cannot take them");
+      throw Error("its pickle adds items to a value that cannot take them");
     }
     top().items.insert(top().items.end(), items.begin(), items.end());
   }
@@ -192,31 +194,31 @@ bool is_call(const Value& value, std::string_view name) {
 }
 
 /// The text of a string, or of bytes that are ASCII.
-std::string_view name_of(const Value& value) {
+std::string_view text_of(const Value& value) {
   const Value& text = is_call(value, "encode") ? item(item(value, 0), 0) : value;
   if (text.kind != Kind::kText) throw Error("its pickle has no string where one belongs");
   return text.text;
 }
 
 std::string bytes_of(const Value& value) {
-  if (!is_call(value, "encode")) return std::string(name_of(value));
+  if (!is_call(value, "encode")) return std::string(text_of(value));
   // At protocol 2, Python 3 writes each byte as a character in UTF-8.
   std::string bytes;
-  for (ByteReader reader(name_of(value)); !reader.rest().empty();) {
+  for (ByteReader reader(text_of(value)); !reader.rest().empty();) {
     const int first = reader.number<std::uint8_t>();
     bytes += static_cast<char>(first < 128 ? first : (first << 6) | (reader.number<char>() & 63));
   }
   return bytes;
 }
 
-struct Array {
+struct NumpyArray {
   const Value& bytes;
   const Value& dtype;
   const Value& shape;
   bool is_column_major;
 };
 
-Array array_of(const Value& value) {
+NumpyArray array_of(const Value& value) {
   if (is_call(value, "_reconstruct")) {
     const Value& state = item(value, 1);
     return {item(state, 4), item(state, 2), item(state, 1), item(state, 3).integer != 0};
@@ -224,17 +226,17 @@ Array array_of(const Value& value) {
   if (!is_call(value, "_frombuffer")) throw Error("its pickle has no array where one belongs");
   const Value& arguments = item(value, 0);
   return {item(arguments, 0), item(arguments, 1), item(arguments, 2),
-          name_of(item(arguments, 3)) != "C"};
+          text_of(item(arguments, 3)) != "C"};
 }
 
 std::vector<std::int64_t> integers_in(const Value& bytes, const Value& dtype, std::size_t most) {
-  const auto type = name_of(item(item(dtype, 0), 0));
+  const auto type = text_of(item(item(dtype, 0), 0));
   const std::size_t width = type.size() == 2 ? type[1] - '0' : 0;
   if (width < 1 || width > 8 || (type[0] != 'i' && type[0] != 'u') ||
-      name_of(item(item(dtype, 1), 1)) == ">") {
+      text_of(item(item(dtype, 1), 1)) == ">") {
     throw Error("its pickle has numbers of type ", excerpt(type), ", not little-endian integers");
   }
-  if (name_of(bytes).size() > 2 * most * width) throw Error("its pickle has too many numbers");
+  if (text_of(bytes).size() > 2 * most * width) throw Error("its pickle has too many numbers");
   const auto raw = bytes_of(bytes);
   std::vector<std::int64_t> integers;
   for (ByteReader reader(raw); !reader.rest().empty();) {
@@ -256,21 +258,21 @@ std::int64_t integer_of(const Value& value) {
 
 }  // namespace
 
-Pickle::Pickle(std::string_view bytes) : root_(Machine(bytes, values_).run()) {
+Pickle::Pickle(std::string_view bytes) : root_(Unpickler(bytes, values_).run()) {
   if (root_->kind != Kind::kDict) throw Error("its pickle holds no dict");
 }
 
 const Value& Pickle::entry(std::string_view key) const {
   for (auto end = root_->items.size(); end > 0; end -= 2) {
-    if (name_of(*root_->items[end - 2]) == key) return *root_->items[end - 1];
+    if (text_of(*root_->items[end - 2]) == key) return *root_->items[end - 1];
   }
   throw Error("its pickle has no entry '", key, "'");
 }
 
 ByteArray Pickle::byte_array(std::string_view key) const {
   const auto array = array_of(entry(key));
-  if (name_of(item(item(array.dtype, 0), 0)) != "u1" || array.is_column_major) {
-    throw Error("its entry '", key, "' is no array of uint8 in C order");
+  if (text_of(item(item(array.dtype, 0), 0)) != "u1" || array.is_column_major) {
+    throw Error("its entry '", key, "' is not an array of uint8 in C order");
   }
   ByteArray result{.storage = bytes_of(array.bytes), .size = 1};
   const auto total = std::ssize(result.storage);
@@ -297,11 +299,11 @@ std::vector<std::int64_t> Pickle::integers(std::string_view key) const {
 std::vector<std::string> Pickle::strings(std::string_view key) const {
   const Value& value = entry(key);
   if (value.kind != Kind::kList || value.items.size() > kMostNames) {
-    throw Error("its entry '", key, "' is no list of up to ", kMostNames, " names");
+    throw Error("its entry '", key, "' is not a list of up to ", kMostNames, " names");
   }
   std::vector<std::string> strings;
   for (const Value* each : value.items) {
-    if (name_of(*each).size() > kLongestName) throw Error("a name in '", key, "' is too long");
+    if (text_of(*each).size() > kLongestName) throw Error("a name in '", key, "' is too long");
     strings.push_back(bytes_of(*each));
   }
   return strings;

@@ -12,9 +12,8 @@ void for_each_row(std::string_view text, const std::function<void(Row)>& take) {
   const auto is_space = [](char letter) {
     return letter == ' ' || letter == '\t' || letter == '\r';
   };
-  using tandem::detail::kByteOrderMark;
   if (tandem::detail::is_utf16(text)) throw Error("it is UTF-16 text; save it as UTF-8");
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  text = tandem::detail::without_byte_order_mark(text);
   std::vector<std::string_view> words;
   for (std::int64_t number = 1; !text.empty(); ++number) {
     const auto line = text.substr(0, text.find('\n'));

@@ -4,8 +4,8 @@
 #include <span>
 #include <string_view>
 
-#include "tandem/error.h"
 #include "io/text.h"
+#include "tandem/error.h"
 #include "vision/formats/bytes.h"
 
 namespace tandem::vision::detail {

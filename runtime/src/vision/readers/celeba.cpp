@@ -20,19 +20,19 @@ constexpr std::size_t kAttributes = 40;
 constexpr std::int64_t kLargestNumber = 1 << 20;
 
 // torchvision keeps all lists beside the images, and the authors have folders for them.
-fs::path find_list(const fs::path& folder, const char* name) {
+fs::path celeba_list(const fs::path& folder, const char* name) {
   for (const char* place : {"Anno", "Eval"}) {
     if (is_file(folder / place / name)) return folder / place / name;
   }
   return folder / name;
 }
 
-std::vector<std::string> splits(const fs::path& folder) {
-  if (!is_file(find_list(folder, kPartition))) return {};
+std::vector<std::string> celeba_splits(const fs::path& folder) {
+  if (!is_file(celeba_list(folder, kPartition))) return {};
   return {"train", "valid", "test", "all"};
 }
 
-struct Table {
+struct CelebaTable {
   std::vector<std::string> header;
   /// For the chosen images, in their order.
   std::vector<std::int64_t> values;
@@ -41,11 +41,12 @@ struct Table {
 };
 
 /// Joins a list of a file name and `width` numbers a line to the chosen images.
-Table read_table(const fs::path& path, const Names& files, int header_lines, std::size_t width) {
+CelebaTable read_table(const fs::path& path, const Names& files, int header_lines,
+                       std::size_t width) {
   return parse_file(path, kMostTextBytes, [&](std::string_view text) {
     std::unordered_map<std::string_view, std::int64_t> missing;
     for (std::int64_t i = 0; i < files.size(); ++i) missing.emplace(files[i], i);
-    Table table{.values = std::vector<std::int64_t>(files.size() * width)};
+    CelebaTable table{.values = std::vector<std::int64_t>(files.size() * width)};
     for_each_row(text, [&](Row row) {
       if (header_lines > 0) {
         if (--header_lines == 0) table.header.assign(row.begin(), row.end());
@@ -68,9 +69,9 @@ Table read_table(const fs::path& path, const Names& files, int header_lines, std
 }
 
 Names read_partition(const Request& request) {
-  const auto all = splits(request.folder);
+  const auto all = celeba_splits(request.folder);
   const auto wanted = std::ranges::find(all, request.split) - all.begin();
-  const auto path = find_list(request.folder, kPartition);
+  const auto path = celeba_list(request.folder, kPartition);
   return parse_file(path, kMostTextBytes, [&](std::string_view text) {
     Names files;
     std::unordered_map<std::string_view, int> parts;
@@ -84,12 +85,11 @@ Names read_partition(const Request& request) {
   });
 }
 
-void label_by_attribute(Catalog& catalog, const Table& attributes, const std::string& name) {
+void label_by_attribute(Catalog& catalog, const CelebaTable& attributes, const std::string& name) {
   const std::size_t column = std::ranges::find(attributes.header, name) - attributes.header.begin();
   if (column >= std::min(kAttributes, attributes.header.size())) {
-    std::string names;
-    for (const auto& each : attributes.header) names += ", " + each;
-    throw Error("CelebA has no label ", excerpt(name), "; use one of identity", names);
+    throw Error("CelebA has no label ", excerpt(name), "; use one of identity, ",
+                tandem::detail::join(attributes.header, ", "));
   }
   catalog.classes = {"not " + name, name};
   for (std::size_t i = column; i < attributes.values.size(); i += kAttributes) {
@@ -97,14 +97,14 @@ void label_by_attribute(Catalog& catalog, const Table& attributes, const std::st
   }
 }
 
-Catalog read(const Request& request) {
+Catalog read_celeba(const Request& request) {
   const auto& folder = request.folder;
   Catalog catalog{
       .format = "CelebA",
       .folder = (is_folder(folder / "Img") ? folder / "Img" : folder) / "img_align_celeba",
       .files = read_partition(request)};
   const auto table = [&](const char* name, int header_lines, std::size_t width) {
-    catalog.annotation_files.push_back(find_list(folder, name));
+    catalog.annotation_files.push_back(celeba_list(folder, name));
     return read_table(catalog.annotation_files.back(), catalog.files, header_lines, width);
   };
   auto attributes = table("list_attr_celeba.txt", 2, kAttributes);
@@ -112,12 +112,12 @@ Catalog read(const Request& request) {
   if (request.label.empty() || request.label == "identity") {
     const auto identities = table("identity_CelebA.txt", 0, 1);
     catalog.classes = numbered_classes(identities.largest + 1);
-    naming([&] { return find_list(folder, "identity_CelebA.txt").string(); },
-           [&] {
-             for (const auto identity : identities.values) {
-               catalog.labels.push_back(checked_label(identity, catalog.classes.size()));
-             }
-           });
+    with_file_name([&] { return celeba_list(folder, "identity_CelebA.txt").string(); },
+                   [&] {
+                     for (const auto identity : identities.values) {
+                       catalog.labels.push_back(checked_label(identity, catalog.classes.size()));
+                     }
+                   });
   } else {
     label_by_attribute(catalog, attributes, request.label);
   }
@@ -133,6 +133,6 @@ Catalog read(const Request& request) {
 
 }  // namespace
 
-Reader celeba_reader() { return {{"", "celeba"}, splits, read, true}; }
+Reader celeba_reader() { return {{"", "celeba"}, celeba_splits, read_celeba, true}; }
 
 }  // namespace tandem::vision::detail

@@ -14,35 +14,37 @@
 namespace tandem::vision::detail {
 namespace {
 
-constexpr std::string_view kPrefix = "instances_";
-constexpr std::string_view kSuffix = ".json";
+constexpr std::string_view kCocoPrefix = "instances_";
+constexpr std::string_view kCocoSuffix = ".json";
 
-fs::path images_of(const fs::path& folder, const std::string& split) {
+fs::path coco_images(const fs::path& folder, const std::string& split) {
   return is_folder(folder / split) ? folder / split : folder / "images" / split;
 }
 
-std::vector<std::string> splits(const fs::path& folder) {
+std::vector<std::string> coco_splits(const fs::path& folder) {
   std::vector<std::string> found;
   if (!is_folder(folder / "annotations")) return found;
   for (const auto& name : list(folder / "annotations").files) {
-    if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) continue;
-    auto split = name.substr(kPrefix.size(), name.size() - kPrefix.size() - kSuffix.size());
-    if (is_folder(images_of(folder, split))) found.push_back(std::move(split));
+    if (!name.starts_with(kCocoPrefix) || !name.ends_with(kCocoSuffix)) continue;
+    auto split =
+        name.substr(kCocoPrefix.size(), name.size() - kCocoPrefix.size() - kCocoSuffix.size());
+    if (is_folder(coco_images(folder, split))) found.push_back(std::move(split));
   }
   return found;
 }
 
-Catalog read(const Request& request) {
-  return read_coco(
-      images_of(request.folder, request.split),
-      request.folder / "annotations" / tandem::detail::concat(kPrefix, request.split, kSuffix));
+Catalog read_coco_split(const Request& request) {
+  return read_coco(coco_images(request.folder, request.split),
+                   request.folder / "annotations" /
+                       tandem::detail::concat(kCocoPrefix, request.split, kCocoSuffix));
 }
 
 }  // namespace
 
 Catalog read_coco(const fs::path& images, const fs::path& annotations) {
   const auto size = tandem::detail::InputFile(annotations).size();
-  auto coco = naming([&] { return annotations.string(); },
+  auto coco =
+      with_file_name([&] { return annotations.string(); },
                      [&] {
                        if (size > kMostArrayBytes) {
                          throw Error("it has ", size, " bytes; the limit is ", kMostArrayBytes);
@@ -64,6 +66,6 @@ Catalog read_coco(const fs::path& images, const fs::path& annotations) {
   return catalog;
 }
 
-Reader coco_reader() { return {{""}, splits, read}; }
+Reader coco_reader() { return {{""}, coco_splits, read_coco_split}; }
 
 }  // namespace tandem::vision::detail

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "data/storage/role.h"
+#include "io/text.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 #include "vision/formats/bytes.h"
@@ -16,20 +17,15 @@ namespace tandem::vision::detail {
 namespace {
 
 using tandem::detail::is_tar;
+using tandem::detail::quoted_list;
 
-struct Found {
+struct FoundSet {
   Reader reader;
   fs::path folder;
   std::vector<std::string> splits;
 };
 
-std::string quoted_list(const std::vector<std::string>& names) {
-  std::string text;
-  for (const auto& name : names) text += (text.empty() ? "'" : ", '") + name + "'";
-  return text;
-}
-
-void look(const fs::path& root, const Reader& reader, std::vector<Found>& found) {
+void probe_folder(const fs::path& root, const Reader& reader, std::vector<FoundSet>& found) {
   for (const auto& place : reader.places) {
     const auto folder = place.empty() ? root : root / place;
     auto splits = reader.splits(folder);
@@ -37,11 +33,11 @@ void look(const fs::path& root, const Reader& reader, std::vector<Found>& found)
   }
 }
 
-std::vector<Found> known_sets(const fs::path& root) {
-  std::vector<Found> found;
+std::vector<FoundSet> known_sets(const fs::path& root) {
+  std::vector<FoundSet> found;
   for (const auto make : {mnist_reader, cifar10_reader, cifar100_reader, svhn_reader, stl10_reader,
                           places365_reader, celeba_reader, coco_reader, voc_reader}) {
-    look(root, make(), found);
+    probe_folder(root, make(), found);
   }
   return found;
 }
@@ -62,10 +58,10 @@ bool has_only_held_out_shards(const fs::path& root) {
   });
 }
 
-Found detect(const fs::path& root) {
+FoundSet detect(const fs::path& root) {
   if (!is_folder(root)) throw Error("there is no folder '", root.string(), "'");
   auto found = known_sets(root);
-  if (found.empty()) look(root, folder_reader(), found);
+  if (found.empty()) probe_folder(root, folder_reader(), found);
   if (found.empty()) {
     throw Error("'", root.string(),
                 "' holds neither a known data set nor a folder for each class; ",
@@ -73,15 +69,15 @@ Found detect(const fs::path& root) {
   }
   if (found.size() == 1) return found[0];
   // A set that lies in the folder itself, as SVHN does, cannot be named any more exactly.
-  if (std::ranges::count(found, root, &Found::folder) != 1) {
+  if (std::ranges::count(found, root, &FoundSet::folder) != 1) {
     std::vector<std::string> folders(found.size());
-    std::ranges::transform(found, folders.begin(), &Found::folder);
+    std::ranges::transform(found, folders.begin(), &FoundSet::folder);
     throw Error("'", root.string(), "' holds several data sets; name one of ",
                 quoted_list(folders));
   }
   log::warning("[ImageDataset] reading the data set in '" + root.string() +
                "' itself; for one below it, name that one's folder");
-  return *std::ranges::find(found, root, &Found::folder);
+  return *std::ranges::find(found, root, &FoundSet::folder);
 }
 
 // "train" may stand for "train2017" or "train-standard", but never for "trainval".
@@ -92,7 +88,7 @@ bool is_short_for(std::string_view wanted, std::string_view name) {
          (wanted == "val" && (name == "valid" || name == "validation"));
 }
 
-std::string choose_split(const Found& found, const std::string& wanted) {
+std::string choose_split(const FoundSet& found, const std::string& wanted) {
   if (std::ranges::find(found.splits, wanted) != found.splits.end()) return wanted;
   std::vector<std::string> matches;
   std::ranges::copy_if(found.splits, std::back_inserter(matches),

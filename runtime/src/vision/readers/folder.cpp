@@ -36,7 +36,7 @@ bool has_training_split(const fs::path& folder) {
          std::ranges::none_of(train.files, has_image_ending) && visible_folders(folder).size() == 1;
 }
 
-std::vector<std::string> splits(const fs::path& folder) {
+std::vector<std::string> folder_splits(const fs::path& folder) {
   auto names = visible_folders(folder);
   if (has_training_split(folder) || std::ranges::all_of(names, is_other_split)) return names;
   // ImageNet, when only its validation set has been unpacked.
@@ -92,7 +92,7 @@ void refuse_loose_images(const Catalog& catalog, std::int64_t classes) {
               "which would be left out; move each into its class's folder, or elsewhere");
 }
 
-Catalog read(const Request& request) {
+Catalog read_folder(const Request& request) {
   const bool has_train = has_training_split(request.folder);
   const bool is_whole = !has_train && request.split == "train";
   Catalog catalog{.format = "image folder",
@@ -102,7 +102,7 @@ Catalog read(const Request& request) {
   if (present.empty()) {
     throw Error("'", root.string(), "' has no class folders; move each image into its class's");
   }
-  // Numbered as in training, lest a class that one split lacks shift the others.
+  // Numbered as in training, so that a class that one split lacks does not shift the others.
   catalog.classes = has_train ? visible_folders(request.folder / "train") : present;
   const SplitGuard guard(root, present);
   for (const auto& name : present) {
@@ -137,6 +137,6 @@ Catalog read(const Request& request) {
 
 }  // namespace
 
-Reader folder_reader() { return {{""}, splits, read}; }
+Reader folder_reader() { return {{""}, folder_splits, read_folder}; }
 
 }  // namespace tandem::vision::detail

@@ -16,7 +16,7 @@ namespace tandem::vision::detail {
 namespace {
 
 constexpr std::array<std::string_view, 5> kDecoded = {".jpg", ".jpeg", ".jpe", ".jfif", ".png"};
-// torchvision takes these too. Passing over them would silently train on less.
+// torchvision takes these too. Skipping them would silently train on less.
 constexpr std::array<std::string_view, 6> kNotDecoded = {".ppm", ".bmp",  ".pgm",
                                                          ".tif", ".tiff", ".webp"};
 // Of macOS, Python, Linux, Windows, and Synology's and QNAP's file servers.

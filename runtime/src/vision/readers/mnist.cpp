@@ -13,7 +13,7 @@ namespace tandem::vision::detail {
 namespace {
 
 // Copies differ in one dash, and in whether they are unpacked.
-fs::path find_file(const fs::path& folder, const std::string& split, const std::string& what) {
+fs::path mnist_file(const fs::path& folder, const std::string& split, const std::string& what) {
   const std::string stem = (split == "test" ? "t10k-" : "train-") + what;
   const std::string type = what == "images" ? "idx3-ubyte" : "idx1-ubyte";
   for (const auto& ending : {"-" + type, "." + type, "-" + type + ".gz"}) {
@@ -22,10 +22,10 @@ fs::path find_file(const fs::path& folder, const std::string& split, const std::
   return folder / (stem + "-" + type);
 }
 
-std::vector<std::string> splits(const fs::path& folder) {
+std::vector<std::string> mnist_splits(const fs::path& folder) {
   std::vector<std::string> found;
   for (const char* split : {"train", "test"}) {
-    if (is_file(find_file(folder, split, "images"))) found.emplace_back(split);
+    if (is_file(mnist_file(folder, split, "images"))) found.emplace_back(split);
   }
   return found;
 }
@@ -37,8 +37,8 @@ bool is_fashion(const Request& request, std::string_view labels) {
          labels.starts_with("\x09\0\0\3\0\2\7\2"sv) || labels.starts_with("\x09\2\1\1\6\1\4\6"sv);
 }
 
-Catalog read(const Request& request) {
-  const auto path = find_file(request.folder, request.split, "images");
+Catalog read_mnist(const Request& request) {
+  const auto path = mnist_file(request.folder, request.split, "images");
   auto images = parse_file(path, kMostArrayBytes, [](std::string bytes) {
     auto array = parse_idx(std::move(bytes));
     if (array.shape.size() != 3) throw Error("it holds no images, which have three dimensions");
@@ -51,7 +51,7 @@ Catalog read(const Request& request) {
   catalog.arrays.push_back(
       {path, nullptr, std::move(images.storage), images.offset, catalog.layout.bytes(), count});
 
-  const auto labels_path = find_file(request.folder, request.split, "labels");
+  const auto labels_path = mnist_file(request.folder, request.split, "labels");
   const auto labels = parse_file(labels_path, kMostArrayBytes, [&](std::string bytes) {
     auto array = parse_idx(std::move(bytes));
     if (array.shape != std::vector{count}) {
@@ -71,6 +71,8 @@ Catalog read(const Request& request) {
 
 }  // namespace
 
-Reader mnist_reader() { return {{"", "raw", "MNIST/raw", "FashionMNIST/raw"}, splits, read}; }
+Reader mnist_reader() {
+  return {{"", "raw", "MNIST/raw", "FashionMNIST/raw"}, mnist_splits, read_mnist};
+}
 
 }  // namespace tandem::vision::detail

@@ -13,13 +13,13 @@ namespace {
 
 constexpr const char* kCategories = "categories_places365.txt";
 
-fs::path list_of(const fs::path& folder, std::string split) {
+fs::path places365_list(const fs::path& folder, std::string split) {
   std::ranges::replace(split, '-', '_');
   return folder / ("places365_" + split + ".txt");
 }
 
 // Large images come first, as they do in torchvision, which also renames the training folders.
-fs::path images_of(const fs::path& folder, const std::string& split) {
+fs::path places365_images(const fs::path& folder, const std::string& split) {
   std::vector<std::string> names = {split + "_large", split + "_256"};
   if (split.starts_with("train-")) {
     const auto variant = split.substr(6);
@@ -31,19 +31,19 @@ fs::path images_of(const fs::path& folder, const std::string& split) {
   return {};
 }
 
-std::vector<std::string> splits(const fs::path& folder) {
+std::vector<std::string> places365_splits(const fs::path& folder) {
   std::vector<std::string> found;
   if (!is_file(folder / kCategories)) return found;
   for (const char* split : {"train-standard", "train-challenge", "val", "test"}) {
-    if (is_file(list_of(folder, split)) && !images_of(folder, split).empty()) {
+    if (is_file(places365_list(folder, split)) && !places365_images(folder, split).empty()) {
       found.emplace_back(split);
     }
   }
   return found;
 }
 
-Catalog read(const Request& request) {
-  Catalog catalog{.format = "Places365", .folder = images_of(request.folder, request.split)};
+Catalog read_places365(const Request& request) {
+  Catalog catalog{.format = "Places365", .folder = places365_images(request.folder, request.split)};
   parse_file(request.folder / kCategories, kMostTextBytes, [&](std::string_view text) {
     for_each_row(text, [&](Row row) {
       if (row.size() != 2 || parse_number<std::size_t>(row[1]) != catalog.classes.size()) {
@@ -52,21 +52,22 @@ Catalog read(const Request& request) {
       catalog.classes.emplace_back(row[0]);
     });
   });
-  parse_file(list_of(request.folder, request.split), kMostTextBytes, [&](std::string_view text) {
-    for_each_row(text, [&](Row row) {
-      const bool has_label = row.size() > 1;
-      if (!has_label && request.split != "test") throw Error("it has no label");
-      catalog.files.add(row[0].substr(std::min(row[0].find_first_not_of('/'), row[0].size())));
-      catalog.labels.push_back(
-          has_label ? checked_label(parse_number<std::int64_t>(row[1]), catalog.classes.size())
-                    : -1);
-    });
-  });
+  parse_file(
+      places365_list(request.folder, request.split), kMostTextBytes, [&](std::string_view text) {
+        for_each_row(text, [&](Row row) {
+          const bool has_label = row.size() > 1;
+          if (!has_label && request.split != "test") throw Error("it has no label");
+          catalog.files.add(row[0].substr(std::min(row[0].find_first_not_of('/'), row[0].size())));
+          catalog.labels.push_back(
+              has_label ? checked_label(parse_number<std::int64_t>(row[1]), catalog.classes.size())
+                        : -1);
+        });
+      });
   return catalog;
 }
 
 }  // namespace
 
-Reader places365_reader() { return {{""}, splits, read}; }
+Reader places365_reader() { return {{""}, places365_splits, read_places365}; }
 
 }  // namespace tandem::vision::detail

@@ -35,21 +35,6 @@ Listing list(const fs::path& folder) {
   return listing;
 }
 
-std::string lower_case(std::string_view name) {
-  std::string lower(name);
-  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  return lower;
-}
-
-std::string whole_file(const fs::path& path, std::int64_t limit) {
-  const tandem::detail::InputFile file(path);
-  if (file.size() > limit) {
-    throw Error("cannot read '", path.string(), "': it has ", file.size(), " bytes; the limit is ",
-                limit);
-  }
-  return file.head(limit);
-}
-
 std::vector<std::string> read_lines(const fs::path& path) {
   return parse_file(path, kMostTextBytes, [](std::string_view text) {
     std::vector<std::string> lines;
@@ -63,8 +48,8 @@ ImageArray open_records(const fs::path& path, std::int64_t header, const PlaneLa
   const auto size = file->size();
   const auto stride = header + layout.bytes();
   if (size == 0 || size % stride != 0) {
-    throw Error("cannot read '", path.string(), "': it is cut off, for its ", size,
-                " bytes are no whole number of images of ", stride);
+    throw Error("cannot read '", path.string(), "': it is cut off, as its ", size,
+                " bytes are not a whole number of images of ", stride);
   }
   return {path, std::move(file), {}, header, stride, size / stride};
 }

@@ -7,11 +7,14 @@
 #include <utility>
 #include <vector>
 
+#include "io/file.h"
+#include "io/text.h"
 #include "vision/catalog.h"
 
 namespace tandem::vision::detail {
 
 namespace fs = std::filesystem;
+using tandem::detail::lower_case;
 
 struct Request {
   fs::path folder;
@@ -57,14 +60,11 @@ struct Listing {
 /// Sorted by name. Links are followed, and one that leads nowhere counts as a file.
 Listing list(const fs::path& folder);
 
-std::string lower_case(std::string_view name);
-
-std::string whole_file(const fs::path& path, std::int64_t limit);
-/// Calls `parse` with the file's bytes.
+/// Calls `parse` with the file's bytes. `limit` is a whole number of MiB, in bytes.
 template <typename Parse>
 auto parse_file(const fs::path& path, std::int64_t limit, const Parse& parse) {
-  auto bytes = whole_file(path, limit);
-  return naming([&] { return path.string(); }, [&] { return parse(std::move(bytes)); });
+  auto bytes = tandem::detail::read_file(path, limit >> 20);
+  return with_file_name([&] { return path.string(); }, [&] { return parse(std::move(bytes)); });
 }
 constexpr std::int64_t kMostTextBytes = std::int64_t{1} << 30;
 /// The lines that are not blank, trimmed.

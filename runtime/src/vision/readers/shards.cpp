@@ -6,7 +6,7 @@
 #include "data/storage/role.h"
 #include "data/storage/series.h"
 #include "data/storage/storage.h"
-#include "hash.h"
+#include "io/checksum.h"
 #include "vision/catalog.h"
 
 namespace tandem::vision::detail {
@@ -21,7 +21,7 @@ std::vector<Found> find_shards(const std::string& pattern, const StorageOptions&
   std::erase_if(shards, [](const Found& found) {
     return found.in_folder ? !tandem::detail::is_tar(found.name) : found.name.ends_with(".index");
   });
-  check_passed_over(storage, shards, all, tandem::detail::kTarSuffixes);
+  check_none_unfinished(storage, shards, all, tandem::detail::kTarSuffixes);
   check_series(storage, shards);
   return shards;
 }
@@ -32,7 +32,7 @@ std::string split_of(const std::string& name) {
   return is_held_out(role) ? "val" : "train";
 }
 
-std::string escaped(std::string_view address) {
+std::string escape_braces(std::string_view address) {
   std::string pattern;
   for (const char letter : address) {
     if (letter == '{' || letter == '}' || letter == '\\') pattern += '\\';
@@ -49,16 +49,16 @@ std::map<std::string, std::string> split_shards(const std::string& pattern,
   const auto shards = find_shards(pattern, options);
   for (const auto& found : shards) {
     auto& joined = splits[split_of(found.name)];
-    joined += (joined.empty() ? "" : "::") + escaped(found.address);
+    joined += (joined.empty() ? "" : "::") + escape_braces(found.address);
   }
   if (splits.size() > 1) return splits;
   if (splits.empty() || splits.contains("train")) return {{"train", pattern}};
   // Held-out shards are trained on only if the pattern itself names them, as "val-*.tar" does.
   const bool names_them = split_of(pattern.substr(pattern.rfind('/') + 1)) != "train";
-  const bool is_consent = std::ranges::none_of(shards, [&](const Found& found) {
+  const bool are_named = std::ranges::none_of(shards, [&](const Found& found) {
     return found.by_wildcard ? !names_them : found.in_folder;
   });
-  if (is_consent) return {{"train", splits.begin()->second}};
+  if (are_named) return {{"train", splits.begin()->second}};
   return splits;
 }
 

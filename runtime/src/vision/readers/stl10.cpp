@@ -9,7 +9,7 @@
 namespace tandem::vision::detail {
 namespace {
 
-std::vector<std::string> splits(const fs::path& folder) {
+std::vector<std::string> stl10_splits(const fs::path& folder) {
   std::vector<std::string> found;
   for (const std::string split : {"train", "test", "unlabeled"}) {
     if (is_file(folder / (split + "_X.bin"))) found.push_back(split);
@@ -20,7 +20,7 @@ std::vector<std::string> splits(const fs::path& folder) {
   return found;
 }
 
-void add(Catalog& catalog, const fs::path& folder, const std::string& split) {
+void add_stl10_part(Catalog& catalog, const fs::path& folder, const std::string& split) {
   catalog.arrays.push_back(open_records(folder / (split + "_X.bin"), 0, catalog.layout));
   const auto count = catalog.arrays.back().count;
   if (split == "unlabeled") {
@@ -37,22 +37,22 @@ void add(Catalog& catalog, const fs::path& folder, const std::string& split) {
   });
 }
 
-Catalog read(const Request& request) {
+Catalog read_stl10(const Request& request) {
   const auto names = request.folder / "class_names.txt";
   Catalog catalog{.format = "STL-10",
                   .classes = is_file(names) ? read_lines(names) : numbered_classes(10),
                   .layout = {{96, 96}, 3, true}};
   if (request.split == "train+unlabeled") {
-    add(catalog, request.folder, "train");
-    add(catalog, request.folder, "unlabeled");
+    add_stl10_part(catalog, request.folder, "train");
+    add_stl10_part(catalog, request.folder, "unlabeled");
   } else {
-    add(catalog, request.folder, request.split);
+    add_stl10_part(catalog, request.folder, request.split);
   }
   return catalog;
 }
 
 }  // namespace
 
-Reader stl10_reader() { return {{"", "stl10_binary"}, splits, read}; }
+Reader stl10_reader() { return {{"", "stl10_binary"}, stl10_splits, read_stl10}; }
 
 }  // namespace tandem::vision::detail

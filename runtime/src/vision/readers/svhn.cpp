@@ -13,7 +13,7 @@
 namespace tandem::vision::detail {
 namespace {
 
-std::vector<std::string> splits(const fs::path& folder) {
+std::vector<std::string> svhn_splits(const fs::path& folder) {
   std::vector<std::string> found;
   for (const std::string split : {"train", "test", "extra"}) {
     if (is_file(folder / (split + "_32x32.mat"))) found.push_back(split);
@@ -21,7 +21,7 @@ std::vector<std::string> splits(const fs::path& folder) {
   return found;
 }
 
-Catalog read(const Request& request) {
+Catalog read_svhn(const Request& request) {
   const auto path = request.folder / (request.split + "_32x32.mat");
   return parse_file(path, kMostArrayBytes, [&](std::string_view bytes) {
     auto [images, labels] = parse_mat(bytes);
@@ -29,10 +29,10 @@ Catalog read(const Request& request) {
         .format = "SVHN", .classes = numbered_classes(10), .layout = {{32, 32}, 3, true}};
     for (const double label : labels) {
       if (label != std::trunc(label) || label < 0 || label > 10) {
-        throw Error("it has the label ", label, ", which is no digit");
+        throw Error("it has the label ", label, ", which is not a digit");
       }
-      catalog.labels.push_back(static_cast<std::int32_t>(label) %
-                               10);  // the digit 0 is stored as 10
+      // The digit 0 is stored as 10.
+      catalog.labels.push_back(static_cast<std::int32_t>(label) % 10);
     }
     catalog.arrays.push_back({path, nullptr, std::move(images.storage), images.offset,
                               catalog.layout.bytes(), images.shape[3]});
@@ -42,6 +42,6 @@ Catalog read(const Request& request) {
 
 }  // namespace
 
-Reader svhn_reader() { return {{""}, splits, read}; }
+Reader svhn_reader() { return {{""}, svhn_splits, read_svhn}; }
 
 }  // namespace tandem::vision::detail
