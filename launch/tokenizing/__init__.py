@@ -2,4 +2,4 @@
 
 
 class BadInputError(Exception):
-    """Something that the user can mend. The message says where and what."""
+    """Something that the user can fix. The message says where and what."""

@@ -26,7 +26,7 @@ def any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 
 class ChatEncoder:
-    """Gives each answer the tokens of the very prompt that it has at inference."""
+    """Puts before each answer exactly the tokens that precede it at inference."""
 
     def __init__(self, tokenizer: Any, ignored: Collection[str]) -> None:
         self.tokenizer = tokenizer
@@ -35,7 +35,7 @@ class ChatEncoder:
         self.unread_keys: set[str] = set()
 
     def encode(self, record: Record) -> list[Sample]:
-        """Several samples, where a later prompt does not go on from an earlier answer."""
+        """Gives several samples if a later prompt does not extend an earlier answer."""
         try:
             conversation = read_conversation(record, self.ignored)
             check_other_keys(conversation)
@@ -168,7 +168,7 @@ class TemplateEncoder:
         places = [n for n, token in enumerate(answer) if token == self.end_marker][-1:]
         last = len(answer) - 1
         while last > max(places, default=-1):
-            # A tool call may end otherwise than a text.
+            # A tool call may have another end token than a text has.
             if answer[last] in self.special:
                 places.append(last)
             if answer[last] in self.special or self.tokenizer.decode(answer[last]).strip():

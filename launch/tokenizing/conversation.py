@@ -76,7 +76,7 @@ def read_conversation(record: Record, ignored: Collection[str]) -> Conversation:
 
 
 def check_counts(fields: dict[str, Any]) -> None:
-    """A table holds numbers and truth values as text, so all are judged by their spelling."""
+    """A table holds numbers and truth values as text, so all are compared as text."""
     for key, value in fields.items():
         if key.lower() in LABEL_KEYS:
             counts = not BAD_LABEL.fullmatch(str(value).strip().lower())

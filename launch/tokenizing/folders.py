@@ -1,4 +1,4 @@
-"""Finds the files to read: of a folder those for training, and of a series all."""
+"""Finds the files to read: a folder's training files, and every file of a numbered series."""
 
 import gzip
 import re

@@ -23,7 +23,7 @@ METADATA_KEY = re.compile(
     r"|author|name|title|model|language|category|categories|topic|subject|domain|type|tag|keyword"
     r"|score|date|time|timestamp|at|meta|metadata)s?)$"
 )
-# Thai, Lao, Japanese and Chinese have no spaces. Three of their letters pass for a word.
+# Thai, Lao, Japanese and Chinese have no spaces. Three of their letters count as a word.
 UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")
 SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
 WORD = re.compile(r"[A-Za-z0-9]+|\S")
@@ -74,7 +74,7 @@ def prose_in(value: Any) -> Iterator[str]:
 
 
 def repeats(text: str, said: str) -> bool:
-    """Whether it is a run of the very words; or all of them, where capitals were mended."""
+    """Whether it is a run of the very words; or all of them, where only the capitals differ."""
     if text.lower().split() == said.lower().split():
         return True
     part, whole = (" ".join(["", *WORD.findall(each), ""]) for each in (text, said))

@@ -23,7 +23,7 @@ def is_held_out_split(folder: str) -> bool:
 
 
 def role_of(path: Path) -> str:
-    """The last word that says anything decides, but nothing in a held-out split is for training."""
+    """The last word that names a role decides, but a held-out split has no training files."""
     words = [str(word).lower() for word in ROLE.findall(str(path))]
     if any(map(is_held_out_split, path.parent.parts)):
         words = [word for word in words if word not in TRAINING]

@@ -20,7 +20,7 @@ class Series:
     # Of the first file.
     before: str
     after: str
-    # The same for series that may share their numbers out, such as "train_" and "val_".
+    # Equal for series that may divide one run of numbers, such as "train_" and "val_".
     family: tuple[str, str]
     # What "-of-00008" says.
     total: int

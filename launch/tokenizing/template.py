@@ -9,7 +9,7 @@ from tokenizing import BadInputError
 from tokenizing.conversation import Conversation, Message, function_of, with_function
 from tokenizing.matching import after_start, is_written
 
-# Stand-ins for text, which no template changes and no record holds.
+# Placeholders for text, which no template changes and no record holds.
 ANCHOR, SLOT = "zq0anchor0qz", "zq0slot0qz"
 MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
