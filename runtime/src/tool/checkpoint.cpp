@@ -1,7 +1,6 @@
-#include "checkpoint.h"
-
+// `tandem checkpoint`.
 #include <algorithm>
-#include <iomanip>
+#include <filesystem>
 #include <iostream>
 #include <map>
 
@@ -9,24 +8,24 @@
 #include "checkpoint/export.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/health.h"
+#include "io/text.h"
 #include "tandem/log.h"
+#include "tandem/tool.h"
 
-namespace tandem::cli {
+namespace tandem::tool {
 namespace {
 
 using detail::concat;
 using detail::StoredCheckpoint;
 
-// Names come from the file, and must not steer the terminal.
+// Names come from the file, so control characters are kept from the terminal.
 template <typename... Parts>
 void print(const Parts&... parts) {
-  auto line = concat(parts...);
-  std::ranges::replace_if(line, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }, '?');
-  std::cout << line << '\n';
+  std::cout << detail::printable(concat(parts...)) << '\n';
 }
 
-/// The first of `paths` that opens and, if asked, is whole.
-StoredCheckpoint first_good(const std::vector<std::filesystem::path>& paths, bool verify) {
+/// The first of `paths` that opens and, with `verify`, matches its checksums.
+StoredCheckpoint open_first_usable(const std::vector<std::filesystem::path>& paths, bool verify) {
   for (auto path = paths.begin();; ++path) try {
       StoredCheckpoint stored(*path);
       if (verify) stored.verify();
@@ -74,15 +73,15 @@ std::string choose_engine(const detail::Manifest& manifest, const std::string& w
 
 }  // namespace
 
-int inspect_checkpoint(const std::string& path) {
+void inspect_checkpoint(const std::string& path) {
   const auto paths = detail::find_checkpoints(path);
-  const auto stored = first_good(paths, false);
+  const auto stored = open_first_usable(paths, false);
   const auto& manifest = stored.manifest();
   double bytes = 0;
   for (const auto& [name, file] : manifest.files) bytes += static_cast<double>(file.bytes);
   print(stored.path().string());
   print("format ", manifest.version, ", step ", manifest.step, ", saved on ", manifest.ranks,
-        " rank(s), ", std::fixed, std::setprecision(1), bytes / (1 << 20), " MiB");
+        " rank(s), ", detail::format_fixed(bytes / (1 << 20), 1), " MiB");
   print_health(manifest, paths);
   for (const auto& [name, value] : manifest.settings) print("setting  ", name, ": ", value);
   for (const auto& [name, file] : manifest.files)
@@ -102,7 +101,6 @@ int inspect_checkpoint(const std::string& path) {
   for (const auto& other : paths) {
     if (other != stored.path()) print("also here: ", other.string());
   }
-  return 0;
 }
 
 int verify_checkpoints(const std::string& path) {
@@ -118,9 +116,9 @@ int verify_checkpoints(const std::string& path) {
   return status;
 }
 
-int export_checkpoint(const std::string& path, const ExportRequest& request) {
+void export_checkpoint(const std::string& path, const ExportRequest& request) {
   const auto paths = detail::find_checkpoints(path);
-  auto stored = first_good(paths, true);
+  auto stored = open_first_usable(paths, true);
   if (const auto divergence = describe_divergence(paths); !divergence.empty())
     log::warning(divergence);
   const auto step = stored.manifest().step;
@@ -130,7 +128,6 @@ int export_checkpoint(const std::string& path, const ExportRequest& request) {
   detail::export_checkpoint(stored, choose_engine(stored.manifest(), request.engine), folder,
                             {.dtype = dtypes.at(request.dtype)});
   print("exported step ", step, " to ", folder);
-  return 0;
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::tool

@@ -1,19 +1,21 @@
 #pragma once
 
-#include <cstddef>
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "tandem/world.h"
 
-namespace tandem::cli {
+namespace tandem::detail::doctor {
 
+enum class Verdict : std::uint8_t { kFine, kWarning, kFailure };
+
+/// One line of the doctor's output.
 struct Finding {
-  enum class Verdict : std::uint8_t { kFine, kWarning, kFailure };
-
   Verdict verdict = Verdict::kFine;
   std::string fact;
   /// What to do, unless it is fine.
@@ -29,12 +31,8 @@ Findings check_kernels(World& world);
 Findings check_training(World& world);
 Findings check_folder(World& world, const std::filesystem::path& folder);
 
-// What the other checks need of libtorch, which their files do not include.
-struct TorchVersions {
-  std::string built_for;
-  std::string loaded;
-};
-TorchVersions torch_versions();
-std::shared_ptr<void> allocate_on_device(const World& world, std::size_t bytes);
+/// Checks attention on a GPU at the usual head sizes. `kernels::faults` then lists what failed.
+/// Local.
+void check_attention(c10::Device gpu, c10::ScalarType dtype);
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::doctor

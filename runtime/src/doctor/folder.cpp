@@ -1,20 +1,20 @@
 // Whether checkpoints can be saved in a folder: the steps of a save, in a hidden folder of its own.
-#include <iomanip>
+#include <functional>
 #include <optional>
 #include <random>
 
 #include "checkpoint/folder_lock.h"
-#include "doctor_checks.h"
-#include "io/file.h"
+#include "doctor/checks.h"
 #include "host_name.h"
+#include "io/file.h"
 #include "io/output_file.h"
+#include "io/text.h"
 #include "world_state.h"
 
-namespace tandem::cli {
+namespace tandem::detail::doctor {
 namespace {
 
 namespace fs = std::filesystem;
-using detail::concat;
 
 constexpr std::size_t kBytesPerRank = 4 << 20;
 
@@ -28,49 +28,49 @@ fs::path nearest_existing(fs::path folder) {
   return folder.empty() ? "." : folder;
 }
 
-class Rehearsal {
+class TrialSave {
  public:
-  Rehearsal(World& world, const fs::path& folder) : world_(world), host_(world.state()->host()) {
+  TrialSave(World& world, const fs::path& folder) : world_(world), host_(world.state()->host()) {
     const auto name = concat(".tandem-doctor-", std::hex, std::random_device()());
     path_ = host_.broadcast("doctor", nearest_existing(folder) / name);
   }
-  ~Rehearsal() {
+  ~TrialSave() {
     lock_.reset();
     std::error_code ignored;
     if (world_.rank() == 0) fs::remove_all(path_, ignored);
   }
-  Rehearsal(const Rehearsal&) = delete;
-  Rehearsal& operator=(const Rehearsal&) = delete;
+  TrialSave(const TrialSave&) = delete;
+  TrialSave& operator=(const TrialSave&) = delete;
 
   // Each returns the cause of a failure, or nothing.
   std::string lock() {
     return on_all([&] {
       if (world_.rank() != 0) return;
-      detail::make_folder(path_);
+      make_folder(path_);
       lock_.emplace(path_);
     });
   }
-  std::string look() {
+  std::string check_shared() {
     const auto token = host_.broadcast("doctor", lock_ ? lock_->token() : "");
     return on_all([&] {
       try {
-        detail::FolderLock::check_shared(path_, token);
+        FolderLock::check_shared(path_, token);
       } catch (const Error&) {
-        throw Error("its host ", detail::host_name(), " does not see what rank 0 writes there");
+        throw Error("its host ", host_name(), " does not see what rank 0 writes there");
       }
     });
   }
   std::string write() {
     return on_all([&] {
-      detail::write_file(file_of(world_.rank()) += ".new", content_of(world_.rank()));
-      detail::rename_durably(file_of(world_.rank()) += ".new", file_of(world_.rank()));
+      write_file(file_of(world_.rank()) += ".new", content_of(world_.rank()));
+      rename_durably(file_of(world_.rank()) += ".new", file_of(world_.rank()));
     });
   }
   std::string read() {
-    // Halfway round, which is on another host if there are several.
+    // The rank half the world away is on another host, if there are several.
     const int other = (world_.rank() + (world_.size() / 2)) % world_.size();
     return on_all([&] {
-      if (detail::InputFile(file_of(other)).head(kBytesPerRank + 1) != content_of(other))
+      if (InputFile(file_of(other)).head(kBytesPerRank + 1) != content_of(other))
         throw Error("it reads other bytes than rank ", other, " wrote");
     });
   }
@@ -91,9 +91,9 @@ class Rehearsal {
   }
 
   World& world_;
-  detail::HostChannel& host_;
+  HostChannel& host_;
   fs::path path_;
-  std::optional<detail::FolderLock> lock_;
+  std::optional<FolderLock> lock_;
 };
 
 }  // namespace
@@ -101,35 +101,35 @@ class Rehearsal {
 Findings check_folder(World& world, const fs::path& folder) {
   const auto name = concat("'", folder.string(), "'");
   const auto failure = [&](const char* what, const std::string& cause, const char* advice) {
-    return Findings{{Finding::Verdict::kFailure, concat(name, what, cause), advice}};
+    return Findings{{Verdict::kFailure, concat(name, what, cause), advice}};
   };
   constexpr const char* kUnwritable =
       "Pass --out a folder that your user may write on every host, with room and quota to spare";
 
-  Rehearsal rehearsal(world, folder);
-  if (const auto cause = rehearsal.lock(); !cause.empty())
+  TrialSave save(world, folder);
+  if (const auto cause = save.lock(); !cause.empty())
     return failure(" is not writable; ", cause, kUnwritable);
-  if (const auto cause = rehearsal.look(); !cause.empty()) {
+  if (const auto cause = save.check_shared(); !cause.empty()) {
     return failure(" is not shared; ", cause,
                    "Pass --out a folder on a file system that all hosts mount under the same path, "
                    "such as NFS or Lustre");
   }
-  const auto start = detail::Clock::now();
-  if (const auto cause = rehearsal.write(); !cause.empty())
+  const auto start = Clock::now();
+  if (const auto cause = save.write(); !cause.empty())
     return failure(" is not writable; ", cause, kUnwritable);
-  const detail::Seconds taken = detail::Clock::now() - start;
-  if (const auto cause = rehearsal.read(); !cause.empty()) {
+  const Seconds taken = Clock::now() - start;
+  if (const auto cause = save.read(); !cause.empty()) {
     return failure(" does not give back what was written; ", cause,
                    "Use another file system, or mount this one so that hosts see each other's "
                    "files at once (for NFS, lookupcache=positive)");
   }
   std::error_code ignored;
-  const auto room = static_cast<double>(fs::space(rehearsal.path(), ignored).available);
+  const auto free_bytes = static_cast<double>(fs::space(save.path(), ignored).available);
   // One host cannot tell whether others would see it.
   const char* shared = world.local_size() < world.size() ? "shared and " : "";
-  return {{.fact = concat(name, " is ", shared, "writable, at ", std::fixed, std::setprecision(0),
-                          kBytesPerRank / 1e6 * world.size() / taken.count(), " MB/s, with ",
-                          std::setprecision(1), room / 1e9, " GB free")}};
+  return {{.fact = concat(name, " is ", shared, "writable, at ",
+                          format_fixed(kBytesPerRank / 1e6 * world.size() / taken.count(), 0),
+                          " MB/s, with ", format_fixed(free_bytes / 1e9, 1), " GB free")}};
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::doctor

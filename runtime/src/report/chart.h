@@ -3,19 +3,19 @@
 #include <string>
 #include <vector>
 
-#include "report_metrics.h"
+#include "report/metrics.h"
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 
 struct Chart {
   std::string title;
-  /// A line for each that the run has.
+  /// The metrics to draw, of which the run need not have all.
   std::vector<std::string> keys;
-  /// Or else the axis spans only the values.
+  /// If false, the vertical axis spans only the values.
   bool from_zero = true;
 };
 
 /// As HTML whose size does not grow with the run's length. Empty if the run has none of the keys.
 std::string draw_chart(const Chart& chart, const RunMetrics& run);
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

@@ -1,55 +1,60 @@
 // Whether the collectives deliver the right values on the devices, and how fast.
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <iomanip>
 #include <span>
 
-#include "doctor_checks.h"
+#include "doctor/checks.h"
+#include "tandem/collectives.h"
 #include "world_state.h"
 
-namespace tandem::cli {
+namespace tandem::detail::doctor {
 namespace {
 
-using detail::Communicator;
-using detail::concat;
-using detail::DType;
-using Verdict = Finding::Verdict;
-
-/// Floats in the whole operand. The first is for checking values, and is enough for large messages.
+// Sizes of a whole operand, in floats. Values are checked at the first, which is enough for MPI and
+// NCCL to take their paths for large messages. Rates are measured up to the others.
 constexpr std::size_t kChecked = std::size_t{1} << 19;
 constexpr std::size_t kLargestOnCpu = std::size_t{1} << 23;
 constexpr std::size_t kLargestOnGpu = std::size_t{1} << 26;
 
-/// Whole numbers that differ by rank and place, and whose sums are exact in any order.
-float value_of(std::size_t rank, std::size_t place) {
-  return static_cast<float>(((place * 7) + (rank * 31)) % 251);
+/// Whole numbers that differ by rank and position, and whose sums are exact in any order.
+float value_of(std::size_t rank, std::size_t position) {
+  return static_cast<float>(((position * 7) + (rank * 31)) % 251);
 }
 
-class Bench {
+std::shared_ptr<void> allocate_floats(const World& world, std::size_t count) {
+  const auto tensor =
+      at::empty({static_cast<std::int64_t>(count)}, at::dtype(at::kFloat).device(device(world)));
+  return {std::make_shared<at::Tensor>(tensor), tensor.data_ptr()};
+}
+
+class CollectiveRunner {
  public:
-  explicit Bench(World& world)
+  explicit CollectiveRunner(World& world)
       : state_(*world.state()),
         rank_(world.rank()),
         ranks_(world.size()),
-        room_(world.device_kind() == DeviceKind::kCuda ? kLargestOnGpu : kLargestOnCpu),
-        from_(kept(allocate_on_device(world, room_ * sizeof(float)))),
-        to_(kept(allocate_on_device(world, room_ * sizeof(float)))),
-        sent_(kept(state_.backend().allocate_pinned(kChecked * sizeof(float)))),
-        received_(kept(state_.backend().allocate_pinned(kChecked * sizeof(float)))) {
+        capacity_(world.device_kind() == DeviceKind::kCuda ? kLargestOnGpu : kLargestOnCpu),
+        from_(retain(allocate_floats(world, capacity_))),
+        to_(retain(allocate_floats(world, capacity_))),
+        sent_(retain(state_.backend().allocate_pinned(kChecked * sizeof(float)))),
+        received_(retain(state_.backend().allocate_pinned(kChecked * sizeof(float)))) {
     for (std::size_t i = 0; i < kChecked; ++i) sent_[i] = value_of(rank_, i);
   }
 
   /// The first wrong value on any rank, or nothing.
-  std::string find_fault() {
+  std::string find_wrong_value() {
     const auto count = kChecked / ranks_;
     const auto whole = count * ranks_;
     // The values repeat, which keeps the work from growing with the ranks.
     std::vector<float> sums(251);
-    for (std::size_t place = 0; place < sums.size(); ++place) {
-      for (std::size_t rank = 0; rank < ranks_; ++rank) sums[place] += value_of(rank, place);
+    for (std::size_t position = 0; position < sums.size(); ++position) {
+      for (std::size_t rank = 0; rank < ranks_; ++rank) sums[position] += value_of(rank, position);
     }
-    const auto sum_at = [&](std::size_t place) { return sums[place % sums.size()]; };
+    const auto sum_at = [&](std::size_t position) { return sums[position % sums.size()]; };
     const auto last = ranks_ - 1;
 
     check(
@@ -60,13 +65,11 @@ class Bench {
         [&](std::size_t i) { return sum_at((rank_ * count) + i); });
     check(
         "exchange", {to_, whole},
-        [&](Communicator& on) { on.exchange(from_, to_, count * sizeof(float)); },
+        [&](Communicator& on) { on.all_to_all(from_, to_, count * sizeof(float)); },
         [&](std::size_t i) { return value_of(i / count, (rank_ * count) + (i % count)); });
     check(
         "all-reduce", {from_, whole},
-        [&](Communicator& on) {
-          on.all_reduce(from_, whole, DType::kFloat32, detail::Reduction::kSum);
-        },
+        [&](Communicator& on) { on.all_reduce(from_, whole, DType::kFloat32, Reduction::kSum); },
         sum_at);
     check(
         "broadcast", {from_, whole},
@@ -75,7 +78,7 @@ class Bench {
         },
         [&](std::size_t i) { return value_of(last, i); });
     return state_.host().first_failure("doctor", [&] {
-      if (!fault_.empty()) throw Error(fault_);
+      if (!wrong_value_.empty()) throw Error(wrong_value_);
     });
   }
 
@@ -89,12 +92,12 @@ class Bench {
   /// On the largest operand that takes only a fraction of a second.
   Rates measure() {
     constexpr double kEnoughSeconds = 0.1;
-    for (auto whole = kChecked;; whole = std::min(4 * whole, room_)) {
+    for (auto whole = kChecked;; whole = std::min(4 * whole, capacity_)) {
       const auto count = whole / ranks_;
       const auto sent = static_cast<double>(count * (ranks_ - 1) * sizeof(float));
-      const double gathering = time([&](Communicator& on) { gather(on, count); });
-      if (gathering < kEnoughSeconds && whole < room_) continue;
-      const double reducing = time([&](Communicator& on) { reduce(on, count); });
+      const double gathering = time_of([&](Communicator& on) { gather(on, count); });
+      if (gathering < kEnoughSeconds && whole < capacity_) continue;
+      const double reducing = time_of([&](Communicator& on) { reduce(on, count); });
       return {whole * sizeof(float), sent / gathering, sent / reducing};
     }
   }
@@ -102,8 +105,8 @@ class Bench {
  private:
   using Collective = std::function<void(Communicator&)>;
 
-  // The communication stream may still be using it when an exception comes.
-  float* kept(const std::shared_ptr<void>& memory) {
+  // The world keeps it, since the communication stream may still be using it after an exception.
+  float* retain(const std::shared_ptr<void>& memory) {
     state_.retire(memory);
     return static_cast<float*>(memory.get());
   }
@@ -121,22 +124,22 @@ class Bench {
     collective(state_.collective(concat("the doctor's ", name)));
     backend.copy(received_, result.data(), result.size_bytes(), stream);
     backend.drain();
-    for (std::size_t i = 0; i < result.size() && fault_.empty(); ++i) {
+    for (std::size_t i = 0; i < result.size() && wrong_value_.empty(); ++i) {
       if (received_[i] == expected(i)) continue;
-      fault_ = concat(name, " gave rank ", rank_, " the value ", received_[i], " at element ", i,
-                      ", not ", expected(i));
+      wrong_value_ = concat(name, " gave rank ", rank_, " the value ", received_[i], " at element ",
+                            i, ", not ", expected(i));
     }
   }
 
   /// Seconds on the slowest rank, in the best of three calls. All ranks get the same.
-  double time(const Collective& collective) {
+  double time_of(const Collective& collective) {
     double best = HUGE_VAL;
     for (int call = 0; call < 3; ++call) {
       state_.host().agree("doctor");
-      const auto start = detail::Clock::now();
+      const auto start = Clock::now();
       collective(state_.collective("the doctor's timing"));
       state_.backend().drain();
-      const std::chrono::nanoseconds taken = detail::Clock::now() - start;
+      const std::chrono::nanoseconds taken = Clock::now() - start;
       double slowest = 0;
       for (const auto& text : state_.host().all_gather("doctor", std::to_string(taken.count())))
         slowest = std::max(slowest, std::stod(text) / 1e9);
@@ -145,18 +148,19 @@ class Bench {
     return best;
   }
 
-  detail::WorldState& state_;
+  WorldState& state_;
   std::size_t rank_;
   std::size_t ranks_;
-  std::size_t room_;
+  std::size_t capacity_;
   float* from_;
   float* to_;
   float* sent_;
   float* received_;
-  std::string fault_;
+  std::string wrong_value_;
 };
 
-Finding judge(const World& world, const Bench::Rates& rates) {
+/// A warning if they are too low to train with.
+Finding describe_rates(const World& world, const CollectiveRunner::Rates& rates) {
   Finding finding{.fact = concat(std::setprecision(3), "a rank sends ", rates.gather / 1e9,
                                  " GB/s in a gather and ", rates.reduce / 1e9,
                                  " GB/s in a reduce, of ", rates.bytes >> 20, " MiB")};
@@ -180,16 +184,16 @@ Finding judge(const World& world, const Bench::Rates& rates) {
 }  // namespace
 
 Findings check_collectives(World& world) {
-  Bench bench(world);
-  if (const auto fault = bench.find_fault(); !fault.empty()) {
-    return {{Verdict::kFailure, fault,
+  CollectiveRunner runner(world);
+  if (const auto wrong = runner.find_wrong_value(); !wrong.empty()) {
+    return {{Verdict::kFailure, wrong,
              "Do not train here. Run again without that rank's host; if the fault stays, try "
              "another transport (NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1, or mpirun --mca pml ob1 "
              "--mca btl tcp,self), and tell the administrators"}};
   }
   Findings findings = {{.fact = "gather, reduce, exchange, all-reduce and broadcast are exact"}};
-  if (world.size() > 1) findings.push_back(judge(world, bench.measure()));
+  if (world.size() > 1) findings.push_back(describe_rates(world, runner.measure()));
   return findings;
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::doctor

@@ -1,5 +1,4 @@
-#include "doctor.h"
-
+// Runs the checks in turn, and prints what they find.
 #include <algorithm>
 #include <condition_variable>
 #include <functional>
@@ -8,15 +7,14 @@
 #include <mutex>
 #include <thread>
 
-#include "doctor_checks.h"
+#include "doctor/checks.h"
 #include "failure.h"
+#include "io/text.h"
 #include "tandem/log.h"
+#include "tandem/tool.h"
 
-namespace tandem::cli {
+namespace tandem::detail::doctor {
 namespace {
-
-using detail::concat;
-using Verdict = Finding::Verdict;
 
 constexpr const char* kNetworkAdvice =
     "Hosts must reach each other on all ports, through one network. Name its interface with "
@@ -30,14 +28,15 @@ constexpr const char* kDiskAdvice =
 struct Check {
   const char* name;
   std::function<Findings()> run;
-  /// For when it stalls or throws.
+  /// Printed if it hangs or throws.
   const char* advice = kNetworkAdvice;
 };
 
-/// A stall ends the job from the watchdog's thread, so the advice has to come before that.
-class Reminder {
+/// Logs a warning unless it is destroyed within `delay`. On a hang the watchdog ends the job from
+/// its own thread, so advice has to be printed before that.
+class DelayedWarning {
  public:
-  Reminder(std::string message, std::chrono::duration<double> delay)
+  DelayedWarning(std::string message, std::chrono::duration<double> delay)
       : thread_([message = std::move(message), delay](const std::stop_token& stop) {
           std::mutex mutex;
           std::unique_lock lock(mutex);
@@ -49,14 +48,14 @@ class Reminder {
   std::jthread thread_;
 };
 
-Reminder remind(const char* check, const char* advice, const WorldOptions& options) {
+DelayedWarning warn_if_slow(const char* check, const char* advice, const WorldOptions& options) {
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   return {rank == 0 ? concat("still waiting for the check of the ", check, ". ", advice) : "",
           options.timeout / 2};
 }
 
-void print(const char* check, const Finding& finding) {
+void print_finding(const char* check, const Finding& finding) {
   constexpr const char* kVerdicts[] = {"ok", "warning", "FAILED"};
   std::cout << std::left << std::setw(9) << kVerdicts[static_cast<int>(finding.verdict)]
             << std::setw(13) << check << finding.fact << '\n';
@@ -64,13 +63,11 @@ void print(const char* check, const Finding& finding) {
   std::cout << std::flush;
 }
 
-}  // namespace
-
-int examine_cluster(const DoctorRequest& request) {
+int run_checks(const tool::DoctorRequest& request) {
   const auto start = std::chrono::steady_clock::now();
   log::set_level(log::Level::kWarning);  // or the world would list the ranks too
   World world = [&] {
-    const auto reminder = remind("start-up", kNetworkAdvice, request.world);
+    const auto warning = warn_if_slow("start-up", kNetworkAdvice, request.world);
     return World(MPI_COMM_WORLD, request.world);
   }();
 
@@ -83,14 +80,14 @@ int examine_cluster(const DoctorRequest& request) {
       {"folder", [&] { return check_folder(world, request.folder); }, kDiskAdvice}};
   Findings all;
   for (const auto& check : checks) try {
-      const auto reminder = remind(check.name, check.advice, request.world);
+      const auto warning = warn_if_slow(check.name, check.advice, request.world);
       for (const auto& finding : check.run()) {
-        if (world.rank() == 0) print(check.name, finding);
+        if (world.rank() == 0) print_finding(check.name, finding);
         all.push_back(finding);
       }
     } catch (const std::exception&) {
       throw Error("the check of the ", check.name,
-                  " broke off: ", detail::cause_of(std::current_exception()), "\n", check.advice);
+                  " broke off: ", cause_of(std::current_exception()), "\n", check.advice);
     }
 
   const auto failures = std::ranges::count(all, Verdict::kFailure, &Finding::verdict);
@@ -98,10 +95,15 @@ int examine_cluster(const DoctorRequest& request) {
   if (world.rank() == 0) {
     std::cout << concat(failures, " failure(s) and ",
                         std::ranges::count(all, Verdict::kWarning, &Finding::verdict),
-                        " warning(s), in ", std::fixed, std::setprecision(1), taken.count(), " s\n")
+                        " warning(s), in ", format_fixed(taken.count(), 1), " s\n")
               << std::flush;
   }
   return failures > 0 ? 1 : 0;
 }
 
-}  // namespace tandem::cli
+}  // namespace
+}  // namespace tandem::detail::doctor
+
+int tandem::tool::run_doctor(const DoctorRequest& request) {
+  return detail::doctor::run_checks(request);
+}

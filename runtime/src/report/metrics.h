@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 
 struct Reading {
   std::int64_t step = 0;
@@ -29,7 +29,7 @@ struct RunMetrics {
 /// Throws if the file has no step.
 RunMetrics read_metrics(const std::filesystem::path& path);
 
-/// Those that are numbers.
+/// Its values, without the NaNs.
 std::vector<double> values_of(const Series& series);
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

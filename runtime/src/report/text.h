@@ -5,7 +5,7 @@
 #include <vector>
 
 // The text of a report's page. Whatever comes from a user's files passes through `escaped`.
-namespace tandem::cli {
+namespace tandem::detail::report {
 
 /// Safe between tags and in quoted attributes.
 std::string escaped(std::string_view text);
@@ -19,4 +19,4 @@ std::string as_percent(double fraction);
 /// Round values that span `low` to `high`, which must be greater, in about `count` intervals.
 std::vector<double> round_ticks(double low, double high, int count);
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

@@ -1,17 +1,15 @@
-#include "report_metrics.h"
+#include "report/metrics.h"
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
 #include <limits>
-#include <nlohmann/json.hpp>
 
+#include "io/json.h"
 #include "tandem/error.h"
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr std::size_t kLongestLine = 1 << 16;
 constexpr std::size_t kMostKeys = 256;
@@ -51,10 +49,11 @@ RunMetrics read_metrics(const std::filesystem::path& path) {
   if (!file.is_open())
     throw Error("cannot read '", path.string(), "'; pass the folder that a trainer had as --out");
 
+  // Line by line, since a long run's file has no limit on its size.
   RunMetrics run{.first_step = kLastStep};
   std::string text(kLongestLine + 1, 0);
   while (file.getline(text.data(), std::ssize(text))) {
-    const Json line = Json::parse(text.c_str(), nullptr, false);
+    const Json line = parse_json_or_null(text.c_str());
     if (is_step(line)) {
       add_line(run, line);
     } else if (text.front() != 0) {
@@ -80,4 +79,4 @@ std::vector<double> values_of(const Series& series) {
   return values;
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

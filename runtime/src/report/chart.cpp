@@ -1,4 +1,4 @@
-#include "report_chart.h"
+#include "report/chart.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,16 +9,14 @@
 #include <sstream>
 #include <utility>
 
-#include "report_text.h"
+#include "report/text.h"
 #include "tandem/error.h"
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 namespace {
 
-using detail::concat;
-
-constexpr double kWidth = 560, kHeight = 250;
-constexpr double kLeft = 56, kRight = kWidth - 22, kTop = 10, kBottom = kHeight - 24;
+constexpr double kChartWidth = 560, kChartHeight = 250;
+constexpr double kLeft = 56, kRight = kChartWidth - 22, kTop = 10, kBottom = kChartHeight - 24;
 constexpr std::int64_t kColumns = 240;
 constexpr std::size_t kMostDots = 40;
 constexpr std::size_t kColours = 4;
@@ -73,14 +71,14 @@ class Drawing {
     for (std::size_t i = 0; i < lines_.size(); ++i)
       out_ << "<span class='key c" << i % kColours << "'>" << escaped(lines_[i].key) << "</span>";
     out_ << "</figcaption><svg role='img' aria-label='" << escaped(title) << "' viewBox='0 0 "
-         << kWidth << ' ' << kHeight << "'>";
+         << kChartWidth << ' ' << kChartHeight << "'>";
     draw_axes();
     for (std::size_t i = 0; i < lines_.size(); ++i) {
       out_ << "<g class='c" << i % kColours << "'>";
       draw_line(lines_[i]);
       out_ << "</g>";
     }
-    draw_readouts();
+    draw_tooltips();
     out_ << "</svg></figure>\n";
     return out_.str();
   }
@@ -127,14 +125,14 @@ class Drawing {
     for (const double tick : round_ticks(x_.low, std::max(x_.high, x_.low + 5), 5)) {
       if (tick < x_.low || tick > x_.high) continue;
       const bool needs_all_digits = x_.high - x_.low < x_.high / 100;
-      out_ << "<text class='x' x='" << x_.at(tick) << "' y='" << kHeight - 6 << "'>"
+      out_ << "<text class='x' x='" << x_.at(tick) << "' y='" << kChartHeight - 6 << "'>"
            << (needs_all_digits ? concat(std::llround(tick)) : as_figure(tick)) << "</text>";
     }
   }
 
   /// A column with nothing but nulls breaks the line, and any null is marked.
   void draw_line(const Line& line) {
-    std::vector<Bin> stretch;
+    std::vector<Bin> segment;
     for (const auto& [column, bin] : line.bins) {
       if (bin.nulls > 0) {
         const auto [first, last] = steps_of(column);
@@ -142,15 +140,15 @@ class Drawing {
              << kTop << "v10'/>";
       }
       if (bin.count > 0) {
-        stretch.push_back(bin);
+        segment.push_back(bin);
       } else {
-        draw_stretch(std::exchange(stretch, {}), line.bins.size() <= kMostDots);
+        draw_segment(std::exchange(segment, {}), line.bins.size() <= kMostDots);
       }
     }
-    draw_stretch(stretch, line.bins.size() <= kMostDots);
+    draw_segment(segment, line.bins.size() <= kMostDots);
   }
 
-  void draw_stretch(const std::vector<Bin>& bins, bool dotted) {
+  void draw_segment(const std::vector<Bin>& bins, bool dotted) {
     if (bins.empty()) return;
     const auto point = [&](const Bin& bin, double value) {
       out_ << x_.at(bin.step()) << ',' << y_.at(value) << ' ';
@@ -169,7 +167,7 @@ class Drawing {
       out_ << "<circle r='2.5' cx='" << x_.at(bin.step()) << "' cy='" << y_.at(bin.mean()) << "'/>";
   }
 
-  void draw_readouts() {
+  void draw_tooltips() {
     std::map<std::int64_t, std::string> texts;
     for (const auto& line : lines_) {
       for (const auto& [column, bin] : line.bins) {
@@ -211,4 +209,4 @@ std::string draw_chart(const Chart& chart, const RunMetrics& run) {
   return Drawing(chart, run).html(chart.title);
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

@@ -1,13 +1,11 @@
-#include "report_text.h"
+#include "report/text.h"
 
 #include <cmath>
 #include <iomanip>
 
-#include "tandem/error.h"
+#include "io/text.h"
 
-namespace tandem::cli {
-
-using detail::concat;
+namespace tandem::detail::report {
 
 std::string escaped(std::string_view text) {
   std::string safe;
@@ -41,9 +39,7 @@ std::string as_duration(double milliseconds) {
   return milliseconds < 72 * 3600e3 ? in(3600e3, "h") : in(24 * 3600e3, "days");
 }
 
-std::string as_percent(double fraction) {
-  return concat(std::fixed, std::setprecision(3), 100 * fraction, "%");
-}
+std::string as_percent(double fraction) { return format_fixed(100 * fraction, 3) + "%"; }
 
 std::vector<double> round_ticks(double low, double high, int count) {
   const double rough = (high - low) / count;
@@ -57,4 +53,4 @@ std::vector<double> round_ticks(double low, double high, int count) {
   return ticks;
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

@@ -1,43 +1,42 @@
 // A short sharded run on the devices, beside the same model in plain libtorch.
-#include <ATen/Version.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
 #include <torch/optim/adamw.h>
 #include <torch/utils.h>
-#include <torch/version.h>
 
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <iomanip>
 
 #include "device/strict_fp32.h"
-#include "doctor_checks.h"
+#include "doctor/checks.h"
 #include "tandem/collectives.h"
 #include "tandem/engine.h"
 #include "tandem/optim.h"
 #include "world_state.h"
 
-namespace tandem::cli {
+namespace tandem::detail::doctor {
 namespace {
-
-using detail::concat;
 
 constexpr std::int64_t kWidth = 64;
 constexpr std::int64_t kRowsPerRank = 8;
 /// More than there are buffers, so that those are reused.
 constexpr int kLayers = 4;
 constexpr int kSteps = 4;
-constexpr double kRate = 1e-2;
+constexpr double kLearningRate = 1e-2;
 
 // Each step starts from equal weights, and each update from equal gradients, so no error is carried
 // on. n independent roundings of at most u each add up to about u sqrt(n / 3).
 
-/// u = 2^-24. The sums on the way from the input to a gradient have under 3,000 terms, and the last
+/// u = 2^-24. The sums between the input and a gradient have under 3,000 terms, and the last
 /// one 8 more for each rank. Two runs on 1,024 ranks thus differ by 5e-6. TF32 would give 5e-4.
 constexpr double kFp32GradientLimit = 3e-5;
-/// u = 2^-8, and the reference does not round. The way has under 50 tensors, which gives 1.6e-2.
+/// u = 2^-8, and the reference does not round. Under 50 tensors lie between the input and a
+/// gradient, which gives 1.6e-2.
 constexpr double kBf16GradientLimit = 3e-2;
-/// In parts of the change, which is about a tenth of the weights: four roundings of those are 3e-6.
-/// The larger part is 1 - beta2^step, which fp32 has to 2^-24 / 1e-3, and its root to 3e-5.
+/// Relative to the update, which is about a tenth of the weights: four roundings of those are 3e-6.
+/// More comes from 1 - beta2^step, which fp32 holds to 2^-24 / 1e-3, and its root to 3e-5.
 constexpr double kUpdateLimit = 1e-4;
 
 struct BlockImpl : torch::nn::Module {
@@ -82,8 +81,8 @@ class Net : public torch::nn::Module {
 };
 
 /// The largest relative error so far, and where it was.
-struct Worst {
-  void note(const at::Tensor& difference, const at::Tensor& scale, const std::string& where) {
+struct LargestError {
+  void add(const at::Tensor& difference, const at::Tensor& scale, const std::string& where) {
     const auto ratio = (difference.norm() / scale.norm()).item<double>();
     if (ratio <= error) return;
     error = std::isnan(ratio) ? HUGE_VAL : ratio;
@@ -95,13 +94,13 @@ struct Worst {
 };
 
 struct Errors {
-  Worst gradient;
-  Worst update;
+  LargestError gradient;
+  LargestError update;
 };
 
 /// A whole parameter or gradient from all ranks' slices. It travels over MPI, since the devices'
 /// collectives are what is in doubt.
-at::Tensor join(World& world, const NamedParameter& parameter, const at::Tensor& slice) {
+at::Tensor gather_over_mpi(World& world, const NamedParameter& parameter, const at::Tensor& slice) {
   const auto whole = at::zeros(parameter.shape, at::kFloat);
   if (slice.defined())
     whole.view(-1).slice(0, parameter.begin, parameter.end).copy_(slice.detach());
@@ -119,8 +118,9 @@ Errors compare_with_plain(World& world, at::ScalarType dtype) {
       (2 * at::rand({kSteps, world.size(), kRowsPerRank, kWidth}) - 1).to(device(world));
   Net net(&engine);
   engine.attach(net);
-  AdamW optimizer(engine.parameters(), {.lr = kRate});
-  torch::optim::AdamW plain_optimizer(plain.parameters(), torch::optim::AdamWOptions(kRate));
+  AdamW optimizer(engine.parameters(), {.lr = kLearningRate});
+  torch::optim::AdamW plain_optimizer(plain.parameters(),
+                                      torch::optim::AdamWOptions(kLearningRate));
   const auto parameters = engine.named_parameters();
   const auto gathered = net.named_parameters();
   const auto expected = plain.named_parameters();
@@ -141,8 +141,8 @@ Errors compare_with_plain(World& world, at::ScalarType dtype) {
     engine.finish_gradients();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const auto& whole = expected[parameters[i].name];
-      const auto gradient = join(world, parameters[i], parameters[i].slice.grad());
-      errors.gradient.note(gradient - whole.grad(), whole.grad(), parameters[i].name);
+      const auto gradient = gather_over_mpi(world, parameters[i], parameters[i].slice.grad());
+      errors.gradient.add(gradient - whole.grad(), whole.grad(), parameters[i].name);
       whole.mutable_grad() = gradient;
       whole.detach().copy_(weights[i]);
     }
@@ -154,33 +154,33 @@ Errors compare_with_plain(World& world, at::ScalarType dtype) {
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const auto whole = expected[parameters[i].name].detach();
       changes.push_back((whole - weights[i]).flatten());
-      weights[i] = join(world, parameters[i], parameters[i].slice);
+      weights[i] = gather_over_mpi(world, parameters[i], parameters[i].slice);
       differences.push_back((weights[i] - whole).flatten());
     }
-    errors.update.note(at::cat(differences), at::cat(changes), concat("step ", step + 1));
+    errors.update.add(at::cat(differences), at::cat(changes), concat("step ", step + 1));
   }
   return errors;
 }
 
 /// Each rank has its own reference, from its own device.
-Worst worst_of_all(World& world, const Worst& own) {
+LargestError largest_of_all_ranks(World& world, const LargestError& own) {
   const auto texts = world.state()->host().all_gather("doctor", concat(own.error, " ", own.place));
-  const auto worst =
+  const auto largest =
       std::ranges::max_element(texts, {}, [](auto& text) { return std::stod(text); });
-  return {std::stod(*worst),
-          concat(worst->substr(worst->find(' ') + 1), " on rank ", worst - texts.begin())};
+  return {std::stod(*largest),
+          concat(largest->substr(largest->find(' ') + 1), " on rank ", largest - texts.begin())};
 }
 
 Finding check_steps(World& world, at::ScalarType dtype) {
   const auto own = compare_with_plain(world, dtype);
-  const auto gradient = worst_of_all(world, own.gradient);
-  const auto update = worst_of_all(world, own.update);
+  const auto gradient = largest_of_all_ranks(world, own.gradient);
+  const auto update = largest_of_all_ranks(world, own.update);
   const bool is_fp32 = dtype == at::kFloat;
   const auto run = concat(kSteps, " sharded steps in ", is_fp32 ? "fp32" : "bf16");
-  const auto failure = [&](const char* what, const Worst& worst, double limit) -> Finding {
-    return {Finding::Verdict::kFailure,
-            concat(std::setprecision(2), run, " leave ", what, " of ", worst.place,
-                   " off plain libtorch by ", worst.error, "; the limit is ", limit),
+  const auto failure = [&](const char* what, const LargestError& largest, double limit) -> Finding {
+    return {Verdict::kFailure,
+            concat(std::setprecision(2), run, " leave ", what, " of ", largest.place,
+                   " off plain libtorch by ", largest.error, "; the limit is ", limit),
             "Do not train here. If the collectives passed, run each device alone (-n 1) to find a "
             "faulty one, and unset NVIDIA_TF32_OVERRIDE. If each is fine alone, report this output "
             "as a fault of Tandem's"};
@@ -196,31 +196,10 @@ Finding check_steps(World& world, at::ScalarType dtype) {
 
 Findings check_training(World& world) {
   at::set_num_threads(world.threads());
-  const detail::StrictFp32 no_tf32;
+  const StrictFp32 no_tf32;
   Findings findings = {check_steps(world, at::kFloat)};
   if (world.has_fast_bf16()) findings.push_back(check_steps(world, at::kBFloat16));
   return findings;
 }
 
-TorchVersions torch_versions() {
-  TorchVersions versions = {
-      concat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR, ".", TORCH_VERSION_PATCH)};
-  // Only the list of its build settings tells the version of the library itself.
-  const std::string settings = at::show_config();
-  const std::string key = "TORCH_VERSION=";
-  if (const auto at = settings.find(key); at != std::string::npos) {
-    const auto start = at + key.size();
-    versions.loaded =
-        settings.substr(start, settings.find_first_not_of("0123456789.", start) - start);
-  }
-  if (versions.loaded.empty()) versions.loaded = versions.built_for;
-  return versions;
-}
-
-std::shared_ptr<void> allocate_on_device(const World& world, std::size_t bytes) {
-  const auto options = at::dtype(at::kByte).device(device(world));
-  const auto tensor = at::empty({static_cast<std::int64_t>(bytes)}, options);
-  return {std::make_shared<at::Tensor>(tensor), tensor.data_ptr()};
-}
-
-}  // namespace tandem::cli
+}  // namespace tandem::detail::doctor

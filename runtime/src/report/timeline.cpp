@@ -1,25 +1,22 @@
-#include "report_timeline.h"
+#include "report/timeline.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <fstream>
 #include <iomanip>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <sstream>
 #include <utility>
 #include <vector>
 
-#include "report_text.h"
+#include "io/file.h"
+#include "io/json.h"
+#include "report/text.h"
 #include "tandem/error.h"
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 namespace {
-
-using detail::concat;
-using Json = nlohmann::json;
 
 constexpr std::uintmax_t kMostMib = 32;
 constexpr std::array kKinds = {"forward", "backward", "update",    "wait", "gather",
@@ -35,20 +32,20 @@ struct Span {
   double length = 0;
 };
 
-enum class Group : std::uint8_t { kStream, kWeights, kGradients };
+enum class RowGroup : std::uint8_t { kStream, kWeights, kGradients };
 
 struct Row {
   std::string name;
   std::vector<Span> spans;
 };
 
-struct Timeline {
-  std::map<std::pair<Group, std::int64_t>, Row> rows;
+struct StepTimeline {
+  std::map<std::pair<RowGroup, std::int64_t>, Row> rows;
   double start = HUGE_VAL;
   double end = -HUGE_VAL;
 };
 
-void add_span(Timeline& timeline, const Json& event) {
+void add_span(StepTimeline& timeline, const Json& event) {
   const Span span{event.value("name", ""), event.value("cat", ""),
                   event.at("ts").get<double>() / 1000, event.at("dur").get<double>() / 1000};
   if (span.length < 0 || std::abs(span.start) + span.length > 1e15)
@@ -57,7 +54,7 @@ void add_span(Timeline& timeline, const Json& event) {
   timeline.end = std::max(timeline.end, span.end());
 
   const auto thread = event.value("tid", std::int64_t{0});
-  auto& stream = timeline.rows[{Group::kStream, thread}];
+  auto& stream = timeline.rows[{RowGroup::kStream, thread}];
   stream.name = thread == 0   ? "compute"
                 : thread == 1 ? "communication"
                               : concat("loader ", thread - 2);
@@ -66,20 +63,20 @@ void add_span(Timeline& timeline, const Json& event) {
   const auto arguments = event.find("args");
   // A wait holds no buffer, and would hide the transfer that does.
   if (arguments == event.end() || span.kind == "wait") return;
-  const auto add_to_buffer = [&](Group group, const char* key, const char* content) {
+  const auto add_to_buffer = [&](RowGroup group, const char* key, const char* content) {
     if (!arguments->contains(key)) return;
     const auto buffer = arguments->at(key).get<std::int64_t>();
     auto& row = timeline.rows[{group, buffer}];
     row.name = buffer == 0 ? concat("root ", content) : concat(content, " ", buffer);
     row.spans.push_back(span);
   };
-  add_to_buffer(Group::kWeights, "weight_buffer", "weights");
-  add_to_buffer(Group::kGradients, "gradient_buffer", "gradients");
+  add_to_buffer(RowGroup::kWeights, "weight_buffer", "weights");
+  add_to_buffer(RowGroup::kGradients, "gradient_buffer", "gradients");
 }
 
 // A unit's backward begins with the wait for its gradient buffer, which is neither work nor a use
 // of that buffer.
-void start_backward_after_waits(Timeline& timeline) {
+void start_backward_after_waits(StepTimeline& timeline) {
   std::map<double, double> ends_of_waits;
   for (const auto& [place, row] : timeline.rows) {
     for (const auto& span : row.spans) {
@@ -97,18 +94,18 @@ void start_backward_after_waits(Timeline& timeline) {
   }
 }
 
-Timeline read_timeline(const std::filesystem::path& path) try {
+StepTimeline read_timeline(const std::filesystem::path& path) try {
   if (!std::filesystem::is_regular_file(path)) throw Error("it is no file");
   if (std::filesystem::file_size(path) > kMostMib << 20)
     throw Error("it is over ", kMostMib, " MiB; open it in Perfetto");
-  const Json trace = Json::parse(std::ifstream(path));
+  const Json trace = parse_json(read_file(path, kMostMib));
   const auto& events = trace.at("traceEvents");
   const auto step = std::ranges::find_if(
       events, [](const Json& event) { return event.value("cat", "") == "step"; });
   const double end = step != events.end()
                          ? step->at("ts").get<double>() + step->at("dur").get<double>()
                          : HUGE_VAL;
-  std::map<std::int64_t, Timeline> by_rank;
+  std::map<std::int64_t, StepTimeline> by_rank;
   for (const auto& event : events) {
     if (event.value("ph", "") == "X" && event.at("ts").get<double>() < end)
       add_span(by_rank[event.value("pid", std::int64_t{0})], event);
@@ -127,7 +124,7 @@ std::string short_name(const std::string& name) {
   return digits.empty() ? name : digits;
 }
 
-void draw_row(std::ostream& out, const Timeline& timeline, Row& row) {
+void draw_row(std::ostream& out, const StepTimeline& timeline, Row& row) {
   const double whole = timeline.end - timeline.start;
   // Later ones are on top, so what lies inside another stays visible.
   std::ranges::stable_sort(row.spans, std::greater<>(), &Span::length);
@@ -143,10 +140,10 @@ void draw_row(std::ostream& out, const Timeline& timeline, Row& row) {
   }
 }
 
-void draw_totals(std::ostream& out, const Timeline& timeline) {
+void draw_totals(std::ostream& out, const StepTimeline& timeline) {
   std::map<std::string, double> totals;
   for (const auto& [place, row] : timeline.rows) {
-    if (place.first != Group::kStream) continue;
+    if (place.first != RowGroup::kStream) continue;
     for (const auto& span : row.spans) totals[span.kind] += span.length;
   }
   for (const std::string kind : kKinds) {
@@ -183,7 +180,7 @@ std::string draw_timeline(const std::filesystem::path& path) {
   std::ostringstream names;
   std::ostringstream lanes;
   for (const int zoom : kZooms) draw_ruler(lanes, timeline.end - timeline.start, zoom);
-  auto group = Group::kStream;
+  auto group = RowGroup::kStream;
   for (auto& [place, row] : timeline.rows) {
     const char* start = std::exchange(group, place.first) == place.first ? "<div class='lane'>"
                                                                          : "<div class='lane gap'>";
@@ -200,4 +197,4 @@ std::string draw_timeline(const std::filesystem::path& path) {
   return out.str();
 }
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report

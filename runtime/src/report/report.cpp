@@ -1,10 +1,9 @@
-#include "report.h"
-
+// Lays out a run's page: headline figures, charts and the timeline.
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <set>
 #include <sstream>
@@ -12,22 +11,22 @@
 
 #include "checkpoint/folder.h"
 #include "io/output_file.h"
-#include "report_chart.h"
-#include "report_metrics.h"
-#include "report_style.h"
-#include "report_text.h"
-#include "report_timeline.h"
+#include "report/chart.h"
+#include "report/metrics.h"
+#include "report/style.h"
+#include "report/text.h"
+#include "report/timeline.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
+#include "tandem/tool.h"
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 namespace {
 
 namespace fs = std::filesystem;
-using detail::concat;
 
-// An earlier report is known by it.
-constexpr std::string_view kStart =
+// Every page starts with this, which tells an earlier report from other files.
+constexpr std::string_view kPageStart =
     "<!DOCTYPE html>\n<html lang='en'><head><meta charset='utf-8'>"
     "<meta name='viewport' content='width=device-width, initial-scale=1'>"
     "<meta http-equiv='Content-Security-Policy' "
@@ -65,13 +64,13 @@ std::vector<Chart> further_charts(const RunMetrics& run) {
   return charts;
 }
 
-std::vector<double> values(const RunMetrics& run, const std::string& key) {
+std::vector<double> values_of_key(const RunMetrics& run, const std::string& key) {
   const auto found = run.by_key.find(key);
   return found == run.by_key.end() ? std::vector<double>() : values_of(found->second);
 }
 
-double total(const RunMetrics& run, const std::string& key) {
-  const auto all = values(run, key);
+double total_of(const RunMetrics& run, const std::string& key) {
+  const auto all = values_of_key(run, key);
   return std::accumulate(all.begin(), all.end(), 0.0);
 }
 
@@ -91,20 +90,21 @@ std::string headline_figures(const RunMetrics& run) {
       add("last " + key, std::isnan(last) ? "not finite" : as_figure(last));
   }
   for (const auto& key : rate_keys(run)) {
-    if (const auto all = values(run, key); !all.empty())
+    if (const auto all = values_of_key(run, key); !all.empty())
       add("median " + key, as_figure(median(all)));
   }
-  if (const auto all = values(run, "step_ms"); !all.empty())
+  if (const auto all = values_of_key(run, "step_ms"); !all.empty())
     add("median step", as_duration(median(all)));
   const auto add_share = [&](const char* name, const char* key) {
-    const double whole = total(run, "step_ms");
+    const double whole = total_of(run, "step_ms");
     if (whole > 0 && run.by_key.contains(key))
-      add(name, as_figure(std::round(1000 * total(run, key) / whole) / 10) + "%");
+      add(name, as_figure(std::round(1000 * total_of(run, key) / whole) / 10) + "%");
   };
   add_share("waiting for ranks", "exposed_comm_ms");
   add_share("waiting for data", "data_wait_ms");
   const bool on_gpus = run.by_key.contains("peak_device_mib");
-  if (const auto all = values(run, on_gpus ? "peak_device_mib" : "peak_rss_mib"); !all.empty()) {
+  if (const auto all = values_of_key(run, on_gpus ? "peak_device_mib" : "peak_rss_mib");
+      !all.empty()) {
     const double mib = std::ranges::max(all);
     add(on_gpus ? "peak device memory" : "peak resident memory",
         mib < 4096 ? as_figure(std::round(mib)) + " MiB" : as_figure(mib / 1024) + " GiB");
@@ -112,10 +112,10 @@ std::string headline_figures(const RunMetrics& run) {
   return "<dl>" + html + "</dl>\n";
 }
 
-std::string extent(const RunMetrics& run) {
+std::string describe_steps(const RunMetrics& run) {
   auto text = concat("Steps ", run.first_step, " to ", run.last_step);
-  if (const double time = total(run, "step_ms"); time > 0) text += " in " + as_duration(time);
-  if (const double skipped = total(run, "skipped"); skipped > 0)
+  if (const double time = total_of(run, "step_ms"); time > 0) text += " in " + as_duration(time);
+  if (const double skipped = total_of(run, "skipped"); skipped > 0)
     text += concat(", ", as_figure(skipped), " of them skipped");
   return text;
 }
@@ -143,8 +143,8 @@ std::string draw_page(const fs::path& folder) {
 
   const auto name = escaped(fs::canonical(folder).filename().string());
   std::ostringstream page;
-  page << kStart << name << " - Tandem</title><style>" << kReportStyle
-       << "</style></head>\n<body><h1>" << name << "</h1><p>" << extent(run) << "</p>\n"
+  page << kPageStart << name << " - Tandem</title><style>" << kReportStyle
+       << "</style></head>\n<body><h1>" << name << "</h1><p>" << describe_steps(run) << "</p>\n"
        << notices << headline_figures(run) << "<main>";
   for (const auto& chart : main_charts(run)) page << draw_chart(chart, run);
   page << timeline;
@@ -155,18 +155,27 @@ std::string draw_page(const fs::path& folder) {
   return page.str();
 }
 
-}  // namespace
-
-void write_report(const std::string& folder, const std::string& to) {
-  const auto path = to.empty() ? fs::path(folder) / "report.html" : fs::path(to);
-  detail::check_outside_checkpoints(path);
-  detail::check_replaceable(path, "report", kStart);
-  const auto page = draw_page(folder);
-  std::ofstream file(path, std::ios::binary);
-  file << page;
-  file.close();
-  if (!file) throw Error("cannot write '", path.string(), "'; name another file with --out");
-  std::cout << path.string() << '\n';
+void write_page(const fs::path& path, const std::string& page) try {
+  std::error_code ignored;
+  // A pipe or a terminal can be neither truncated nor synced.
+  if (fs::is_other(path, ignored)) {
+    append_file(path, page);
+  } else {
+    write_file(path, page);
+  }
+} catch (const Error& error) {
+  throw Error(error.what(), "; name another file with --out");
 }
 
-}  // namespace tandem::cli
+}  // namespace
+}  // namespace tandem::detail::report
+
+void tandem::tool::write_report(const std::string& folder, const std::string& to) {
+  namespace report = detail::report;
+  const auto path =
+      to.empty() ? std::filesystem::path(folder) / "report.html" : std::filesystem::path(to);
+  detail::check_outside_checkpoints(path);
+  detail::check_replaceable(path, "report", report::kPageStart);
+  report::write_page(path, report::draw_page(folder));
+  std::cout << path.string() << '\n';
+}

@@ -1,24 +1,22 @@
-#include "kernels.h"
-
+// `tandem kernels`.
 #include <ATen/ATen.h>
 
-#include <algorithm>
 #include <chrono>
+#include <functional>
 #include <future>
 #include <iomanip>
 #include <iostream>
 
+#include "backend.h"
 #include "device/device.h"
-#include "devices.h"
-#include "doctor_checks.h"
+#include "doctor/checks.h"
 #include "failure.h"
 #include "kernels/choice.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/trials.h"
-#include "nn/attention_routes.h"
-#include "tandem/collectives.h"
+#include "tandem/tool.h"
 
-namespace tandem::cli {
+namespace tandem::tool {
 namespace {
 
 namespace cuda = detail::cuda;
@@ -43,15 +41,6 @@ std::string usage_table(const std::string& architecture) {
   return lines;
 }
 
-void compile_all(const std::vector<std::string>& architectures) {
-  std::vector<std::future<std::string>> tables;
-  tables.reserve(architectures.size());
-  for (const auto& each : architectures)
-    tables.push_back(std::async(std::launch::async, usage_table, each));
-  std::cout << row("GPU", "dtype", "kernel") << "registers  spilled bytes\n";
-  for (auto& table : tables) std::cout << table.get() << std::flush;
-}
-
 std::vector<at::ScalarType> dtypes_of(c10::Device device) {
   if (cuda::Gpu::at(detail::gpu_index(device)).capability() < 80) return {at::kFloat, at::kHalf};
   return {at::kFloat, at::kBFloat16, at::kHalf};
@@ -70,7 +59,8 @@ double rate_of(c10::Device device, double bytes, const std::function<void()>& wo
   return kRuns * bytes / std::chrono::duration<double>(when_idle() - start).count() / 1e9;
 }
 
-/// Its rate and libtorch's, beside that of a copy of as many bytes.
+/// Three columns: the rates of our kernel, of libtorch's operations, and of a copy of as many
+/// bytes.
 std::string rates_of(const kernels::Operation& operation, c10::Device device, at::ScalarType dtype,
                      std::int64_t tokens) {
   // The head makes the logits of a quarter of 8,192 tokens at a time.
@@ -92,12 +82,18 @@ std::string rates_of(const kernels::Operation& operation, c10::Device device, at
          });
 }
 
-void check_attention(c10::Device device, at::ScalarType dtype) {
-  for (const int size : {64, 128})
-    detail::check_attention_routes(at::empty({1, 1, 1, size}, at::dtype(dtype).device(device)));
+}  // namespace
+
+void compile_kernels(const std::vector<std::string>& architectures) {
+  std::vector<std::future<std::string>> tables;
+  tables.reserve(architectures.size());
+  for (const auto& each : architectures)
+    tables.push_back(std::async(std::launch::async, usage_table, each));
+  std::cout << row("GPU", "dtype", "kernel") << "registers  spilled bytes\n";
+  for (auto& table : tables) std::cout << table.get() << std::flush;
 }
 
-int check_and_time(std::int64_t tokens) {
+int check_and_time_kernels(std::int64_t tokens) {
   if (const auto gpus = detail::find_gpus(); gpus.count == 0) {
     throw Error("[kernels] there is no GPU to run them on: ", gpus.problem,
                 ". With --compile sm_90 they are only compiled");
@@ -120,7 +116,7 @@ int check_and_time(std::int64_t tokens) {
       const auto rates = rates_of(operation, device, dtype, tokens);
       std::cout << row("ok", dtype_name, operation.name) << rates << '\n' << std::flush;
     }
-    check_attention(device, dtype);
+    detail::doctor::check_attention(device, dtype);
   }
   const auto faults = kernels::faults();
   for (const auto& [name, cause] : faults) std::cout << row("FAILED", "", name) << cause << '\n';
@@ -128,29 +124,4 @@ int check_and_time(std::int64_t tokens) {
   return failures > 0 || !faults.empty() ? 1 : 0;
 }
 
-}  // namespace
-
-int examine_kernels(const KernelsRequest& request) {
-  if (request.architectures.empty()) return check_and_time(request.tokens);
-  compile_all(request.architectures);
-  return 0;
-}
-
-Findings check_kernels(World& world) {
-  if (world.device_kind() != DeviceKind::kCuda) return {};
-  at::set_num_threads(world.threads());
-  const auto dtype = world.has_fast_bf16() ? at::kBFloat16 : at::kHalf;
-  kernels::agree(*world.state(), dtype);
-  for (const auto each : {at::kFloat, dtype}) check_attention(device(world), each);
-  kernels::share_faults(*world.state());
-  Findings findings;
-  for (const auto& [name, cause] : kernels::faults()) {
-    findings.push_back({Finding::Verdict::kFailure, concat(name, " fails ", cause),
-                        "Training falls back on a slower call. Run tandem kernels on that rank's "
-                        "GPU, and report its output as a fault of Tandem's"});
-  }
-  if (findings.empty()) findings.push_back({.fact = kernels::describe(device(world), dtype)});
-  return findings;
-}
-
-}  // namespace tandem::cli
+}  // namespace tandem::tool

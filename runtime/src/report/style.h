@@ -1,6 +1,6 @@
 #pragma once
 
-namespace tandem::cli {
+namespace tandem::detail::report {
 
 inline constexpr const char* kReportStyle = R"css(
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1c2330; --faint: #626c7d;
@@ -81,4 +81,4 @@ b { display: none; box-shadow: inset -1px 0 var(--card); font-weight: normal }
 @container (min-width: 13px) { b { color: inherit } }
 )css";
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::report
