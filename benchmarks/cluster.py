@@ -1,6 +1,7 @@
 """Where a benchmark's ranks run: on this host, on those of a host file, or over benchmarks/link."""
 
 import argparse
+import json
 import os
 import shlex
 import subprocess
@@ -26,14 +27,20 @@ def output_file(text: str) -> Path:
     return path
 
 
+def write_figures(path: Path | None, figures: object) -> None:
+    """For --json, if it was given."""
+    if path:
+        path.write_text(json.dumps(figures, indent=2) + "\n")
+
+
 def count_gpus() -> int:
-    import torch  # which takes seconds, so only where it is needed
+    import torch  # takes seconds, so it is imported only where it is needed
 
     return torch.cuda.device_count()
 
 
 class RunFailed(SystemExit):
-    """Ends the benchmark with its message, unless that can do without the run."""
+    """Ends the benchmark with its message, unless a caller catches it and goes on."""
 
 
 def output_of(name: str, command: Sequence[object]) -> str:
@@ -45,7 +52,7 @@ def output_of(name: str, command: Sequence[object]) -> str:
 
 
 def read_slots(hostfile: Path) -> list[int]:
-    """Of each host."""
+    """The number of slots of each host."""
     slots = []
     for line in hostfile.read_text(encoding="utf-8-sig").splitlines():
         if words := line.partition("#")[0].split():
@@ -93,6 +100,9 @@ class Cluster:
 
     def usual_dtype(self) -> str:
         return "bf16" if self.device == "cuda" else "fp32"
+
+    def usual_ranks(self) -> int:
+        return sum(self.slots()) if self.device == "cuda" or self.hostfile else 2
 
     def require_room(self, parser: argparse.ArgumentParser, ranks: int) -> None:
         if ranks > sum(self.slots()) and (self.hostfile or self.device == "cuda"):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from cluster import BIN, Cluster, output_file, positive
+from cluster import BIN, Cluster, output_file, positive, write_figures
 
 UNITS = {"G": 2**30, "M": 2**20, "K": 2**10, "": 1}
 
@@ -37,7 +37,7 @@ def measure(cluster: Cluster, ranks: int, sizes: Sequence[int], seconds: float) 
     program = [BIN / "collective-times", cluster.device, seconds, *sizes]
     timings = []
     for text in cluster.run("collective-times", ranks, program).splitlines():
-        if text.startswith("{"):  # NCCL's log goes the same way
+        if text.startswith("{"):  # NCCL logs to the standard output too
             line = json.loads(text)
             passes = 2 if line["collective"] == "all-reduce" else 1
             sent = passes * line["bytes"] * (ranks - 1) / ranks
@@ -56,9 +56,7 @@ def main() -> None:
     add("--json", type=output_file, help="also write the figures here")
     options = parser.parse_args()
     cluster = Cluster.of(parser, options)
-    ranks = options.ranks or (
-        sum(cluster.slots()) if options.device == "cuda" or options.hostfile else 2
-    )
+    ranks = options.ranks or cluster.usual_ranks()
     if ranks < 2:
         parser.error("one rank sends nothing; pass --ranks 2 or more")
     cluster.require_room(parser, ranks)
@@ -73,9 +71,8 @@ def main() -> None:
                     f"{as_size(each.bytes):>12}{1000 * each.seconds:11.3f}"
                     f"{each.bus_bytes_per_s / 1e6:11.1f}{each.core_seconds / each.seconds:11.0%}"
                 )
-    if options.json:
-        figures = {"ranks": ranks, "where": cluster.describe(), "timings": [*map(asdict, timings)]}
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+    figures = {"ranks": ranks, "where": cluster.describe(), "timings": [*map(asdict, timings)]}
+    write_figures(options.json, figures)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import json
 import math
 import sys
 from dataclasses import asdict
@@ -10,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import parts
-import torch
-from cluster import BIN, HERE, Cluster, RunFailed, output_file, positive
+from cluster import BIN, HERE, Cluster, RunFailed, output_file, positive, write_figures
 from targets import TARGETS, Verdict, verdicts
 from trial import (
     Result,
@@ -68,8 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=output_file, help="also write every round's figures here")
     options = parser.parse_args()
     options.cluster = cluster = Cluster.of(parser, options)
-    if options.ranks is None:
-        options.ranks = sum(cluster.slots()) if options.device == "cuda" or options.hostfile else 2
+    options.ranks = options.ranks or cluster.usual_ranks()
     cluster.require_room(parser, options.ranks)
     on_gpus = options.device == "cuda"
     has_liger = on_gpus and importlib.util.find_spec("liger_kernel") is not None
@@ -134,6 +131,8 @@ def run_rounds(trial: Trial, systems: list[str], rounds: int) -> dict[str, list[
 
 def main() -> None:
     options = parse_arguments()
+    import torch  # takes seconds, for which --help and bad flags should not wait
+
     on_gpus = options.device == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpus else "CPU"
     print(
@@ -144,11 +143,6 @@ def main() -> None:
     figures: dict[str, Any] = {}
     all_results: list[dict[str, list[Result]]] = []
     targets: dict[str, list[Verdict]] = {}
-
-    def save() -> None:
-        if options.json:
-            options.json.write_text(json.dumps(figures, indent=2) + "\n")
-
     for name, model, sequences, length in options.cases:
         steps = options.steps or (20 if on_gpus else min(max(3, 1536 // (sequences * length)), 30))
         trial = Trial(
@@ -171,14 +165,14 @@ def main() -> None:
         if on_gpus and options.dtype == "bf16":
             targets[name] = verdicts(name, results, hardware)
             figures[name]["targets"] = [*map(asdict, targets[name])]
-        save()
+        write_figures(options.json, figures)
         if not options.times_only:
             figures[name]["tensor_mib"] = tensors
             figures[name]["parts"] = parts.break_down(trial, 2 * options.rounds + steps)
         if not options.times_only and not all_results:  # of the first case only
             figures[name]["alternatives"] = parts.alternatives(trial, options.rounds + steps)
             figures["accumulation"] = parts.accumulation(trial)
-        save()
+        write_figures(options.json, figures)
         all_results.append(results)
     print_targets(targets)
     for results in all_results:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
@@ -11,12 +10,11 @@ from pathlib import Path
 
 import loader_data
 import loader_remote
+from cluster import BIN, HERE, output_file, output_of, write_figures
 from loader_job import Job, Result
 
-HERE = Path(__file__).resolve().parent
-BIN = Path(os.environ.get("TANDEM_BIN", HERE.parent / "build" / "bin"))
 WORKLOADS = ("photos", "random", "small", "filter", "tokens", "remote")
-# How many times the rate of PyTorch with Pillow is aimed at. Everywhere else, the aim is to lead.
+# Tandem's rate over that of PyTorch with Pillow. Every other ratio has a target of 1.
 TARGETS = {"photos": 2, "random": 2, "small": 5}
 
 
@@ -29,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=0.5, help="epochs are timed for at least this long")
     add("--photos", type=Path, default=Path("/usr/share/backgrounds"), help="large JPEGs")
     add("--dali", type=Path, metavar="PYTHON", help="a Python that has NVIDIA DALI and NumPy")
-    add("--json", type=Path, help="also write the figures against peers here")
+    add("--json", type=output_file, help="also write the figures against peers here")
     options = parser.parse_args()
     if not all(1 <= batch <= 1280 for batch in options.batches) or min(options.workers) < 0:
         parser.error("batches must be from 1 to 1280, and workers 0 or more")
@@ -69,12 +67,8 @@ def systems(job: Job, options: argparse.Namespace) -> dict[str, list[str | Path]
 
 
 def run(system: str, command: list[str | Path], job: Job) -> list[Result]:
-    done = subprocess.run(
-        [*command, json.dumps(asdict(job))], capture_output=True, text=True, check=False
-    )
-    if done.returncode != 0:
-        sys.exit(f"loader: {system} failed:\n{done.stderr}")
-    return [Result(**json.loads(line)) for line in done.stdout.splitlines()]
+    output = output_of(f"loader: {system}", [*command, json.dumps(asdict(job))])
+    return [Result(**json.loads(line)) for line in output.splitlines()]
 
 
 def print_table(workload: str, job: Job, results: dict[str, list[Result]]) -> None:
@@ -117,8 +111,7 @@ def main() -> None:
             results = {name: run(name, each, job) for name, each in systems(job, options).items()}
         print_table(workload, job, results)
         figures[workload] = {name: [asdict(r) for r in runs] for name, runs in results.items()}
-    if options.json:
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+    write_figures(options.json, figures)
 
 
 if __name__ == "__main__":

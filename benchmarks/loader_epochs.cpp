@@ -15,6 +15,7 @@
 #include "tandem/token_dataset.h"
 #include "tandem/vision.h"
 
+namespace loader_epochs {
 namespace {
 
 using Json = nlohmann::json;
@@ -65,7 +66,7 @@ Json measure(tandem::DataLoader& loader, const std::string& field, double least_
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     if (argc != 2) throw tandem::Error("benchmarks/loader runs this program");
     const auto job = Json::parse(argv[1]);
@@ -82,3 +83,5 @@ int main(int argc, char** argv) {
     return 0;
   });
 }
+
+}  // namespace loader_epochs

@@ -54,7 +54,7 @@ def make_epoch(job: Job, batch: int, workers: int) -> Epoch:
         num_workers=workers,
         persistent_workers=workers > 0,
     )
-    # Starts the workers, and lets them finish what they read ahead, lest that count against them.
+    # Starts the workers, and waits until they have read ahead, so that this is not timed.
     next(iter(loader))
     before = 0.0
     while cpu_seconds() - before > 0.02:

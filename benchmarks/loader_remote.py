@@ -9,7 +9,6 @@ import json
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -20,14 +19,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+from cluster import BIN, Cluster
 from PIL import Image
 
-ROOT = Path(__file__).resolve().parent.parent
-BIN = Path(os.environ.get("TANDEM_BIN", ROOT / "build" / "bin"))
-LATENCY = 0.017
+LATENCY = 0.017  # seconds
 BATCH = 64
 SHARDS = 32
-DRAW = 0.7
+DEMAND = 0.7  # the share of the local loader's rate that training asks for
 MOST_SLOWDOWN = 0.13
 
 Result = dict[str, float]
@@ -75,13 +73,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def run(**job: object) -> Result:
-    command = [ROOT / "launch" / "mpirun", "-n", "1", BIN / "loader-sources", json.dumps(job)]
-    done = subprocess.run(
-        list(map(str, command)), env=os.environ | {"no_proxy": "*"}, capture_output=True, text=True
-    )
-    if done.returncode != 0:
-        sys.exit(f"loader-sources failed: {done.stderr}")
-    result: Result = json.loads(done.stdout)
+    program = ["env", "no_proxy=*", BIN / "loader-sources", json.dumps(job)]
+    result: Result = json.loads(Cluster().run("loader-sources", 1, program))
     return result
 
 
@@ -116,7 +109,7 @@ def compare_remote(scratch: Path, images: int, rounds: int) -> None:
     local = {"shards": f"{folder}/{names}", "batch": BATCH, "cache_folder": str(scratch / "cache")}
     free = [run(**local, write_indexes=True) for _ in range(rounds)]
     rate = median(free, "samples") / median(free, "seconds")
-    paced = local | {"step_seconds": BATCH / (DRAW * rate)}
+    paced = local | {"step_seconds": BATCH / (DEMAND * rate)}
 
     with Server(folder) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -136,7 +129,7 @@ def compare_remote(scratch: Path, images: int, rounds: int) -> None:
 
     print(
         f"remote: {images} images, {total / 1e6:.0f} MB; the local loader gives {rate:.0f} a"
-        f" second, and the consumer draws {DRAW:.0%} of that"
+        f" second, and the consumer draws {DEMAND:.0%} of that"
     )
     print(f"{'source':32}{'first batch s':>14}{'epoch s':>9}{'over local':>12}{'fetched':>9}")
     rows = {
@@ -149,7 +142,7 @@ def compare_remote(scratch: Path, images: int, rounds: int) -> None:
         print(
             f"{name:32}{median(results, 'first_seconds'):14.2f}{median(results, 'seconds'):9.2f}"
             f"{slowdown:12.1%}{median(results, 'fetched'):8.2f}x"
-            + (f"  above the aim of {MOST_SLOWDOWN:.0%}" if slowdown > MOST_SLOWDOWN else "")
+            + (f"  above the target of {MOST_SLOWDOWN:.0%}" if slowdown > MOST_SLOWDOWN else "")
         )
 
 

@@ -1,12 +1,11 @@
 // Times one run over a source, from before it is opened, for loader_remote.py. The job and the
 // result are JSON.
-#include <nlohmann/json.hpp>
-
 #include <chrono>
 #include <cstdint>
 #include <fstream>
 #include <iostream>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <thread>
 
@@ -15,11 +14,12 @@
 #include "tandem/token_dataset.h"
 #include "tandem/vision.h"
 
+namespace loader_sources {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-using nlohmann::json;
+using Json = nlohmann::json;
 
 double mebibytes(const std::string& counter) {
   std::ifstream status("/proc/self/status");
@@ -29,7 +29,7 @@ double mebibytes(const std::string& counter) {
   throw tandem::Error("/proc/self/status has no ", counter);
 }
 
-std::shared_ptr<const tandem::Dataset> open(const json& job) {
+std::shared_ptr<const tandem::Dataset> open_dataset(const Json& job) {
   if (job.contains("tokens")) {
     return std::make_shared<tandem::TokenDataset>(job["tokens"].get<std::string>(),
                                                   tandem::TokenOptions{.seq_len = 1024});
@@ -42,13 +42,13 @@ std::shared_ptr<const tandem::Dataset> open(const json& job) {
   return std::make_shared<vision::ImageDataset>(job.at("shards").get<std::string>(), options);
 }
 
-json measure(tandem::World& world, const json& job) {
+Json measure(tandem::World& world, const Json& job) {
   if (job.value("write_indexes", false)) tandem::TarDataset::write_indexes(job.at("shards"));
   const auto own = [] { return mebibytes("RssAnon"); };
   const auto own_before = own();
   const auto mapped_before = mebibytes("RssFile");
   const auto start = Clock::now();
-  tandem::DataLoader loader(world, open(job),
+  tandem::DataLoader loader(world, open_dataset(job),
                             {.global_batch = job.at("batch"), .steps = job.value("steps", 0)});
   Seconds first{};
   for (auto& step : loader) {
@@ -66,11 +66,13 @@ json measure(tandem::World& world, const json& job) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     if (argc != 2) throw tandem::Error("loader-sources is run by benchmarks/loader_remote.py");
     tandem::World world(argc, argv, {.device = tandem::DeviceKind::kCpu, .threads = 1});
-    std::cout << measure(world, json::parse(argv[1])) << '\n';
+    std::cout << measure(world, Json::parse(argv[1])) << '\n';
     return 0;
   });
 }
+
+}  // namespace loader_sources

@@ -6,12 +6,17 @@
 #include <iomanip>
 #include <iostream>
 #include <thread>
+#include <vector>
 
-#include "setup.h"
-#include "training/setup.h"
+#include "tandem/data_loader.h"
+#include "tandem/engine.h"
+#include "tandem/models/decoder.h"
+#include "tandem/train/setup.h"
 
+namespace loader_wait {
 namespace {
 
+namespace models = tandem::models;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
@@ -49,8 +54,8 @@ class CostlySource final : public tandem::Dataset {
 
 void measure(tandem::World& world) {
   tandem::Engine engine(world);
-  auto model = llama::build_sharded(engine, llama::find_model("tiny").config, 0, 0);
-  auto optimizer = training::make_optimizer(engine, 0.1);
+  auto model = models::build_decoder(engine, models::find_model("tiny").config);
+  auto optimizer = tandem::train::make_optimizer(engine, 0.1);
 
   const auto train = [&](const char* name, const CostlySource& source, int workers) {
     tandem::DataLoader loader(
@@ -59,7 +64,7 @@ void measure(tandem::World& world) {
     const auto start = Clock::now();
     for (auto& step : loader) {
       for (auto& batch : step)
-        llama::accumulate(engine, model, {{batch["tokens"], batch["tokens"], batch.weights()}});
+        models::accumulate(engine, model, {{batch["tokens"], batch["tokens"], batch.weights()}});
       engine.step(optimizer).loss();
     }
     const Seconds total = Clock::now() - start;
@@ -83,10 +88,12 @@ void measure(tandem::World& world) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     tandem::World world(argc, argv, {.threads = 1});
     measure(world);
     return 0;
   });
 }
+
+}  // namespace loader_wait

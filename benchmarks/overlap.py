@@ -11,7 +11,7 @@ import sys
 from dataclasses import asdict, replace
 from typing import Any
 
-from cluster import BIN, HERE, Cluster, output_file, output_of, positive
+from cluster import BIN, HERE, Cluster, output_file, output_of, positive, write_figures
 from parts import Rounds, Settings, in_one_job, median, paired
 from trial import Trial, batch_shape, peers_model, require_same_work
 
@@ -115,19 +115,18 @@ def main() -> None:
     if jobs:
         ours, theirs = (each.step_ms for each in jobs.values())
         print(f"\ntandem-lm {ours:.0f} ms, FSDP2 {theirs:.0f} ms: {theirs / ours:.2f}x as fast")
-    if options.json:
-        figures = {
-            "link_mbit": rate,
-            "compute_ms": compute_ms,
-            "communication_ms": alone_ms,
-            "flops": flops,
-            "bytes_per_s": gather.bus_bytes_per_s,
-            "hidden": hidden,
-            "predicted_ms": predicted,
-            "runs": runs,
-            "jobs": {name: asdict(result) for name, result in jobs.items()},
-        }
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+    figures = {
+        "link_mbit": rate,
+        "compute_ms": compute_ms,
+        "communication_ms": alone_ms,
+        "flops": flops,
+        "bytes_per_s": gather.bus_bytes_per_s,
+        "hidden": hidden,
+        "predicted_ms": predicted,
+        "runs": runs,
+        "jobs": {name: asdict(result) for name, result in jobs.items()},
+    }
+    write_figures(options.json, figures)
     if len({runs[name][-1]["loss"] for name in flags}) > 1:
         sys.exit("the last losses differ, so overlap changed the result")
     require_same_work([list(jobs.values())], "fp32")

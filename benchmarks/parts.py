@@ -1,4 +1,6 @@
-"""Variants of Tandem's step on CPUs, which take turns inside one job of step_parts.cpp.
+"""Variants of Tandem's step on CPUs, which take turns inside one job of step-parts.
+
+That program's source is tests/probes/step_parts.cpp, since it uses the library's internals.
 
 A variant is the trial's step, but for its settings:
 - plain, recompute, overlap, weight_buffers, share_buffers, micro_batches, by_layer: as the flags

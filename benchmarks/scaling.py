@@ -5,11 +5,10 @@ Weak scaling keeps a rank's batch. Strong scaling keeps the global batch: that o
 
 import argparse
 import importlib.util
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from cluster import HERE, Cluster, output_file, positive
+from cluster import HERE, Cluster, output_file, positive, write_figures
 from trial import (
     Result,
     Trial,
@@ -153,9 +152,7 @@ def main() -> None:
     by_mode = {mode: [each for each in points if each.mode == mode] for mode in options.modes}
     for mode, its_points in by_mode.items():
         print_table(mode, its_points)
-    if options.json:
-        figures = {"setting": title, "points": [*map(asdict, points)]}
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+    write_figures(options.json, {"setting": title, "points": [*map(asdict, points)]})
     if options.plot:
         plot(by_mode, title, options.plot)
     for batch in {each.global_batch for each in points}:

@@ -1,4 +1,4 @@
-"""The cases of a comparison on GPUs, and what Tandem aims for in each."""
+"""The cases of a comparison on GPUs, and Tandem's targets in each."""
 
 from dataclasses import dataclass
 

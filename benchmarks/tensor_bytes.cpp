@@ -31,8 +31,8 @@ struct Tally {
 
 // Never destroyed, since memory is freed to the very end.
 Tally* tally = nullptr;
-// The map allocates and frees too.
-thread_local bool is_inside [[gnu::tls_model("initial-exec")]] = false;
+// The map allocates and frees too, which must not be counted.
+thread_local bool is_counting [[gnu::tls_model("initial-exec")]] = false;
 
 [[gnu::constructor]] void start() {
   const char* path = std::getenv("TANDEM_TENSOR_BYTES");
@@ -47,16 +47,16 @@ thread_local bool is_inside [[gnu::tls_model("initial-exec")]] = false;
 
 // 0 bytes stand for a release.
 void count(void* data, std::size_t bytes) {
-  if (tally == nullptr || is_inside) return;
+  if (tally == nullptr || is_counting) return;
   const std::scoped_lock lock(tally->mutex);
-  is_inside = true;
+  is_counting = true;
   if (bytes > 0) {
     tally->live += tally->sizes[data] = static_cast<std::int64_t>(bytes);
     *tally->peak = std::max(*tally->peak, tally->live);
   } else if (const auto size = tally->sizes.extract(data)) {
     tally->live -= size.mapped();
   }
-  is_inside = false;
+  is_counting = false;
 }
 
 }  // namespace

@@ -6,10 +6,15 @@
 #include <chrono>
 #include <iomanip>
 #include <iostream>
+#include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "tandem/tandem.h"
+#include "tandem/engine.h"
+#include "tandem/optim.h"
 
+namespace unit_overhead {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -48,7 +53,7 @@ class Pair {
     engine_.attach(sharded_);
   }
 
-  /// Adds a round.
+  /// Times a round of each, and keeps the difference.
   void measure() {
     tandem::SGD optimizer(engine_.parameters(), {.lr = 0});
     const double plain = time([&] {
@@ -70,6 +75,7 @@ class Pair {
   }
 
  private:
+  /// Microseconds for each layer of a step.
   template <typename Step>
   double time(const Step& step) const {
     step();
@@ -103,7 +109,7 @@ void compare(tandem::World& world, bool buffer_for_each) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     tandem::World world(argc, argv, {.device = tandem::DeviceKind::kCpu, .threads = 1});
     compare(world, false);
@@ -111,3 +117,5 @@ int main(int argc, char** argv) {
     return 0;
   });
 }
+
+}  // namespace unit_overhead

@@ -1,19 +1,20 @@
 // usage: collective-times cpu|cuda SECONDS BYTES...
 // Times the engine's collectives on buffers of these sizes, and prints a line of JSON for each.
-#include "tandem/collectives.h"
-
 #include <torch/types.h>
 
 #include <algorithm>
 #include <ctime>
 #include <functional>
 #include <iostream>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "training/flag_parser.h"
+#include "tandem/collectives.h"
+#include "tandem/train/flag_parser.h"
 #include "world_state.h"
 
+namespace collective_times {
 namespace {
 
 using tandem::detail::Clock;
@@ -76,18 +77,21 @@ void measure(tandem::World& world, std::int64_t bytes, double seconds) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (words.size() < 3 || (words[0] != "cpu" && words[0] != "cuda"))
       throw tandem::Error("usage: collective-times cpu|cuda SECONDS BYTES...");
-    const auto seconds = training::parse_number("SECONDS", words[1], 0.0, 600.0);
+    const auto seconds = tandem::train::parse_number("SECONDS", words[1], 0.0, 600.0);
     using Kind = tandem::DeviceKind;
     tandem::World world(MPI_COMM_WORLD, {.device = words[0] == "cpu" ? Kind::kCpu : Kind::kCuda});
     for (const auto& word : std::span(words).subspan(2)) {
-      measure(world, training::parse_number("BYTES", word, std::int64_t{1}, std::int64_t{1} << 34),
+      measure(world,
+              tandem::train::parse_number("BYTES", word, std::int64_t{1}, std::int64_t{1} << 34),
               seconds);
     }
     return 0;
   });
 }
+
+}  // namespace collective_times

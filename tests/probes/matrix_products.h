@@ -6,10 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "config.h"
 #include "nn/products.h"
+#include "tandem/models/decoder_config.h"
 
 // The matrix products of a Llama's step, with nothing between them: the least that it can cost.
+namespace step_parts {
 
 struct Product {
   at::Tensor result;
@@ -18,9 +19,10 @@ struct Product {
 };
 
 /// Forward, and both gradients. Attention counts the half of its scores that is not masked.
-/// oneDNN's call would copy a transposed left operand, so for `onednn` that is done here, for free.
-inline std::vector<Product> products_of_step(const llama::Config& config, std::int64_t sequences,
-                                             std::int64_t length, bool onednn) {
+/// oneDNN's call would copy a transposed left operand, so for `onednn` that is done here, untimed.
+inline std::vector<Product> products_of_step(const tandem::models::DecoderConfig& config,
+                                             std::int64_t sequences, std::int64_t length,
+                                             bool onednn) {
   std::vector<Product> products;
   // Each layer has its own weights and gradients. Activations are shared, and so stay in the cache.
   const auto add = [&](const at::Tensor& x, at::IntArrayRef shape, std::int64_t count) {
@@ -79,3 +81,5 @@ inline double multiply(std::vector<Product> products, const std::string& library
   }
   return flops;
 }
+
+}  // namespace step_parts

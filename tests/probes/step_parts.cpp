@@ -4,19 +4,25 @@
 #include <torch/utils.h>
 
 #include <chrono>
+#include <functional>
 #include <iostream>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "device/memory_meter.h"
 #include "engine/engine_state.h"
 #include "matrix_products.h"
-#include "setup.h"
 #include "tandem/collectives.h"
-#include "training/setup.h"
+#include "tandem/models/decoder.h"
+#include "tandem/train/setup.h"
 
+namespace step_parts {
 namespace {
 
+namespace models = tandem::models;
 using Json = nlohmann::json;
 using Kind = tandem::detail::Operation::Kind;
 /// Runs once, and returns its figures.
@@ -28,7 +34,7 @@ double page_faults() {
   return static_cast<double>(usage.ru_minflt);
 }
 
-// Until the last rank is done, and so is whatever it has begun to prefetch.
+// The time runs until the last rank is done, and so are the gathers that it has begun ahead.
 Json timed(tandem::World& world, const std::function<void()>& work) {
   const auto slowest = torch::zeros({2}, torch::kDouble);
   world.barrier();
@@ -45,7 +51,7 @@ Json timed(tandem::World& world, const std::function<void()>& work) {
 
 class Training {
  public:
-  Training(tandem::World& world, const llama::Config& config, const Json& settings)
+  Training(tandem::World& world, const models::DecoderConfig& config, const Json& settings)
       : world_(world),
         settings_(settings),
         engine_(world, {.max_grad_norm = 1,
@@ -53,7 +59,7 @@ class Training {
                         .overlap = settings.value("overlap", true),
                         .share_buffers = settings.value("share_buffers", true)}),
         model_(build(config)),
-        optimizer_(training::make_optimizer(engine_, 0.1)) {
+        optimizer_(tandem::train::make_optimizer(engine_, 0.1)) {
     const std::int64_t sequences = settings.at("sequences");
     const std::int64_t length = settings.at("length");
     torch::manual_seed(world.rank());
@@ -62,10 +68,12 @@ class Training {
       batches_.push_back({part.slice(1, 0, -1).contiguous(), part.slice(1, 1).contiguous(),
                           torch::ones({part.size(0)})});
     }
-    engine_.state().executor().observe([this](const tandem::detail::Operation& operation) {
-      const auto layout = [&] { return engine_.state().executor().unit(operation.unit).layout(); };
+    engine_.state().passes().executor().observe([this](const tandem::detail::Operation& operation) {
+      const auto layout = [&] {
+        return engine_.state().passes().executor().unit(operation.unit).layout();
+      };
       if (operation.kind == Kind::kGather) moved_ += layout().bytes;
-      if (operation.kind == Kind::kReduce || operation.kind == Kind::kReduceHome)
+      if (operation.kind == Kind::kReduce || operation.kind == Kind::kReduceToShard)
         moved_ += 4 * layout().length;
     });
   }
@@ -78,9 +86,9 @@ class Training {
     moved_ = 0;
     auto figures = timed(world_, [&] {
       if (settings_.value("by_layer", false)) {
-        llama::accumulate(engine_, model_, batches_);
+        models::accumulate(engine_, model_, batches_);
       } else {
-        for (const auto& batch : batches_) llama::accumulate(engine_, model_, {batch});
+        for (const auto& batch : batches_) models::accumulate(engine_, model_, {batch});
       }
       if (!is_alone()) stats = engine_.step(optimizer_);
     });
@@ -97,17 +105,15 @@ class Training {
  private:
   bool is_alone() const { return settings_.value("alone", false); }
 
-  llama::Llama build(const llama::Config& config) {
+  models::Decoder build(const models::DecoderConfig& config) {
     const auto layers =
-        settings_.value("plain", false) ? llama::Layers::kPlain : llama::Layers::kFused;
+        settings_.value("plain", false) ? models::Layers::kPlain : models::Layers::kFused;
     const auto recompute = settings_.value("recompute", false) ? config.num_hidden_layers : 0;
-    if (!is_alone()) return llama::build_sharded(engine_, config, 0, recompute, layers);
-    // Without units nothing travels before the step.
+    if (!is_alone())
+      return models::build_decoder(engine_, config, {.recompute = recompute, .layers = layers});
+    // Without units, nothing is sent before the step.
     torch::manual_seed(0);
-    const auto whole = [](const llama::Block& block, std::int64_t) {
-      return torch::nn::AnyModule(block);
-    };
-    llama::Llama model(config, engine_.device(), whole, layers);
+    models::Decoder model(config, engine_.device(), layers);
     engine_.attach(*model);
     return model;
   }
@@ -115,13 +121,14 @@ class Training {
   tandem::World& world_;
   Json settings_;
   tandem::Engine engine_;
-  llama::Llama model_;
+  models::Decoder model_;
   tandem::AdamW optimizer_;
-  std::vector<llama::MicroBatch> batches_;
+  std::vector<models::MicroBatch> batches_;
   std::int64_t moved_ = 0;
 };
 
-Variant make_variant(tandem::World& world, const llama::Config& config, const Json& settings) {
+Variant make_variant(tandem::World& world, const models::DecoderConfig& config,
+                     const Json& settings) {
   if (!settings.contains("products")) {
     return
         [training = std::make_shared<Training>(world, config, settings)] { return (*training)(); };
@@ -141,13 +148,13 @@ Variant make_variant(tandem::World& world, const llama::Config& config, const Js
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     if (argc != 2) throw tandem::Error("step-parts is run by benchmarks/compare and overlap");
     const auto request = Json::parse(argv[1]);
     tandem::World world(argc, argv,
                         {.device = tandem::DeviceKind::kCpu, .threads = request.at("threads")});
-    const auto config = llama::find_model(request.at("model")).config;
+    const auto config = models::find_model(request.at("model")).config;
     std::vector<Variant> variants;
     for (const auto& settings : request.at("variants"))
       variants.push_back(make_variant(world, config, settings));
@@ -164,3 +171,5 @@ int main(int argc, char** argv) {
     return 0;
   });
 }
+
+}  // namespace step_parts
