@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -10,7 +11,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from conftest import BIN, ROOT, living_processes, read_metrics, run_alone
+from conftest import BIN, ROOT, living_processes, read_metrics, run_alone, run_job
 from PIL import Image
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -93,7 +94,8 @@ def test_a_model_that_the_peers_lack_is_refused(model, field):
     assert (outcome.status, "peers" in outcome.err) == (2, True)
 
 
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("tied", [False, True])
 def test_tandem_and_fsdp2_do_the_same_work_in_bf16(tmp_path, model, tied):
     model.write_text(json.dumps(CONFIG | {"tie_word_embeddings": tied, "num_key_value_heads": 1}))
     flags = ("--model", model, "--cases", "2x16", "--rounds", 1, "--steps", 1, "--dtype", "bf16")
@@ -103,7 +105,7 @@ def test_tandem_and_fsdp2_do_the_same_work_in_bf16(tmp_path, model, tied):
     assert ours["first_grad_norm"] != theirs["first_grad_norm"]
 
 
-class PretendedGpu:
+class FakeGpu:
     """Runs benchmarks/compare --device cuda, with made-up metrics in place of each job."""
 
     def __init__(self, monkeypatch, folder):
@@ -140,7 +142,7 @@ class PretendedGpu:
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    return PretendedGpu(monkeypatch, tmp_path)
+    return FakeGpu(monkeypatch, tmp_path)
 
 
 def test_on_a_gpu_each_case_is_held_against_its_targets(gpu, tmp_path, capsys):
@@ -196,6 +198,33 @@ def test_compare_counts_tensors_and_traffic(tmp_path, model):
     one_pass = 4 * 7 * 41_088
     assert moved["by batch"] - moved["by layer"] >= 7 * (one_pass - 8 * 41_088)
     assert moved["by layer"] == moved["joined"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("program", "row", "count"),
+    [
+        ("loader-wait", r"70% of a step, .*%", 4),
+        ("unit-overhead", r" +\d+ +-?\d+ +-?\d+ to -?\d+", 8),
+    ],
+)
+def test_a_program_without_a_script_prints_its_table(program, row, count):
+    outcome = run_job(1, program)
+    assert outcome.status == 0, outcome.err
+    assert len(re.findall(f"^{row}$", outcome.out, re.MULTILINE)) == count
+
+
+@pytest.mark.full
+def test_the_loaders_programs_read_all_sequences(tmp_path):
+    if not (BIN / "loader-epochs").exists():
+        pytest.skip("built without tandem::vision")
+    tokens = tmp_path / "tokens.bin"
+    tokens.write_bytes(bytes([7, 0]) * (8 * 1024 + 1))
+    job = {"path": str(tokens), "seq_len": 1024, "batches": [4], "workers": [0], "seconds": 0}
+    epochs = json.loads(run_job(1, "loader-epochs", json.dumps(job)).out)
+    assert (epochs["epoch"], epochs["mean"]) == (8, 7)
+    sources = run_job(1, "loader-sources", json.dumps({"tokens": str(tokens), "batch": 4}))
+    assert json.loads(sources.out)["samples"] == 8
 
 
 @pytest.mark.full

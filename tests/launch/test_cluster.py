@@ -113,7 +113,7 @@ def test_a_host_file_is_read_as_people_save_it(tmp_path, content):
         (None, "cannot be read"),
     ],
 )
-def test_or_else_the_cause_is_named(tmp_path, content, message):
+def test_a_host_file_that_cannot_be_used_is_refused_with_the_cause(tmp_path, content, message):
     if content:
         (tmp_path / "hosts").write_bytes(content)
     outcome = start(MPIRUN, "--hostfile", tmp_path / "hosts", "true")
@@ -151,7 +151,7 @@ def test_srun_is_told_of_the_cpus_and_a_task_of_an_array_is_requeued_alone(tmp_p
     assert (outcome.status, outcome.out) == (75, "--cpus-per-task=6 8 \nrequeue 7_3\n")
 
 
-# A launcher at its quickest.
+# A launcher that starts the program at once.
 DIRECT = ("env", "--default-signal=USR1")
 # It takes a moment to start, and then stops on request with the status that it is given.
 TRAINER = """

@@ -1,4 +1,4 @@
-"""tandem doctor on a sound machine, and with each fault that can be staged on one."""
+"""tandem doctor on a sound machine, and with each fault that one machine can simulate."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import pytest
 from conftest import BIN, ROOT, preloaded, run_alone
 
 MPIRUN = ROOT / "launch" / "mpirun"
-PATIENT = ("--timeout", 600)  # so that a busy machine gets no advice
+PATIENT = ("--timeout", 600)  # so that a busy machine causes no warning
 DOCTOR = (BIN / "tandem", "doctor", "--device", "cpu", *PATIENT)
 
 
@@ -25,7 +25,7 @@ def with_disk_fault(fault, folder):
 
 
 def finding(outcome, verdict, check, fact):
-    """Its advice."""
+    """Asserts that the doctor printed this line, and returns the advice under it."""
     pattern = rf"^{verdict} +{check} +.*{fact}.*\n(?: +(.*))?"
     match = re.search(pattern, outcome.out, re.MULTILINE)
     assert match, outcome.out + outcome.err
@@ -117,23 +117,20 @@ def test_the_doubles_pass_in_both_precisions(tmp_path):
     assert finding(outcome, "ok", "training", "in bf16 match") is None
 
 
-def test_a_kernel_that_is_wrong(tmp_path):
-    faulty = on_doubles("TANDEM_DOUBLES_PLANT=norm_barrier")
-    outcome = run_alone(MPIRUN, "-n", 1, *faulty, cwd=tmp_path)
-    assert outcome.status == 1
-    assert "tandem kernels" in finding(outcome, "FAILED", "kernels", "norm fails on rank 0")
-
-
-def test_a_network_that_loses_data(tmp_path):
-    faulty = on_doubles(*preloaded("lossy-network.so"))
+def test_a_kernel_that_is_wrong_and_a_network_that_loses_data(tmp_path):
+    faulty = on_doubles("TANDEM_DOUBLES_PLANT=norm_barrier", *preloaded("lossy-network.so"))
     outcome = run_alone(MPIRUN, "-n", 2, *faulty, cwd=tmp_path)
-    assert outcome.status == 1
+    assert (outcome.status, outcome.out.splitlines()[-1][:12]) == (1, "4 failure(s)"), outcome.out
+    assert "tandem kernels" in finding(outcome, "FAILED", "kernels", "norm fails on rank 0")
     assert "another transport" in finding(outcome, "FAILED", "collectives", "gather gave rank 0")
     assert "each device alone" in finding(outcome, "FAILED", "training", "in fp32 leave the grad")
     assert "each device alone" in finding(outcome, "FAILED", "training", "in bf16 leave the grad")
 
 
-@pytest.mark.parametrize(("factor", "verdict_in_bf16"), [(1.0002, "ok"), (1.05, "FAILED")])
+@pytest.mark.parametrize(
+    ("factor", "verdict_in_bf16"),
+    [(1.0002, "ok"), pytest.param(1.05, "FAILED", marks=pytest.mark.full)],
+)
 def test_gradients_that_are_slightly_too_large(tmp_path, factor, verdict_in_bf16):
     """AdamW's updates would hardly show it."""
     faulty = on_doubles(*preloaded("lossy-network.so"), f"TANDEM_LOSSY_FACTOR={factor}")

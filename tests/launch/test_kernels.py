@@ -6,7 +6,6 @@ import re
 import pytest
 from conftest import BIN, ROOT, run_alone
 
-ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
 LAYERS = ["norm", "norm_backward", "swiglu", "swiglu_backward", "rotary", "cross_entropy"]
 UPDATE = ["squared_norm", "adamw", "sgd"]
 
@@ -23,18 +22,22 @@ def on_doubles(**settings):
     return outcome, [line.split() for line in outcome.out.splitlines()[1:]]
 
 
-def test_all_compile_for_each_gpu_without_one():
-    outcome = run_alone(BIN / "tandem", "kernels", "--compile", ",".join(ARCHITECTURES))
+@pytest.mark.parametrize(
+    "gpus", ["sm_90", pytest.param("sm_80,sm_89,sm_100,sm_120", marks=pytest.mark.full)]
+)
+def test_all_compile_for_each_gpu_without_one(gpus):
+    outcome = run_alone(BIN / "tandem", "kernels", "--compile", gpus)
     assert (outcome.status, outcome.err) == (0, "")
     header, *rows = [line.split() for line in outcome.out.splitlines()]
     assert header[3:] == ["registers", "spilled", "bytes"]
-    expected = [(gpu, *kernel) for gpu in ARCHITECTURES for kernel in kernels_in_the_sources()]
+    expected = [(gpu, *kernel) for gpu in gpus.split(",") for kernel in kernels_in_the_sources()]
     assert sorted(tuple(row[:3]) for row in rows) == sorted(expected)
     assert all(0 < int(row[3]) <= 128 for row in rows)
     # Only the kernels for unaligned rows may spill, where the assembler trades that for occupancy.
     assert [row for row in rows if row[4] != "0" and not row[2].endswith("_general")] == []
 
 
+@pytest.mark.full
 def test_an_old_gpu_gets_all_but_bf16():
     outcome = run_alone(BIN / "tandem", "kernels", "--compile", "sm_75")
     assert (outcome.status, outcome.err) == (0, "")
@@ -43,7 +46,11 @@ def test_an_old_gpu_gets_all_but_bf16():
 
 @pytest.mark.parametrize(
     ("architecture", "status", "words"),
-    [("sm_11", 1, "does not know sm_11; it knows sm_"), ("h100", 2, "such as sm_80")],
+    [
+        ("sm_11a", 1, "does not know sm_11a; it knows sm_"),
+        ("h100", 2, "such as sm_80"),
+        ("sm_9x", 2, "such as sm_80"),
+    ],
 )
 def test_what_cannot_be_compiled_fails(architecture, status, words):
     outcome = run_alone(BIN / "tandem", "kernels", "--compile", architecture)

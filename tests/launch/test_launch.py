@@ -205,6 +205,7 @@ def test_no_bundle_is_made_of_open_mpi_5(checkout):
     assert "only Open MPI 4 can be packed, but this is 'mpirun (Open MPI) 5.0.8'" in outcome.stderr
 
 
+@pytest.mark.full
 def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
     if not importlib.util.find_spec("torch"):
         pytest.skip("a bundle is made for a torch wheel")

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.full
 
 
 @pytest.fixture(autouse=True)
-def under_it(open_mpi_5, monkeypatch):
+def use_open_mpi_5(open_mpi_5, monkeypatch):
     for name, value in open_mpi_5.items():
         monkeypatch.setenv(name, value)
 

@@ -242,5 +242,13 @@ def test_a_page_replaces_an_earlier_one_and_no_other_file(tmp_path):
     (tmp_path / "link.html").symlink_to(metrics)
     for page in (metrics, tmp_path / "link.html"):
         outcome = run_alone(BIN / "tandem", "report", tmp_path, "--out", page)
-        assert (outcome.status, "no earlier report" in outcome.err) == (1, True)
+        assert (outcome.status, "not an earlier report" in outcome.err) == (1, True)
     assert metrics.read_text() == before
+
+
+def test_a_page_can_go_into_a_pipe(tmp_path):
+    write_metrics(tmp_path, [{"step": 1, "loss": 1}])
+    outcome = run_alone(BIN / "tandem", "report", tmp_path, "--out", "/dev/stdout")
+    assert (outcome.status, outcome.out) == (0, f"{report(tmp_path).html}/dev/stdout\n"), (
+        outcome.err
+    )

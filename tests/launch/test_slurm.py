@@ -70,30 +70,32 @@ class Batch:
 
     def wait_for_steps(self):
         metrics = self.out / "metrics.jsonl"
-        self.wait_until(lambda: self.rests() or (metrics.exists() and metrics.stat().st_size > 999))
-        assert not self.rests(), self.log()
+        self.wait_until(
+            lambda: self.has_stopped() or (metrics.exists() and metrics.stat().st_size > 999)
+        )
+        assert not self.has_stopped(), self.log()
 
-    def rests(self):
+    def has_stopped(self):
         """Whether it has ended, or is back in the queue."""
         job = self.slurm.show(self.id)
         if job["JobState"] == "PENDING":
             return job["Restarts"] != "0" and job["Reason"] == "BeginTime"
         return job["JobState"] not in ("RUNNING", "SIGNALING", "COMPLETING")
 
-    def wait_for_rest(self):
-        self.wait_until(self.rests)
+    def wait_until_stopped(self):
+        self.wait_until(self.has_stopped)
         job = self.slurm.show(self.id)
         return job["JobState"], job["Restarts"], job["ExitCode"]
 
     def resume(self):
         """Expects it to have saved and been requeued, and lets it run for three more steps."""
-        assert self.wait_for_rest()[:2] == ("PENDING", "1"), self.log()
+        assert self.wait_until_stopped()[:2] == ("PENDING", "1"), self.log()
         [saved] = [int(path.name[5:]) for path in self.out.glob("checkpoints/step-*")]
         assert saved == len(read_metrics(self.out))
         (self.folder / "end.toml").write_text(f"steps = {saved + 3}")
         self.slurm.ask("scontrol", "update", f"JobId={self.id}", "TimeLimit=60")
         self.wait_until(lambda: self.slurm.show(self.id)["JobState"] != "PENDING")
-        assert self.wait_for_rest() == ("COMPLETED", "1", "0:0"), self.log()
+        assert self.wait_until_stopped() == ("COMPLETED", "1", "0:0"), self.log()
         assert f"resuming after step {saved}" in self.log()
         assert self.log().count("on 2 rank(s)") == 2
         lines = read_metrics(self.out)
@@ -140,7 +142,7 @@ def test_a_preempted_job_saves_and_later_resumes(batch, launcher, nodes):
     assert batch.slurm.show(urgent)["JobState"] == "COMPLETED"
 
 
-def test_so_it_does_under_open_mpi_5(batch, open_mpi_5):
+def test_a_preempted_job_saves_and_later_resumes_under_open_mpi_5(batch, open_mpi_5):
     batch.environment = open_mpi_5
     test_a_preempted_job_saves_and_later_resumes(batch, "mpirun", nodes=2)
 
@@ -160,7 +162,7 @@ def test_ranks_get_all_the_gpus_and_cpus_of_their_node(batch, launcher, shape, o
     # What a later Slurm would hand on to the step of mpirun's daemons.
     batch.environment = {"SRUN_CPUS_PER_TASK": "2"} if "--cpus-per-task" in shape else {}
     batch.submit(launcher, *program, shape=("--nodes=2", *shape.split()))
-    assert batch.wait_for_rest()[0] == "COMPLETED", batch.log()
+    assert batch.wait_until_stopped()[0] == "COMPLETED", batch.log()
     assert re.findall("node1: (.*)", batch.log()) == ["0,1 4"] * 2
     assert re.findall("node2: (.*)", batch.log()) == on_second
 
@@ -173,7 +175,7 @@ def test_one_task_of_an_array_is_requeued_alone(batch):
     batch.wait_until(lambda: len(list(batch.folder.glob("started-*"))) == 2)
     other, batch.id = f"{batch.id}_0", f"{batch.id}_1"
     batch.slurm.ask("scancel", "--batch", "--signal=USR1", batch.id)
-    assert batch.wait_for_rest()[:2] == ("PENDING", "1"), batch.log()
+    assert batch.wait_until_stopped()[:2] == ("PENDING", "1"), batch.log()
     assert [batch.slurm.show(other)[key] for key in ("JobState", "Restarts")] == ["RUNNING", "0"]
 
 
@@ -182,19 +184,19 @@ def test_a_cancelled_job_stays_cancelled(batch, launcher):
     batch.train(launcher)
     batch.wait_for_steps()
     batch.slurm.ask("scancel", batch.id)
-    assert batch.wait_for_rest()[:2] == ("CANCELLED", "0"), batch.log()
+    assert batch.wait_until_stopped()[:2] == ("CANCELLED", "0"), batch.log()
 
 
 @BOTH_SCRIPTS
 def test_a_failed_job_is_not_requeued(batch, launcher):
     batch.submit(launcher, BIN / "tandem-lm", "--data", "absent.txt")
-    assert batch.wait_for_rest()[:2] == ("FAILED", "0"), batch.log()
+    assert batch.wait_until_stopped()[:2] == ("FAILED", "0"), batch.log()
     assert "absent.txt" in batch.log()
 
 
 def test_the_doctor_runs_as_a_batch_job(batch):
     batch.submit("srun", BIN / "tandem", "doctor", "--device", "cpu", options=["--nodes=2"])
-    assert batch.wait_for_rest() == ("COMPLETED", "0", "0:0"), batch.log()
+    assert batch.wait_until_stopped() == ("COMPLETED", "0", "0:0"), batch.log()
     assert "rank 1: node2, cpu" in batch.log()
 
 
