@@ -1,2 +1,2 @@
-# The fused optimizers.
-tandem_sources(tandem_runtime adamw.cpp fused.cpp sgd.cpp)
+# The optimizers, and access to their state by name.
+tandem_sources(tandem_runtime adamw.cpp optimizer.cpp sgd.cpp stock.cpp)

@@ -3,15 +3,14 @@
 #include <utility>
 
 #include "kernels/table.h"
-#include "optim/fused.h"
+#include "optim/options.h"
+#include "optim/stock.h"
 #include "tandem/optim.h"
 
 namespace tandem {
 namespace {
 
-using Group = torch::optim::OptimizerParamGroup;
-
-std::unique_ptr<torch::optim::AdamWOptions> convert(const AdamWOptions& options) {
+std::unique_ptr<torch::optim::AdamWOptions> adamw_options(const AdamWOptions& options) {
   detail::check_option("AdamW", "lr", options.lr);
   detail::check_option("AdamW", "beta1", options.beta1, 1);
   detail::check_option("AdamW", "beta2", options.beta2, 1);
@@ -27,27 +26,32 @@ std::unique_ptr<torch::optim::AdamWOptions> convert(const AdamWOptions& options)
 }  // namespace
 
 AdamW::AdamW(std::vector<at::Tensor> slices, const AdamWOptions& options)
-    : AdamW(std::vector{Group(std::move(slices))}, options) {}
+    : AdamW(std::vector{torch::optim::OptimizerParamGroup(std::move(slices))}, options) {}
 
-AdamW::AdamW(const std::vector<Group>& groups, const AdamWOptions& defaults)
-    : FusedOptimizer(groups, convert(defaults)) {}
+AdamW::AdamW(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+             const AdamWOptions& defaults)
+    : Optimizer(detail::adam_schema("AdamW"), groups, adamw_options(defaults)) {}
 
 void AdamW::add_group(std::vector<at::Tensor> slices, const AdamWOptions& options) {
-  param_groups_.emplace_back(std::move(slices), convert(options));
+  param_groups_.emplace_back(std::move(slices), adamw_options(options));
+}
+
+bool AdamW::needs_state(const std::string& name,
+                        const torch::optim::OptimizerOptions& options) const {
+  return detail::stock_needs_state(name, options);
 }
 
 void AdamW::update(const at::Tensor& divisor, const at::Tensor& skip) {
   for (const auto& group : param_groups_) {
     const auto& options = detail::options_of<torch::optim::AdamWOptions>("AdamW", group);
-    const int count = options.amsgrad() ? 3 : 2;
     detail::kernels::UpdateOperands operands{.divisor = divisor, .skip = skip};
-    for (const auto& slice : group.params()) {
-      if (!slice.grad().defined() || slice.numel() == 0) continue;
-      const auto& state = state_of(slice, count);
-      operands.weights.push_back(slice);
-      operands.gradients.push_back(slice.grad());
-      operands.steps.push_back(state.back());
-      for (int i = 0; i < count; ++i) operands.state[i].push_back(state[i]);
+    for (const auto& [weights, gradient, moments, steps] : slices_to_update(group)) {
+      operands.weights.push_back(weights);
+      operands.gradients.push_back(gradient);
+      operands.steps.push_back(steps);
+      for (std::size_t i = 0; i < moments.size(); ++i) {
+        if (moments[i].defined()) operands.state[i].push_back(moments[i]);
+      }
     }
     if (operands.weights.empty()) continue;
     const auto [beta1, beta2] = options.betas();

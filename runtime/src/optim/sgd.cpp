@@ -3,15 +3,14 @@
 #include <utility>
 
 #include "kernels/table.h"
-#include "optim/fused.h"
+#include "optim/options.h"
+#include "optim/stock.h"
 #include "tandem/optim.h"
 
 namespace tandem {
 namespace {
 
-using Group = torch::optim::OptimizerParamGroup;
-
-std::unique_ptr<torch::optim::SGDOptions> convert(const SGDOptions& options) {
+std::unique_ptr<torch::optim::SGDOptions> sgd_options(const SGDOptions& options) {
   detail::check_option("SGD", "lr", options.lr);
   detail::check_option("SGD", "momentum", options.momentum);
   detail::check_option("SGD", "weight_decay", options.weight_decay);
@@ -27,13 +26,18 @@ std::unique_ptr<torch::optim::SGDOptions> convert(const SGDOptions& options) {
 }  // namespace
 
 SGD::SGD(std::vector<at::Tensor> slices, const SGDOptions& options)
-    : SGD(std::vector{Group(std::move(slices))}, options) {}
+    : SGD(std::vector{torch::optim::OptimizerParamGroup(std::move(slices))}, options) {}
 
-SGD::SGD(const std::vector<Group>& groups, const SGDOptions& defaults)
-    : FusedOptimizer(groups, convert(defaults)) {}
+SGD::SGD(const std::vector<torch::optim::OptimizerParamGroup>& groups, const SGDOptions& defaults)
+    : Optimizer(detail::sgd_schema(), groups, sgd_options(defaults)) {}
 
 void SGD::add_group(std::vector<at::Tensor> slices, const SGDOptions& options) {
-  param_groups_.emplace_back(std::move(slices), convert(options));
+  param_groups_.emplace_back(std::move(slices), sgd_options(options));
+}
+
+bool SGD::needs_state(const std::string& name,
+                      const torch::optim::OptimizerOptions& options) const {
+  return detail::stock_needs_state(name, options);
 }
 
 void SGD::update(const at::Tensor& divisor, const at::Tensor& skip) {
@@ -43,11 +47,10 @@ void SGD::update(const at::Tensor& divisor, const at::Tensor& skip) {
     // not know whether earlier steps were skipped.
     if (options.dampening() != 0) throw Error("[SGD] for dampening, use torch::optim::SGD");
     detail::kernels::UpdateOperands operands{.divisor = divisor, .skip = skip};
-    for (const auto& slice : group.params()) {
-      if (!slice.grad().defined() || slice.numel() == 0) continue;
-      operands.weights.push_back(slice);
-      operands.gradients.push_back(slice.grad());
-      if (options.momentum() != 0) operands.state[0].push_back(state_of(slice, 1).front());
+    for (const auto& slice : slices_to_update(group)) {
+      operands.weights.push_back(slice.weights);
+      operands.gradients.push_back(slice.gradient);
+      if (slice.state[0].defined()) operands.state[0].push_back(slice.state[0]);
     }
     if (operands.weights.empty()) continue;
     detail::kernels::table_for(divisor).sgd(

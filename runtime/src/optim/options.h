@@ -4,16 +4,10 @@
 
 #include <cmath>
 #include <limits>
-#include <vector>
 
 #include "tandem/error.h"
 
 namespace tandem::detail {
-
-/// What a fused optimizer keeps for one slice: its moments, then its step count.
-struct FusedState final : torch::optim::OptimizerCloneableParamState<FusedState> {
-  std::vector<at::Tensor> tensors;
-};
 
 /// Throws unless 0 <= value < limit.
 inline void check_option(const char* optimizer, const char* name, double value,
