@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tandem/world.h"
 
@@ -30,7 +31,7 @@ struct CheckpointOptions {
   std::optional<int> keep;
   /// Makes SIGUSR1 ask for a stop, for the rest of the process's life; see `stop_requested`.
   bool stop_on_signal = false;
-  /// What makes this run the one it is, as UTF-8 text by name. `resume` refuses other values.
+  /// The settings that define this run, as UTF-8 text by name. `resume` refuses other values.
   std::map<std::string, std::string> settings;
   /// The contents, by name, of files that go with the weights, such as config.json. Each checkpoint
   /// holds rank 0's, and `tandem checkpoint export` writes them out.
@@ -47,13 +48,17 @@ struct ResumeOptions {
   /// Loads only the weights and buffers of the tracked engines. With `from`, that starts a new run
   /// at step 0, whose own checkpoints are later resumed in full.
   bool weights_only = false;
-  /// Only warns of changed settings and of a loader's changed order. A loader whose data set has
-  /// changed starts at its beginning.
+  /// Makes changed settings and a loader's changed order a warning instead of an error. A loader
+  /// whose data set has changed starts at its beginning.
   bool allow_changes = false;
   /// If the run has diverged, takes its last healthy checkpoint in place of the newest. The run's
   /// own later ones stay on the disk under other names, unless `weights_only` leaves them as they
   /// are. A healthy run resumes as usual, so a job may always set it.
   bool rollback = false;
+  /// Names that a checkpoint or this job may lack. "ema" also covers all that start with "ema.".
+  /// Such an object is loaded if it is both tracked and saved, even with `weights_only`, and left
+  /// as it is if it was not saved. One that is saved but not tracked needs `allow_changes`.
+  std::vector<std::string> optional;
 };
 
 /// Saves a run's state into a folder that all ranks share, and resumes it on any number of ranks.
@@ -63,7 +68,8 @@ class Checkpoints {
  public:
   /// Makes the folder, and throws if another live job uses it.
   Checkpoints(World& world, const std::filesystem::path& folder, CheckpointOptions options = {});
-  /// Waits for a save under way, and ends the job if that fails. An exception gives the save up.
+  /// Waits for a save under way, and ends the job if that fails. While an exception unwinds,
+  /// it abandons the save instead.
   ~Checkpoints();
   Checkpoints(const Checkpoints&) = delete;
   Checkpoints& operator=(const Checkpoints&) = delete;
@@ -73,8 +79,8 @@ class Checkpoints {
   // all ranks track the same names.
   /// Weights, buffers and the loss scale.
   void track(const std::string& name, Engine& engine);
-  /// Moments, step counts and learning rates, of Tandem's optimizers and of those in
-  /// `torch::optim`. Track its engine first.
+  /// State, step counts and learning rates, of any `tandem::Optimizer` and of the element-wise ones
+  /// in `torch::optim`. Track its engine first.
   void track(const std::string& name, torch::optim::Optimizer& optimizer);
   void track(const std::string& name, torch::optim::LRScheduler& scheduler);
   void track(const std::string& name, DataLoader& loader);
@@ -87,7 +93,7 @@ class Checkpoints {
   /// A tensor that is sharded like the slice of `parameter`, such as its running average.
   void track(const std::string& name, const at::Tensor& slice, const NamedParameter& parameter);
 
-  /// Loads the newest checkpoint that is whole and returns its step, or nothing if there is none.
+  /// Loads the newest undamaged checkpoint and returns its step, or nothing if there is none.
   /// Throws, with nothing changed, if all are damaged or that one does not fit. Call it last before
   /// the training loop, so that nothing draws random numbers in between.
   std::optional<std::int64_t> resume(const ResumeOptions& options = {});
@@ -99,12 +105,12 @@ class Checkpoints {
   /// Copies this rank's state to host memory, and writes it in the background. Call it between
   /// steps. It begins with `wait`.
   void save(std::int64_t step);
-  /// Returns when the last save is committed. Throws on all ranks if it failed, which costs no
-  /// earlier checkpoint; training and saving may go on.
+  /// Returns when the last save is committed. Throws on all ranks if it failed. Earlier checkpoints
+  /// are then intact, and training and saving may go on.
   void wait();
 
-  /// Whether any rank has had the signal since this last said so. Throws like `wait` if a save is
-  /// known to have failed.
+  /// Whether any rank has had SIGUSR1 since this last returned true. Throws like `wait` if a save
+  /// is known to have failed.
   bool stop_requested();
 
  private:

@@ -20,7 +20,7 @@ namespace detail {
 class EngineState;
 }
 
-/// As `weight_buffers`, one for each unit: weights are then gathered once in a step, as in ZeRO-2.
+/// A `weight_buffers` of one for each unit. Weights are then gathered once in a step, as in ZeRO-2.
 constexpr int kAllUnits = std::numeric_limits<int>::max();
 
 struct EngineOptions {
@@ -34,24 +34,25 @@ struct EngineOptions {
   double initial_loss_scale = 1024;
   /// and doubles after this many steps without one.
   int loss_scale_interval = 1000;
-  /// 2 or more. More are filled further ahead, and keep their units from forward to backward.
+  /// How many units' gathered weights are held at once; 2 or more. With more, gathers start
+  /// earlier, and more units stay gathered from forward to backward.
   int weight_buffers = 2;
   /// Shards within groups of this many consecutive ranks, and sums gradients across the groups once
   /// in a step. It divides the ranks; 0 makes all one group.
   int shard_size = 0;
-  /// The dtype in which gradients travel within a group: fp32 or bf16. Sums are fp32 either way.
+  /// The dtype in which gradients are sent within a group: fp32 or bf16. Sums are fp32 either way.
   at::ScalarType reduce_dtype = at::kFloat;
-  /// Without it compute waits for each transfer, which shows what the overlap is worth.
+  /// Overlaps communication with compute. Turn it off only to measure what that is worth.
   bool overlap = true;
   /// The most bytes of tensors on a rank's device; 0 for no limit. The first step recomputes all
-  /// units and measures them, and later ones recompute as few as fit.
+  /// units and measures them. Later ones recompute as few as the limit allows.
   std::int64_t memory_budget = 0;
   /// On GPUs, has NCCL allocate and register the buffers, and runs every gather and reduction in
   /// place in them. It has not been measured.
   bool register_buffers = false;
-  /// On CPUs, a group that is on one host reads its members' buffers directly, where the system
-  /// lets it. A rank's resident memory then also counts what it reads, about the size of its own
-  /// buffers at most.
+  /// On CPUs, the ranks of a group on one host read each other's buffers through shared memory, if
+  /// the system allows it. A rank's resident memory then also counts what it reads, which is at
+  /// most about the size of its own buffers.
   bool share_buffers = true;
   /// Two runs on the same ranks and hardware, and a resumed one, give the same bits. It turns on
   /// libtorch's deterministic algorithms for the whole process, while the engine lives.
@@ -116,9 +117,9 @@ class Engine {
   void attach(torch::nn::Module& model);
 
   /// Adds the gradient of `loss`. A step's gradient is that of (sum of losses) / (sum of weights)
-  /// over all ranks and calls. All ranks call it equally often, through the same unit calls.
+  /// over all ranks and calls. All ranks call it equally often, after calling the same units.
   void backward(const at::Tensor& loss, double weight = 1);
-  /// The same, with a one-element tensor as the weight, which spares a wait for the device.
+  /// The same, with a one-element tensor as the weight, which avoids a wait for the device.
   void backward(const at::Tensor& loss, const at::Tensor& weight);
 
   /// Completes and normalises the gradients, so that the slices' `grad()` can be read. Optional,
@@ -150,14 +151,16 @@ class Engine {
   void edit_slices(const std::function<void()>& function);
 
   // These are local.
+  /// Whether `attach` has been called.
+  bool is_attached() const;
   /// This rank's flat fp32 slices, one per floating-point parameter, for the optimizer and to read.
   std::vector<at::Tensor> parameters() const;
-  /// The same slices, in the same order, with what they are parts of.
+  /// The same slices, in the same order, with each parameter's name and shape.
   std::vector<NamedParameter> named_parameters() const;
   at::ScalarType compute_dtype() const;
   at::Device device() const;
   EngineMemory memory() const;
-  /// Whose kernels the fast layers and the optimizers run, and why, as a line for a log.
+  /// Which kernels the fast layers and the optimizers use, and why, as a line for a log.
   std::string kernels() const;
 
   /// For Tandem's own use.
@@ -172,9 +175,9 @@ class Engine {
     return Sharded<M>(std::move(sharded));
   }
   void check_shardable(const torch::nn::Module* module, const std::type_info& type) const;
-  std::shared_ptr<detail::Unit> add_unit(torch::nn::Module& module,
-                                         std::shared_ptr<torch::nn::Module> husk,
-                                         const UnitOptions& options);
+  detail::UnitHandle add_unit(torch::nn::Module& module,
+                              std::shared_ptr<torch::nn::Module> moved_from,
+                              const UnitOptions& options);
 
   std::unique_ptr<detail::EngineState> state_;
 };

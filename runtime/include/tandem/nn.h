@@ -41,7 +41,8 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps);
 at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
                        const std::vector<Affine>& layers);
 /// The residual stream `x + branch`, and `norm_linear` of it. Without a `branch` the stream is `x`;
-/// going on from that in place of `x` spares backward a sum. Do not edit the stream in place.
+/// using the returned stream in place of `x` saves a sum in backward. Do not edit the stream in
+/// place.
 std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor& branch,
                                           const at::Tensor& gain, double eps,
                                           const std::vector<Affine>& layers);
@@ -102,6 +103,9 @@ class DeferredLoss {
   /// `engine.backward(sum, weight)`. Returns the sum, and starts a new one. All ranks call it.
   at::Tensor backward(Engine& engine, double weight = 1);
   at::Tensor backward(Engine& engine, const at::Tensor& weight);
+  /// The sum so far, for validation. Throws if a term waits for backward, which none does that was
+  /// added without gradients.
+  at::Tensor value() const;
 
  private:
   at::Tensor known_;
@@ -110,7 +114,7 @@ class DeferredLoss {
 
 /// Runs all micro-batches through each layer before the next, by `call(layer, state)`, which brings
 /// one micro-batch's state up to date. One `backward` of the sum of their losses then costs the
-/// traffic of one micro-batch, and holds the activations of all. All ranks call it.
+/// traffic of one micro-batch, but holds the activations of all. All ranks call it.
 template <typename Layers, typename States, typename Call>
 void by_layer(Layers&& layers, States& states, const Call& call) {
   for (auto&& layer : layers) {

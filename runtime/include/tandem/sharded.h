@@ -16,7 +16,7 @@ namespace detail {
 /// What every sharded module has, whatever its type.
 struct UnitModule {
   virtual ~UnitModule() = default;
-  std::shared_ptr<Unit> tandem_unit;
+  UnitHandle tandem_unit;
 };
 
 /// `Impl`, with a way to run its `forward` through the engine.
@@ -106,8 +106,8 @@ struct ImplOf<M> {
 /// A module whose weights are sharded; `Engine::shard` makes one. It is used like `M`: registered,
 /// put in a `Sequential` or `ModuleList`, and called.
 ///
-/// All ranks make the same calls. Arguments are free. Tensors are returned alone or in tuples,
-/// containers and optionals. Its weights can be used only inside `forward`.
+/// All ranks make the same calls. Arguments may have any type. Tensors are returned alone or in
+/// tuples, containers and optionals. Its weights can be used only inside `forward`.
 template <typename M>
 class Sharded
     : public torch::nn::ModuleHolder<detail::ShardedImpl<typename detail::ImplOf<M>::Type>> {

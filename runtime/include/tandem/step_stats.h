@@ -3,6 +3,10 @@
 #include <memory>
 #include <utility>
 
+namespace at {
+class Tensor;
+}
+
 namespace tandem {
 namespace detail {
 class StepRecord;
@@ -21,10 +25,12 @@ class StepStats {
   double grad_norm() const;
   /// Whether nothing was updated, because a value was not finite or the weight was 0.
   bool skipped() const;
+  /// The same as an fp32 scalar on the engine's device, 1 or 0. Unlike the rest, it does not wait.
+  at::Tensor skipped_on_device() const;
   /// The factor that this step's losses were scaled by; 1 unless the compute dtype is fp16.
   double loss_scale() const;
-  /// How long this rank's compute has stood still for communication, or for slower ranks, since the
-  /// step before, but for calls without gradients. Unlike the rest, it differs by rank.
+  /// How long this rank's compute has waited for communication or slower ranks since the previous
+  /// step. Calls without gradients do not count. Unlike the rest, it differs by rank.
   double exposed_communication_seconds() const;
 
  private:

@@ -20,13 +20,13 @@ class Trace {
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
-  /// Throws now if a write to `path` would be refused later: a trace replaces no file but an
-  /// earlier trace, and goes into no checkpoint. Local.
+  /// Throws now if a write to `path` would be refused later. A trace may replace only an earlier
+  /// trace, and may not be written into a checkpoint. Local.
   static void check_path(const std::filesystem::path& path);
 
-  /// Has rank 0 write the lanes of all ranks. All ranks call it.
+  /// Rank 0 writes the spans of all ranks. All ranks call it.
   void write(const std::filesystem::path& path);
-  /// Writes those of this rank. Local, but it waits for the transfers that were recorded.
+  /// Writes this rank's spans. Local, but it waits for the transfers that were recorded.
   void write_own(const std::filesystem::path& path);
 
  private:

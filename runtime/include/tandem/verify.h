@@ -19,12 +19,12 @@ struct VerifyOptions {
 /// The same on all ranks.
 struct VerifyReport {
   bool ok = true;
-  /// The first parameter whose gradient differs, or else the one that came closest to it.
+  /// The first parameter whose gradient differs, or else the one with the largest error.
   std::string parameter;
   /// Its error: the norm of the difference over the norm of the unsharded gradient. A bias whose
-  /// gradient cancels is measured by that of the matrix beside it.
+  /// gradient is nearly zero is measured against the gradient of its module's matrix.
   double error = 0;
-  /// A sentence for people.
+  /// The result in one sentence.
   std::string message;
 
   explicit operator bool() const { return ok; }
@@ -32,11 +32,11 @@ struct VerifyReport {
 
 namespace detail {
 
-struct Subject {
+struct ModelAndLoss {
   std::shared_ptr<torch::nn::Module> model;
   std::function<at::Tensor()> loss;
 };
-VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
+VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& build,
                     const VerifyOptions& options);
 
 }  // namespace detail
@@ -48,7 +48,7 @@ VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
 template <typename Build, typename Loss>
 VerifyReport verify(World& world, const Build& build, const Loss& loss,
                     const VerifyOptions& options = {}) {
-  const auto subject = [&](Engine& engine) -> detail::Subject {
+  const auto build_both = [&](Engine& engine) -> detail::ModelAndLoss {
     auto model = build(engine);
     auto run = [&loss, model]() mutable -> at::Tensor { return loss(model); };
     if constexpr (requires { model.ptr(); }) {
@@ -57,7 +57,7 @@ VerifyReport verify(World& world, const Build& build, const Loss& loss,
       return {model, run};
     }
   };
-  return detail::verify(world, subject, options);
+  return detail::verify(world, build_both, options);
 }
 
 }  // namespace tandem

@@ -11,7 +11,7 @@
 namespace tandem {
 
 struct ImportOptions {
-  /// Says which stored tensors to pass over. Any other that the model lacks is an error.
+  /// Returns true for stored tensors to ignore. Any other that the model lacks is an error.
   std::function<bool(const std::string&)> ignore;
 };
 
@@ -26,8 +26,8 @@ struct ExportOptions {
   at::ScalarType dtype = at::kFloat;
   /// More bytes than this are split over several files, between tensors.
   std::int64_t file_bytes = 5'000'000'000;
-  /// The contents, by name, of files to write beside the weights. A config.json of Hugging Face's
-  /// is told the dtype.
+  /// The contents, by name, of files to write beside the weights. In a Hugging Face config.json,
+  /// the dtype is set to that of the export.
   std::map<std::string, std::string> files;
 };
 
@@ -39,11 +39,11 @@ struct ExportOptions {
 void export_weights(Engine& engine, const std::filesystem::path& folder,
                     const ExportOptions& options = {});
 
-/// Throws if a parameter is not finite, if a buffer holds NaN, or if the engine has taken steps,
-/// before a resume too, and skipped them all. All ranks call it.
+/// Throws if a parameter is not finite, if a buffer holds NaN, or if the engine has skipped every
+/// step that it took, counting those before a resume. All ranks call it.
 void check_weights(Engine& engine);
 
-/// Makes `folder`, and throws now if it would refuse an export later. All ranks call it.
+/// Makes `folder`, and throws now if an export into it would be refused later. All ranks call it.
 void prepare_export(World& world, const std::filesystem::path& folder,
                     const ExportOptions& options = {});
 

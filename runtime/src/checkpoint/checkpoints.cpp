@@ -2,10 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <csignal>
 #include <exception>
+#include <set>
 #include <utility>
 
 #include "checkpoint/engine_record.h"
@@ -14,7 +16,7 @@
 #include "checkpoint/folder_lock.h"
 #include "checkpoint/retention.h"
 #include "checkpoint/staging.h"
-#include "engine/engine_state.h"
+#include "engine/state_dict.h"
 #include "io/output_file.h"
 
 namespace tandem {
@@ -23,27 +25,35 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// No user's name has a slash.
+// It cannot clash, since tracked names have no slash.
 constexpr const char* kRandom = "tandem/random";
-// What the generators' states, the loss scale and short strings take of a snapshot.
+// The bytes that the generators' states, the loss scale and short strings take in a snapshot.
 constexpr std::int64_t kSmallEntries = 1 << 16;
 
-std::atomic<bool> signalled = false;
+std::atomic<bool> stop_signalled = false;
 
-// It is never taken back: a second signal must not kill a job that is on its way out.
+// The handler is never removed: a second signal must not kill a job that is already stopping.
 void handle_stop_signal() {
   struct sigaction action = {};
-  action.sa_handler = [](int) { signalled = true; };
+  action.sa_handler = [](int) { stop_signalled = true; };
   action.sa_flags = SA_RESTART;
   sigaction(SIGUSR1, &action, nullptr);
 }
 
-void check(const fs::path& folder, const CheckpointOptions& options) {
+void check_options(const fs::path& folder, const CheckpointOptions& options) {
   if (folder.empty()) throw Error("the folder's path is empty");
   if (const int keep = options.keep.value_or(0); keep < 0)
     throw Error("keep is ", keep, "; use 1 or more, or 0 for all");
   for (const auto& [name, content] : options.files) check_file_name(name);
-  Manifest{.settings = options.settings}.text();  // refuses now what a save would
+  Manifest{.settings = options.settings}.text();  // throws now if a save would
+}
+
+// The one of `prefixes` that `name` is, or starts with before a dot; null if there is none.
+const std::string* find_prefix(const std::vector<std::string>& prefixes, const std::string& name) {
+  const auto found = std::ranges::find_if(prefixes, [&](const std::string& prefix) {
+    return name == prefix || name.starts_with(prefix + ".");
+  });
+  return found != prefixes.end() ? &*found : nullptr;
 }
 
 }  // namespace
@@ -60,7 +70,7 @@ class CheckpointsState {
         pins_ahead_(options.pin_ahead && world_->device_kind() == DeviceKind::kCuda) {
     if (options.stop_on_signal) handle_stop_signal();
     finder_.on_disk("Checkpoints", [&] {
-      check(folder, options);
+      check_options(folder, options);
       if (world_->rank() != 0) return;
       check_outside_checkpoints(folder_.path());
       make_folder(folder_.path());
@@ -104,14 +114,14 @@ class CheckpointsState {
     if (expects_saves_) expect_saves();
   }
 
-  /// For the calls that a job does not make if it only loads weights.
+  /// Follows the calls that a job does not make if it only loads weights.
   void expect_saves() {
     expects_saves_ = true;
     if (pins_ahead_) staging_->pin_ahead(expected_bytes_);
   }
 
   void save(std::int64_t step) {
-    for (const auto& [name, engine] : engines_) engine->settle("Checkpoints::save");
+    for (const auto& [name, engine] : engines_) engine.check_between_steps("Checkpoints::save");
     wait();
     if (must_resume_) {
       throw Error(
@@ -124,7 +134,7 @@ class CheckpointsState {
     Manifest manifest{
         .step = step, .ranks = world_->size(), .settings = settings_, .keep = retention_.keep()};
     for (const auto& [name, engine] : engines_)
-      manifest.engines[name] = record_engine(*engine).texts();
+      manifest.engines[name] = record_engine(engine).texts();
     for (const auto& [name, entry] : entries_) manifest.entries[name] = entry.kind;
     Snapshot snapshot(*world_, std::move(manifest));
     world_->host().all_or_none("Checkpoints::save", [&] {
@@ -139,7 +149,7 @@ class CheckpointsState {
   }
 
   std::optional<std::int64_t> resume(ResumeOptions options) {
-    for (const auto& [name, engine] : engines_) engine->settle("resume");
+    for (const auto& [name, engine] : engines_) engine.check_between_steps("resume");
     wait();
     rolled_back_ = false;
     auto paths = own_checkpoints();
@@ -156,20 +166,22 @@ class CheckpointsState {
     Restore restore(*world_, *found.stored, options);
     finder_.on_disk("resume", [&] {
       if (!is_new_run) compare_settings(restore);
-      plan(restore, found.stored->path().string());
+      plan(restore, found.stored->path().string(), options.optional);
       if (is_new_run) return;
-      for (const auto& [name, engine] : engines_) plan_engine_record(restore, name, *engine);
+      for (const auto& [name, engine] : engines_) {
+        if (manifest.entries.contains(name)) plan_engine_record(restore, name, engine);
+      }
     });
     finder_.on_first_rank("resume", [&] {
       resumed_files_ = found.stored->attached_files();
       if (is_own) retention_.inherit(paths);
-      found.pass_over_damaged(is_own);
+      found.skip_damaged(is_own);
     });
-    restore.carry_out();
+    restore.apply();
     rolled_back_ = !found.unhealthy.empty();
     const bool moves = is_own && !options.weights_only;
-    finder_.on_first_rank("resume", [&] { found.pass_over_unhealthy(moves); });
-    // What is saved before checkpoints that are still listed would be pruned as older.
+    finder_.on_first_rank("resume", [&] { found.skip_unhealthy(moves); });
+    // While the later checkpoints keep their names, a new one would be pruned as older than them.
     must_resume_ = is_own && rolled_back_ && !moves;
     newest_ = is_own ? manifest.step : 0;
     return is_new_run ? 0 : manifest.step;
@@ -179,10 +191,10 @@ class CheckpointsState {
 
   bool stop_requested() {
     expect_saves();
-    std::array<std::uint8_t, 2> flags = {signalled.exchange(false), writer_->has_failed()};
+    std::array<std::uint8_t, 2> flags = {stop_signalled.exchange(false), writer_->has_failed()};
     world_->host().merge_flags("Checkpoints::stop_requested", flags);
     if (flags[1] != 0) {
-      if (flags[0] != 0) signalled = true;  // for a trainer that goes on
+      if (flags[0] != 0) stop_signalled = true;  // keeps the request for a trainer that goes on
       wait();
     }
     return flags[0] != 0;
@@ -194,24 +206,33 @@ class CheckpointsState {
   }
 
   void compare_settings(Restore& restore) const {
-    auto then = restore.manifest().settings;
-    for (const auto& [name, now] : settings_) restore.compare(name, then[name], now);
+    auto saved = restore.manifest().settings;
+    for (const auto& [name, now] : settings_) restore.compare(name, saved[name], now);
   }
 
-  void plan(Restore& restore, const std::string& path) {
+  void plan(Restore& restore, const std::string& path, const std::vector<std::string>& optional) {
     const auto& manifest = restore.manifest();
     std::vector<const Entry*> wanted;
     for (const auto& [name, entry] : entries_) {
-      if (restore.weights_only() && entry.kind != kEngineKind) continue;
+      const bool is_optional = find_prefix(optional, name) != nullptr;
+      if (restore.weights_only() && entry.kind != kEngineKind && !is_optional) continue;
       const auto saved = manifest.entries.find(name);
+      if (is_optional && saved == manifest.entries.end()) continue;
       if (saved == manifest.entries.end() || saved->second != entry.kind) {
         throw Error("'", path, "' has no ", entry.kind, " '", name, "'",
                     restore.weights_only() ? "" : "; to load the weights alone, set weights_only");
       }
       wanted.push_back(&entry);
     }
+    std::set<const std::string*> dropped;
     for (const auto& [name, kind] : manifest.entries) {
       if (restore.weights_only() || entries_.contains(name)) continue;
+      if (const auto* prefix = find_prefix(optional, name)) {
+        if (dropped.insert(prefix).second)
+          restore.note_local_change(
+              concat("it holds '", *prefix, "', which this job does not track and would lose"));
+        continue;
+      }
       throw Error(
           "'", path, "' has ", kind, " '", name,
           "', which is not tracked; track it, or set weights_only to load the weights alone");
@@ -251,9 +272,10 @@ Checkpoints::Checkpoints(World& world, const std::filesystem::path& folder,
 Checkpoints::~Checkpoints() = default;
 
 void Checkpoints::track(const std::string& name, Engine& engine) {
-  engine.state().check_idle("Checkpoints::track");
-  state_->add(name, detail::engine_entry(name, engine.state()));
-  state_->engines().emplace_back(name, &engine.state());
+  const detail::StateDict view(engine);
+  view.check_idle("Checkpoints::track");
+  state_->add(name, detail::engine_entry(name, view));
+  state_->engines().emplace_back(name, view);
 }
 
 void Checkpoints::track(const std::string& name, torch::optim::Optimizer& optimizer) {
@@ -282,7 +304,8 @@ void Checkpoints::track(const std::string& name, std::string& value) {
 }
 
 void Checkpoints::track(const std::string& name, const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided || detail::Unit::owner_of(tensor)) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided ||
+      detail::is_sharded_parameter(tensor)) {
     throw Error("[Checkpoints] '", name, "' is undefined, not dense, or an engine's parameter");
   }
   state_->add(name, detail::tensor_entry(name, tensor));

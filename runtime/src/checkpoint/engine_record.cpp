@@ -10,19 +10,19 @@
 #include <vector>
 
 #include "checkpoint/restore.h"
-#include "engine/engine_state.h"
+#include "engine/state_dict.h"
+#include "io/text.h"
 #include "kernels/choice.h"
 #include "tandem/log.h"
-#include "io/text.h"
 
 namespace tandem::detail {
 namespace {
 
-double weight_norm(EngineState& engine) {
+double weight_norm(const StateDict& engine) {
   std::vector<at::Tensor> norms;
-  for (const auto* parameter : engine.model().parameters()) {
-    if (engine.sharding().is_first_replica && parameter->slice.numel() > 0)
-      norms.push_back(at::linalg_vector_norm(parameter->slice.detach()));
+  for (const auto& slice : engine.slices()) {
+    if (slice.is_first_replica && slice.values.numel() > 0)
+      norms.push_back(at::linalg_vector_norm(slice.values.detach()));
   }
   const double own = norms.empty() ? 0 : at::linalg_vector_norm(at::stack(norms)).item<double>();
   double norm = 0;
@@ -34,7 +34,7 @@ double weight_norm(EngineState& engine) {
   return norm;
 }
 
-std::string kernels_of(const EngineState& engine) {
+std::string kernels_of(const StateDict& engine) {
   const auto& options = engine.options();
   if (!options.deterministic) return "";
   return concat(kernels::describe(engine.device(), options.compute_dtype), "; ",
@@ -44,24 +44,24 @@ std::string kernels_of(const EngineState& engine) {
 
 }  // namespace
 
-EngineRecord record_engine(EngineState& engine) {
-  return {.history = engine.totals().history(),
+EngineRecord record_engine(const StateDict& engine) {
+  return {.history = engine.update_state().history,
           .weight_norm = weight_norm(engine),
           .kernels = kernels_of(engine)};
 }
 
-void plan_engine_record(Restore& restore, const std::string& entry, EngineState& engine) {
+void plan_engine_record(Restore& restore, const std::string& entry, const StateDict& engine) {
   auto record = EngineRecord::of(restore.manifest(), entry);
-  // Other data may have higher losses for good.
+  // With changed data or settings, higher losses need not mean a divergence.
   if (restore.has_changes() && record.history.seems_healthy()) record.history.reset_baseline();
-  restore.then([&engine, history = record.history] { engine.totals().history() = history; });
+  restore.defer([engine, history = record.history] { engine.update_state().history = history; });
 
   const auto now = kernels_of(engine);
   if (restore.weights_only() || engine.world().rank() != 0) return;
   if (now.empty() || record.kernels.empty() || now == record.kernels) return;
-  restore.then([then = record.kernels, now] {
+  restore.defer([saved = record.kernels, now] {
     log::warning(concat("[resume] this deterministic run will not give the bits of an unbroken ",
-                        "one: it had '", then, "' and now has '", now, "'"));
+                        "one: it had '", saved, "' and now has '", now, "'"));
   });
 }
 

@@ -4,17 +4,17 @@
 
 #include "checkpoint/health.h"
 
-// Between a live engine and its record in a checkpoint.
+// Saves and restores an engine's EngineRecord.
 namespace tandem::detail {
 
-class EngineState;
 class Restore;
+class StateDict;
 
-/// Of an engine that has settled. All ranks call it.
-EngineRecord record_engine(EngineState& engine);
+/// Follows `check_between_steps`. All ranks call it.
+EngineRecord record_engine(const StateDict& engine);
 
 /// Plans to give the engine that is tracked as `entry` its history back. Call it once all settings
 /// are compared.
-void plan_engine_record(Restore& restore, const std::string& entry, EngineState& engine);
+void plan_engine_record(Restore& restore, const std::string& entry, const StateDict& engine);
 
 }  // namespace tandem::detail

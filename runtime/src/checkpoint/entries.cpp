@@ -2,11 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "device/device.h"
-#include "engine/engine_state.h"
 #include "engine/random_state.h"
 #include "hash.h"
 
@@ -15,7 +13,7 @@ namespace {
 
 constexpr const char* kGenerators[] = {"/cpu", "/cuda"};
 
-/// Reaches a count that libtorch shows only to subclasses.
+/// Gives access to a count that is protected in libtorch.
 struct SchedulerSteps : torch::optim::LRScheduler {
   static unsigned& of(LRScheduler& scheduler) { return scheduler.*&SchedulerSteps::step_count_; }
 };
@@ -23,71 +21,78 @@ struct SchedulerSteps : torch::optim::LRScheduler {
 std::int64_t bytes_of(const at::Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
 
 void plan_own(Restore& restore, const std::string& key, const at::Tensor& tensor) {
-  restore.then(std::bind_front(restore.own(key, tensor.scalar_type(), tensor.sizes()), tensor));
+  restore.defer(std::bind_front(restore.own(key, tensor.scalar_type(), tensor.sizes()), tensor));
 }
 
 void note_own_values(Restore& restore) {
   if (!restore.same_ranks()) restore.note("each rank gets rank 0's buffers and tracked values");
 }
 
-void plan_weights(Restore& restore, const std::string& name, EngineState& engine) {
+void plan_weights(Restore& restore, const std::string& name, StateDict engine) {
   std::vector<std::pair<Restore::Fill, at::Tensor>> fills;
-  for (const auto* parameter : engine.model().parameters()) {
-    fills.emplace_back(restore.slice(weight_key(name, parameter->name()), at::kFloat,
-                                     parameter->shape, parameter->slot.begin),
-                       parameter->slice);
+  for (const auto& slice : engine.slices()) {
+    fills.emplace_back(restore.slice(weight_key(name, slice.name()), slice.values.scalar_type(),
+                                     slice.shape, slice.begin),
+                       slice.values);
   }
-  for (const auto& [path, tensor] : engine.model().unsharded()) {
+  for (const auto& [path, tensor] : engine.buffers()) {
     fills.emplace_back(restore.own(buffer_key(name, path), tensor.scalar_type(), tensor.sizes()),
                        tensor);
     note_own_values(restore);
   }
   restore.check_all_taken(weight_key(name, ""));
   restore.check_all_taken(buffer_key(name, ""));
-  restore.then([&engine, fills] {
-    engine.load("resume", [&] {
+  restore.defer([engine, fills] {
+    engine.write("resume", [&] {
       for (const auto& [fill, tensor] : fills) fill(tensor);
     });
   });
 }
 
-}  // namespace
-
-std::int64_t slice_bytes(const EngineState& engine, const at::Tensor& slice) {
-  return engine.sharding().is_first_replica ? bytes_of(slice) : 0;
+NamedSlice find_slice(const NamedEngines& engines, const NamedParameter& parameter) {
+  for (const auto& [name, engine] : engines) {
+    if (auto slice = engine.find(parameter.slice)) return *std::move(slice);
+  }
+  throw Error("[Checkpoints] '", parameter.name,
+              "' is no parameter of a tracked engine; track the engine first");
 }
 
-Entry engine_entry(const std::string& name, EngineState& engine) {
+}  // namespace
+
+std::int64_t slice_bytes(const NamedSlice& slice, const at::Tensor& tensor) {
+  return slice.is_first_replica ? bytes_of(tensor) : 0;
+}
+
+Entry engine_entry(const std::string& name, StateDict engine) {
   const bool scales = engine.options().compute_dtype == at::kHalf;
-  const auto save = [name, scales, &engine](Snapshot& snapshot) {
-    for (const auto* parameter : engine.model().parameters()) {
-      snapshot.add_slice(engine, weight_key(name, parameter->name()), parameter->slice,
-                         parameter->shape, parameter->slot.begin);
-    }
-    for (const auto& [path, tensor] : engine.model().unsharded())
+  const auto save = [name, scales, engine](Snapshot& snapshot) {
+    for (const auto& slice : engine.slices())
+      snapshot.add_slice(weight_key(name, slice.name()), slice.values, slice);
+    for (const auto& [path, tensor] : engine.buffers())
       snapshot.add_own(buffer_key(name, path), tensor);
-    snapshot.add_value(name + "/skipped_in_a_row", concat(engine.totals().skipped_in_a_row()));
+    const auto& state = engine.update_state();
+    snapshot.add_value(name + "/skipped_in_a_row", concat(state.skipped_in_a_row));
     if (!scales) return;
-    snapshot.add_own(name + "/loss_scale", engine.totals().loss_scale());
-    snapshot.add_own(name + "/steps_at_scale", engine.totals().steps_at_scale());
+    snapshot.add_own(name + "/loss_scale", state.loss_scale);
+    snapshot.add_own(name + "/steps_at_scale", state.steps_at_scale);
   };
-  const auto restore = [name, scales, &engine](Restore& from) {
+  const auto restore = [name, scales, engine](Restore& from) {
     plan_weights(from, name, engine);
     if (from.weights_only()) return;
-    from.then([&engine, skipped = from.number<int>(name + "/skipped_in_a_row")] {
-      engine.totals().skipped_in_a_row() = skipped;
+    auto& state = engine.update_state();
+    from.defer([&state, skipped = from.number<int>(name + "/skipped_in_a_row")] {
+      state.skipped_in_a_row = skipped;
     });
     if (scales && from.has(name + "/loss_scale")) {
-      plan_own(from, name + "/loss_scale", engine.totals().loss_scale());
-      plan_own(from, name + "/steps_at_scale", engine.totals().steps_at_scale());
+      plan_own(from, name + "/loss_scale", state.loss_scale);
+      plan_own(from, name + "/steps_at_scale", state.steps_at_scale);
     } else if (scales) {
       from.note("it was not saved in fp16, so the loss scale starts anew");
     }
   };
   Entry entry{kEngineKind, save, restore};
-  for (const auto* parameter : engine.model().parameters())
-    entry.bytes += slice_bytes(engine, parameter->slice);
-  for (const auto& [path, tensor] : engine.model().unsharded()) entry.bytes += bytes_of(tensor);
+  for (const auto& slice : engine.slices()) entry.bytes += slice_bytes(slice, slice.values);
+  for (const auto& [path, tensor] : engine.buffers()) entry.bytes += bytes_of(tensor);
   return entry;
 }
 
@@ -97,7 +102,7 @@ Entry scheduler_entry(const std::string& name, torch::optim::LRScheduler& schedu
   return {"scheduler",
           [key, &steps](Snapshot& snapshot) { snapshot.add_value(key, concat(steps)); },
           [key, &steps](Restore& from) {
-            from.then([&steps, saved = from.number<std::int64_t>(key)] { steps = saved; });
+            from.defer([&steps, saved = from.number<std::int64_t>(key)] { steps = saved; });
           }};
 }
 
@@ -118,7 +123,7 @@ Entry random_entry(const std::string& name, WorldState& world) {
       if (exact) std::memcpy(random.states()[i].data_ptr(), bytes.data(), bytes.size());
     }
     if (exact) {
-      from.then([random] { random.restore(); });
+      from.defer([random] { random.restore(); });
       return;
     }
     from.note(concat("it was saved on ", from.manifest().ranks, " rank(s)",
@@ -126,7 +131,7 @@ Entry random_entry(const std::string& name, WorldState& world) {
                      ", so random streams, such as dropout's, are seeded anew"));
     const auto seed =
         combine(hash_bytes(from.own_bytes(name + kGenerators[0])), from.manifest().step);
-    from.then([device, own = combine(seed, world.rank())] { RandomState::seed(device, own); });
+    from.defer([device, own = combine(seed, world.rank())] { RandomState::seed(device, own); });
   };
   return {"generators", save, restore};
 }
@@ -138,7 +143,7 @@ Entry text_entry(const std::string& name, std::string& text) {
             snapshot.add_own(key, at::from_blob(text.data(), {std::ssize(text)}, at::kByte));
           },
           [key, &text](Restore& from) {
-            from.then([&text, saved = from.own_bytes(key)] { text = saved; });
+            from.defer([&text, saved = from.own_bytes(key)] { text = saved; });
             note_own_values(from);
           }};
 }
@@ -157,26 +162,16 @@ Entry tensor_entry(const std::string& name, const at::Tensor& tensor) {
 
 Entry slice_entry(const std::string& name, const at::Tensor& slice, const NamedParameter& parameter,
                   const NamedEngines& engines) {
-  const auto owner = std::ranges::find_if(engines, [&](const auto& named) {
-    return std::ranges::any_of(named.second->model().parameters(), [&](const Parameter* each) {
-      return each->slice.is_same(parameter.slice);
-    });
-  });
-  if (owner == engines.end())
-    throw Error("[Checkpoints] '", parameter.name,
-                "' is no parameter of a tracked engine; track the engine first");
+  const auto like = find_slice(engines, parameter);
   const auto key = name + "/value";
-  const auto save = [key, slice, parameter, engine = owner->second](Snapshot& snapshot) {
-    snapshot.add_slice(*engine, key, slice, parameter.shape, parameter.begin);
+  const auto save = [key, slice, like](Snapshot& snapshot) {
+    snapshot.add_slice(key, slice, like);
   };
-  const auto restore = [key, slice, parameter](Restore& from) {
-    from.then(std::bind_front(
-        from.slice(key, slice.scalar_type(), parameter.shape, parameter.begin), slice));
+  const auto restore = [key, slice, like](Restore& from) {
+    from.defer(
+        std::bind_front(from.slice(key, slice.scalar_type(), like.shape, like.begin), slice));
   };
-  return {.kind = "slice",
-          .save = save,
-          .restore = restore,
-          .bytes = slice_bytes(*owner->second, slice)};
+  return {.kind = "slice", .save = save, .restore = restore, .bytes = slice_bytes(like, slice)};
 }
 
 }  // namespace tandem::detail

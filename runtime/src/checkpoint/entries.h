@@ -8,10 +8,12 @@
 
 #include "checkpoint/restore.h"
 #include "checkpoint/snapshot.h"
+#include "engine/state_dict.h"
 
 // How each kind of thing is saved and restored. Every kind and key here is part of the format.
 namespace tandem::detail {
 
+/// One tracked object.
 struct Entry {
   std::string kind;
   std::function<void(Snapshot&)> save;
@@ -19,11 +21,11 @@ struct Entry {
   std::function<void(Restore&)> restore;
   /// Compares what must not have changed, before any entry plans.
   std::function<void(Restore&)> compare = [](Restore&) {};
-  /// What its tensors will take of this rank's snapshots once training is under way. An estimate.
+  /// An estimate of its tensors' bytes in this rank's snapshots, once training is under way.
   std::int64_t bytes = 0;
 };
 
-using NamedEngines = std::vector<std::pair<std::string, EngineState*>>;
+using NamedEngines = std::vector<std::pair<std::string, StateDict>>;
 
 inline constexpr const char* kEngineKind = "engine";
 
@@ -34,10 +36,10 @@ inline std::string buffer_key(const std::string& entry, const std::string& name)
   return entry + "/buffer/" + name;
 }
 
-/// What a snapshot takes of `slice`, or of a tensor like it.
-std::int64_t slice_bytes(const EngineState& engine, const at::Tensor& slice);
+/// The bytes that `tensor`, which is sharded like `slice`, takes in this rank's snapshot.
+std::int64_t slice_bytes(const NamedSlice& slice, const at::Tensor& tensor);
 
-Entry engine_entry(const std::string& name, EngineState& engine);
+Entry engine_entry(const std::string& name, StateDict engine);
 /// Throws if its state is of an unknown kind, or its slices are not those of `engines`.
 Entry optimizer_entry(const std::string& name, torch::optim::Optimizer& optimizer,
                       const NamedEngines& engines);

@@ -8,8 +8,8 @@
 
 namespace tandem::detail {
 
-/// As `export_weights` would have, for the engine that was tracked as `entry`, in one process. The
-/// checkpoint's attached files take the place of those in `options`.
+/// Writes what `export_weights` would have for the engine that was tracked as `entry`, without MPI.
+/// The checkpoint's attached files take the place of those in `options`.
 void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
                        const std::filesystem::path& folder, ExportOptions options);
 

@@ -10,12 +10,13 @@
 
 #include "checkpoint/folder.h"
 #include "io/file.h"
+#include "io/text.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
 namespace tandem::detail {
 
-void Found::pass_over_damaged(bool set_aside) const {
+void Found::skip_damaged(bool set_aside) const {
   for (std::size_t i = 0; i < damaged.size(); ++i) {
     const auto aside = set_aside ? CheckpointFolder::set_aside(damaged[i], "damaged") : damaged[i];
     log::warning(concat("[resume] ", faults[i], ". Falling back to '", stored->path().string(),
@@ -23,9 +24,9 @@ void Found::pass_over_damaged(bool set_aside) const {
   }
 }
 
-void Found::pass_over_unhealthy(bool set_aside) const {
+void Found::skip_unhealthy(bool set_aside) const {
   if (unhealthy.empty()) return;
-  // The newest goes last, so that a job that is killed in between leaves the reason to go back.
+  // The newest is renamed last, so that a job that is killed in between rolls back again.
   std::filesystem::path newest;
   for (const auto& path : std::views::reverse(unhealthy))
     newest = set_aside ? CheckpointFolder::set_aside(path, "diverged") : path;
@@ -34,15 +35,15 @@ void Found::pass_over_unhealthy(bool set_aside) const {
                       newest.string(), "'"));
 }
 
-std::function<void()> Finder::excused(const std::function<void()>& work) {
+std::function<void()> Finder::without_timeout(const std::function<void()>& work) {
   return [this, work] {
-    const auto excuse = world_.excuse();
+    const auto paused = world_.pause_timeout();
     work();
   };
 }
 
 void Finder::on_disk(const char* call, const std::function<void()>& work) {
-  world_.host().all_or_none(call, excused(work));
+  world_.host().all_or_none(call, without_timeout(work));
 }
 
 void Finder::on_first_rank(const char* call, const std::function<void()>& work) {
@@ -69,7 +70,7 @@ Found Finder::choose(Paths checkpoints, bool rollback) {
     try {
       health = Health::of(checkpoints);
     } catch (const CannotRead&) {
-      if (rollback) throw;  // otherwise, only the one that is resumed has to open
+      if (rollback) throw;  // without it, only the checkpoint that is resumed must be readable
     }
     found.divergence = health.divergence;
     if (health.divergence.empty()) return {};
@@ -81,34 +82,33 @@ Found Finder::choose(Paths checkpoints, bool rollback) {
     return {checkpoints.begin(), std::ranges::find(checkpoints, health.last_healthy)};
   });
   checkpoints.erase(checkpoints.begin(), checkpoints.begin() + std::ssize(found.unhealthy));
-  open_first_whole(checkpoints, found);
+  open_first_intact(checkpoints, found);
   return found;
 }
 
-void Finder::open_first_whole(const Paths& checkpoints, Found& found) {
+void Finder::open_first_intact(const Paths& checkpoints, Found& found) {
   for (const auto& path : checkpoints) {
-    std::uint8_t may_be_whole = 0;
+    std::uint8_t may_be_intact = 0;
     const auto open = [&] {
       try {
         found.stored = std::make_unique<StoredCheckpoint>(path);
         found.stored->verify(world_.rank(), world_.size());
       } catch (const std::exception& error) {
-        may_be_whole = dynamic_cast<const CannotRead*>(&error) != nullptr ||
-                       dynamic_cast<const Error*>(&error) == nullptr;
+        may_be_intact = dynamic_cast<const CannotRead*>(&error) != nullptr ||
+                        dynamic_cast<const Error*>(&error) == nullptr;
         throw;
       }
     };
-    auto fault = world_.host().first_failure("resume", excused(open));
+    auto fault = world_.host().first_failure("resume", without_timeout(open));
     if (fault.empty()) return;
-    world_.host().merge_flags("resume", {&may_be_whole, 1});
-    if (may_be_whole != 0) throw Error("[resume] ", fault);
+    world_.host().merge_flags("resume", {&may_be_intact, 1});
+    if (may_be_intact != 0) throw Error("[resume] ", fault);
     found.damaged.push_back(path);
     found.faults.push_back(std::move(fault));
   }
-  std::string all;
-  for (const auto& fault : found.faults) all += (all.empty() ? "" : "; ") + fault;
   throw Error("[resume] no ", found.unhealthy.empty() ? "" : "healthy ",
-              "checkpoint is whole: ", all, ". To start anew, use another folder");
+              "checkpoint is whole: ", join(found.faults, "; "),
+              ". To start anew, use another folder");
 }
 
 }  // namespace tandem::detail

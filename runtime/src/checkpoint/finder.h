@@ -11,7 +11,7 @@
 
 namespace tandem::detail {
 
-/// The checkpoint to resume from, and the newer ones that it stands in for.
+/// The checkpoint to resume from, and the newer ones that were skipped.
 struct Found {
   std::unique_ptr<StoredCheckpoint> stored;
   /// Those that a rollback leaves behind, newest first, and why.
@@ -21,28 +21,28 @@ struct Found {
   /// What is wrong with each of those.
   std::vector<std::string> faults;
 
-  // These tell the user. With `set_aside` they also take the checkpoints out of their folder's
-  // list, where they would count as newer than what is saved next. One rank calls them.
-  void pass_over_damaged(bool set_aside) const;
-  void pass_over_unhealthy(bool set_aside) const;
+  // These log a warning. With `set_aside` they also rename the checkpoints, which would otherwise
+  // count as newer than what is saved next. One rank calls them.
+  void skip_damaged(bool set_aside) const;
+  void skip_unhealthy(bool set_aside) const;
 };
 
-/// Has the ranks agree on what is on the disk. All ranks make every call.
+/// Finds the checkpoint to resume, the same on all ranks. All ranks make every call.
 class Finder {
  public:
   explicit Finder(WorldState& world) : world_(world) {}
 
-  /// Runs `work`, and throws on all ranks if it throws on any.
+  /// Runs `work` with the timeout paused, and throws on all ranks if it throws on any.
   void on_disk(const char* call, const std::function<void()>& work);
   void on_first_rank(const char* call, const std::function<void()>& work);
   /// What `make` returns on rank 0. Hosts may see a folder's changes at different times.
   Paths list(const std::function<Paths()>& make);
-  /// The first of `checkpoints` that is whole; with `rollback`, from the last healthy one on.
+  /// The first of `checkpoints` that is undamaged; with `rollback`, from the last healthy one on.
   Found choose(Paths checkpoints, bool rollback);
 
  private:
-  std::function<void()> excused(const std::function<void()>& work);
-  void open_first_whole(const Paths& checkpoints, Found& found);
+  std::function<void()> without_timeout(const std::function<void()>& work);
+  void open_first_intact(const Paths& checkpoints, Found& found);
 
   WorldState& world_;
 };

@@ -19,23 +19,23 @@ namespace {
 namespace fs = std::filesystem;
 using Item = CheckpointFolder::Item;
 
-constexpr std::string_view kStep = "step-";
-constexpr std::string_view kDraft = ".tandem-draft-";
+constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kDraftPrefix = ".tandem-draft-";
 
-std::string name_of(std::int64_t step, std::int64_t edition) {
-  return concat(kStep, std::setfill('0'), std::setw(8), step,
-                edition > 1 ? concat(".", edition) : "");
+std::string name_of(std::int64_t step, std::int64_t revision) {
+  return concat(kStepPrefix, std::setfill('0'), std::setw(8), step,
+                revision > 1 ? concat(".", revision) : "");
 }
 
-// Only the very names that we give count, so that a user's copy is never pruned.
+// Only the exact names that we give count, so that a user's copy is never pruned.
 std::optional<Item> item_at(const fs::path& path) {
   const std::string name = path.filename();
-  if (!name.starts_with(kStep)) return std::nullopt;
+  if (!name.starts_with(kStepPrefix)) return std::nullopt;
   Item item{0, 1, path};
   const char* end = name.data() + name.size();
-  const char* rest = std::from_chars(name.data() + kStep.size(), end, item.step).ptr;
-  if (rest != end) std::from_chars(rest + 1, end, item.edition);
-  return name == name_of(item.step, item.edition) ? std::optional(item) : std::nullopt;
+  const char* rest = std::from_chars(name.data() + kStepPrefix.size(), end, item.step).ptr;
+  if (rest != end) std::from_chars(rest + 1, end, item.revision);
+  return name == name_of(item.step, item.revision) ? std::optional(item) : std::nullopt;
 }
 
 std::vector<fs::path> paths_in(const fs::path& folder) {
@@ -73,24 +73,24 @@ std::vector<Item> CheckpointFolder::list() const {
     if (auto item = item_at(path)) items.push_back(std::move(*item));
   }
   std::ranges::sort(items, std::greater(),
-                    [](const Item& item) { return std::pair(item.step, item.edition); });
+                    [](const Item& item) { return std::pair(item.step, item.revision); });
   return items;
 }
 
 fs::path CheckpointFolder::draft(const std::string& tag) const {
-  return path_ / concat(kDraft, tag);
+  return path_ / concat(kDraftPrefix, tag);
 }
 
 void CheckpointFolder::commit(const fs::path& draft, std::int64_t step) const {
   const auto items = list();
   const auto earlier = std::ranges::find(items, step, &Item::step);
   sync_folder(draft);
-  rename_durably(draft, path_ / name_of(step, earlier == items.end() ? 1 : earlier->edition + 1));
+  rename_durably(draft, path_ / name_of(step, earlier == items.end() ? 1 : earlier->revision + 1));
 }
 
 void CheckpointFolder::sweep() const try {
   for (const auto& path : paths_in(path_)) {
-    if (path.filename().string().starts_with(kDraft)) remove_tree(path);
+    if (path.filename().string().starts_with(kDraftPrefix)) remove_tree(path);
   }
 } catch (const std::exception& error) {
   log::warning(concat("[Checkpoints] old files stay on the disk: ", error.what()));
@@ -127,7 +127,7 @@ void check_outside_checkpoints(const fs::path& output) {
   std::error_code ignored;
   for (auto path = destination_of(output); path.has_relative_path(); path = path.parent_path()) {
     const bool is_checkpoint = fs::exists(path / Manifest::part_name(0), ignored);
-    const bool is_reserved = item_at(path) || path.filename().string().starts_with(kDraft) ||
+    const bool is_reserved = item_at(path) || path.filename().string().starts_with(kDraftPrefix) ||
                              path.filename() == FolderLock::kName;
     if (is_checkpoint || (is_reserved && FolderLock::was_taken(path.parent_path()))) {
       throw Error("cannot write '", output.string(), "': '", path.string(),

@@ -7,16 +7,16 @@
 #include <iomanip>
 
 #include "io/file.h"
-#include "tandem/error.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
-// By how much the weights' norm may grow between two checkpoints without raising doubt, and
-// without counting as a divergence.
-constexpr double kDoubtfulGrowth = 2;
-constexpr double kRuinousGrowth = 10;
+// If the weights' norm grows by more than this between two checkpoints, the earlier one is kept;
+// and if by more than the second, the run has diverged.
+constexpr double kSuspiciousGrowth = 2;
+constexpr double kDivergedGrowth = 10;
 
 /// An earlier checkpoint, by its place in the list.
 struct Earlier {
@@ -24,8 +24,8 @@ struct Earlier {
   EngineRecord record;
 };
 
-/// The newest from `start` on that ended well, and whose weights a later step has vouched for; or
-/// else the oldest. Adds to `unread` those on the way that could be it.
+/// The newest checkpoint from `start` on whose last step was good, and after which another good
+/// step came; or else the oldest. Adds to `unread` the newer ones whose manifests are damaged.
 std::optional<Earlier> find_fallback(const Paths& checkpoints, std::size_t start,
                                      const std::string& entry, const LossHistory& history,
                                      Paths& unread) {
@@ -36,24 +36,24 @@ std::optional<Earlier> find_fallback(const Paths& checkpoints, std::size_t start
       unread.push_back(checkpoints[index]);
       continue;
     }
-    const auto& then =
+    const auto& saved =
         oldest.emplace(Earlier{index, EngineRecord::of(stored->manifest(), entry)}).record.history;
-    if (then.ends_well() && then.steps() < history.last_good_step()) break;
+    if (saved.ends_well() && saved.steps() < history.last_good_step()) break;
   }
   return oldest;
 }
 
-bool has_grown(const EngineRecord& then, const EngineRecord& now, double factor) {
-  if (!now.weight_norm || !std::isfinite(then.weight_norm.value_or(0))) return false;
+bool has_grown(const EngineRecord& saved, const EngineRecord& now, double factor) {
+  if (!now.weight_norm || !std::isfinite(saved.weight_norm.value_or(0))) return false;
   if (!std::isfinite(*now.weight_norm)) return true;
-  // Weights that are still untrained may be all but zero.
-  return then.weight_norm && then.history.steps() > 0 &&
-         *now.weight_norm > factor * *then.weight_norm;
+  // Weights that are still untrained may be nearly zero.
+  return saved.weight_norm && saved.history.steps() > 0 &&
+         *now.weight_norm > factor * *saved.weight_norm;
 }
 
 std::string find_divergence(const EngineRecord& now, const std::optional<Earlier>& fallback) {
   if (now.history.has_diverged()) return now.history.describe();
-  if (!fallback || !has_grown(fallback->record, now, kRuinousGrowth)) return "";
+  if (!fallback || !has_grown(fallback->record, now, kDivergedGrowth)) return "";
   const double norm = now.weight_norm.value_or(0);
   if (!std::isfinite(norm)) return "the weights' norm is not finite";
   return concat("the weights' norm is ", norm, ", and was ",
@@ -107,7 +107,7 @@ Health Health::of(const Paths& checkpoints) {
   Health health;
   if (!newest) return health;
 
-  // Engines go wrong apart, so each has a fallback of its own. The oldest is healthy for all.
+  // Each engine can diverge on its own, so each has a fallback. The oldest of those suits all.
   std::size_t last_healthy = 0;
   const auto& engines = newest->manifest().engines;
   for (const auto& [entry, texts] : engines) {
@@ -115,7 +115,8 @@ Health Health::of(const Paths& checkpoints) {
     if (now.history.steps() == 0) continue;
     Paths unread;
     const auto fallback = find_fallback(checkpoints, start, entry, now.history, unread);
-    if (now.history.ends_well() && !(fallback && has_grown(fallback->record, now, kDoubtfulGrowth)))
+    if (now.history.ends_well() &&
+        !(fallback && has_grown(fallback->record, now, kSuspiciousGrowth)))
       continue;
     health.fallbacks.insert(health.fallbacks.end(), unread.begin(), unread.end());
     if (fallback) health.fallbacks.push_back(checkpoints[fallback->index]);

@@ -11,7 +11,7 @@
 #include "checkpoint/stored.h"
 #include "engine/loss_history.h"
 
-// What a run's checkpoints say of its health. It all comes from their manifests.
+// Whether a run has diverged, from its checkpoints' manifests alone.
 namespace tandem::detail {
 
 using Paths = std::vector<std::filesystem::path>;
@@ -24,7 +24,7 @@ std::unique_ptr<StoredCheckpoint> open_unless_damaged(const std::filesystem::pat
 /// What a checkpoint says of one engine's training.
 struct EngineRecord {
   LossHistory history;
-  /// Of all its parameters. It shows a ruinous update that no loss has seen yet.
+  /// Of all its parameters. It shows a destructive last update, which no loss reflects yet.
   std::optional<double> weight_norm;
   /// What a deterministic engine's bits depend on; empty for any other.
   std::string kernels;
@@ -35,9 +35,9 @@ struct EngineRecord {
 };
 
 struct Health {
-  /// What must stay beside the newest checkpoint, in case that is ruined.
+  /// The checkpoints to keep beside the newest, in case that has diverged.
   Paths fallbacks;
-  /// Why the run counts as diverged; empty unless it does. Mere doubt only adds a fallback.
+  /// Why the run counts as diverged; empty unless it does. A mere suspicion only adds a fallback.
   std::string divergence;
   /// Of a run that has diverged. Empty if there is none.
   std::filesystem::path last_healthy;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/tensors.h"
-#include "engine/engine_state.h"
+#include "engine/state_dict.h"
 #include "tandem/weights.h"
 
 namespace tandem {
@@ -19,8 +19,8 @@ struct Transfer {
   at::Tensor to;
 };
 
-Transfer plan(const StoredTensor& stored, at::IntArrayRef shape, std::int64_t begin,
-              const at::Tensor& to) {
+Transfer plan_transfer(const StoredTensor& stored, at::IntArrayRef shape, std::int64_t begin,
+                       const at::Tensor& to) {
   detail::check_fits(stored, stored.file->path(), to.scalar_type(), shape);
   return {stored, begin, to};
 }
@@ -37,20 +37,19 @@ void check_equal(const Transfer& first, const Transfer& second) {
               "' are tied in the model, but differ in '", second.from.file->path().string(), "'");
 }
 
-std::vector<Transfer> plan_all(const detail::Model& model, const std::filesystem::path& path,
-                               const ImportOptions& options) {
+std::vector<Transfer> plan_import(const detail::StateDict& state, const std::filesystem::path& path,
+                                  const ImportOptions& options) {
   auto stored = detail::open_safetensors(path);
   if (options.ignore)
     std::erase_if(stored, [&](const auto& entry) { return options.ignore(entry.first); });
 
   std::vector<Transfer> transfers;
-  for (const auto* parameter : model.parameters()) {
+  for (const auto& slice : state.slices()) {
     const auto before = transfers.size();
-    for (const auto& name : parameter->names) {
+    for (const auto& name : slice.names) {
       const auto entry = stored.extract(name);
       if (!entry) continue;
-      auto transfer =
-          plan(entry.mapped(), parameter->shape, parameter->slot.begin, parameter->slice);
+      auto transfer = plan_transfer(entry.mapped(), slice.shape, slice.begin, slice.values);
       if (transfers.size() == before) {
         transfers.push_back(std::move(transfer));
       } else {
@@ -58,11 +57,11 @@ std::vector<Transfer> plan_all(const detail::Model& model, const std::filesystem
       }
     }
     if (transfers.size() == before)
-      throw Error("'", path.string(), "' has no tensor '", parameter->name(), "'");
+      throw Error("'", path.string(), "' has no tensor '", slice.name(), "'");
   }
-  for (const auto& [name, tensor] : model.unsharded()) {
+  for (const auto& [name, tensor] : state.buffers()) {
     if (const auto entry = stored.extract(name))
-      transfers.push_back(plan(entry.mapped(), tensor.sizes(), 0, tensor));
+      transfers.push_back(plan_transfer(entry.mapped(), tensor.sizes(), 0, tensor));
   }
   if (!stored.empty()) {
     throw Error("'", path.string(), "' has a tensor '", stored.begin()->first,
@@ -75,16 +74,16 @@ std::vector<Transfer> plan_all(const detail::Model& model, const std::filesystem
 
 void import_weights(Engine& engine, const std::filesystem::path& path,
                     const ImportOptions& options) {
-  auto& state = engine.state();
-  if (!state.shards()) return;
+  const detail::StateDict state(engine);
+  if (!state.is_sharded()) return;
   state.check_idle("import_weights");
   std::vector<Transfer> transfers;
   state.world().host().all_or_none("import_weights", [&] {
-    const auto excuse = state.world().excuse();
-    transfers = plan_all(state.model(), path, options);
+    const auto paused = state.world().pause_timeout();
+    transfers = plan_import(state, path, options);
   });
-  state.load("import_weights", [&] {
-    const auto excuse = state.world().excuse();
+  state.write("import_weights", [&] {
+    const auto paused = state.world().pause_timeout();
     for (const auto& [from, begin, to] : transfers) detail::fill(to, from, begin);
   });
 }

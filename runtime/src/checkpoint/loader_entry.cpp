@@ -48,10 +48,10 @@ Entry loader_entry(const std::string& name, DataLoader& loader) {
         files, at::from_blob(const_cast<char*>(stamps.data()), {std::ssize(stamps)}, at::kByte));
   };
   const auto compare = [name, files, &loader](Restore& from) {
-    auto then = stored_order(from, name);
+    auto saved = stored_order(from, name);
     auto now = loader.mark().order;
-    for (const auto& [setting, text] : then) now.try_emplace(setting);
-    for (const auto& [setting, text] : now) from.compare(setting, then[setting], text);
+    for (const auto& [setting, text] : saved) now.try_emplace(setting);
+    for (const auto& [setting, text] : now) from.compare(setting, saved[setting], text);
     compare_files(from, files, loader.stamps());
   };
   // The position goes by the fingerprint, which all ranks share, and never by a host's stamps.
@@ -63,7 +63,7 @@ Entry loader_entry(const std::string& name, DataLoader& loader) {
       from.note("loader '" + name + "' starts at the beginning of its new data set");
       mark.position = mark.loop_epoch = 0;
     }
-    from.then([&loader, mark] { loader.resume(mark); });
+    from.defer([&loader, mark] { loader.resume(mark); });
   };
   return {"loader", save, restore, compare, std::ssize(loader.stamps().bytes())};
 }

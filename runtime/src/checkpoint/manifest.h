@@ -14,7 +14,7 @@ namespace tandem::detail {
 
 using Texts = std::map<std::string, std::string>;
 
-/// A checkpoint of a later release. It is not damaged, so nothing falls back past it.
+/// A checkpoint of a later release. It is not damaged, so `resume` must not skip it.
 class NewerFormat : public CannotRead {
  public:
   using CannotRead::CannotRead;
@@ -25,7 +25,7 @@ struct Manifest {
   static constexpr int kVersion = 1;
   static constexpr const char* kName = "manifest.json";
   static constexpr std::int64_t kLargest = 128 << 20;
-  /// Where the files that go with the weights lie.
+  /// The folder of the files that go with the weights.
   static constexpr std::string_view kAttached = "files/";
 
   /// Elements [begin, end) of a flattened tensor, which are in the part of `rank`.

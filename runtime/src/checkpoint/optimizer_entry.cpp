@@ -1,183 +1,79 @@
 #include <ATen/ATen.h>
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
 
-#include <charconv>
 #include <unordered_map>
 
 #include "checkpoint/entries.h"
-#include "engine/engine_state.h"
-#include "optim/fused.h"
-#include "tandem/optim.h"
+#include "io/text.h"
+#include "optim/state_codec.h"
 
 namespace tandem::detail {
 namespace {
 
-namespace optim = torch::optim;
-
-/// An optimizer's state for one slice, whatever class holds it. Absent parts are undefined.
-struct SliceState {
-  std::vector<at::Tensor> moments;
-  at::Tensor steps;
-};
-
-/// How one class of optimizer keeps its state. A fused one and its stock twin read each other's.
-struct Algorithm {
-  std::string name;
-  std::vector<std::string> moments;
-  /// How many of the first moments there are whenever there is any state.
-  std::size_t always;
-  bool counts_steps;
-  std::function<SliceState(optim::OptimizerParamState&)> read;
-  std::function<std::unique_ptr<optim::OptimizerParamState>(const SliceState&)> make;
-};
-
-template <typename State, typename Moments>
-Algorithm stock(Algorithm algorithm, Moments moments_of) {
-  constexpr bool kCounts = requires(State state) { state.step(); };
-  algorithm.read = [moments_of](optim::OptimizerParamState& base) {
-    auto& state = static_cast<State&>(base);
-    SliceState result;
-    for (const auto* moment : moments_of(state)) result.moments.push_back(*moment);
-    if constexpr (kCounts) result.steps = at::scalar_tensor(state.step(), at::kDouble);
-    return result;
-  };
-  algorithm.make = [moments_of](const SliceState& from) {
-    auto state = std::make_unique<State>();
-    auto source = from.moments.begin();
-    for (auto* moment : moments_of(*state)) *moment = *source++;
-    if constexpr (kCounts) state->step(from.steps.item<std::int64_t>());
-    return state;
-  };
-  return algorithm;
-}
-
-Algorithm fused(Algorithm algorithm) {
-  algorithm.read = [](optim::OptimizerParamState& base) {
-    const auto& tensors = dynamic_cast<FusedState&>(base).tensors;
-    return SliceState{{tensors.begin(), tensors.end() - 1}, tensors.back()};
-  };
-  algorithm.make = [](const SliceState& from) {
-    auto state = std::make_unique<FusedState>();
-    for (const auto& moment : from.moments) {
-      if (moment.defined()) state->tensors.push_back(moment);
-    }
-    const auto like = state->tensors.front().options();
-    state->tensors.push_back(from.steps.defined() ? from.steps.to(like) : at::zeros({}, like));
-    return state;
-  };
-  return algorithm;
-}
-
-Algorithm algorithm_of(const std::string& name, const optim::Optimizer& optimizer) {
-  const auto adam = [](const char* kind) {
-    return Algorithm{kind, {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}, 2, true};
-  };
-  const auto adam_moments = [](auto& state) {
-    return std::array{&state.exp_avg(), &state.exp_avg_sq(), &state.max_exp_avg_sq()};
-  };
-  const Algorithm sgd{"SGD", {"momentum_buffer"}, 1, false};
-  const auto& type = typeid(optimizer);
-  if (type == typeid(AdamW)) return fused(adam("AdamW"));
-  if (type == typeid(SGD)) return fused(sgd);
-  if (type == typeid(optim::AdamW))
-    return stock<optim::AdamWParamState>(adam("AdamW"), adam_moments);
-  if (type == typeid(optim::Adam)) return stock<optim::AdamParamState>(adam("Adam"), adam_moments);
-  if (type == typeid(optim::SGD)) {
-    return stock<optim::SGDParamState>(
-        sgd, [](auto& state) { return std::array{&state.momentum_buffer()}; });
-  }
-  if (type == typeid(optim::RMSprop)) {
-    return stock<optim::RMSpropParamState>(
-        {"RMSprop", {"square_avg", "momentum_buffer", "grad_avg"}, 1, true}, [](auto& state) {
-          return std::array{&state.square_avg(), &state.momentum_buffer(), &state.grad_avg()};
-        });
-  }
-  if (type == typeid(optim::Adagrad)) {
-    return stock<optim::AdagradParamState>({"Adagrad", {"sum"}, 1, true},
-                                           [](auto& state) { return std::array{&state.sum()}; });
-  }
-  throw Error("[Checkpoints] optimizer '", name, "' is a ", c10::demangle(type.name()),
-              ", whose state is unknown; track its tensors with track(name, slice, parameter)");
-}
-
-/// How many moments a step gives each slice of a group with these options.
-int count_moments(const optim::OptimizerOptions& options) {
-  if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options))
-    return adam->amsgrad() ? 3 : 2;
-  if (const auto* adamw = dynamic_cast<const optim::AdamWOptions*>(&options))
-    return adamw->amsgrad() ? 3 : 2;
-  if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&options))
-    return sgd->momentum() != 0 ? 1 : 0;
-  if (const auto* rms = dynamic_cast<const optim::RMSpropOptions*>(&options))
-    return 1 + (rms->momentum() > 0 ? 1 : 0) + (rms->centered() ? 1 : 0);
-  return 1;
-}
-
-std::string exact_text(double value) {
-  char text[32];
-  return {text, std::to_chars(std::begin(text), std::end(text), value).ptr};
+StateCodec codec_of(const std::string& name, const torch::optim::Optimizer& optimizer) {
+  if (auto codec = state_codec(optimizer)) return *std::move(codec);
+  throw Error("[Checkpoints] optimizer '", name, "' is a ", c10::demangle(typeid(optimizer).name()),
+              ", whose state is unknown; derive it from tandem::ElementwiseOptimizer, or track its "
+              "tensors with track(name, slice, parameter)");
 }
 
 class OptimizerEntry {
  public:
-  OptimizerEntry(std::string name, optim::Optimizer& optimizer, NamedEngines engines)
+  OptimizerEntry(std::string name, torch::optim::Optimizer& optimizer, NamedEngines engines)
       : name_(std::move(name)),
         optimizer_(optimizer),
         engines_(std::move(engines)),
-        algorithm_(algorithm_of(name_, optimizer)) {
-    members();
-  }
+        codec_(codec_of(name_, optimizer)),
+        tensor_names_(state_names(codec_.schema)) {}
 
   // From the options, since there is no state before the first step.
   std::int64_t expected_bytes() const {
     constexpr std::int64_t kStepCount = sizeof(double);
     std::int64_t bytes = 0;
-    for (const auto& [path, engine, parameter, group] : members()) {
-      if (!parameter->tensor.requires_grad()) continue;
-      const int moments = count_moments(optimizer_.param_groups()[group].options());
-      bytes += (moments * slice_bytes(*engine, parameter->slice)) + kStepCount;
+    for (const auto& [path, slice, group] : members()) {
+      if (!slice.requires_grad) continue;
+      auto tensors = std::ssize(codec_.schema.state);
+      for (const auto& name : codec_.schema.optional_state)
+        tensors += codec_.needs_state(name, optimizer_.param_groups()[group].options()) ? 1 : 0;
+      bytes += (tensors * slice_bytes(slice, slice.values)) + kStepCount;
     }
     return bytes;
   }
 
   void save(Snapshot& snapshot) const {
-    snapshot.add_value(name_ + "/algorithm", algorithm_.name);
+    snapshot.add_value(name_ + "/algorithm", codec_.schema.algorithm);
     for (std::size_t i = 0; i < optimizer_.param_groups().size(); ++i)
       snapshot.add_value(concat(name_, "/lr/", i),
-                         exact_text(optimizer_.param_groups()[i].options().get_lr()));
-    for (const auto& [path, engine, parameter, group] : members()) {
+                         format_exact(optimizer_.param_groups()[i].options().get_lr()));
+    for (const auto& [path, slice, group] : members()) {
       snapshot.add_value(key("group", path), concat(group));
-      const auto found = optimizer_.state().find(parameter->slice.unsafeGetTensorImpl());
-      if (found == optimizer_.state().end() || parameter->slice.numel() == 0) continue;
-      const auto state = algorithm_.read(*found->second);
-      for (std::size_t i = 0; i < state.moments.size(); ++i) {
-        if (!state.moments[i].defined()) continue;
-        snapshot.add_slice(*engine, key(algorithm_.moments[i], path), state.moments[i],
-                           parameter->shape, parameter->slot.begin);
+      const auto found = optimizer_.state().find(slice.values.unsafeGetTensorImpl());
+      if (found == optimizer_.state().end() || slice.values.numel() == 0) continue;
+      const auto [tensors, steps] = codec_.read(*found->second);
+      for (std::size_t i = 0; i < tensors.size(); ++i) {
+        if (tensors[i].defined())
+          snapshot.add_slice(key(tensor_names_[i], path), tensors[i], slice);
       }
-      // All ranks with a slice have the same count. That with the first one writes it.
-      if (algorithm_.counts_steps && parameter->slot.begin == 0)
-        snapshot.add_slice(*engine, key("step", path), state.steps, {}, 0);
+      // All ranks with a part of the parameter have the same count. The one with the first part
+      // writes it, as a scalar.
+      if (codec_.schema.counts_steps && slice.begin == 0)
+        snapshot.add_slice(key("step", path), steps, {.is_first_replica = slice.is_first_replica});
     }
   }
 
   void restore(Restore& from) const {
-    const auto& saved = from.value(name_ + "/algorithm");
-    if (saved != algorithm_.name)
-      throw Error("optimizer '", name_, "' was ", saved, " and is now ", algorithm_.name);
-    for (const auto& [path, engine, parameter, group] : members()) {
-      if (const auto then = from.number<int>(key("group", path)); then != group)
-        throw Error("optimizer '", name_, "' had '", path, "' in group ", then, ", and now in ",
+    const auto& algorithm = from.value(name_ + "/algorithm");
+    if (algorithm != codec_.schema.algorithm)
+      throw Error("optimizer '", name_, "' was ", algorithm, " and is now ",
+                  codec_.schema.algorithm);
+    for (const auto& [path, slice, group] : members()) {
+      if (const auto saved = from.number<int>(key("group", path)); saved != group)
+        throw Error("optimizer '", name_, "' had '", path, "' in group ", saved, ", and now in ",
                     group);
-      plan_state(from, path, *parameter);
+      plan_state(from, path, slice);
     }
     from.check_all_taken(name_ + "/");
     for (std::size_t i = 0; i < optimizer_.param_groups().size(); ++i) {
-      from.then([this, i, rate = from.number<double>(concat(name_, "/lr/", i))] {
+      from.defer([this, i, rate = from.number<double>(concat(name_, "/lr/", i))] {
         optimizer_.param_groups()[i].options().set_lr(rate);
       });
     }
@@ -186,8 +82,7 @@ class OptimizerEntry {
  private:
   struct Member {
     std::string path;
-    const EngineState* engine;
-    const Parameter* parameter;
+    NamedSlice slice;
     int group;
   };
 
@@ -195,13 +90,12 @@ class OptimizerEntry {
     return concat(name_, "/", part, "/", path);
   }
 
-  // Anew each time, since groups may be added.
+  // Not cached, since groups may be added.
   std::vector<Member> members() const {
     std::unordered_map<const void*, Member> known;
     for (const auto& [name, engine] : engines_) {
-      for (const auto* parameter : engine->model().parameters())
-        known[parameter->slice.unsafeGetTensorImpl()] = {name + "/" + parameter->name(), engine,
-                                                         parameter};
+      for (const auto& slice : engine.slices())
+        known[slice.values.unsafeGetTensorImpl()] = {name + "/" + slice.name(), slice};
     }
     std::vector<Member> all;
     for (int group = 0; group < std::ssize(optimizer_.param_groups()); ++group) {
@@ -218,44 +112,43 @@ class OptimizerEntry {
     return all;
   }
 
-  void plan_state(Restore& from, const std::string& path, const Parameter& parameter) const {
-    // A parameter that was never updated has no state. Any other has all that it needs.
+  void plan_state(Restore& from, const std::string& path, const NamedSlice& slice) const {
+    // A parameter that was never updated has no state. Any other has all that is not optional.
     bool has_state = from.has(key("step", path));
-    for (const auto& moment : algorithm_.moments)
-      has_state = has_state || from.has(key(moment, path));
-    std::vector<Restore::Fill> moments(algorithm_.moments.size());
-    for (std::size_t i = 0; i < moments.size() && has_state; ++i) {
-      const auto name = key(algorithm_.moments[i], path);
-      if (i < algorithm_.always || from.has(name))
-        moments[i] = from.slice(name, at::kFloat, parameter.shape, parameter.slot.begin);
+    for (const auto& name : tensor_names_) has_state = has_state || from.has(key(name, path));
+    std::vector<Restore::Fill> fills(tensor_names_.size());
+    for (std::size_t i = 0; i < fills.size() && has_state; ++i) {
+      const auto name = key(tensor_names_[i], path);
+      if (i < codec_.schema.state.size() || from.has(name))
+        fills[i] = from.slice(name, slice.values.scalar_type(), slice.shape, slice.begin);
     }
-    Restore::Fill steps;
-    if (has_state && algorithm_.counts_steps)
-      steps = from.slice(key("step", path), at::kDouble, {}, 0);
+    Restore::Fill fill_steps;
+    if (has_state && codec_.schema.counts_steps)
+      fill_steps = from.slice(key("step", path), at::kDouble, {}, 0);
 
-    from.then([this, &slice = parameter.slice, has_state, moments, steps] {
-      // Adagrad makes its state when it is constructed, and always needs it.
-      if (slice.numel() == 0 || (!has_state && algorithm_.name == "Adagrad")) return;
-      optimizer_.state().erase(slice.unsafeGetTensorImpl());
+    from.defer([this, values = slice.values, has_state, fills, fill_steps] {
+      if (values.numel() == 0 || (!has_state && codec_.always_has_state)) return;
+      optimizer_.state().erase(values.unsafeGetTensorImpl());
       if (!has_state) return;
-      SliceState state{std::vector<at::Tensor>(moments.size())};
-      for (std::size_t i = 0; i < moments.size(); ++i) {
-        if (moments[i]) moments[i](state.moments[i] = at::empty_like(slice));
+      SliceState state{std::vector<at::Tensor>(fills.size())};
+      for (std::size_t i = 0; i < fills.size(); ++i) {
+        if (fills[i]) fills[i](state.tensors[i] = at::empty_like(values));
       }
-      if (steps) steps(state.steps = at::empty({}, at::kDouble));
-      optimizer_.state()[slice.unsafeGetTensorImpl()] = algorithm_.make(state);
+      if (fill_steps) fill_steps(state.steps = at::empty({}, at::kDouble));
+      optimizer_.state()[values.unsafeGetTensorImpl()] = codec_.make(state, values);
     });
   }
 
   std::string name_;
-  optim::Optimizer& optimizer_;
+  torch::optim::Optimizer& optimizer_;
   NamedEngines engines_;
-  Algorithm algorithm_;
+  StateCodec codec_;
+  std::vector<std::string> tensor_names_;
 };
 
 }  // namespace
 
-Entry optimizer_entry(const std::string& name, optim::Optimizer& optimizer,
+Entry optimizer_entry(const std::string& name, torch::optim::Optimizer& optimizer,
                       const NamedEngines& engines) {
   const auto entry = std::make_shared<const OptimizerEntry>(name, optimizer, engines);
   return {.kind = "optimizer",

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "checkpoint/tensors.h"
-#include "tandem/log.h"
 #include "io/text.h"
+#include "tandem/log.h"
 
 namespace tandem::detail {
 
@@ -48,7 +48,7 @@ Restore::Fill Restore::slice(const std::string& name, at::ScalarType dtype, at::
   const auto& tensor = take(name, false);
   check_fits(tensor, stored_.path(), dtype, shape);
   return [this, &tensor, begin](const at::Tensor& to) {
-    const auto excuse = world_.excuse();
+    const auto paused = world_.pause_timeout();
     fill(to, tensor, begin, std::bind_front(&StoredCheckpoint::read, &stored_, std::cref(tensor)));
   };
 }
@@ -57,7 +57,7 @@ Restore::Fill Restore::own(const std::string& name, at::ScalarType dtype, at::In
   const auto tensor = take_own(name);
   check_fits(tensor, stored_.path(), dtype, shape);
   return [this, tensor](const at::Tensor& to) {
-    const auto excuse = world_.excuse();
+    const auto paused = world_.pause_timeout();
     fill(to, tensor);
   };
 }
@@ -80,15 +80,15 @@ std::string Restore::bytes_of(const std::string& name, int rank) const {
   return bytes;
 }
 
-void Restore::compare(const std::string& name, const std::string& then, const std::string& now) {
-  if (then != now) changes_[name] = concat(name, " was '", then, "' and is now '", now, "'");
+void Restore::compare(const std::string& name, const std::string& saved, const std::string& now) {
+  if (saved != now) changes_[name] = concat(name, " was '", saved, "' and is now '", now, "'");
 }
 
 std::string Restore::changes() const {
-  std::string text;
-  for (const auto& [name, change] : changes_) text += (text.empty() ? "" : "; ") + change;
-  for (const auto& change : local_changes_) text += (text.empty() ? "" : "; ") + change;
-  return text;
+  std::vector<std::string> all;
+  for (const auto& [name, change] : changes_) all.push_back(change);
+  all.insert(all.end(), local_changes_.begin(), local_changes_.end());
+  return join(all, "; ");
 }
 
 void Restore::check_changes() const {
@@ -105,7 +105,7 @@ void Restore::check_all_taken(const std::string& prefix) const {
   }
 }
 
-void Restore::carry_out() {
+void Restore::apply() {
   const at::NoGradGuard no_grad;
   for (const auto& action : actions_) action();
   const auto by_rank = world_.host().all_gather("resume", changes());

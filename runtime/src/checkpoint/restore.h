@@ -40,26 +40,27 @@ class Restore {
              std::int64_t begin);
   /// This rank's own tensor, or rank 0's on another number of ranks.
   Fill own(const std::string& name, at::ScalarType dtype, at::IntArrayRef shape);
-  /// The same, of bytes of any length, and read at once.
+  /// The same for bytes of any length, which are read now.
   std::string own_bytes(const std::string& name);
-  /// The same, as any rank saved them.
+  /// The same for the bytes that `rank` saved.
   std::string bytes_of(const std::string& name, int rank) const;
 
   /// Notes a change that other ranks need not see, such as one to this host's files.
   void note_local_change(std::string text) { local_changes_.push_back(std::move(text)); }
-  /// Notes a setting that has changed, unless it has not.
-  void compare(const std::string& name, const std::string& then, const std::string& now);
+  /// Notes a change if the two values of a setting differ.
+  void compare(const std::string& name, const std::string& saved, const std::string& now);
   bool has_changes() const { return !changes_.empty(); }
-  /// Throws if any has, and that is not allowed.
+  /// Throws if there are changes, unless they are allowed.
   void check_changes() const;
   /// Throws if a tensor whose name starts with `prefix` was not asked for.
   void check_all_taken(const std::string& prefix) const;
   /// Tells the user of something that cannot be restored.
   void note(std::string text) { notes_.insert(std::move(text)); }
 
-  void then(std::function<void()> action) { actions_.push_back(std::move(action)); }
-  /// All ranks call it.
-  void carry_out();
+  /// Queues `action` for the second phase.
+  void defer(std::function<void()> action) { actions_.push_back(std::move(action)); }
+  /// Runs the second phase. All ranks call it.
+  void apply();
 
  private:
   const Manifest::Tensor& take(const std::string& name, bool per_rank);

@@ -11,7 +11,7 @@
 namespace tandem::detail {
 
 void Retention::inherit(const Paths& checkpoints) {
-  if (is_told_) return;
+  if (is_explicit_) return;
   std::optional<std::int64_t> recorded;
   inherited_.clear();
   for (const auto& path : checkpoints) try {

@@ -7,15 +7,14 @@
 #include "checkpoint/staging.h"
 #include "checkpoint/tensors.h"
 #include "device/device.h"
-#include "engine/engine_state.h"
+#include "engine/state_dict.h"
 
 namespace tandem::detail {
 
-void Snapshot::add_slice(const EngineState& engine, const std::string& name,
-                         const at::Tensor& slice, at::IntArrayRef shape, std::int64_t begin) {
-  auto& listed = manifest_.tensors[name] = {spec_of(name, slice.scalar_type(), shape)};
-  if (slice.numel() == 0 || !engine.sharding().is_first_replica) return;
-  listed.ranges.push_back({world_.rank(), begin, begin + slice.numel()});
+void Snapshot::add_slice(const std::string& name, const at::Tensor& slice, const NamedSlice& like) {
+  auto& listed = manifest_.tensors[name] = {spec_of(name, slice.scalar_type(), like.shape)};
+  if (slice.numel() == 0 || !like.is_first_replica) return;
+  listed.ranges.push_back({world_.rank(), like.begin, like.begin + slice.numel()});
   tensors_.emplace_back(spec_of(name, slice.scalar_type(), {slice.numel()}), slice);
 }
 
@@ -45,7 +44,7 @@ Part Snapshot::take(const std::shared_ptr<Staging>& staging) && {
   auto header = safetensors_header(specs);
   const auto blocks = staging->reserve(bytes);
 
-  // With the widest first, no element lies across two blocks.
+  // With the widest dtypes first, no element straddles two blocks.
   auto next = blocks.begin();
   std::span<char> room;
   for (const auto& [spec, tensor] : tensors_) {

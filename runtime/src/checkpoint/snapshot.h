@@ -12,7 +12,7 @@
 
 namespace tandem::detail {
 
-class EngineState;
+struct NamedSlice;
 class Staging;
 
 /// Collects this rank's share of a checkpoint.
@@ -20,10 +20,8 @@ class Snapshot {
  public:
   Snapshot(WorldState& world, Manifest manifest) : world_(world), manifest_(std::move(manifest)) {}
 
-  /// `slice` holds the elements from `begin` on of a tensor of `shape`. It may be empty. Of the
-  /// ranks that `engine` gives the same slice, the first writes it.
-  void add_slice(const EngineState& engine, const std::string& name, const at::Tensor& slice,
-                 at::IntArrayRef shape, std::int64_t begin);
+  /// This rank's part of a tensor that is sharded like `like`. It may be empty.
+  void add_slice(const std::string& name, const at::Tensor& slice, const NamedSlice& like);
   /// A tensor of which each rank has its own.
   void add_own(const std::string& name, const at::Tensor& tensor);
   /// Text that is the same on all ranks.

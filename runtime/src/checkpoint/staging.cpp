@@ -11,8 +11,7 @@ namespace tandem::detail {
 namespace {
 
 constexpr std::int64_t kRoomToGrow = 1 << 16;  // for tracked strings
-// The driver's lock is free for three quarters of the time, in which the host gets ahead of the
-// device again.
+// Leaves the driver's lock free for three quarters of the time, so that launches can catch up.
 constexpr int kPausePerPinning = 3;
 
 }  // namespace

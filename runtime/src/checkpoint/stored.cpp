@@ -8,7 +8,7 @@
 namespace tandem::detail {
 namespace {
 
-constexpr std::int64_t kChunk = 1 << 20;
+constexpr std::int64_t kReadChunk = 1 << 20;
 // Well below the usual limit on open files.
 constexpr std::size_t kMostOpen = 256;
 
@@ -60,8 +60,8 @@ void StoredCheckpoint::verify_content(const std::string& name,
   }
   Checksum checksum;
   std::string chunk;
-  for (std::int64_t offset = 0; offset < file.size(); offset += kChunk) {
-    chunk.resize(std::min(kChunk, file.size() - offset));
+  for (std::int64_t offset = 0; offset < file.size(); offset += kReadChunk) {
+    chunk.resize(std::min(kReadChunk, file.size() - offset));
     file.read(offset, chunk.data(), std::ssize(chunk));
     checksum.add(chunk);
   }

@@ -18,8 +18,8 @@ class StoredCheckpoint {
   const std::filesystem::path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
 
-  /// Reads whole files, and throws unless they are as the manifest says. The calls for all `share`s
-  /// below `shares` cover each file once.
+  /// Reads whole files, and throws unless they match the manifest. With `shares` callers, each
+  /// passes its own `share` from 0 on, and each file is read once.
   void verify(int share = 0, int shares = 1);
 
   /// A tensor in the file of `rank`. That of a sharded tensor is the rank's range, flattened.

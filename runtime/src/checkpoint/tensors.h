@@ -8,7 +8,7 @@
 
 #include "io/safetensors.h"
 
-// Between libtorch's tensors and stored ones.
+// Converts between libtorch's tensors and stored ones.
 namespace tandem::detail {
 
 /// The most elements that are staged at once.

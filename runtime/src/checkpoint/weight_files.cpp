@@ -5,27 +5,26 @@
 #include <algorithm>
 #include <array>
 #include <iomanip>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
 #include "checkpoint/folder.h"
+#include "io/json.h"
 
 namespace tandem::detail {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
-constexpr const char* kDraft = ".tandem-draft";
+constexpr const char* kExportDraft = ".tandem-draft";
 // Lists what the export in a folder consists of. Nothing else there is ever replaced or deleted.
-constexpr const char* kRecord = ".tandem-export";
+constexpr const char* kExportRecord = ".tandem-export";
 
 using Names = std::set<std::string>;
 
 Names recorded_in(const fs::path& folder) {
-  if (!fs::exists(folder / kRecord)) return {};
-  const auto json = Json::parse(InputFile(folder / kRecord).head(1 << 24), nullptr, false);
+  if (!fs::exists(folder / kExportRecord)) return {};
+  const auto json = parse_json_or_null(read_file(folder / kExportRecord, 16));
   Names names;
   for (const auto& name : json.is_array() ? json : Json::array())
     check_file_name(*names.insert(name.get<std::string>()).first);
@@ -40,10 +39,10 @@ bool is_name_of_weights(const std::string& name) {
 
 // transformers loads the weights in the dtype that its configuration names.
 std::string with_dtype(const std::string& config, const std::string& dtype) {
-  Json json = Json::parse(config, nullptr, false);
-  if (!json.is_object() || !json.contains("model_type")) return config;
+  if (!parse_json_or_null(config).contains("model_type")) return config;
+  auto json = parse_ordered_json(config);
   json["dtype"] = json["torch_dtype"] = dtype;
-  return json.dump(2) + "\n";
+  return dump_json(json, 2) + "\n";
 }
 
 }  // namespace
@@ -61,15 +60,15 @@ void WeightFiles::check_folder(const fs::path& folder, const Texts& attached) {
     throw Error("'", folder.string(), "' holds ", name,
                 ", which is from no earlier export and would be lost; use another folder");
   }
-  remove_tree(folder / kDraft);
-  make_folder(folder / kDraft);
-  fs::remove(folder / kDraft);
+  remove_tree(folder / kExportDraft);
+  make_folder(folder / kExportDraft);
+  fs::remove(folder / kExportDraft);
 }
 
 WeightFiles::WeightFiles(fs::path folder, const std::vector<TensorSpec>& tensors,
                          std::int64_t file_bytes, Texts attached)
     : folder_(std::move(folder)),
-      draft_(folder_ / kDraft),
+      draft_(folder_ / kExportDraft),
       attached_(std::move(attached)),
       files_(1) {
   for (const auto& tensor : tensors) {
@@ -117,8 +116,7 @@ std::string WeightFiles::index() const {
     total += file.bytes;
     for (const auto& tensor : file.tensors) places[tensor.name] = file.name;
   }
-  return nlohmann::json{{"metadata", {{"total_size", total}}}, {"weight_map", places}}.dump(2) +
-         "\n";
+  return dump_json(Json{{"metadata", {{"total_size", total}}}, {"weight_map", places}}, 2) + "\n";
 }
 
 void WeightFiles::commit(const std::string& dtype) {
@@ -132,8 +130,8 @@ void WeightFiles::commit(const std::string& dtype) {
   if (files_.size() > 1) write_file(draft_ / names.emplace_back(kIndexFile), index());
 
   const auto record = [&](const Json& list) {
-    write_file(draft_ / kRecord, list.dump());
-    rename_durably(draft_ / kRecord, folder_ / kRecord);
+    write_file(draft_ / kExportRecord, list.dump());
+    rename_durably(draft_ / kExportRecord, folder_ / kExportRecord);
   };
   auto both = recorded_in(folder_);
   both.insert(names.begin(), names.end());

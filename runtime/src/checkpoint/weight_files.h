@@ -29,7 +29,7 @@ class WeightFiles {
 
   /// The next bytes of the tensors, in their order.
   void append(std::string_view bytes);
-  /// A config.json among the attached files is told the `dtype`, such as "float32".
+  /// Sets `dtype`, such as "float32", in a config.json among the attached files.
   void commit(const std::string& dtype);
 
  private:

@@ -4,15 +4,15 @@
 #include <tuple>
 #include <utility>
 
-#include "io/checksum.h"
 #include "failure.h"
+#include "io/checksum.h"
 #include "io/output_file.h"
 
 namespace tandem::detail {
 namespace {
 
-constexpr std::size_t kChunk = 4 << 20;
-// Starts a report that is the cause of a failure, and no manifest.
+constexpr std::size_t kWriteChunk = 4 << 20;
+// A rank's report is its manifest, or this character and the cause of its failure.
 constexpr char kFailed = '!';
 
 // Past a limit on the size of files, a write then fails rather than ending the process.
@@ -64,8 +64,8 @@ void Writer::close() {
 void Writer::run() {
   block_file_size_signal();
   try {
-    failure_ =
-        channel_->consult(write_part(), [this](const auto& reports) { return conclude(reports); });
+    failure_ = channel_->consult(write_part(),
+                                 [this](const auto& reports) { return commit_parts(reports); });
   } catch (...) {
     failure_ = cause_of(std::current_exception());
   }
@@ -78,7 +78,7 @@ std::string Writer::write_part() try {
   while (!part_.copied->reached() && !channel_->cancelled())
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
 
-  const auto excuse = world_.excuse();
+  const auto paused = world_.pause_timeout();
   auto& files = part_.manifest.files;
   make_folder(draft_);
   const auto own = Manifest::part_name(world_.rank());
@@ -104,18 +104,18 @@ Manifest::File Writer::write(const std::string& name,
   OutputFile file(draft_ / name);
   Checksum checksum;
   for (const auto& piece : pieces) {
-    for (std::size_t start = 0; start < piece.size(); start += kChunk) {
+    for (std::size_t start = 0; start < piece.size(); start += kWriteChunk) {
       if (channel_->cancelled()) throw Error("it was cancelled");
-      checksum.add(piece.substr(start, kChunk));
-      file.append(piece.substr(start, kChunk));
+      checksum.add(piece.substr(start, kWriteChunk));
+      file.append(piece.substr(start, kWriteChunk));
     }
   }
   file.finish();
   return {file.size(), checksum.digits()};
 }
 
-std::string Writer::conclude(const std::vector<std::string>& reports) {
-  const auto excuse = world_.excuse();
+std::string Writer::commit_parts(const std::vector<std::string>& reports) {
+  const auto paused = world_.pause_timeout();
   try {
     Manifest manifest = part_.manifest;
     manifest.tensors.clear();

@@ -19,7 +19,7 @@ namespace tandem::detail {
 struct Part {
   /// Of this rank's tensors alone.
   Manifest manifest;
-  /// Its safetensors file. `data` is whole once `copied` is reached.
+  /// Its safetensors file. `data` is complete once `copied` is reached.
   std::string header;
   std::vector<std::string_view> data;
   std::shared_ptr<void> memory;
@@ -34,7 +34,7 @@ class Writer {
   /// after each commit. All ranks construct it.
   Writer(WorldState& world, CheckpointFolder folder, std::string token, std::function<void()> prune,
          Texts attached);
-  /// Unless it was closed, gives up the save under way, and waits for no other rank.
+  /// Unless it was closed, abandons the save under way, and waits for no other rank.
   ~Writer();
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
@@ -52,7 +52,7 @@ class Writer {
   void run();
   std::string write_part();
   Manifest::File write(const std::string& name, const std::vector<std::string_view>& pieces) const;
-  std::string conclude(const std::vector<std::string>& reports);
+  std::string commit_parts(const std::vector<std::string>& reports);
 
   WorldState& world_;
   CheckpointFolder folder_;
@@ -62,7 +62,7 @@ class Writer {
   std::unique_ptr<SideChannel> channel_;
   int saves_ = 0;
 
-  // The thread's own until it is joined.
+  // Only the thread uses these until it is joined.
   Part part_;
   std::filesystem::path draft_;
   std::string failure_;

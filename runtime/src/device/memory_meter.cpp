@@ -13,8 +13,8 @@
 namespace tandem::detail {
 namespace {
 
-/// Stands in front of libtorch's CPU allocator, which keeps no totals. Tensors may outlive any
-/// meter, so it is never destroyed.
+/// Wraps libtorch's CPU allocator, which keeps no totals. Tensors may outlive any meter, so it is
+/// never destroyed.
 class Counter final : public c10::Allocator {
  public:
   static Counter& instance() {
@@ -121,7 +121,7 @@ MemoryMeter::MemoryMeter(c10::Device device) : device_(device) {
   if (device_.is_cpu()) {
     Counter::instance().join();
   } else {
-    take_peak();  // of whatever came before
+    take_peak();  // discards the earlier peak
   }
 }
 

@@ -7,7 +7,8 @@
 
 namespace tandem::detail {
 
-/// The bytes of a device's tensors. On the CPU it counts those that are made while a meter exists.
+/// Measures the bytes of a device's tensors. On the CPU it counts those that are made while a meter
+/// exists.
 class MemoryMeter {
  public:
   explicit MemoryMeter(c10::Device device);
@@ -20,7 +21,7 @@ class MemoryMeter {
                                      std::int64_t bytes);
 
   std::int64_t live() const;
-  /// The most that were live since the last call. On a GPU this resets libtorch's own peak.
+  /// The most bytes that were live since the last call. On a GPU this resets libtorch's own peak.
   std::int64_t take_peak();
 
  private:

@@ -39,7 +39,7 @@ class StrictFp32 {
     at::Float32Precision precision;
   };
 
-  // One that is inherited stays so.
+  // Writing an equal value would turn an inherited setting into an explicit one.
   static void set(const Setting& setting) {
     auto& context = at::globalContext();
     if (context.float32Precision(setting.backend, setting.op) != setting.precision)

@@ -1,31 +1,35 @@
 # Units, passes and updates.
-tandem_sources(tandem_plain loss_history.cpp recorder.cpp step_record.cpp)
+tandem_sources(tandem_plain loss_history.cpp recorder.cpp)
 tandem_sources(
   tandem_runtime
   binding.cpp
-  budget.cpp
   call.cpp
   clipping_check.cpp
   deterministic_mode.cpp
   edit.cpp
   engine.cpp
-  engine_misuse.cpp
   engine_state.cpp
-  engine_step.cpp
   executor.cpp
-  former_memory.cpp
   gate.cpp
   gradients.cpp
   graph.cpp
+  hooks.cpp
+  memory_budget.cpp
   model.cpp
   module_tree.cpp
   optimizers.cpp
+  original_storage.cpp
+  pass_driver.cpp
   random_state.cpp
-  replay.cpp
+  recomputation.cpp
   sharing.cpp
   slice.cpp
+  state_dict.cpp
+  step_record.cpp
   step_totals.cpp
   tensor_uses.cpp
   unit.cpp
+  updater.cpp
   verify.cpp
-  watched_storage.cpp)
+  watched_storage.cpp
+  weight_gradient.cpp)

@@ -25,9 +25,9 @@ void Binding::adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int6
   point(views_.emplace_back(View{parameter, dtype, parameter.sizes().vec(), byte_start / width}));
 }
 
-void Binding::set_refusal(const std::string& message) {
-  refusal_ = message;
-  if (!bound_) storage_.refuse(refusal_);
+void Binding::set_unbound_error(const std::string& message) {
+  unbound_error_ = message;
+  if (!bound_) storage_.forbid_access(unbound_error_);
 }
 
 void Binding::point(const View& view) const {
@@ -41,13 +41,13 @@ void Binding::point(const View& view) const {
 }
 
 void Binding::bind(const at::Tensor& buffer) {
-  storage_.show(buffer);
+  storage_.point_to(buffer);
   storage_.watch();
   switch_to(true);
 }
 
 void Binding::unbind() {
-  storage_.refuse(refusal_);
+  storage_.forbid_access(unbound_error_);
   switch_to(false);
 }
 
@@ -56,7 +56,7 @@ void Binding::switch_to(bool bound) {
   for (const auto& view : views_) set_version(view.parameter, version());
 }
 
-void Binding::outdate() {
+void Binding::invalidate_graphs() {
   version_ += 2;
   switch_to(bound_);
 }
@@ -68,7 +68,7 @@ void Binding::reset_accumulators() {
   for (const auto& view : views_) torch::autograd::impl::set_grad_accumulator(view.parameter, none);
 }
 
-std::optional<std::size_t> Binding::first_disturbed() const {
+std::optional<std::size_t> Binding::first_modified() const {
   for (std::size_t i = 0; i < views_.size(); ++i) {
     const auto& [parameter, dtype, shape, offset] = views_[i];
     if (!storage_.backs(parameter) || parameter._version() != version() ||

@@ -22,8 +22,8 @@ class Binding {
 
   /// Drops the parameter's own memory and makes it a view at `byte_start`. It starts unbound.
   void adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start);
-  /// What a use of an unbound parameter throws.
-  void set_refusal(const std::string& message);
+  /// The message that a use of an unbound parameter throws.
+  void set_unbound_error(const std::string& message);
 
   void bind(const at::Tensor& buffer);
   void unbind();
@@ -32,13 +32,13 @@ class Binding {
   at::Tensor changed() const { return storage_.changed(); }
   bool takes_checksums() const { return storage_.is_exposed(); }
   /// Makes autograd refuse every graph built so far.
-  void outdate();
+  void invalidate_graphs();
   /// Lets the next call deliver its own gradients, instead of adding to an earlier call's.
   void reset_accumulators();
 
-  /// The first parameter that something else has written, moved or replaced.
-  std::optional<std::size_t> first_disturbed() const;
-  /// Makes the parameters views again, after they were given other data on purpose.
+  /// The first parameter that the program has written to, moved or replaced.
+  std::optional<std::size_t> first_modified() const;
+  /// Makes the parameters views again, after an edit gave them other data.
   void restore();
   bool shares_memory_with(const at::Tensor& tensor) const { return storage_.backs(tensor); }
 
@@ -55,7 +55,7 @@ class Binding {
   void switch_to(bool bound);
 
   WatchedStorage storage_;
-  std::string refusal_;
+  std::string unbound_error_;
   std::vector<View> views_;
   std::int64_t version_ = 0;
   bool bound_ = false;

@@ -6,110 +6,135 @@
 #include <algorithm>
 #include <exception>
 
-#include "engine/engine_state.h"
 #include "engine/gate.h"
 #include "engine/graph.h"
-#include "engine/replay.h"
+#include "engine/pass_driver.h"
+#include "engine/recomputation.h"
 #include "failure.h"
 
 namespace tandem::detail {
 
+PassDriver& UnitHandle::driver() const {
+  const auto live = driver_.lock();
+  if (!live)
+    throw Error("[Engine] unit '", unit_->name(), "' was used after its Engine was destroyed");
+  return *live;
+}
+
 struct Call::State {
-  std::shared_ptr<Unit> unit;
+  UnitHandle handle;
+  Unit& unit;
   torch::nn::Module& module;
   Tensors inputs;
   std::uint64_t first_node = 0;
-  std::unique_ptr<Replay> replay;
+  std::unique_ptr<Recomputation> recomputation;
   bool ended = false;
+
+  /// Returns whether the call will be recomputed.
+  bool install_gate(const std::vector<at::Tensor*>& outputs) {
+    // A call that overwrote its input cannot run again, so it keeps its graph.
+    if (recomputation && recomputation->inputs_changed()) recomputation.reset();
+    if (recomputation && has_hidden_inputs(unit, inputs, outputs, first_node)) {
+      if (unit.options().recompute) {
+        throw Error(
+            "[Engine] unit '", unit.name(),
+            "' is recomputed, but uses a tensor that requires a gradient and is neither its "
+            "own parameter nor visible among its arguments. Pass it as a tensor, or in a "
+            "tuple, container or optional, or turn recompute off");
+      }
+      recomputation.reset();
+    }
+    auto* const kept = recomputation.get();
+    const auto install = [&] {
+      Gate::install(handle, inputs, outputs, first_node, std::move(recomputation));
+    };
+    if (kept == nullptr) {
+      install();
+      return false;
+    }
+    kept->hold(handle.driver().budget().measure_call(unit, outputs, install));
+    return true;
+  }
 
   void end(bool gated) {
     ended = true;
     at::autocast::clear_cache();  // it knows weights by identity, and would miss an update
-    unit->engine().end_call({first_node, at::sequence_number::peek(), gated, unit.get()});
+    handle.driver().end_call({first_node, at::sequence_number::peek(), gated, &unit});
   }
 };
 
-Call::Call(const std::shared_ptr<Unit>& unit, torch::nn::Module& module, Tensors inputs)
-    : state_(new State{.unit = unit, .module = module, .inputs = std::move(inputs)}) {
-  // A view whose base was edited makes its node when first asked. That one is not the call's.
+Call::Call(const UnitHandle& unit, torch::nn::Module& module, Tensors inputs)
+    : state_(new State{
+          .handle = unit, .unit = *unit.unit(), .module = module, .inputs = std::move(inputs)}) {
+  // A view whose base was edited makes its node when first asked. That must not count as the
+  // call's.
   for (const auto& input : state_->inputs) {
     if (input.requires_grad() && at::GradMode::is_enabled()) input.grad_fn();
   }
-  unit->engine().begin_call(*unit);
-  unit->binding().reset_accumulators();
+  auto& driver = unit.driver();
+  driver.begin_call(state_->unit);
+  state_->unit.binding().reset_accumulators();
   state_->first_node = at::sequence_number::peek();
+  driver.notify({PassEvent::Kind::kCall, &state_->unit, state_->inputs});
 }
 
 Call::~Call() {
   try {
     if (!state_->ended) state_->end(false);
   } catch (...) {  // NOLINT(bugprone-empty-catch)
-    // A first cause is in flight, and the engine has kept this one.
+    // Another exception is already unwinding, and the engine has recorded this one.
   }
 }
 
 bool Call::recomputes() const {
-  auto& unit = *state_->unit;
+  const auto& unit = state_->unit;
   return at::GradMode::is_enabled() &&
-         (unit.options().recompute || unit.engine().budget().recomputes(unit, state_->inputs));
+         (unit.options().recompute ||
+          state_->handle.driver().budget().recomputes(unit, state_->inputs));
 }
 
 void Call::keep(Rerun rerun) {
-  if (!rerun && !state_->unit->options().recompute) return;  // a budget does without this one
+  // If only the memory budget asked for it, the call keeps its graph instead.
+  if (!rerun && !state_->unit.options().recompute) return;
   if (!rerun) {
-    throw Error("[Engine] unit '", state_->unit->name(),
+    throw Error("[Engine] unit '", state_->unit.name(),
                 "' is recomputed, so its arguments are kept by value, but one cannot be copied, or "
                 "is or holds a pointer, reference, view or generator. Pass values, or turn "
                 "recompute off for this unit");
   }
-  state_->replay = std::make_unique<Replay>(state_->module, state_->inputs, std::move(rerun),
-                                            state_->unit->engine().device());
+  state_->recomputation = std::make_unique<Recomputation>(
+      state_->module, state_->inputs, std::move(rerun), state_->handle.driver().model().device());
 }
 
 void Call::finish(const std::vector<at::Tensor*>& outputs) {
-  auto& [unit, module, inputs, first_node, replay, ended] = *state_;
-  // Unbinding checks that too, but may leave the answer to a step, and an evaluation has none.
-  if (!at::GradMode::is_enabled() && unit->binding().takes_checksums()) {
-    unit->engine().guarded([this] {
-      state_->unit->check_parameters();
-      state_->unit->check_bound_weights(true);
+  auto& unit = state_->unit;
+  auto& driver = state_->handle.driver();
+  if (driver.is_observed()) {
+    Tensors returned;
+    for (const auto* output : outputs) returned.push_back(*output);
+    driver.notify({PassEvent::Kind::kReturn, &unit, returned});
+  }
+  // Unbinding checks this too, but may defer the result to the step, and an evaluation has none.
+  if (!at::GradMode::is_enabled() && unit.binding().takes_checksums()) {
+    driver.guarded([&] {
+      unit.check_parameters();
+      unit.check_bound_weights(true);
     });
   }
   for (auto* output : outputs) {
-    if (unit->binding().shares_memory_with(*output)) *output = output->clone();
+    if (unit.binding().shares_memory_with(*output)) *output = output->clone();
   }
   const bool gated = at::GradMode::is_enabled() && std::ranges::any_of(outputs, [](auto* output) {
                        return output->requires_grad();
                      });
-  if (gated) {
-    // A call that overwrote its input cannot run again, so it keeps its graph.
-    if (replay && replay->inputs_changed()) replay.reset();
-    const bool cannot_run_again = replay && has_hidden_inputs(*unit, inputs, outputs, first_node);
-    if (cannot_run_again && unit->options().recompute) {
-      throw Error(
-          "[Engine] unit '", unit->name(),
-          "' is recomputed, but uses a tensor that requires "
-          "a gradient and is neither its own parameter nor visible among its arguments. Pass "
-          "it as a tensor, or in a tuple, container or optional, or turn recompute off");
-    }
-
-    if (cannot_run_again) replay.reset();
-    const auto install = [this, &outputs] {
-      Gate::install(state_->unit, state_->inputs, outputs, state_->first_node,
-                    std::move(state_->replay));
-    };
-    if (auto* kept = replay.get()) {
-      kept->hold(unit->engine().budget().measure_call(*unit, outputs, install));
-    } else {
-      install();
-    }
-  }
+  const bool recomputed = gated && state_->install_gate(outputs);
+  driver.notify({.kind = PassEvent::Kind::kCallEnd, .unit = &unit, .recomputed = recomputed});
   state_->end(gated);
 }
 
 void Call::fail() const {
-  std::throw_with_nested(Error("[forward] in unit '", state_->unit->name(),
-                               "': ", cause_of(std::current_exception())));
+  std::throw_with_nested(
+      Error("[forward] in unit '", state_->unit.name(), "': ", cause_of(std::current_exception())));
 }
 
 }  // namespace tandem::detail

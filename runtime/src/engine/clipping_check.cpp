@@ -27,7 +27,7 @@ struct ClippingCheck::State {
            storages.contains(value.toTensor().storage().unsafeGetStorageImpl());
   }
 
-  void see(const at::RecordFunction& call) {
+  void observe(const at::RecordFunction& call) {
     const std::string_view name = call.name();
     if (name.starts_with("tandem::")) has_local_norm = false;  // a collective
     if (call.inputs().empty() || !is_gradient(call.inputs().front())) return;
@@ -46,11 +46,11 @@ struct ClippingCheck::State {
 namespace {
 
 // libtorch's callbacks are plain functions.
-thread_local std::vector<std::weak_ptr<ClippingCheck::State>> checks;
+thread_local std::vector<std::weak_ptr<ClippingCheck::State>> live_clipping_checks;
 
-std::unique_ptr<at::ObserverContext> show_to_checks(const at::RecordFunction& call) {
-  for (const auto& check : checks) {
-    if (const auto state = check.lock()) state->see(call);
+std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call) {
+  for (const auto& check : live_clipping_checks) {
+    if (const auto state = check.lock()) state->observe(call);
   }
   return nullptr;
 }
@@ -59,17 +59,17 @@ std::unique_ptr<at::ObserverContext> show_to_checks(const at::RecordFunction& ca
 
 ClippingCheck::ClippingCheck(const std::vector<at::Tensor>& gradients)
     : state_(std::make_shared<State>()),
-      callback_(at::addThreadLocalCallback(
-          at::RecordFunctionCallback(show_to_checks).needsInputs(true))) {
+      callback_(
+          at::addThreadLocalCallback(at::RecordFunctionCallback(on_operator).needsInputs(true))) {
   for (const auto& gradient : gradients)
     state_->storages.insert(gradient.storage().unsafeGetStorageImpl());
-  std::erase_if(checks, [](const auto& check) { return check.expired(); });
-  checks.push_back(state_);
+  std::erase_if(live_clipping_checks, [](const auto& check) { return check.expired(); });
+  live_clipping_checks.push_back(state_);
 }
 
 ClippingCheck::~ClippingCheck() { at::removeCallback(callback_); }
 
-std::string ClippingCheck::conclude() const {
+std::string ClippingCheck::finish() const {
   constexpr const char* kRemedy =
       "Set EngineOptions::max_grad_norm in its place; for clipping of your own, sum the squared "
       "norms with tandem::all_reduce just before you scale";

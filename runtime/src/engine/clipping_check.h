@@ -9,9 +9,9 @@
 
 namespace tandem::detail {
 
-/// Finds gradients that are scaled by one rank's norm, as `clip_grad_norm_` on the slices would
-/// have it. Their values cannot show that: each rank's norm may be under the limit while the whole
-/// one is over it. So this follows the thread's operators while it lives, and looks for a norm of
+/// Finds gradients that are scaled by one rank's norm, as `clip_grad_norm_` on the slices
+/// does. Their values cannot show that: each rank's norm may be under the limit while the whole
+/// one is over it. So this observes the thread's operators while it lives, and looks for a norm of
 /// the gradients and then a scaling of them, with none of Tandem's collectives in between.
 class ClippingCheck {
  public:
@@ -22,9 +22,10 @@ class ClippingCheck {
   ClippingCheck(const ClippingCheck&) = delete;
   ClippingCheck& operator=(const ClippingCheck&) = delete;
 
-  /// Throws if that has happened with a tensor as the factor. A plain number may have come through
-  /// the program's own MPI, so for those it returns a line that must be the same on all ranks.
-  std::string conclude() const;
+  /// Throws if that has happened with a tensor as the factor. A plain number may have been summed
+  /// by the program's own MPI calls, so for that it returns a line that must be the same on all
+  /// ranks.
+  std::string finish() const;
   static constexpr const char* kUnscaled = "gradients that are not scaled by a norm";
 
  private:

@@ -2,13 +2,20 @@
 
 #include <ATen/Context.h>
 
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
 #include <mutex>
+#include <string_view>
+
+#include "io/text.h"
+#include "tandem/log.h"
 
 namespace tandem::detail {
 namespace {
 
 // cuBLAS needs no setting: libtorch gives each of its handles and streams a workspace of its own.
-struct Settings {
+struct DeterminismSettings {
   bool algorithms = true;
   // Attention's backward is deterministic only without it.
   bool warn_only = false;
@@ -20,14 +27,15 @@ struct Settings {
   bool onednn = true;
 };
 
-Settings exchange_settings(const Settings& settings) {
+DeterminismSettings swap_settings(const DeterminismSettings& settings) {
   auto& context = at::globalContext();
-  const Settings earlier{.algorithms = context.deterministicAlgorithms(),
-                         .warn_only = context.deterministicAlgorithmsWarnOnly(),
-                         .fill_uninitialized = context.deterministicFillUninitializedMemory(),
-                         .cudnn = context.deterministicCuDNN(),
-                         .benchmark_cudnn = context.benchmarkCuDNN(),
-                         .onednn = context.deterministicMkldnn()};
+  const DeterminismSettings earlier{
+      .algorithms = context.deterministicAlgorithms(),
+      .warn_only = context.deterministicAlgorithmsWarnOnly(),
+      .fill_uninitialized = context.deterministicFillUninitializedMemory(),
+      .cudnn = context.deterministicCuDNN(),
+      .benchmark_cudnn = context.benchmarkCuDNN(),
+      .onednn = context.deterministicMkldnn()};
   context.setDeterministicAlgorithms(settings.algorithms, settings.warn_only);
   context.setDeterministicFillUninitializedMemory(settings.fill_uninitialized);
   context.setDeterministicCuDNN(settings.cudnn);
@@ -36,21 +44,38 @@ Settings exchange_settings(const Settings& settings) {
   return earlier;
 }
 
-std::mutex mutex;
-int holders = 0;
-Settings found;
+std::mutex determinism_mutex;
+int live_deterministic_modes = 0;
+DeterminismSettings original_settings;
 
 }  // namespace
 
 DeterministicMode::DeterministicMode() {
-  const std::scoped_lock lock(mutex);
-  const auto earlier = exchange_settings({});
-  if (holders++ == 0) found = earlier;
+  const std::scoped_lock lock(determinism_mutex);
+  const auto earlier = swap_settings({});
+  if (live_deterministic_modes++ == 0) original_settings = earlier;
 }
 
 DeterministicMode::~DeterministicMode() {
-  const std::scoped_lock lock(mutex);
-  if (--holders == 0) exchange_settings(found);
+  const std::scoped_lock lock(determinism_mutex);
+  if (--live_deterministic_modes == 0) swap_settings(original_settings);
+}
+
+void warn_if_nccl_is_nondeterministic() {
+  // It lists the algorithms to use, or after a caret those to leave out.
+  const char* setting = std::getenv("NCCL_ALGO");
+  auto list = lower_case(setting != nullptr ? setting : "^");
+  const bool excludes = list.starts_with('^');
+  std::ranges::replace_if(
+      list, [](unsigned char letter) { return std::isalnum(letter) == 0 && letter != '_'; }, ' ');
+  const auto names = split_text(list, ' ');
+  const auto allows = [&](std::string_view name) {
+    return (std::ranges::count(names, name) > 0) != excludes;
+  };
+  if (!allows("nvls") && !allows("nvlstree")) return;
+  log::warning(
+      "[Engine] deterministic is set, but NCCL may sum in an NVLink switch, in no fixed order; "
+      "start the job with NCCL_ALGO=^NVLS,NVLSTree");
 }
 
 }  // namespace tandem::detail

@@ -7,49 +7,54 @@
 #include <set>
 
 #include "device/inline_collective.h"
+#include "engine/hooks.h"
 #include "engine/module_tree.h"
 
 namespace tandem::detail {
 namespace {
 
-at::Tensor gather_copy(WorldState& world, const Unit& unit) {
-  if (unit.engine().sharding().group.size == 1) return unit.shard().clone();
+at::Tensor gather_copy(const PassDriver& passes, const Unit& unit) {
+  const auto group = unit.sharding().group;
+  if (group.size == 1) return unit.shard().clone();
   auto whole = at::empty({unit.layout().length}, unit.shard().options());
   for (const auto& segment : unit.layout().segments) {
-    inline_collective(
-        world, unit.engine().label("editing " + unit.name()), [&](Communicator& communicator) {
-          communicator.all_gather(unit.shard().const_data_ptr<float>() + segment.shard_start,
-                                  whole.data_ptr<float>() + segment.start, segment.part,
-                                  DType::kFloat32, unit.engine().sharding().group);
-        });
+    const auto part = unit.shard().narrow(0, segment.shard_start, segment.part);
+    inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
+                      [&](Communicator& communicator) {
+                        communicator.all_gather(part.const_data_ptr(),
+                                                whole.slice(0, segment.start).data_ptr(),
+                                                part.nbytes(), DType::kUInt8, group);
+                      });
   }
   return whole;
 }
 
-void make_whole(WorldState& world, Unit& unit) {
-  const auto whole = gather_copy(world, unit);
+void make_whole(const PassDriver& passes, Unit& unit) {
+  const auto whole = gather_copy(passes, unit);
   for (const auto& parameter : unit.parameters()) {
     const auto& slot = parameter.slot;
     parameter.tensor.set_data(whole.narrow(0, slot.start, slot.count).view(parameter.shape));
   }
 }
 
-// Ranks that write other values, such as random ones, must not leave the groups with other models.
-void align_replicas(EngineState& engine, const Unit& unit) {
-  const auto& sharding = engine.sharding();
+// Copies the first replica's shard to the others, which may have written other values, such as
+// random ones.
+void align_replicas(const PassDriver& passes, const Unit& unit) {
+  const auto& sharding = unit.sharding();
   if (!sharding.is_replicated()) return;
   if (!sharding.is_first_replica) unit.shard().zero_();
-  inline_collective(
-      engine.world(), engine.label("editing " + unit.name()), [&](Communicator& communicator) {
-        communicator.sum(unit.shard().data_ptr<float>(), unit.shard().numel(), sharding.replicas);
-      });
+  inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
+                    [&](Communicator& communicator) {
+                      communicator.sum(unit.shard().data_ptr<float>(), unit.shard().numel(),
+                                       sharding.replicas);
+                    });
 }
 
-// Says whether that changed anything.
-bool store(const Unit& unit, const Parameter& parameter) {
+// Copies this rank's part of an edited parameter into the shard. Returns whether that changed it.
+bool store_edited(const Unit& unit, const Parameter& parameter) {
   const auto part = parameter.tensor.reshape({-1})
                         .slice(0, parameter.slot.begin, parameter.slot.end)
-                        .to(parameter.slice.device(), at::kFloat);
+                        .to(parameter.slice.device(), parameter.slice.scalar_type());
   if (part.equal(parameter.slice)) return false;
   unit.shard().narrow(0, parameter.slot.shard_start, part.numel()).copy_(part);
   return true;
@@ -57,35 +62,35 @@ bool store(const Unit& unit, const Parameter& parameter) {
 
 }  // namespace
 
-std::vector<Unit*> units_under(const torch::nn::Module& module, EngineState& engine) {
+std::vector<Unit*> units_under(const torch::nn::Module& module, const Model& model) {
   std::set<const Unit*> owners;
-  walk_tensors(module, [&](const Member& member) {
+  walk_tensors(module, [&](const TensorVisit& member) {
     if (!member.shardable) return;
-    const auto owner = Unit::owner_of(member.tensor);
-    if (!owner || !owner->belongs_to(engine)) {
+    const auto owner = owner_of(member.tensor);
+    if (!owner || !model.contains(*owner)) {
       throw Error("[edit] parameter '", member.name, "' is not part of this engine's model");
     }
     owners.insert(owner.get());
   });
-  auto units = engine.model().scheduled_units();
+  auto units = model.scheduled_units();
   std::erase_if(units, [&](const Unit* unit) { return !owners.contains(unit); });
   return units;
 }
 
-void edit_units(EngineState& engine, const std::vector<Unit*>& units,
+void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
                 const std::function<void()>& function) {
-  engine.change_weights("engine.edit", [&] {
+  passes.change_weights("engine.edit", [&] {
     const auto restore = c10::make_scope_exit([&] {
       for (auto* unit : units) unit->binding().restore();
     });
-    for (auto* unit : units) make_whole(engine.world(), *unit);
+    for (auto* unit : units) make_whole(passes, *unit);
     function();
 
-    for (auto* unit : engine.model().scheduled_units()) {
+    for (auto* unit : passes.model().scheduled_units()) {
       if (std::ranges::count(units, unit) == 0) unit->check_parameters();
       unit->check_slices(true);
     }
-    engine.check_root("engine.edit");
+    passes.check_untracked_writes("engine.edit");
 
     for (auto* unit : units) {
       for (const auto& parameter : unit->parameters()) {
@@ -96,25 +101,27 @@ void edit_units(EngineState& engine, const std::vector<Unit*>& units,
     }
     std::uint8_t changed = 0;
     for (auto* unit : units) {
-      for (const auto& parameter : unit->parameters()) changed |= store(*unit, parameter) ? 1 : 0;
+      for (const auto& parameter : unit->parameters())
+        changed |= store_edited(*unit, parameter) ? 1 : 0;
     }
     // Loading replaces buffers with tensors that may be on another device.
-    for (const auto& [name, tensor] : engine.model().unsharded()) {
-      if (tensor.device() != engine.device()) tensor.set_data(tensor.to(engine.device()));
+    const auto device = passes.model().device();
+    for (const auto& [name, tensor] : passes.model().unsharded()) {
+      if (tensor.device() != device) tensor.set_data(tensor.to(device));
     }
-    engine.world().host().merge_flags("the end of engine.edit", {&changed, 1});
-    for (auto* unit : changed != 0 ? units : std::vector<Unit*>()) align_replicas(engine, *unit);
+    passes.world().host().merge_flags("the end of engine.edit", {&changed, 1});
+    for (auto* unit : changed != 0 ? units : std::vector<Unit*>()) align_replicas(passes, *unit);
     return changed != 0;
   });
 }
 
-void edit_slices(EngineState& engine, const std::function<void()>& function) {
-  engine.load("engine.edit_slices", [&] {
+void edit_slices(PassDriver& passes, const std::function<void()>& function) {
+  passes.write_slices("engine.edit_slices", [&] {
     function();
-    engine.model().root().check_parameters();
-    // A root that computes on its shard has just changed with it.
-    if (!engine.binds_shards()) engine.check_root("the end of engine.edit_slices");
-    for (const auto* unit : engine.model().scheduled_units()) align_replicas(engine, *unit);
+    passes.model().root().check_parameters();
+    // If the root is bound to its shard, its checksum has rightly changed too.
+    if (!passes.binds_shards()) passes.check_untracked_writes("the end of engine.edit_slices");
+    for (const auto* unit : passes.model().scheduled_units()) align_replicas(passes, *unit);
   });
 }
 

@@ -11,12 +11,13 @@
 #include "engine/engine_state.h"
 #include "engine/module_tree.h"
 #include "engine/random_state.h"
+#include "engine/slice.h"
 #include "kernels/choice.h"
 
 namespace tandem {
 namespace {
 
-void check(const EngineOptions& options, int ranks) {
+void check_options(const EngineOptions& options, int ranks) {
   const auto require = [](bool holds, const char* name, const auto& value, const char* rule) {
     if (!holds) throw Error("[Engine] ", name, " is ", value, "; use ", rule);
   };
@@ -59,11 +60,11 @@ std::int64_t bytes_of(const at::Tensor& tensor) {
 }  // namespace
 
 Engine::Engine(World& world, const EngineOptions& options) {
-  check(options, world.size());
+  check_options(options, world.size());
   world.state()->backend().enter_thread();
   at::set_num_threads(world.threads());
   detail::kernels::agree(*world.state(), options.compute_dtype);
-  detail::kernels::free_slice_tables();  // those of the checks
+  detail::kernels::free_slice_tables();  // those that the kernels' checks made
   state_ = std::make_unique<detail::EngineState>(world.state(), options);
   detail::RandomState::share(*world.state());
 }
@@ -71,11 +72,11 @@ Engine::Engine(World& world, const EngineOptions& options) {
 Engine::~Engine() { detail::kernels::free_slice_tables(); }
 
 void Engine::check_shardable(const torch::nn::Module* module, const std::type_info& type) const {
-  state_->check_building("shard");
+  state_->passes().check_building("shard");
   if (module == nullptr) throw Error("[shard] the module is null");
   // This also fixes the name, which would otherwise become that of the subclass.
   const auto& name = module->name();
-  detail::walk_modules(*module, [&](const detail::Visit& visit) {
+  detail::walk_modules(*module, [&](const detail::ModuleVisit& visit) {
     if (!visit.is_unit) return;
     throw Error("[shard] this ", name,
                 " is or contains a unit, but units do not nest; shard either "
@@ -86,17 +87,18 @@ void Engine::check_shardable(const torch::nn::Module* module, const std::type_in
                 " is held as a base class, which would cut off the rest; "
                 "pass it as its own type");
   }
-  detail::free_parameters(*module, compute_dtype());  // refuses while the module is still whole
+  detail::unowned_parameters(*module, compute_dtype());  // throws before the module is moved from
 }
 
-std::shared_ptr<detail::Unit> Engine::add_unit(torch::nn::Module& module,
-                                               std::shared_ptr<torch::nn::Module> husk,
-                                               const UnitOptions& options) {
-  return state_->shards() ? state_->model().add_unit(module, std::move(husk), options) : nullptr;
+detail::UnitHandle Engine::add_unit(torch::nn::Module& module,
+                                    std::shared_ptr<torch::nn::Module> moved_from,
+                                    const UnitOptions& options) {
+  if (!state_->is_sharding_enabled()) return {};
+  return state_->add_unit(module, std::move(moved_from), options);
 }
 
 void Engine::attach(torch::nn::Module& model) {
-  if (state_->shards()) state_->attach(model);
+  if (state_->is_sharding_enabled()) state_->attach(model);
 }
 
 void Engine::backward(const at::Tensor& loss, double weight) {
@@ -114,28 +116,28 @@ void Engine::backward(const at::Tensor& loss, const at::Tensor& weight) {
         "[backward] the loss does not require a gradient: it was detached or computed "
         "under NoGradGuard, or all parameters are frozen");
   }
-  state_->backward(loss, weight);
+  state_->updater().backward(loss, weight);
 }
 
-void Engine::finish_gradients() { state_->finish_gradients(); }
+void Engine::finish_gradients() { state_->updater().finish_gradients(); }
 
 StepStats Engine::step(const std::vector<torch::optim::Optimizer*>& optimizers) {
-  return state_->step(optimizers);
+  return state_->updater().step(optimizers);
 }
 
 void Engine::edit(torch::nn::Module& module, const std::function<void()>& function) {
-  if (!state_->shards()) return;
-  state_->check_idle("edit");
-  detail::edit_units(*state_, detail::units_under(module, *state_), function);
+  if (!state_->is_sharding_enabled()) return;
+  state_->passes().check_idle("edit");
+  detail::edit_units(state_->passes(), detail::units_under(module, state_->model()), function);
 }
 
 void Engine::edit(torch::nn::Module& module,
                   const std::function<void(const std::string&, at::Tensor&)>& function) {
-  if (!state_->shards()) return;
-  state_->check_idle("edit");
+  if (!state_->is_sharding_enabled()) return;
+  state_->passes().check_idle("edit");
   const auto wanted = module.parameters();
-  for (auto* unit : detail::units_under(module, *state_)) {
-    detail::edit_units(*state_, {unit}, [&] {
+  for (auto* unit : detail::units_under(module, state_->model())) {
+    detail::edit_units(state_->passes(), {unit}, [&] {
       for (const auto& parameter : unit->parameters()) {
         const auto is_this = [&](const at::Tensor& tensor) {
           return tensor.is_same(parameter.tensor);
@@ -150,8 +152,10 @@ void Engine::edit(torch::nn::Module& module,
 }
 
 void Engine::edit_slices(const std::function<void()>& function) {
-  if (state_->shards()) detail::edit_slices(*state_, function);
+  if (state_->is_sharding_enabled()) detail::edit_slices(state_->passes(), function);
 }
+
+bool Engine::is_attached() const { return state_->passes().is_attached(); }
 
 std::vector<at::Tensor> Engine::parameters() const {
   std::vector<at::Tensor> slices;
@@ -160,8 +164,9 @@ std::vector<at::Tensor> Engine::parameters() const {
 }
 
 std::vector<NamedParameter> Engine::named_parameters() const {
-  if (!state_->is_attached()) throw Error("[parameters] call engine.attach(model) first");
-  state_->hand_out_slices();
+  if (!is_attached()) throw Error("[parameters] call engine.attach(model) first");
+  // The program may go on to sort the slices into groups by their dimensions.
+  if (state_->passes().is_between_calls()) detail::record_shape_queries(true);
   std::vector<NamedParameter> named;
   for (const auto* parameter : state_->model().parameters()) {
     named.push_back({.name = parameter->name(),
@@ -175,25 +180,25 @@ std::vector<NamedParameter> Engine::named_parameters() const {
 
 at::ScalarType Engine::compute_dtype() const { return state_->options().compute_dtype; }
 
-at::Device Engine::device() const { return state_->device(); }
+at::Device Engine::device() const { return state_->model().device(); }
 
 std::string Engine::kernels() const { return detail::kernels::describe(device(), compute_dtype()); }
 
 EngineMemory Engine::memory() const {
-  if (!state_->is_attached()) throw Error("[memory] call engine.attach(model) first");
+  if (!is_attached()) throw Error("[memory] call engine.attach(model) first");
   EngineMemory memory;
   std::int64_t largest = 0;
   for (auto* unit : state_->model().scheduled_units()) {
     memory.shards += bytes_of(unit->shard());
-    memory.gradients += bytes_of(unit->gradients().home());
+    memory.gradients += bytes_of(unit->gradients().grad_shard());
     if (unit == &state_->model().root() || unit->layout().length <= largest) continue;
     largest = unit->layout().length;
     memory.largest_unit = unit->name();
   }
-  memory.root_buffers = state_->executor().buffer_bytes(true);
-  memory.buffers = state_->executor().buffer_bytes(false);
+  memory.root_buffers = state_->passes().executor().buffer_bytes(true);
+  memory.buffers = state_->passes().executor().buffer_bytes(false);
   for (const auto& unit : state_->model().units()) {
-    if (unit->options().recompute || state_->budget().has_chosen(*unit))
+    if (unit->options().recompute || state_->passes().budget().has_chosen(*unit))
       memory.recomputed.push_back(unit->name());
   }
   return memory;

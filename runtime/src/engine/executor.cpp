@@ -12,21 +12,21 @@
 namespace tandem::detail {
 
 Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& schedule,
-                   const Sharding& sharding, const EngineOptions& options)
+                   Group group, const EngineOptions& options)
     : world_(world),
       units_(std::move(units)),
-      sharding_(sharding),
+      group_(group),
       compute_dtype_(options.compute_dtype),
       packs_(schedule.options().packs),
       gathers_in_place_(schedule.gathers_in_place()),
       registers_(world.device_kind() == DeviceKind::kCpu ? options.share_buffers
                                                          : options.register_buffers),
-      alone_(schedule.options().alone),
+      single_rank_(schedule.options().single_rank),
       binds_shards_(schedule.options().binds_shards()),
       events_(std::max(schedule.weight_buffers(), kGradientBuffers)),
       recorder_(world),
       compute_(compute_stream(world)),
-      hand_over_(world.backend().make_event()) {
+      stream_switch_(world.backend().make_event()) {
   for (int buffer = 0; buffer < schedule.weight_buffers(); ++buffer) {
     std::int64_t bytes = 0;
     for (const Unit* unit : units_) {
@@ -41,10 +41,9 @@ Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& 
 at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
   const auto options = at::dtype(dtype).device(tensor_device(world_));
   const auto bytes = length * static_cast<std::int64_t>(c10::elementSize(dtype));
-  const auto memory =
-      registers_ && !alone_ && bytes > 0
-          ? world_.backend().communicator().allocate_registered(bytes, sharding_.group)
-          : nullptr;
+  const auto memory = registers_ && !single_rank_ && bytes > 0
+                          ? world_.backend().communicator().allocate_registered(bytes, group_)
+                          : nullptr;
   if (!memory) return at::zeros({length}, options);
   registered_bytes_ += bytes;
   const auto counted = MemoryMeter::count(options.device(), memory, bytes);
@@ -52,7 +51,7 @@ at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
 }
 
 void Executor::allocate_gradient_buffers() {
-  if (alone_) return;
+  if (single_rank_) return;
   for (int buffer = 0; buffer < kGradientBuffers; ++buffer) {
     if (gradients_[buffer].defined()) continue;
     std::int64_t length = 0;
@@ -85,8 +84,8 @@ const at::Tensor& Executor::weights_of(const Operation& operation) const {
 Stream Executor::compute() {
   const Stream current = compute_stream(world_);
   if (current.handle != compute_.handle) {
-    hand_over_->record(compute_);
-    hand_over_->block(current);
+    stream_switch_->record(compute_);
+    stream_switch_->block(current);
     compute_ = current;
   }
   return current;
@@ -115,20 +114,20 @@ void Executor::run(const Operation& operation, Stream stream) {
 
   switch (operation.kind) {
     case Kind::kCast: unit().cast(weights(), compute_dtype_); break;
-    case Kind::kGather: unit().gather(world_, sharding_, weights(), gathers_in_place_); break;
-    // Binding and unbinding would wipe out the traces of a foreign write.
+    case Kind::kGather: unit().gather(world_, weights(), gathers_in_place_); break;
+    // Binding and unbinding reset the versions that would show a write by the program.
     case Kind::kBind:
       unit().check_parameters();
       unit().binding().bind(weights());
       break;
     case Kind::kUnbind:
       unit().check_parameters();
-      if (&unit() != units_.back())
-        unit().check_bound_weights(false);  // the root's are the step's to check
+      // The step checks the root's.
+      if (&unit() != units_.back()) unit().check_bound_weights(false);
       unit().binding().unbind();
       break;
     case Kind::kOpen:
-      if (alone_) {
+      if (single_rank_) {
         unit().gradients().open_shard();
       } else {
         unit().gradients().open(gradients());
@@ -137,30 +136,24 @@ void Executor::run(const Operation& operation, Stream stream) {
     case Kind::kClose: unit().gradients().close(); break;
     case Kind::kPack: unit().gradients().pack(gradients(), packed_[operation.buffer]); break;
     case Kind::kReduce:
-    case Kind::kReduceHome:
+    case Kind::kReduceToShard:
       if (packs_) {
-        unit().gradients().exchange(world_, unit().labels().reduce, sharding_.group,
-                                    packed_[operation.buffer], gradients());
+        unit().gradients().all_to_all(world_, unit().labels().reduce, packed_[operation.buffer],
+                                      gradients());
       } else {
-        unit().gradients().reduce(world_, unit().labels().reduce, sharding_.group, gradients(),
-                                  operation.kind == Kind::kReduceHome);
+        unit().gradients().reduce(world_, unit().labels().reduce, gradients(),
+                                  operation.kind == Kind::kReduceToShard);
       }
       break;
     case Kind::kStore:
     case Kind::kAccumulate:
       if (packs_) {
-        unit().gradients().unpack(gradients(), sharding_.group.size,
-                                  operation.kind == Kind::kAccumulate);
+        unit().gradients().unpack(gradients(), operation.kind == Kind::kAccumulate);
       } else {
-        unit().gradients().bring_home(gradients(), operation.kind == Kind::kAccumulate);
+        unit().gradients().store_reduced(gradients(), operation.kind == Kind::kAccumulate);
       }
       break;
-    case Kind::kSumReplicas: {
-      const auto& home = unit().gradients().home();
-      world_.collective(unit().labels().reduce)
-          .sum(home.data_ptr<float>(), home.numel(), sharding_.replicas);
-      break;
-    }
+    case Kind::kSumReplicas: unit().gradients().sum_replicas(world_, unit().labels().reduce); break;
     case Kind::kUpdate: break;
     case Kind::kRecord: event().record(stream); break;
     case Kind::kWait: event().block(stream); break;

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "engine/recorder.h"
-#include "engine/sharding.h"
 #include "engine/unit.h"
 #include "schedule/schedule.h"
 #include "tandem/engine.h"
@@ -16,14 +15,14 @@
 
 namespace tandem::detail {
 
-/// Owns the buffers and events, and carries out the schedule's operations on them.
+/// Owns the buffers and events, and runs the schedule's operations on them.
 class Executor {
  public:
   using Observer = std::function<void(const Operation&)>;
 
-  /// `units` are in the schedule's order, the root last.
-  Executor(WorldState& world, std::vector<Unit*> units, const Schedule& schedule,
-           const Sharding& sharding, const EngineOptions& options);
+  /// `units` are in the schedule's order, the root last. The buffers are registered with `group`.
+  Executor(WorldState& world, std::vector<Unit*> units, const Schedule& schedule, Group group,
+           const EngineOptions& options);
 
   /// Allocates the gradient buffers that trained units need and that do not exist yet.
   void allocate_gradient_buffers();
@@ -31,19 +30,19 @@ class Executor {
   /// The caller's current stream, ordered after the one that it used before.
   Stream compute();
 
-  /// `observer` sees each operation just before it is carried out.
+  /// `observer` sees each operation just before it runs.
   void observe(Observer observer) { observer_ = std::move(observer); }
   Unit& unit(int index) const { return *units_[index]; }
   const at::Tensor& weight_buffer(int index) const { return weights_[index]; }
-  /// What a cast, gather or bind has its unit's weights in: a weight buffer, or the shard.
+  /// The memory that a cast, gather or bind uses for its unit: a weight buffer, or the shard.
   const at::Tensor& weights_of(const Operation& operation) const;
   /// Undefined while nothing that would use it is trained, and in a group of one rank.
   const at::Tensor& gradient_buffer(int index) const { return gradients_[index]; }
-  /// Its companion in bf16. Undefined unless gradients travel so.
+  /// Its copy in bf16. Undefined unless gradients are sent in bf16.
   const at::Tensor& packed_buffer(int index) const { return packed_[index]; }
-  /// Of the root's buffers, or of all the others.
+  /// The size of the root's buffers, or of all the others.
   std::int64_t buffer_bytes(bool of_root) const;
-  /// Of those that libtorch's allocator does not know.
+  /// The size of the buffers that the communicator allocated, and not libtorch.
   std::int64_t registered_bytes() const { return registered_bytes_; }
   Recorder& recorder() { return recorder_; }
 
@@ -53,12 +52,12 @@ class Executor {
 
   WorldState& world_;
   std::vector<Unit*> units_;
-  Sharding sharding_;
+  Group group_;
   at::ScalarType compute_dtype_;
   bool packs_;
   bool gathers_in_place_;
   bool registers_;
-  bool alone_;
+  bool single_rank_;
   bool binds_shards_;
   std::int64_t registered_bytes_ = 0;
   std::vector<at::Tensor> weights_;
@@ -67,7 +66,7 @@ class Executor {
   std::vector<std::array<std::unique_ptr<Event>, kSignals>> events_;
   Recorder recorder_;
   Stream compute_;
-  std::unique_ptr<Event> hand_over_;
+  std::unique_ptr<Event> stream_switch_;
   Observer observer_;
 };
 

@@ -6,8 +6,9 @@
 
 namespace tandem::detail {
 
-Gradients::Gradients(std::vector<Parameter>& parameters, const Layout& layout, at::Device device)
-    : parameters_(parameters), layout_(layout), device_(device) {}
+Gradients::Gradients(std::vector<Parameter>& parameters, const Layout& layout,
+                     const Sharding& sharding, at::Device device)
+    : parameters_(parameters), layout_(layout), sharding_(sharding), device_(device) {}
 
 void Gradients::allocate() {
   by_position_.clear();
@@ -36,11 +37,12 @@ void Gradients::allocate() {
     if (mirrors) runs_.push_back({segment.own_start, segment.shard_start, segment.part});
   }
 
-  home_.reset();
-  home_ = at::zeros({length}, at::dtype(at::kFloat).device(device_));
+  grad_shard_.reset();
+  grad_shard_ = at::zeros({length}, at::dtype(at::kFloat).device(device_));
   for (std::size_t i = 0; i < by_position_.size(); ++i) {
     auto& parameter = *by_position_[i];
-    parameter.slice_gradient = home_.narrow(0, starts[i], parameter.slice.numel()).variable_data();
+    parameter.slice_gradient =
+        grad_shard_.narrow(0, starts[i], parameter.slice.numel()).variable_data();
   }
 }
 
@@ -50,7 +52,7 @@ void Gradients::open(const at::Tensor& buffer) {
 }
 
 void Gradients::open_shard() {
-  buffer_ = home_;
+  buffer_ = grad_shard_;
   for (auto& parameter : parameters_) parameter.written = parameter.used;
 }
 
@@ -77,14 +79,14 @@ void Gradients::close() {
     if (begin < end) buffer_.slice(0, begin, end).zero_();
   };
   if (trained_ == Trained::kAll || is_shard_open()) {
-    // Padding goes home with the rest and counts in the norm, so it is zeroed too.
+    // Padding is reduced into the gradient shard and counts in the norm, so it is zeroed too.
     std::int64_t done = 0;
     for (const auto* parameter : by_position_) {
       if (!parameter->written) continue;
       zero(done, start_of(*parameter));
       done = std::max(done, start_of(*parameter) + parameter->slot.count);
     }
-    zero(done, is_shard_open() ? home_.numel() : layout_.length);
+    zero(done, is_shard_open() ? grad_shard_.numel() : layout_.length);
   } else {
     for (const auto* parameter : by_position_) {
       const auto& slot = parameter->slot;
@@ -94,18 +96,19 @@ void Gradients::close() {
   buffer_.reset();
 }
 
-void Gradients::reduce(WorldState& world, const std::string& label, Team team,
-                       const at::Tensor& buffer, bool straight_home) const {
+void Gradients::reduce(WorldState& world, const std::string& label, const at::Tensor& buffer,
+                       bool to_shard) const {
   auto* data = buffer.data_ptr<float>();
   for (const auto& segment : layout_.segments) {
     float* part =
-        straight_home ? home_.data_ptr<float>() + segment.shard_start : data + segment.own_start;
-    world.collective(label).reduce_scatter(data + segment.start, part, segment.part, team);
+        to_shard ? grad_shard_.data_ptr<float>() + segment.shard_start : data + segment.own_start;
+    world.collective(label).reduce_scatter(data + segment.start, part, segment.part,
+                                           sharding_.group);
   }
 }
 
-void Gradients::deliver(const Run& run, const at::Tensor& from, bool add) const {
-  const auto to = home_.narrow(0, run.home_start, run.length);
+void Gradients::store(const Run& run, const at::Tensor& from, bool add) const {
+  const auto to = grad_shard_.narrow(0, run.shard_start, run.length);
   if (add) {
     to.add_(from);
   } else {
@@ -113,24 +116,31 @@ void Gradients::deliver(const Run& run, const at::Tensor& from, bool add) const 
   }
 }
 
-void Gradients::bring_home(const at::Tensor& buffer, bool add) const {
-  for (const auto& run : runs_) deliver(run, buffer.narrow(0, run.buffer_start, run.length), add);
+void Gradients::store_reduced(const at::Tensor& buffer, bool add) const {
+  for (const auto& run : runs_) store(run, buffer.narrow(0, run.buffer_start, run.length), add);
+}
+
+void Gradients::sum_replicas(WorldState& world, const std::string& label) const {
+  world.collective(label).sum(grad_shard_.data_ptr<float>(), grad_shard_.numel(),
+                              sharding_.replicas);
 }
 
 void Gradients::pack(const at::Tensor& buffer, const at::Tensor& packed) const {
   packed.narrow(0, 0, layout_.length).copy_(buffer.narrow(0, 0, layout_.length));
 }
 
-void Gradients::exchange(WorldState& world, const std::string& label, Team team,
-                         const at::Tensor& packed, const at::Tensor& buffer) const {
+void Gradients::all_to_all(WorldState& world, const std::string& label, const at::Tensor& packed,
+                           const at::Tensor& buffer) const {
   for (const auto& segment : layout_.segments) {
-    world.collective(label).exchange(packed.const_data_ptr<at::BFloat16>() + segment.start,
-                                     static_cast<at::BFloat16*>(buffer.data_ptr()) + segment.start,
-                                     segment.part * sizeof(at::BFloat16), team);
+    world.collective(label).all_to_all(
+        packed.const_data_ptr<at::BFloat16>() + segment.start,
+        static_cast<at::BFloat16*>(buffer.data_ptr()) + segment.start,
+        segment.part * sizeof(at::BFloat16), sharding_.group);
   }
 }
 
-void Gradients::unpack(const at::Tensor& buffer, int ranks, bool add) const {
+void Gradients::unpack(const at::Tensor& buffer, bool add) const {
+  const int ranks = sharding_.group.size;
   const auto arrived = buffer.view(at::kBFloat16);
   for (const auto& run : runs_) {
     const auto& segment = *std::ranges::find_if(layout_.segments, [&](const auto& each) {
@@ -141,12 +151,11 @@ void Gradients::unpack(const at::Tensor& buffer, int ranks, bool add) const {
                           .narrow(1, run.buffer_start - segment.own_start, run.length);
     auto scratch = buffer.narrow(0, layout_.length / 2, run.length);
     if (!device_.is_cpu()) {
-      deliver(run, at::sum_out(scratch, rows, {0}, false, at::kFloat), add);
+      store(run, at::sum_out(scratch, rows, {0}, false, at::kFloat), add);
       continue;
     }
     // The CPU's kernel would first allocate all rows in fp32.
-    for (int rank = 0; rank < ranks; ++rank)
-      deliver(run, scratch.copy_(rows[rank]), add || rank > 0);
+    for (int rank = 0; rank < ranks; ++rank) store(run, scratch.copy_(rows[rank]), add || rank > 0);
   }
 }
 

@@ -8,8 +8,9 @@
 #include <span>
 #include <unordered_set>
 
-#include "engine/engine_state.h"
 #include "engine/gate.h"
+#include "engine/hooks.h"
+#include "engine/pass_driver.h"
 #include "engine/slice.h"
 
 namespace tandem::detail {
@@ -19,8 +20,8 @@ using torch::autograd::Edge;
 using torch::autograd::Node;
 
 // Visits each node below `roots` once, following only the edges that `follow` accepts.
-void walk(const std::vector<Edge>& roots, const std::function<bool(const Edge&)>& follow,
-          const std::function<void(Node&)>& visit) {
+void walk_graph(const std::vector<Edge>& roots, const std::function<bool(const Edge&)>& follow,
+                const std::function<void(Node&)>& visit) {
   std::unordered_set<const Node*> seen;
   std::vector<Node*> open;
   const auto reach = [&](const std::vector<Edge>& edges) {
@@ -68,29 +69,29 @@ void check_entered_by_gates(const std::vector<CallSpan>& spans,
 
 }  // namespace
 
-std::vector<Unit*> plan_backward(const at::Tensor& loss, EngineState& engine) {
+std::vector<PlannedGate> plan_backward(const at::Tensor& loss, const PassDriver& driver) {
   std::vector<Gate*> gates;
   std::vector<std::uint64_t> nodes;
-  walk(
+  walk_graph(
       {torch::autograd::impl::gradient_edge(loss)}, [](const Edge&) { return true; },
       [&](Node& node) {
         nodes.push_back(node.sequence_nr());
         if (auto* gate = dynamic_cast<Gate*>(&node)) gates.push_back(gate);
         const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
-        if (leaf != nullptr && is_slice(leaf->variable)) refuse_loss_on_slices();
+        if (leaf != nullptr && is_slice(leaf->variable)) throw_loss_on_slices();
       });
   std::ranges::sort(nodes);
   std::ranges::sort(gates, std::greater<>(), [](const Gate* gate) { return gate->sequence_nr(); });
 
-  std::vector<Unit*> units;
-  std::set<const EngineState*> engines = {&engine};
+  std::vector<PlannedGate> planned;
+  std::set<const PassDriver*> drivers = {&driver};
   for (const auto* gate : gates) {
     gate->check_usable();
-    units.push_back(&gate->unit());
-    engines.insert(&gate->unit().engine());
+    planned.push_back({&gate->unit(), &gate->driver()});
+    drivers.insert(&gate->driver());
   }
-  for (const auto* each : engines) check_entered_by_gates(each->call_spans(), nodes);
-  return units;
+  for (const auto* each : drivers) check_entered_by_gates(each->call_spans(), nodes);
+  return planned;
 }
 
 Tensors reached_inputs(const Tensors& inputs, const std::vector<at::Tensor*>& outputs,
@@ -101,7 +102,7 @@ Tensors reached_inputs(const Tensors& inputs, const std::vector<at::Tensor*>& ou
     unreached.erase(edge);
     return !known.contains(edge) && edge.function->sequence_nr() >= first_node;
   };
-  walk(edges_of(outputs), follow, [](Node&) {});
+  walk_graph(edges_of(outputs), follow, [](Node&) {});
   Tensors reached = inputs;
   for (auto& input : reached) {
     if (input.requires_grad() && unreached.contains(torch::autograd::impl::gradient_edge(input)))
@@ -114,11 +115,11 @@ bool has_hidden_inputs(const Unit& unit, const Tensors& inputs,
                        const std::vector<at::Tensor*>& outputs, std::uint64_t first_node) {
   const auto known = edges_of(inputs);
   bool found = false;
-  walk(
+  walk_graph(
       edges_of(outputs), [&](const Edge& edge) { return !found && !known.contains(edge); },
       [&](Node& node) {
         const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
-        found = found || (leaf != nullptr ? Unit::owner_of(leaf->variable).get() != &unit
+        found = found || (leaf != nullptr ? owner_of(leaf->variable).get() != &unit
                                           : node.sequence_nr() < first_node);
       });
   return found;

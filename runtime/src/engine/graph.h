@@ -10,10 +10,8 @@
 // What the engine learns by reading an autograd graph before it runs.
 namespace tandem::detail {
 
-class EngineState;
-
-/// The sequence numbers of the autograd nodes that a call made; the last is its gate, if it has
-/// one.
+/// The sequence numbers [begin, end) of the autograd nodes that a call made. The last is its gate,
+/// if it is `gated`.
 struct CallSpan {
   std::uint64_t begin;
   std::uint64_t end;
@@ -21,10 +19,15 @@ struct CallSpan {
   const Unit* unit;
 };
 
-/// The units of the gates that a backward from `loss` will run, in that order, of whatever engine.
+struct PlannedGate {
+  Unit* unit;
+  PassDriver* driver;
+};
+
+/// The gates that a backward from `loss` will run, in that order, other engines' included.
 /// Throws if one of them is unusable, or if backward would reach a slice, or enter a call without
 /// passing its gate.
-std::vector<Unit*> plan_backward(const at::Tensor& loss, EngineState& engine);
+std::vector<PlannedGate> plan_backward(const at::Tensor& loss, const PassDriver& driver);
 
 /// Those of `inputs` that gradients from `outputs` can reach, with undefined tensors for the
 /// others.

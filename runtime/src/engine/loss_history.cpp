@@ -1,8 +1,6 @@
 #include "engine/loss_history.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <cmath>
 #include <cstddef>
 #include <iterator>
@@ -10,17 +8,17 @@
 #include <type_traits>
 #include <utility>
 
-#include "engine/step_record.h"
-#include "tandem/error.h"
+#include "engine/step_result.h"
 #include "io/text.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
-// Losses in the median, and the fewest that it is trusted with.
+// How many recent losses the median covers, and the fewest for which it is trusted.
 constexpr std::int64_t kWindow = 15;
 constexpr std::int64_t kFewest = 5;
-// The tolerance in units of the noise. With normal noise, about one step in a hundred is past it.
+// The tolerance in units of the noise. With normal noise, about one step in a hundred exceeds it.
 constexpr double kNoiseFactor = 4;
 // A run has diverged after so many steps in a row that are so many tolerances off.
 constexpr std::int64_t kFarSteps = 3;
@@ -37,12 +35,6 @@ double median_change(const std::vector<double>& values) {
   for (std::size_t i = 1; i < values.size(); ++i)
     changes.push_back(std::abs(values[i] - values[i - 1]));
   return median(std::move(changes));
-}
-
-template <typename Number>
-std::string exact_text(Number number) {
-  std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), number).ptr};
 }
 
 const std::string& text_at(const LossHistory::Texts& texts, const char* name) {
@@ -93,22 +85,23 @@ LossHistory LossHistory::unrecorded(std::int64_t steps, std::int64_t skipped_in_
 
 LossHistory::Texts LossHistory::texts() const {
   Texts texts;
-  for_each_number(*this, [&](const char* name, auto number) { texts[name] = exact_text(number); });
-  auto& recent = texts["recent_losses"];
-  for (const double loss : recent_)
-    recent.append(recent.empty() ? "" : " ").append(exact_text(loss));
+  for_each_number(*this,
+                  [&](const char* name, auto number) { texts[name] = format_exact(number); });
+  std::vector<std::string> recent(recent_.size());
+  std::ranges::transform(recent_, recent.begin(), format_exact<double>);
+  texts["recent_losses"] = join(recent, " ");
   return texts;
 }
 
-void LossHistory::add(const StepFigures& figures) {
-  ++(figures.skipped() ? skipped_ : updates_);
-  if (figures.empty != 0) return;
+void LossHistory::add(const StepResult& result) {
+  ++(result.skipped() ? skipped_ : updates_);
+  if (result.empty != 0) return;
   ++steps_;
-  last_ = figures.loss;
-  if (!figures.skipped()) {
-    add_loss(figures.loss);
-  } else if (!std::isfinite(figures.loss) || figures.loss_scale <= 1) {
-    ++far_off_;  // unlike gradients that overflow while a loss scale is being found
+  last_ = result.loss;
+  if (!result.skipped()) {
+    add_loss(result.loss);
+  } else if (!std::isfinite(result.loss) || result.loss_scale <= 1) {
+    ++far_off_;  // but an overflow while fp16's loss scale is still falling is normal
   }
 }
 
@@ -121,9 +114,9 @@ void LossHistory::add_loss(double loss) {
   const double level = median(recent_);
   const double far = std::max(kFarFactor * tolerance(), knows_noise ? 0 : std::abs(best_));
   far_off_ = loss - best_ > far ? far_off_ + 1 : 0;
-  // The median keeps one easy batch from vouching for ruined weights.
+  // The median keeps one easy batch from making diverged weights look good.
   if ((knows_noise ? std::max(loss, level) : loss) > best_ + tolerance()) return;
-  // Nor may it make a ruined level the first best one.
+  // Nor may such a batch make a diverged level the first baseline.
   const bool has_level = std::ssize(recent_) >= kFewest;
   if (!knows_noise && has_level &&
       level - best_ > std::max(margin(), kNoiseFactor * median_change(recent_))) {

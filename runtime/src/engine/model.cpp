@@ -1,17 +1,19 @@
 #include "engine/model.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
 
-#include "engine/engine_state.h"
+#include "engine/hooks.h"
 #include "engine/module_tree.h"
 
 namespace tandem::detail {
 namespace {
 
 bool lacks_unit(const at::Tensor& parameter) {
-  return parameter.requires_grad() && !Unit::owner_of(parameter);
+  return parameter.requires_grad() && !owner_of(parameter);
 }
 
 // It runs in every step, so it does not build the paths that `named_parameters()` would.
@@ -27,40 +29,36 @@ bool any_lacks_unit(const torch::nn::Module& module) {
 
 }  // namespace
 
-Model::~Model() {
-  for (const auto& unit : units_) unit->outlive_engine();
-}
-
 std::shared_ptr<Unit> Model::make_unit(std::vector<Parameter> parameters,
                                        const UnitOptions& options) {
-  former_memory_.note(parameters);
-  return Unit::make(engine_, std::move(parameters), options);
+  original_storage_.add(parameters);
+  return std::make_shared<Unit>(std::move(parameters), spec_, options);
 }
 
 std::shared_ptr<Unit> Model::add_unit(torch::nn::Module& module,
-                                      std::shared_ptr<torch::nn::Module> husk,
+                                      std::shared_ptr<torch::nn::Module> moved_from,
                                       const UnitOptions& options) {
-  sharing_.note(module, units_);
-  auto parameters = free_parameters(module, engine_.options().compute_dtype);
-  // A view of sharded weights has no values to take. `attach` refuses it, by name.
+  sharing_.add(module, units_);
+  auto parameters = unowned_parameters(module, compute_dtype_);
+  // A view of weights that are already sharded cannot be read. `attach` refuses it by name.
   std::erase_if(parameters, [&](const Parameter& parameter) {
     return std::ranges::any_of(units_, [&](const auto& other) {
       return other->binding().shares_memory_with(parameter.tensor);
     });
   });
   auto unit = make_unit(std::move(parameters), options);
-  move_unsharded(module, engine_.device());
-  husks_.push_back(std::move(husk));
+  move_unsharded(module, device());
+  moved_from_.push_back(std::move(moved_from));
   return units_.emplace_back(std::move(unit));
 }
 
 void Model::attach(torch::nn::Module& model) {
   order_units(model);
-  sharing_.note(model, units_);
+  sharing_.add(model, units_);
   sharing_.check(model);
-  walk_tensors(model, [&](const Member& member) {
-    const auto owner = Unit::owner_of(member.tensor);
-    if (owner && !owner->belongs_to(engine_)) {
+  walk_tensors(model, [&](const TensorVisit& member) {
+    const auto owner = owner_of(member.tensor);
+    if (owner && !contains(*owner)) {
       throw Error("[attach] '", member.name, "' belongs to another Engine; each has its own model");
     }
     if (!owner && member.shardable && member.owner.unit) {
@@ -71,12 +69,12 @@ void Model::attach(torch::nn::Module& model) {
   });
 
   const auto index = static_cast<int>(scheduled_units().size());
-  units_.push_back(make_unit(free_parameters(model, engine_.options().compute_dtype), {}));
-  root().identify("the root", index);
-  move_unsharded(model, engine_.device());
+  units_.push_back(make_unit(unowned_parameters(model, compute_dtype_), {}));
+  root().set_name("the root", index, label_suffix_);
+  move_unsharded(model, device());
   sharing_ = {};
   name_tensors(model);
-  former_memory_.name(parameters_);
+  original_storage_.set_names(parameters_);
   module_ = model.weak_from_this();
 }
 
@@ -90,18 +88,44 @@ void Model::check_complete() const {
   }
 }
 
+void Model::check_unmodified() const {
+  original_storage_.check();
+  for (const auto& unit : units_) {
+    unit->check_parameters();
+    unit->check_slices(false);
+  }
+}
+
+// The root is always bound, so a write to it through data() throws nothing and changes no version.
+at::Tensor Model::untracked_write_flag() const {
+  auto any = at::zeros({}, at::dtype(at::kBool).device(device()));
+  if (const auto changed = root().binding().changed(); changed.defined()) any |= changed;
+  for (const auto& unit : units_) {
+    if (unit->pending_write_flag().defined()) any |= unit->pending_write_flag();
+  }
+  return any;
+}
+
+void Model::allow_slice_writes() {
+  for (const auto& unit : units_) unit->allow_slice_writes();
+}
+
+bool Model::contains(const Unit& unit) const {
+  return std::ranges::any_of(units_, [&](const auto& each) { return each.get() == &unit; });
+}
+
 void Model::order_units(const torch::nn::Module& model) {
   std::vector<std::shared_ptr<Unit>> ordered;
   int scheduled = 0;
-  walk_modules(model, [&](const Visit& visit) {
+  walk_modules(model, [&](const ModuleVisit& visit) {
     if (!visit.is_unit || std::ranges::count(ordered, visit.unit) > 0) return;
     const auto name = visit.prefix.empty() ? visit.module.name()
                                            : visit.prefix.substr(0, visit.prefix.size() - 1);
-    if (!visit.unit->belongs_to(engine_)) {
+    if (!contains(*visit.unit)) {
       throw Error("[attach] unit '", name,
                   "' was sharded by another Engine; each has its own model");
     }
-    visit.unit->identify(name, visit.unit->parameters().empty() ? -1 : scheduled++);
+    visit.unit->set_name(name, visit.unit->parameters().empty() ? -1 : scheduled++, label_suffix_);
     ordered.push_back(visit.unit);
   });
   for (std::size_t i = 0; i < units_.size(); ++i) {
@@ -120,7 +144,7 @@ void Model::name_tensors(const torch::nn::Module& model) {
       by_tensor[parameter.tensor.unsafeGetTensorImpl()] = &parameter;
     }
   }
-  walk_tensors(model, [&](const Member& member) {
+  walk_tensors(model, [&](const TensorVisit& member) {
     if (!member.shardable) {
       unsharded_.push_back({member.name, member.tensor});
       return;
@@ -155,7 +179,7 @@ std::vector<std::string> Model::describe() const {
         concat("buffer '", name, "' of shape ", tensor.sizes(), " in ", tensor.scalar_type()));
   }
   for (const auto* parameter : parameters_) {
-    lines.push_back(concat("starting values with hash ", parameter->probe, " in '",
+    lines.push_back(concat("starting values with hash ", parameter->initial_hash, " in '",
                            parameter->name(), "' (initialise it from the same seed on all ranks)"));
   }
   return lines;

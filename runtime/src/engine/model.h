@@ -4,62 +4,73 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "engine/former_memory.h"
+#include "engine/original_storage.h"
+#include "engine/parameter.h"
 #include "engine/sharing.h"
 #include "engine/unit.h"
 
 namespace tandem::detail {
 
-/// An engine's units, and how they make up the user's model.
+/// An engine's units, and how they make up the user's model. Like the units, it is passive.
 class Model {
  public:
-  struct NamedTensor {
-    std::string name;
-    at::Tensor tensor;
-  };
-
-  explicit Model(EngineState& engine) : engine_(engine) {}
-  ~Model();
+  /// Every unit gets `spec`. `label_suffix` tells this engine from others in the journal.
+  Model(const ShardSpec& spec, at::ScalarType compute_dtype, std::string label_suffix)
+      : spec_(spec), compute_dtype_(compute_dtype), label_suffix_(std::move(label_suffix)) {}
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
-  /// `husk` is the object that `module` was moved from. It is kept, as members may point at it.
-  std::shared_ptr<Unit> add_unit(torch::nn::Module& module, std::shared_ptr<torch::nn::Module> husk,
+  /// `module` was move-constructed from `moved_from`, which is kept since its members may still
+  /// point at that.
+  std::shared_ptr<Unit> add_unit(torch::nn::Module& module,
+                                 std::shared_ptr<torch::nn::Module> moved_from,
                                  const UnitOptions& options);
   /// Names the units and makes the root. Throws if weights are shared in a way that cannot work.
   void attach(torch::nn::Module& model);
 
-  /// Throws if the model has gained a parameter to train since `attach`.
-  void check_complete() const;
-
+  at::Device device() const { return spec_.device; }
+  /// The name in the journal of an operation on this model.
+  std::string label(const std::string& operation) const { return operation + label_suffix_; }
   /// Everything that must be the same on all ranks, a line for each thing.
   std::vector<std::string> describe() const;
 
   /// All units, in the model's order, the root last.
   const std::vector<std::shared_ptr<Unit>>& units() const { return units_; }
   Unit& root() const { return *units_.back(); }
-  /// Those that take part in the schedule, by their index.
+  bool contains(const Unit& unit) const;
+  /// The units that take part in the schedule, by their index.
   std::vector<Unit*> scheduled_units() const;
   /// In the order of the model's `named_parameters()`.
   const std::vector<Parameter*>& parameters() const { return parameters_; }
   /// Buffers and integer parameters.
   const std::vector<NamedTensor>& unsharded() const { return unsharded_; }
-  FormerMemory& former_memory() { return former_memory_; }
-  const FormerMemory& former_memory() const { return former_memory_; }
+  OriginalStorage& original_storage() { return original_storage_; }
+
+  /// Throws if the model has gained a parameter to train since `attach`.
+  void check_complete() const;
+  /// Throws if the program has written to weights or slices without telling the engine.
+  void check_unmodified() const;
+  /// A flag on the device: whether a checksum shows such a write that no check has thrown for yet.
+  at::Tensor untracked_write_flag() const;
+  /// Lets the slices be written, until the new weights are published.
+  void allow_slice_writes();
 
  private:
   std::shared_ptr<Unit> make_unit(std::vector<Parameter> parameters, const UnitOptions& options);
   void order_units(const torch::nn::Module& model);
   void name_tensors(const torch::nn::Module& model);
 
-  EngineState& engine_;
+  ShardSpec spec_;
+  at::ScalarType compute_dtype_;
+  std::string label_suffix_;
   std::weak_ptr<torch::nn::Module> module_;  // empty for a model on the stack
   std::vector<std::shared_ptr<Unit>> units_;
-  std::vector<std::shared_ptr<torch::nn::Module>> husks_;
+  std::vector<std::shared_ptr<torch::nn::Module>> moved_from_;
   SharingCheck sharing_;
-  FormerMemory former_memory_;
+  OriginalStorage original_storage_;
   std::vector<Parameter*> parameters_;
   std::vector<NamedTensor> unsharded_;
 };

@@ -2,23 +2,25 @@
 
 #include <unordered_map>
 
+#include "engine/hooks.h"
 #include "engine/unit.h"
 
 namespace tandem::detail {
 namespace {
 
-void walk(const torch::nn::Module& module, const std::string& prefix,
-          const std::shared_ptr<Unit>& outer, const std::function<void(const Visit&)>& visit) {
+void walk_subtree(const torch::nn::Module& module, const std::string& prefix,
+                  const std::shared_ptr<Unit>& outer,
+                  const std::function<void(const ModuleVisit&)>& visit) {
   const auto* sharded = dynamic_cast<const UnitModule*>(&module);
   const bool is_unit = sharded != nullptr && sharded->tandem_unit;
-  const Visit here{module, prefix, is_unit ? sharded->tandem_unit : outer, is_unit};
+  const ModuleVisit here{module, prefix, is_unit ? sharded->tandem_unit.unit() : outer, is_unit};
   visit(here);
   for (const auto& child : module.named_children()) {
-    walk(*child.value(), prefix + child.key() + ".", here.unit, visit);
+    walk_subtree(*child.value(), prefix + child.key() + ".", here.unit, visit);
   }
 }
 
-void check_trainable(const Member& member) {
+void check_trainable(const TensorVisit& member) {
   const auto& tensor = member.tensor;
   const auto refuse = [&](const auto&... reason) {
     throw Error("[Engine] parameter '", member.name, "' of ", member.owner.module.name(), " ",
@@ -36,13 +38,14 @@ void check_trainable(const Member& member) {
 
 }  // namespace
 
-void walk_modules(const torch::nn::Module& module, const std::function<void(const Visit&)>& visit) {
-  walk(module, "", nullptr, visit);
+void walk_modules(const torch::nn::Module& module,
+                  const std::function<void(const ModuleVisit&)>& visit) {
+  walk_subtree(module, "", nullptr, visit);
 }
 
 void walk_tensors(const torch::nn::Module& module,
-                  const std::function<void(const Member&)>& visit) {
-  walk_modules(module, [&](const Visit& owner) {
+                  const std::function<void(const TensorVisit&)>& visit) {
+  walk_modules(module, [&](const ModuleVisit& owner) {
     for (const auto& item : owner.module.named_parameters(false)) {
       visit({owner, owner.prefix + item.key(), *item,
              item->is_floating_point() || item->is_complex()});
@@ -53,12 +56,12 @@ void walk_tensors(const torch::nn::Module& module,
   });
 }
 
-std::vector<Parameter> free_parameters(const torch::nn::Module& module,
-                                       at::ScalarType compute_dtype) {
+std::vector<Parameter> unowned_parameters(const torch::nn::Module& module,
+                                          at::ScalarType compute_dtype) {
   std::vector<Parameter> parameters;
   std::unordered_map<const void*, std::size_t> places;
-  walk_tensors(module, [&](const Member& member) {
-    if (!member.shardable || Unit::owner_of(member.tensor)) return;
+  walk_tensors(module, [&](const TensorVisit& member) {
+    if (!member.shardable || owner_of(member.tensor)) return;
     check_trainable(member);
     const auto [place, is_new] =
         places.emplace(member.tensor.unsafeGetTensorImpl(), parameters.size());
@@ -72,7 +75,7 @@ std::vector<Parameter> free_parameters(const torch::nn::Module& module,
 }
 
 void move_unsharded(const torch::nn::Module& module, at::Device device) {
-  walk_tensors(module, [&](const Member& member) {
+  walk_tensors(module, [&](const TensorVisit& member) {
     if (!member.shardable && member.tensor.device() != device) {
       member.tensor.set_data(member.tensor.detach().to(device));
     }

@@ -13,8 +13,8 @@ namespace tandem::detail {
 
 class Unit;
 
-/// A module, as `walk_modules` meets it.
-struct Visit {
+/// What `walk_modules` says of a module.
+struct ModuleVisit {
   const torch::nn::Module& module;
   /// Its path and a dot; empty at the top.
   std::string prefix;
@@ -23,9 +23,9 @@ struct Visit {
   bool is_unit;
 };
 
-/// A registered parameter or buffer, as `walk_tensors` meets it.
-struct Member {
-  const Visit& owner;
+/// What `walk_tensors` says of a registered parameter or buffer.
+struct TensorVisit {
+  const ModuleVisit& owner;
   std::string name;
   const at::Tensor& tensor;
   /// Whether it is a parameter of the kind that is sharded, and not a buffer or an integer one.
@@ -33,13 +33,15 @@ struct Member {
 };
 
 /// Visits `module` and all below it, parents first, once for each path.
-void walk_modules(const torch::nn::Module& module, const std::function<void(const Visit&)>& visit);
-void walk_tensors(const torch::nn::Module& module, const std::function<void(const Member&)>& visit);
+void walk_modules(const torch::nn::Module& module,
+                  const std::function<void(const ModuleVisit&)>& visit);
+void walk_tensors(const torch::nn::Module& module,
+                  const std::function<void(const TensorVisit&)>& visit);
 
 /// The shardable parameters under `module` that no unit owns, each once, with the dtype it computes
 /// in. Throws if one cannot be trained.
-std::vector<Parameter> free_parameters(const torch::nn::Module& module,
-                                       at::ScalarType compute_dtype);
+std::vector<Parameter> unowned_parameters(const torch::nn::Module& module,
+                                          at::ScalarType compute_dtype);
 
 /// Moves what is not sharded to the device, in its own dtype.
 void move_unsharded(const torch::nn::Module& module, at::Device device);

@@ -1,51 +1,37 @@
 #include "engine/optimizers.h"
 
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/lbfgs.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
-
 #include <algorithm>
 #include <iomanip>
 #include <set>
 #include <unordered_map>
 
 #include "engine/slice.h"
+#include "optim/stock.h"
 #include "tandem/optim.h"
 
 namespace tandem::detail {
 namespace {
 
-template <typename... Options>
-double weight_decay_of(const torch::optim::OptimizerOptions& options) {
-  const auto of = [](const auto* known) { return known != nullptr ? known->weight_decay() : 0.0; };
-  return (of(dynamic_cast<const Options*>(&options)) + ...);
-}
-
-// Asking proves nothing by itself. But then the group that was meant to decay has stayed empty, or
-// all slices decay alike where the program seems to have wanted otherwise.
+// Finds groups that were chosen by the slices' dim(). That the program asked for it proves nothing
+// by itself. But the group that was meant to decay has then stayed empty, or all slices decay
+// alike.
 void check_groups(const Optimizers& optimizers, const Model& model) {
   bool asked_dim_alone = false;
   const Parameter* matrix = nullptr;
   for (const auto* parameter : model.parameters()) {
-    const auto questions = take_shape_questions(parameter->slice);
-    asked_dim_alone |= questions.dim_alone;
-    if (matrix == nullptr && questions.shape && parameter->shape.size() >= 2) matrix = parameter;
+    const auto queries = take_shape_queries(parameter->slice);
+    asked_dim_alone |= queries.dim_alone;
+    if (matrix == nullptr && queries.shape && parameter->shape.size() >= 2) matrix = parameter;
   }
   if (matrix == nullptr) return;
 
-  namespace optim = torch::optim;
   std::set<double> decays;
   double decay_of_empty = -1;
   int groups = 0;
   for (const auto* optimizer : optimizers) {
     for (const auto& group : optimizer->param_groups()) {
       ++groups;
-      const double decay =
-          weight_decay_of<optim::AdamWOptions, optim::AdamOptions, optim::SGDOptions,
-                          optim::RMSpropOptions, optim::AdagradOptions>(group.options());
+      const double decay = weight_decay_of(group.options());
       if (group.params().empty()) {
         decay_of_empty = std::max(decay_of_empty, decay);
       } else {
@@ -80,7 +66,7 @@ void check_optimizers(const Optimizers& optimizers, const Model& model) {
   if (optimizers.empty()) throw Error("[step] there is no optimizer");
   for (auto* optimizer : optimizers) {
     if (optimizer == nullptr) throw Error("[step] an optimizer is null");
-    if (dynamic_cast<torch::optim::LBFGS*>(optimizer) != nullptr) {
+    if (is_lbfgs(*optimizer)) {
       throw Error(
           "[step] LBFGS needs the whole gradient; use an optimizer that works element by element");
     }
@@ -104,7 +90,7 @@ void check_optimizers(const Optimizers& optimizers, const Model& model) {
   check_groups(optimizers, model);
 }
 
-std::vector<std::string> describe_rates(const Optimizers& optimizers) {
+std::vector<std::string> describe_learning_rates(const Optimizers& optimizers) {
   std::vector<std::string> lines;
   for (const auto* optimizer : optimizers) {
     for (const auto& group : optimizer->param_groups()) {
@@ -121,11 +107,11 @@ std::vector<std::string> describe_rates(const Optimizers& optimizers) {
 
 void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision) {
   for (auto* optimizer : optimizers) {
-    if (auto* fused = dynamic_cast<FusedOptimizer*>(optimizer)) {
-      fused->update(decision.divisor, decision.skip);
+    if (auto* ours = dynamic_cast<Optimizer*>(optimizer)) {
+      ours->update(decision.divisor, decision.record->skip());
       continue;
     }
-    if (decision.record->figures().skipped()) continue;
+    if (decision.record->result().skipped()) continue;
     for (const auto& group : optimizer->param_groups()) {
       for (const auto& slice : group.params()) {
         if (slice.grad().defined()) slice.grad().div_(decision.divisor);

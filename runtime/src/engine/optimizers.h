@@ -16,7 +16,7 @@ using Optimizers = std::vector<torch::optim::Optimizer*>;
 void check_optimizers(const Optimizers& optimizers, const Model& model);
 
 /// Each group's learning rate, for the ranks to compare.
-std::vector<std::string> describe_rates(const Optimizers& optimizers);
+std::vector<std::string> describe_learning_rates(const Optimizers& optimizers);
 
 /// Updates the slices that have gradients, as `decision` says.
 void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision);

@@ -20,16 +20,16 @@ struct Parameter {
   std::vector<std::string> names;
   std::vector<std::int64_t> shape;
   /// A hash of some starting values, for the ranks to compare.
-  std::uint64_t probe = 0;
+  std::uint64_t initial_hash = 0;
   Layout::Slot slot{};
 
-  /// This rank's part of the shard, and the version of it that the engine knows.
+  /// Its part of this rank's shard, and that tensor's version after the engine last wrote to it.
   at::Tensor slice;
   std::int64_t slice_version = 0;
 
   /// Whether it required a gradient when this step began.
   bool trained = false;
-  /// Where the slice's gradient lives, if trained.
+  /// Its part of the unit's gradient shard, if trained.
   at::Tensor slice_gradient;
   /// Whether the open gradient buffer holds a gradient for it.
   bool written = false;
@@ -37,6 +37,12 @@ struct Parameter {
   bool used = false;
 
   const std::string& name() const { return names.front(); }
+};
+
+/// A buffer or an integer parameter, which is not sharded.
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
 };
 
 }  // namespace tandem::detail

@@ -17,7 +17,7 @@ std::vector<at::Generator> generators(at::Device device) {
   return all;
 }
 
-std::string bytes_of(const at::Tensor& state) {
+std::string state_bytes(const at::Tensor& state) {
   return {static_cast<const char*>(state.const_data_ptr()), state.nbytes()};
 }
 
@@ -41,7 +41,7 @@ void RandomState::restore() const {
 void RandomState::share(WorldState& world) {
   const RandomState random(tensor_device(world));
   for (const auto& state : random.states_) {
-    const auto bytes = world.host().broadcast("constructing an Engine", bytes_of(state));
+    const auto bytes = world.host().broadcast("constructing an Engine", state_bytes(state));
     std::memcpy(state.data_ptr(), bytes.data(), std::min(bytes.size(), state.nbytes()));
   }
   random.restore();
@@ -58,7 +58,8 @@ void RandomState::split(WorldState& world) {
   if (world.rank() == 0) return;
   for (auto& generator : generators(tensor_device(world))) {
     const std::scoped_lock lock(generator.mutex());
-    generator.set_current_seed(combine(hash_bytes(bytes_of(generator.get_state())), world.rank()));
+    generator.set_current_seed(
+        combine(hash_bytes(state_bytes(generator.get_state())), world.rank()));
   }
 }
 

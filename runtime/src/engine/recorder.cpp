@@ -48,7 +48,7 @@ void Recorder::before(const Operation& operation, const std::string& name, Strea
       inner_.emplace(open("gather", name, lane, stream)).span.weight_buffer = buffer;
       break;
     case Kind::kReduce:
-    case Kind::kReduceHome:
+    case Kind::kReduceToShard:
       inner_.emplace(open("reduce", name, lane, stream)).span.gradient_buffer = buffer;
       break;
     case Kind::kSumReplicas: inner_ = open("reduce", name + " across groups", lane, stream); break;

@@ -11,7 +11,7 @@
 
 namespace tandem::detail {
 
-/// From when to when compute stood still for communication.
+/// The intervals in which compute waited for communication.
 using Stalls = std::vector<std::pair<Stamp, Stamp>>;
 
 /// Times an engine's operations: always compute's waits, and all of them while a trace is on. It
@@ -22,16 +22,16 @@ class Recorder {
 
   /// Says whether the units that are bound next run forward or backward.
   void set_backward(bool backward) { backward_ = backward; }
-  /// Waits during an evaluation are not the step's.
+  /// Waits during an evaluation do not count as the step's stalls.
   void set_evaluating(bool evaluating) { evaluating_ = evaluating; }
   /// Precedes each operation, on its stream, and `end` follows it. `name` is its unit's.
   void before(const Operation& operation, const std::string& name, Stream stream);
 
-  /// Likewise for something on the compute stream that is no operation. A "wait" is a stall.
+  /// The same for other work on the compute stream. A "wait" is a stall.
   void begin(const char* kind, const std::string& name, Stream stream);
   void end(Stream stream);
 
-  /// Returns those since the last call.
+  /// Returns the stalls since the last call.
   Stalls end_step(Stream stream);
 
  private:

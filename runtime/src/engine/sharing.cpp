@@ -1,5 +1,6 @@
 #include "engine/sharing.h"
 
+#include "engine/hooks.h"
 #include "engine/module_tree.h"
 #include "engine/unit.h"
 
@@ -16,11 +17,11 @@ std::pair<std::int64_t, std::int64_t> extent(const at::Tensor& tensor) {
 
 }  // namespace
 
-void SharingCheck::note(const torch::nn::Module& module,
-                        const std::vector<std::shared_ptr<Unit>>& units) {
-  walk_tensors(module, [&](const Member& member) {
+void SharingCheck::add(const torch::nn::Module& module,
+                       const std::vector<std::shared_ptr<Unit>>& units) {
+  walk_tensors(module, [&](const TensorVisit& member) {
     const auto& tensor = member.tensor;
-    if (overlap_ || !tensor.has_storage() || tensor.numel() == 0 || Unit::owner_of(tensor)) return;
+    if (overlap_ || !tensor.has_storage() || tensor.numel() == 0 || owner_of(tensor)) return;
     const auto [begin, end] = extent(tensor);
 
     for (const auto& unit : units) {  // a view taken after its base was sharded
@@ -54,7 +55,7 @@ void SharingCheck::check(const torch::nn::Module& model) const {
     return unit != nullptr ? concat("unit '", unit->name(), "'") : "the root";
   };
   std::unordered_map<const void*, Use> first_uses;
-  walk_tensors(model, [&](const Member& member) {
+  walk_tensors(model, [&](const TensorVisit& member) {
     const Unit* unit = member.owner.unit.get();
     const auto& first =
         first_uses.try_emplace(member.tensor.unsafeGetTensorImpl(), Use{member.name, unit})

@@ -13,14 +13,14 @@ namespace tandem::detail {
 
 class Unit;
 
-/// Finds weights that are shared in a way that sharding would silently cut.
+/// Finds weights that are shared in a way that sharding would silently undo.
 ///
 /// Sharding gives each parameter new memory, and names are known only in `attach`. So overlaps are
-/// noted as the modules come, and reported at the end.
+/// recorded as each module is sharded, and reported at the end.
 class SharingCheck {
  public:
   /// Call it for each unit's module before it is sharded, and then for the whole model.
-  void note(const torch::nn::Module& module, const std::vector<std::shared_ptr<Unit>>& units);
+  void add(const torch::nn::Module& module, const std::vector<std::shared_ptr<Unit>>& units);
   /// Throws, naming both paths, unless all sharing is of one tensor within one unit or the root.
   void check(const torch::nn::Module& model) const;
 

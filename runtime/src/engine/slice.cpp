@@ -9,7 +9,7 @@
 namespace tandem::detail {
 namespace {
 
-thread_local std::optional<at::CallbackHandle> recorder;
+thread_local std::optional<at::CallbackHandle> query_callback;
 thread_local int operator_depth = 0;
 thread_local const void* last_asked_for_dim = nullptr;
 
@@ -22,7 +22,7 @@ class SliceImpl final : public c10::TensorImpl {
     set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
   }
 
-  ShapeQuestions take_questions() { return std::exchange(questions_, {}); }
+  ShapeQueries take_queries() { return std::exchange(queries_, {}); }
 
   using TensorImpl::shallow_copy_and_detach;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& /*fresh*/,
@@ -31,18 +31,18 @@ class SliceImpl final : public c10::TensorImpl {
   }
 
  private:
-  static bool is_programs_call() { return recorder && operator_depth == 0; }
+  static bool is_programs_call() { return query_callback && operator_depth == 0; }
 
   std::int64_t dim_custom() const override {
     if (is_programs_call()) {
-      questions_.shape = true;
+      queries_.shape = true;
       const void* last = std::exchange(last_asked_for_dim, this);
-      if (last != nullptr && last != this) questions_.dim_alone = true;
+      if (last != nullptr && last != this) queries_.dim_alone = true;
     }
     return TensorImpl::dim_custom();
   }
   at::IntArrayRef sizes_custom() const override {
-    if (is_programs_call()) questions_.shape = true;
+    if (is_programs_call()) queries_.shape = true;
     return TensorImpl::sizes_custom();
   }
   // An accessor asks for dim() and then for these.
@@ -55,7 +55,7 @@ class SliceImpl final : public c10::TensorImpl {
     return sizes_default()[c10::maybe_wrap_dim(dimension, dim_default(), false)];
   }
 
-  mutable ShapeQuestions questions_;
+  mutable ShapeQueries queries_;
 };
 
 std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& /*call*/) {
@@ -79,18 +79,19 @@ bool is_slice(const at::Tensor& tensor) {
   return dynamic_cast<const SliceImpl*>(tensor.unsafeGetTensorImpl()) != nullptr;
 }
 
-ShapeQuestions take_shape_questions(const at::Tensor& slice) {
-  return dynamic_cast<SliceImpl&>(*slice.unsafeGetTensorImpl()).take_questions();
+ShapeQueries take_shape_queries(const at::Tensor& slice) {
+  return dynamic_cast<SliceImpl&>(*slice.unsafeGetTensorImpl()).take_queries();
 }
 
-void record_shape_questions(bool on) {
-  if (on == recorder.has_value()) return;
-  if (recorder) at::removeCallback(*recorder);
-  recorder.reset();
+void record_shape_queries(bool on) {
+  if (on == query_callback.has_value()) return;
+  if (query_callback) at::removeCallback(*query_callback);
+  query_callback.reset();
   last_asked_for_dim = nullptr;
   if (!on) return;
-  recorder = at::addThreadLocalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
-                                            .scopes({at::RecordScope::FUNCTION}));
+  query_callback =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
+                                     .scopes({at::RecordScope::FUNCTION}));
 }
 
 }  // namespace tandem::detail

@@ -7,14 +7,14 @@
 
 namespace tandem {
 
-const detail::StepFigures& detail::StepRecord::figures() {
-  if (arrival_) {
-    arrival_->synchronize();
-    std::memcpy(&figures_, pinned_.get(), sizeof(figures_));
-    arrival_.reset();
+const detail::StepResult& detail::StepRecord::result() {
+  if (copied_) {
+    copied_->synchronize();
+    std::memcpy(&result_, pinned_.get(), sizeof(result_));
+    copied_.reset();
     pinned_.reset();
   }
-  return figures_;
+  return result_;
 }
 
 double detail::StepRecord::stalled_seconds() {
@@ -22,11 +22,12 @@ double detail::StepRecord::stalled_seconds() {
   return stalled_.count();
 }
 
-double StepStats::loss() const { return record_->figures().loss; }
-double StepStats::weight() const { return record_->figures().weight; }
-double StepStats::grad_norm() const { return record_->figures().grad_norm; }
-bool StepStats::skipped() const { return record_->figures().skipped(); }
-double StepStats::loss_scale() const { return record_->figures().loss_scale; }
+double StepStats::loss() const { return record_->result().loss; }
+double StepStats::weight() const { return record_->result().weight; }
+double StepStats::grad_norm() const { return record_->result().grad_norm; }
+bool StepStats::skipped() const { return record_->result().skipped(); }
+at::Tensor StepStats::skipped_on_device() const { return record_->skip(); }
+double StepStats::loss_scale() const { return record_->result().loss_scale; }
 double StepStats::exposed_communication_seconds() const { return record_->stalled_seconds(); }
 
 }  // namespace tandem

@@ -1,42 +1,35 @@
 #pragma once
 
-#include <cstdint>
+#include <ATen/core/Tensor.h>
+
 #include <memory>
+#include <utility>
 
 #include "backend.h"
 #include "engine/recorder.h"
+#include "engine/step_result.h"
 
 namespace tandem::detail {
 
-/// A step's figures, as the device writes them. Flags are 0 or 1.
-struct StepFigures {
-  double loss;
-  double weight;
-  double grad_norm;
-  double loss_scale;
-  double not_finite;
-  double empty;
-  double root_disturbed;
-
-  bool skipped() const { return not_finite != 0 || empty != 0 || root_disturbed != 0; }
-};
-
-/// Figures on their way from the device.
+/// A step's result while it is being copied from the device. StepStats reads it.
 class StepRecord {
  public:
-  /// `pinned` is written by the time of `arrival`.
-  StepRecord(std::shared_ptr<void> pinned, std::unique_ptr<Event> arrival)
-      : pinned_(std::move(pinned)), arrival_(std::move(arrival)) {}
+  /// `pinned` holds the result once `copied` is reached.
+  StepRecord(at::Tensor skip, std::shared_ptr<void> pinned, std::unique_ptr<Event> copied)
+      : skip_(std::move(skip)), pinned_(std::move(pinned)), copied_(std::move(copied)) {}
 
-  /// The first call waits, and frees the pinned memory for another step.
-  const StepFigures& figures();
+  /// On the device: exactly 1 if the update is skipped, else 0.
+  const at::Tensor& skip() const { return skip_; }
+  /// The first call waits for the copy, and frees the pinned memory for another step.
+  const StepResult& result();
   void set_stalls(Stalls stalls) { stalls_ = std::move(stalls); }
   double stalled_seconds();
 
  private:
+  at::Tensor skip_;
   std::shared_ptr<void> pinned_;
-  std::unique_ptr<Event> arrival_;
-  StepFigures figures_{};
+  std::unique_ptr<Event> copied_;
+  StepResult result_{};
   Stalls stalls_;
   Seconds stalled_{};
 };

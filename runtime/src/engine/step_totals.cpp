@@ -22,14 +22,15 @@ StepTotals::StepTotals(WorldState& world, const EngineOptions& options)
   const auto on_device = at::device(tensor_device(world));
   loss_ = at::zeros({}, on_device.dtype(at::kDouble));
   weight_ = at::zeros_like(loss_);
-  loss_scale_ = at::full({}, options.compute_dtype == at::kHalf ? options.initial_loss_scale : 1.0,
-                         on_device.dtype(at::kFloat));
-  steps_at_scale_ = at::zeros({}, on_device.dtype(at::kInt));
-  for (auto& memory : pinned_) memory = world.backend().allocate_pinned(sizeof(StepFigures));
+  state_.loss_scale =
+      at::full({}, options.compute_dtype == at::kHalf ? options.initial_loss_scale : 1.0,
+               on_device.dtype(at::kFloat));
+  state_.steps_at_scale = at::zeros({}, on_device.dtype(at::kInt));
+  for (auto& memory : pinned_) memory = world.backend().allocate_pinned(sizeof(StepResult));
 }
 
-at::Tensor StepTotals::seed(const at::Tensor& loss) const {
-  return loss_scale_.to(loss.options(), false, true).reshape(loss.sizes());
+at::Tensor StepTotals::loss_gradient(const at::Tensor& loss) const {
+  return state_.loss_scale.to(loss.options(), false, true).reshape(loss.sizes());
 }
 
 void StepTotals::add(const at::Tensor& loss, const at::Tensor& weight) {
@@ -46,7 +47,7 @@ void StepTotals::sum_over_ranks(const at::Tensor& values, const char* operation)
 void StepTotals::normalise(const std::vector<at::Tensor>& gradients) {
   const auto weight = weight_.clone();
   sum_over_ranks(weight, "the sum of the weights");
-  const auto divisor = (or_one(weight) * loss_scale_).to(at::kFloat);
+  const auto divisor = (or_one(weight) * state_.loss_scale).to(at::kFloat);
   for (const auto& gradient : gradients) gradient.div_(divisor);
   normalised_ = true;
 }
@@ -58,15 +59,16 @@ at::Tensor StepTotals::squared_norm(std::vector<at::Tensor> gradients) const {
 }
 
 StepTotals::Decision StepTotals::decide(const std::vector<at::Tensor>& gradients,
-                                        const at::Tensor& root_disturbed) {
+                                        const at::Tensor& untracked_write) {
   const auto as_double = [](const at::Tensor& tensor) { return tensor.to(at::kDouble); };
-  const auto sums = at::stack({squared_norm(gradients), loss_, weight_, as_double(root_disturbed)});
+  const auto sums =
+      at::stack({squared_norm(gradients), loss_, weight_, as_double(untracked_write)});
   sum_over_ranks(sums, "the gradient norm");
   loss_.zero_();
   weight_.zero_();
 
   const auto weight = sums[2];
-  const auto scale = as_double(loss_scale_);
+  const auto scale = as_double(state_.loss_scale);
   auto divisor = std::exchange(normalised_, false) ? at::ones_like(weight) : or_one(weight) * scale;
   const auto norm = sums[0].sqrt() / divisor;
   if (options_.max_grad_norm > 0) {
@@ -74,46 +76,47 @@ StepTotals::Decision StepTotals::decide(const std::vector<at::Tensor>& gradients
   }
   const auto not_finite = sums.isfinite().all().logical_not();
   const auto empty = weight <= 0;
-  const auto disturbed = sums[3] > 0;
+  const auto written = sums[3] > 0;
   if (options_.compute_dtype == at::kHalf) {
-    at::_amp_update_scale_(loss_scale_, steps_at_scale_, not_finite.to(at::kFloat), 2, 0.5,
-                           options_.loss_scale_interval);
+    at::_amp_update_scale_(state_.loss_scale, state_.steps_at_scale, not_finite.to(at::kFloat), 2,
+                           0.5, options_.loss_scale_interval);
   }
-  const auto figures = at::stack({sums[1] / or_one(weight), weight, norm, scale,
-                                  as_double(not_finite), as_double(empty), as_double(disturbed)});
+  const auto result = at::stack({sums[1] / or_one(weight), weight, norm, scale,
+                                 as_double(not_finite), as_double(empty), as_double(written)});
   return {.divisor = divisor.to(at::kFloat),
-          .skip = (not_finite | empty | disturbed).to(at::kFloat),
-          .record = send_to_host(figures)};
+          .record = copy_to_host(result, (not_finite | empty | written).to(at::kFloat))};
 }
 
-std::shared_ptr<StepRecord> StepTotals::send_to_host(const at::Tensor& figures) {
-  // `judge` has read the record that used this memory two steps ago.
+std::shared_ptr<StepRecord> StepTotals::copy_to_host(const at::Tensor& result, at::Tensor skip) {
+  // `check_finished_step` has read the record that used this memory two steps ago.
   const auto& pinned = pinned_[steps_++ % pinned_.size()];
   const Stream stream = compute_stream(world_);
-  world_.backend().copy(pinned.get(), figures.const_data_ptr(), sizeof(StepFigures), stream);
-  auto arrival = world_.backend().make_event();
-  arrival->record(stream);
-  return unjudged_.emplace_back(std::make_shared<StepRecord>(pinned, std::move(arrival)));
+  world_.backend().copy(pinned.get(), result.const_data_ptr(), sizeof(StepResult), stream);
+  auto copied = world_.backend().make_event();
+  copied->record(stream);
+  return unchecked_.emplace_back(
+      std::make_shared<StepRecord>(std::move(skip), pinned, std::move(copied)));
 }
 
-void StepTotals::judge() {
-  if (unjudged_.size() > (world_.device_kind() == DeviceKind::kCuda ? 1U : 0U)) judge_oldest();
+void StepTotals::check_finished_step() {
+  if (unchecked_.size() > (world_.device_kind() == DeviceKind::kCuda ? 1U : 0U))
+    check_oldest_step();
 }
 
-void StepTotals::judge_all() {
-  while (!unjudged_.empty()) judge_oldest();
+void StepTotals::check_all_steps() {
+  while (!unchecked_.empty()) check_oldest_step();
 }
 
-void StepTotals::judge_oldest() {
-  const StepFigures figures = unjudged_.front()->figures();
-  unjudged_.erase(unjudged_.begin());
-  if (figures.root_disturbed != 0) refuse_disturbed_root();
-  history_.add(figures);
-  skipped_in_a_row_ = figures.skipped() ? skipped_in_a_row_ + 1 : 0;
-  if (skipped_in_a_row_ <= options_.max_skipped_steps) return;
-  throw Error("[step] ", skipped_in_a_row_, " steps in a row were skipped, the last because ",
-              figures.not_finite != 0 ? "the loss or a gradient was not finite"
-                                      : "the weights of its losses added up to 0",
+void StepTotals::check_oldest_step() {
+  const StepResult result = unchecked_.front()->result();
+  unchecked_.erase(unchecked_.begin());
+  if (result.untracked_write != 0) throw_untracked_write();
+  state_.history.add(result);
+  state_.skipped_in_a_row = result.skipped() ? state_.skipped_in_a_row + 1 : 0;
+  if (state_.skipped_in_a_row <= options_.max_skipped_steps) return;
+  throw Error("[step] ", state_.skipped_in_a_row, " steps in a row were skipped, the last because ",
+              result.not_finite != 0 ? "the loss or a gradient was not finite"
+                                     : "the weights of its losses added up to 0",
               "; max_skipped_steps is ", options_.max_skipped_steps);
 }
 

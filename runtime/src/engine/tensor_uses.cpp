@@ -14,7 +14,7 @@ namespace autograd = torch::autograd;
 
 bool is_in_backward() { return autograd::get_current_graph_task_id() != -1; }
 
-// A tensor hands these calls to its autograd record, where they are virtual.
+// A tensor forwards these calls to its AutogradMeta, where they are virtual.
 class ObservedMeta final : public autograd::AutogradMeta {
  public:
   ObservedMeta(const at::Tensor& leaf, std::function<void(TensorUse)> observer)

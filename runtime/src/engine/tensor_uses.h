@@ -7,7 +7,7 @@
 
 namespace tandem::detail {
 
-/// What a program does with a parameter or a slice, with no call of the engine.
+/// What a program can do with a parameter or a slice without calling the engine.
 enum class TensorUse : std::uint8_t {
   kOperand,  // of a differentiable operator, with gradients on or off, but not in inference mode
   kGrad,     // grad(), as in clip_grad_norm_ and an optimizer's step()

@@ -2,9 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "engine/binding.h"
@@ -18,10 +16,20 @@
 
 namespace tandem::detail {
 
-/// A sharded module's weights: this rank's shard, and the parameters that a buffer restores.
+/// Over which ranks a unit is sharded, and where and in which dtype this rank stores its shard.
+struct ShardSpec {
+  Sharding sharding;
+  at::Device device;
+  /// Not implied by `device`, since the tests emulate a GPU on CPU tensors.
+  DeviceKind device_kind;
+  at::ScalarType dtype = at::kFloat;
+};
+
+/// A sharded module's weights: their layout, this rank's shard, and the parameters that view a
+/// gathered copy. A unit is passive: it knows neither its engine nor the schedule.
 class Unit {
  public:
-  /// What the journal calls the unit's operations.
+  /// The names of the unit's operations in the journal.
   struct Labels {
     std::string call;
     std::string gate;
@@ -29,27 +37,18 @@ class Unit {
     std::string reduce;
   };
 
-  /// Takes this rank's part of each parameter and frees the rest.
-  static std::shared_ptr<Unit> make(EngineState& engine, std::vector<Parameter> parameters,
-                                    const UnitOptions& options);
-  Unit(EngineState& engine, std::vector<Parameter> parameters, const UnitOptions& options);
+  /// Copies this rank's part of each parameter into the shard, and frees the rest.
+  Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitOptions& options);
 
-  /// The unit that owns `tensor`, if that is a parameter of any engine.
-  static std::shared_ptr<Unit> owner_of(const at::Tensor& tensor);
-
-  /// Throws if the engine is gone.
-  EngineState& engine() const;
-  bool belongs_to(const EngineState& engine) const { return engine_ == &engine; }
-  bool has_engine() const { return engine_ != nullptr; }
-  void outlive_engine() { engine_ = nullptr; }
-
-  /// `index` is the unit's number in the schedule, or -1 if it has no weights.
-  void identify(const std::string& name, int index);
+  /// `index` is the unit's number in the schedule, or -1 if it has no weights. `label_suffix` tells
+  /// its labels from those of another engine's unit.
+  void set_name(const std::string& name, int index, const std::string& label_suffix);
   const std::string& name() const { return name_; }
   int index() const { return index_; }
   const Labels& labels() const { return labels_; }
   const UnitOptions& options() const { return options_; }
 
+  const Sharding& sharding() const { return spec_.sharding; }
   const Layout& layout() const { return layout_; }
   std::vector<Parameter>& parameters() { return parameters_; }
   const at::Tensor& shard() const { return shard_; }
@@ -58,32 +57,30 @@ class Unit {
 
   /// Converts the shard into this rank's parts of a weight buffer.
   void cast(const at::Tensor& buffer, at::ScalarType dtype) const;
-  /// Queues the gather, from those parts if `in_place` and otherwise from the shard.
-  void gather(WorldState& world, const Sharding& sharding, const at::Tensor& buffer,
-              bool in_place) const;
-  /// This rank's part of a segment in a weight buffer, as bytes.
-  at::Tensor own_bytes(const at::Tensor& buffer, const Layout::Segment& segment) const;
+  /// Queues the all-gather, from those parts if `in_place` and otherwise from the shard.
+  void gather(WorldState& world, const at::Tensor& buffer, bool in_place) const;
 
-  /// Throws if a parameter was changed behind the engine's back.
+  // These throw if the program has written to weights in a way that would be lost. Reading a
+  // checksum waits for a GPU, so without `may_wait` the result may go to `pending_write_flag`.
+  /// Checks versions, shapes and storages, and needs no checksum.
   void check_parameters() const;
-  /// Throws if the weights were written to since they were bound.
+  /// Checks the gathered weights, since they were bound.
   void check_bound_weights(bool may_wait);
-  /// Throws if a slice was changed behind the engine's back. Unless it `may_wait` for a GPU, it may
-  /// leave the answer in `unread_writes`.
   void check_slices(bool may_wait);
-  /// A flag on the device, or undefined: whether a check that did not wait has found a write.
-  const at::Tensor& unread_writes() const { return unread_writes_; }
+  /// A flag on the device, or undefined: whether a checksum that the host has not read differs.
+  const at::Tensor& pending_write_flag() const { return pending_write_flag_; }
   bool takes_checksums() const { return slices_.is_exposed() || binding_.takes_checksums(); }
+
   /// Lets the slices be written, until `weights_changed`.
-  void open_slices() { slices_.stop_watching(); }
-  /// Accepts the slices' present values, and outdates graphs built on earlier ones.
+  void allow_slice_writes() { slices_.stop_watching(); }
+  /// Accepts the slices' present values, and invalidates graphs that were built on earlier ones.
   void weights_changed();
 
  private:
-  /// Reads a flag from a checksum. On a GPU only the unit's first is worth a wait in training.
-  bool is_set(const at::Tensor& changed, bool may_wait);
+  /// Reads a checksum's flag, or defers that. In training a unit waits for a GPU only once.
+  bool read_flag(const at::Tensor& changed, bool may_wait);
 
-  EngineState* engine_;
+  ShardSpec spec_;
   UnitOptions options_;
   std::string name_;
   int index_ = -1;
@@ -95,11 +92,10 @@ class Unit {
   Binding binding_;
   Gradients gradients_;
   bool has_waited_ = false;
-  at::Tensor unread_writes_;
+  at::Tensor pending_write_flag_;
 };
 
-/// For a write to the root, or a unit's `unread_writes`, which only a checksum shows.
-[[noreturn]] void refuse_disturbed_root();
-[[noreturn]] void refuse_loss_on_slices();
+/// For a write that only a checksum shows: one to the root, or a unit's `pending_write_flag`.
+[[noreturn]] void throw_untracked_write();
 
 }  // namespace tandem::detail

@@ -16,10 +16,10 @@
 namespace tandem::detail {
 namespace {
 
-using Named = torch::OrderedDict<std::string, at::Tensor>;
+using TensorsByName = torch::OrderedDict<std::string, at::Tensor>;
 
-Named copy_values(Engine& engine, torch::nn::Module& model) {
-  Named values;
+TensorsByName copy_values(Engine& engine, torch::nn::Module& model) {
+  TensorsByName values;
   engine.edit(model, [&](const std::string& name, at::Tensor& whole) {
     values.insert(name, whole.clone());
   });
@@ -29,20 +29,20 @@ Named copy_values(Engine& engine, torch::nn::Module& model) {
 }
 
 // The model's mean gradient over the ranks, by name, as plain libtorch computes it.
-Named plain_gradients(World& world, const Subject& subject, const Named& values,
-                      const EngineOptions& options) {
-  walk_tensors(*subject.model, [&](const Member& member) {
+TensorsByName plain_gradients(World& world, const ModelAndLoss& plain, const TensorsByName& values,
+                              const EngineOptions& options) {
+  walk_tensors(*plain.model, [&](const TensorVisit& member) {
     if (const auto* value = values.find(member.name)) member.tensor.set_data(*value);
   });
-  for (const auto& parameter : free_parameters(*subject.model, options.compute_dtype)) {
+  for (const auto& parameter : unowned_parameters(*plain.model, options.compute_dtype)) {
     parameter.tensor.set_data(parameter.tensor.detach().to(device(world), parameter.dtype));
   }
-  move_unsharded(*subject.model, device(world));
+  move_unsharded(*plain.model, device(world));
   const double scale = options.compute_dtype == at::kHalf ? options.initial_loss_scale : 1;
-  (subject.loss() * scale).backward();
+  (plain.loss() * scale).backward();
 
-  Named gradients;
-  for (const auto& item : subject.model->named_parameters()) {
+  TensorsByName gradients;
+  for (const auto& item : plain.model->named_parameters()) {
     auto sum = at::zeros(item->sizes(), at::dtype(at::kFloat).device(device(world)));
     if (item->grad().defined()) sum += item->grad().to_dense();
     all_reduce(world, sum, ReduceOp::kMean);
@@ -68,7 +68,7 @@ double default_tolerance(const EngineOptions& options) {
 // rounding is in proportion to the terms of a sum, and those of a bias before a norm or a softmax
 // cancel to zero. They are about as large as the elements of the gradient of the matrix in its
 // module, and a quarter of that size times the tolerance is two roundings in bf16. Any other
-// gradient that cancels has only the whole model's to go by.
+// gradient that cancels is measured against the whole model's.
 std::vector<double> error_scales(const std::vector<NamedParameter>& parameters,
                                  const at::Tensor& norms) {
   const auto module_of = [&](std::size_t i) {
@@ -96,7 +96,7 @@ std::vector<double> error_scales(const std::vector<NamedParameter>& parameters,
 
 }  // namespace
 
-VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
+VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& build,
                     const VerifyOptions& options) {
   const StrictFp32 no_tf32;
   const RandomState at_entry(device(world));
@@ -104,16 +104,16 @@ VerifyReport verify(World& world, const std::function<Subject(Engine&)>& build,
 
   Engine engine(world, options.engine);
   const auto sharded = build(engine);
-  if (!engine.state().is_attached()) engine.attach(*sharded.model);
+  if (!engine.is_attached()) engine.attach(*sharded.model);
   const auto values = copy_values(engine, *sharded.model);
   const RandomState at_forward(device(world));
   engine.backward(sharded.loss());
   engine.finish_gradients();
 
   at_entry.restore();
-  Engine bystander(world, options.engine);
-  bystander.state().disable_sharding();
-  const auto plain = build(bystander);
+  Engine unsharded(world, options.engine);
+  unsharded.state().disable_sharding();
+  const auto plain = build(unsharded);
   at_forward.restore();
   const auto expected = plain_gradients(world, plain, values, options.engine);
 

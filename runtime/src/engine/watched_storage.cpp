@@ -8,22 +8,22 @@
 namespace tandem::detail {
 namespace {
 
-// libtorch 2.10 can make a storage refuse access, but has no call that undoes it. An explicit
+// libtorch 2.10 can make a storage throw on access, but has no call that undoes it. An explicit
 // instantiation may name the private flag.
-bool& refuses_access(c10::StorageImpl& storage);
+bool& throws_on_access(c10::StorageImpl& storage);
 template <bool c10::StorageImpl::* Flag>
-struct RefusalFlag {
-  friend bool& refuses_access(c10::StorageImpl& storage) { return storage.*Flag; }
+struct ThrowFlag {
+  friend bool& throws_on_access(c10::StorageImpl& storage) { return storage.*Flag; }
 };
-template struct RefusalFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+template struct ThrowFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 // In 64 bits: doubling 512 floats, or negating two, would leave a sum in 32 as it was.
 at::Tensor checksum(const at::Tensor& bytes) { return bytes.view(at::kLong).sum(); }
 
-void release(void* owner) { delete static_cast<c10::Storage*>(owner); }
+void release_storage(void* owner) { delete static_cast<c10::Storage*>(owner); }
 
 template <typename StorageImpl>
-void cancel_report(StorageImpl& storage) {
+void cancel_callback(StorageImpl& storage) {
   if constexpr (requires { storage.clear_materializer(); }) storage.clear_materializer();
   storage.set_allocator(nullptr);
 }
@@ -42,23 +42,23 @@ bool WatchedStorage::backs(const at::Tensor& tensor) const {
 }
 
 c10::DataPtr WatchedStorage::pointer() const {
-  return {bytes_.data_ptr(), new c10::Storage(bytes_.storage()), release, bytes_.device()};
+  return {bytes_.data_ptr(), new c10::Storage(bytes_.storage()), release_storage, bytes_.device()};
 }
 
-void WatchedStorage::show(const at::Tensor& memory) {
+void WatchedStorage::point_to(const at::Tensor& memory) {
   stop_watching();
   bytes_ = memory.view(at::kByte).narrow(0, 0, static_cast<std::int64_t>(storage_.nbytes()));
-  refuses_access(*storage_.unsafeGetStorageImpl()) = false;
+  throws_on_access(*storage_.unsafeGetStorageImpl()) = false;
   storage_.set_data_ptr_noswap(pointer());
 }
 
-void WatchedStorage::refuse(const std::string& message) {
+void WatchedStorage::forbid_access(const std::string& message) {
   stop_watching();
   storage_.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
 template <typename StorageImpl>
-void WatchedStorage::ask_for_report(StorageImpl& storage) {
+void WatchedStorage::request_callback(StorageImpl& storage) {
   storage.set_allocator(this);
   if constexpr (requires { storage.clear_materializer(); }) {
     storage.set_materializer([](c10::StorageImpl* accessed) {
@@ -66,8 +66,8 @@ void WatchedStorage::ask_for_report(StorageImpl& storage) {
     });
   } else {
     namespace cow = c10::impl::cow;
-    auto* shared = new cow::COWDeleterContext(
-        std::unique_ptr<void, c10::DeleterFnPtr>(new c10::Storage(bytes_.storage()), release));
+    auto* shared = new cow::COWDeleterContext(std::unique_ptr<void, c10::DeleterFnPtr>(
+        new c10::Storage(bytes_.storage()), release_storage));
     const auto reference = [&] {
       return c10::DataPtr(bytes_.data_ptr(), shared, cow::cow_deleter, bytes_.device());
     };
@@ -84,14 +84,14 @@ void WatchedStorage::watch() {
   if (exposed_) {
     checksum_ = checksum(bytes_);
   } else {
-    ask_for_report(*storage_.unsafeGetStorageImpl());
+    request_callback(*storage_.unsafeGetStorageImpl());
   }
 }
 
 void WatchedStorage::stop_watching() {
   if (!watching_) return;
   watching_ = false;
-  cancel_report(*storage_.unsafeGetStorageImpl());
+  cancel_callback(*storage_.unsafeGetStorageImpl());
   storage_.set_data_ptr_noswap(pointer());
   other_reference_.clear();
   checksum_.reset();

@@ -8,12 +8,12 @@
 
 namespace tandem::detail {
 
-/// A storage that shows the engine's memory to the user's tensors, and notices writes to it.
+/// A storage that exposes the engine's memory to the user's tensors, and notices writes to it.
 ///
-/// A write through data() or a pointer leaves no version. But it asks the storage for a writable
-/// pointer, and libtorch reports that first, for the sake of copy-on-write. Only then does this
-/// take a checksum, so a program that merely reads pays nothing. The pointer may be kept, so every
-/// later `watch` takes one too.
+/// A write through data() or a pointer changes no version. But it asks the storage for a writable
+/// pointer, and libtorch first calls back, to support copy-on-write. Only then does this take a
+/// checksum, so a program that merely reads pays nothing. The pointer may be kept, so every later
+/// `watch` takes one too.
 class WatchedStorage final : private c10::Allocator {
  public:
   WatchedStorage(at::Device device, std::int64_t bytes);
@@ -24,10 +24,10 @@ class WatchedStorage final : private c10::Allocator {
   const c10::Storage& storage() const { return storage_; }
   bool backs(const at::Tensor& tensor) const;
 
-  /// Shows the start of `memory`, and keeps it alive for as long as tensors use the storage.
-  void show(const at::Tensor& memory);
-  /// Makes any access throw `message`, until the next `show`.
-  void refuse(const std::string& message);
+  /// Points at the start of `memory`, and keeps it alive for as long as tensors use the storage.
+  void point_to(const at::Tensor& memory);
+  /// Makes any access throw `message`, until the next `point_to`.
+  void forbid_access(const std::string& message);
 
   void watch();
   void stop_watching();
@@ -40,7 +40,7 @@ class WatchedStorage final : private c10::Allocator {
 
  private:
   template <typename StorageImpl>
-  void ask_for_report(StorageImpl& storage);
+  void request_callback(StorageImpl& storage);
   void on_writable_access();
   c10::DataPtr pointer() const;
 

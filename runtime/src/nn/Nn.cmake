@@ -1,4 +1,4 @@
 # The fast layers.
 tandem_cpu_loops(src/nn/packing.cpp)
-target_sources(tandem_runtime PRIVATE src/nn/attention.cpp src/nn/attention_routes.cpp src/nn/layers.cpp src/nn/loss.cpp
-                                      src/nn/node.cpp src/nn/products.cpp src/nn/tiles.cpp)
+tandem_sources(tandem_runtime attention.cpp attention_routes.cpp layers.cpp loss.cpp node.cpp products.cpp tiles.cpp)
+include("${CMAKE_CURRENT_LIST_DIR}/Costs.cmake")

@@ -56,7 +56,7 @@ void check_documents(const std::vector<std::int64_t>& documents, std::int64_t ba
   }
 }
 
-/// Checks them, and leaves out what hides nothing.
+/// Checks the options, and removes a window or documents that mask nothing.
 AttentionOptions simplified(AttentionOptions options, const at::Tensor& query) {
   if (options.window < 0)
     throw Error("[attention] the window is ", options.window, "; use 1 or more, or 0 for none");
@@ -75,7 +75,7 @@ AttentionOptions simplified(AttentionOptions options, const at::Tensor& query) {
   return options;
 }
 
-bool deserves_a_plan(const Heads& heads, bool causal) {
+bool is_worth_a_plan(const Heads& heads, bool causal) {
   // The answer depends on earlier calls, which a resumed run has not made.
   if (at::globalContext().deterministicAlgorithms()) return false;
   std::vector<std::int64_t> shape = {static_cast<int>(heads.query.scalar_type()), causal ? 1 : 0};
@@ -89,7 +89,7 @@ bool deserves_a_plan(const Heads& heads, bool causal) {
   return policy.admits(shape);
 }
 
-bool passes(const AttentionRoute& route, const at::Tensor& like) {
+bool passes_check(const AttentionRoute& route, const at::Tensor& like) {
   const auto variant = detail::concat(like.scalar_type(), " ", like.size(3));
   return detail::kernels::passes(route.name, variant, [&] { route.check(like); });
 }
@@ -105,13 +105,13 @@ const AttentionRoute& choose_route(const Heads& heads, const AttentionOptions& o
   if (!detail::is_gpu(query.device())) return detail::kBlockAttention;
   if (suits_flash_attention(query)) {
     if (options.window == 0 && options.documents.empty() &&
-        deserves_a_plan(heads, options.causal) && passes(detail::kPlannedAttention, query))
+        is_worth_a_plan(heads, options.causal) && passes_check(detail::kPlannedAttention, query))
       return detail::kPlannedAttention;
     const bool fits = query.size(0) * query.size(2) <= std::numeric_limits<std::int32_t>::max();
-    if (fits && passes(detail::kPackedAttention, query)) return detail::kPackedAttention;
+    if (fits && passes_check(detail::kPackedAttention, query)) return detail::kPackedAttention;
   }
-  return passes(detail::kBlockAttention, query) ? detail::kBlockAttention
-                                                : detail::kUnfusedAttention;
+  return passes_check(detail::kBlockAttention, query) ? detail::kBlockAttention
+                                                      : detail::kUnfusedAttention;
 }
 
 }  // namespace
@@ -135,8 +135,8 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
 }  // namespace tandem::nn
 
 void tandem::detail::check_attention_routes(const at::Tensor& like) {
-  nn::passes(kBlockAttention, like);
+  nn::passes_check(kBlockAttention, like);
   if (!nn::suits_flash_attention(like)) return;
-  nn::passes(kPlannedAttention, like);
-  nn::passes(kPackedAttention, like);
+  nn::passes_check(kPlannedAttention, like);
+  nn::passes_check(kPackedAttention, like);
 }

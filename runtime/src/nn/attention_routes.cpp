@@ -13,15 +13,15 @@
 #include "device/device.h"
 #include "device/upload.h"
 #include "nn/chunk.h"
+#include "nn/node.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
 
 using nn::AttentionOptions;
-using Tensors = std::vector<at::Tensor>;
-using Call = at::Tensor (*)(const Heads& heads, const at::Tensor& mask,
-                            const AttentionOptions& options);
+using AttentionCall = at::Tensor (*)(const Heads& heads, const at::Tensor& mask,
+                                     const AttentionOptions& options);
 
 std::optional<at::Tensor> if_defined(const at::Tensor& mask) {
   return mask.defined() ? std::optional(mask) : std::nullopt;
@@ -51,7 +51,7 @@ at::Tensor unfused_call(const Heads& heads, const at::Tensor& mask,
       std::nullopt, options.scale));
 }
 
-Heads transformed(const Heads& heads, const std::function<at::Tensor(const at::Tensor&)>& change) {
+Heads map_heads(const Heads& heads, const std::function<at::Tensor(const at::Tensor&)>& change) {
   return {change(heads.query), change(heads.key), change(heads.value)};
 }
 
@@ -62,18 +62,18 @@ at::Tensor by_row(const at::Tensor& x, const at::Tensor& like) {
 }
 
 /// Joins parts of rows, and lays them out token by token, as the fused calls do.
-at::Tensor joined(Tensors parts) {
+at::Tensor join_parts(Tensors parts) {
   for (auto& part : parts) part = part.transpose(1, 2);
   return at::cat(parts, 1).transpose(1, 2);
 }
 
 // The first `window` queries need no mask. Later blocks all see the same band of keys.
-at::Tensor in_window(Call call, const Heads& heads, const AttentionOptions& options) {
+at::Tensor in_window(AttentionCall call, const Heads& heads, const AttentionOptions& options) {
   const auto window = options.window;
   const auto length = heads.query.size(2);
   if (window == 0 || length <= window) return call(heads, {}, options);
   Tensors parts = {
-      call(transformed(heads, [&](auto& x) { return x.narrow(2, 0, window); }), {}, options)};
+      call(map_heads(heads, [&](auto& x) { return x.narrow(2, 0, window); }), {}, options)};
   at::Tensor band;
   for (auto start = window; start < length; start += kWindowBlock) {
     const auto count = std::min(kWindowBlock, length - start);
@@ -82,14 +82,14 @@ at::Tensor in_window(Call call, const Heads& heads, const AttentionOptions& opti
       band = hidden.tril() + hidden.triu(window + 1);
     }
     auto block =
-        transformed(heads, [&](auto& x) { return x.slice(2, start - window, start + count); });
+        map_heads(heads, [&](auto& x) { return x.slice(2, start - window, start + count); });
     block.query = heads.query.narrow(2, start, count);
     parts.push_back(call(block, band, options));
   }
-  return joined(parts);
+  return join_parts(parts);
 }
 
-at::Tensor in_blocks(Call call, const Heads& heads, const AttentionOptions& options) {
+at::Tensor in_blocks(AttentionCall call, const Heads& heads, const AttentionOptions& options) {
   if (options.documents.empty()) return in_window(call, heads, options);
   const auto documents = [&](const at::Tensor& x) {
     return by_token(x).unsqueeze(0).transpose(1, 2).split_with_sizes(options.documents, 2);
@@ -99,14 +99,14 @@ at::Tensor in_blocks(Call call, const Heads& heads, const AttentionOptions& opti
   Tensors parts;
   for (std::size_t i = 0; i < queries.size(); ++i)
     parts.push_back(in_window(call, {queries[i], keys[i], values[i]}, options));
-  return by_row(by_token(joined(parts)), heads.query);
+  return by_row(by_token(join_parts(parts)), heads.query);
 }
 
-at::Tensor planned(const Heads& heads, const AttentionOptions& options) {
+at::Tensor planned_attention(const Heads& heads, const AttentionOptions& options) {
   return fused_call(heads, {}, options);
 }
 
-at::Tensor packed(const Heads& heads, const AttentionOptions& options) {
+at::Tensor packed_attention(const Heads& heads, const AttentionOptions& options) {
   const auto& query = heads.query;
   auto lengths = options.documents;
   if (lengths.empty()) lengths.assign(query.size(0), query.size(2));
@@ -117,7 +117,7 @@ at::Tensor packed(const Heads& heads, const AttentionOptions& options) {
   const auto longest = std::max<std::int64_t>(std::ranges::max(lengths), 2);
 
   const auto size = query.size(3);
-  const auto [q, k, v] = transformed(heads, [&](const at::Tensor& x) {
+  const auto [q, k, v] = map_heads(heads, [&](const at::Tensor& x) {
     const auto rows =
         (size % 8 == 0 ? by_token(x) : at::pad(by_token(x), {0, 8 - (size % 8)})).contiguous();
     return rows.storage_offset() % 8 == 0 ? rows : rows.clone();
@@ -140,7 +140,7 @@ at::Tensor fused_blocks(const Heads& heads, const AttentionOptions& options) {
   const auto restore = c10::make_scope_exit(
       [&context, was = context.userEnabledCuDNNSDP()] { context.setSDPUseCuDNN(was); });
   context.setSDPUseCuDNN(false);
-  // The kernel that is left knows no groups, and libtorch would then store all scores.
+  // The remaining kernel has no grouped heads, and libtorch would then store all scores.
   return in_blocks(fused_call, without_groups(heads), options);
 }
 
@@ -210,8 +210,8 @@ void AttentionRoute::check(const at::Tensor& like) const {
   }
 }
 
-const AttentionRoute kPlannedAttention = {"planned attention", planned, false};
-const AttentionRoute kPackedAttention = {"packed attention", packed, true};
+const AttentionRoute kPlannedAttention = {"planned attention", planned_attention, false};
+const AttentionRoute kPackedAttention = {"packed attention", packed_attention, true};
 const AttentionRoute kBlockAttention = {"block attention", fused_blocks, true};
 const AttentionRoute kUnfusedAttention = {"unfused attention", unfused_blocks, true};
 

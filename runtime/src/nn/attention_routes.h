@@ -4,8 +4,8 @@
 
 #include "tandem/nn.h"
 
-// The calls of libtorch's that compute attention. All go through autograd. Their options have a
-// scale, and neither a window nor documents that hide nothing.
+// The ways to compute attention with libtorch. All go through autograd. Their options have a
+// scale, and no window or documents that mask nothing.
 namespace tandem::detail {
 
 struct Heads {
@@ -28,8 +28,8 @@ struct AttentionRoute {
 extern const AttentionRoute kPlannedAttention;
 /// FlashAttention on all documents end to end. Half precision, with heads of up to 256.
 extern const AttentionRoute kPackedAttention;
-/// A document at a time, and under a window a block of queries at a time, on any device. It keeps
-/// away from cuDNN.
+/// A document at a time, and under a window a block of queries at a time, on any device. It
+/// never uses cuDNN.
 extern const AttentionRoute kBlockAttention;
 /// The same blocks, by matrix products and a softmax.
 extern const AttentionRoute kUnfusedAttention;

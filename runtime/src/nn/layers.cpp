@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "engine/weight_gradient.h"
 #include "kernels/choice.h"
 #include "kernels/table.h"
 #include "nn/node.h"
@@ -19,14 +20,14 @@ using detail::needs_plain_operations;
 using detail::Tensors;
 using detail::kernels::table_for;
 
-/// The gradients of a preparation's inputs, and its result if that was to be recomputed.
-struct Gradients {
+/// The gradients of a prologue's inputs, and its result if that was to be recomputed.
+struct PrologueGradients {
   Tensors of_inputs;
   at::Tensor result;
 };
 
-/// What a preparation's backward is asked.
-struct Request {
+/// The arguments of a prologue's backward.
+struct BackwardRequest {
   const Tensors& saved;
   const std::vector<bool>& needed;
   /// With `recomputes` it may be overwritten.
@@ -36,11 +37,11 @@ struct Request {
   at::Tensor d_stream;
 };
 
-/// Something that costs less to repeat in backward than to save.
-struct Preparation {
+/// An operation before a matrix product, whose result is cheaper to recompute than to save.
+struct Prologue {
   Tensors inputs;
   std::function<at::Tensor(const Tensors& inputs)> forward;
-  std::function<Gradients(const Request&)> backward;
+  std::function<PrologueGradients(const BackwardRequest&)> backward;
   /// Whether its own gradients depend on the inputs.
   bool needs_inputs = true;
 };
@@ -50,17 +51,19 @@ std::int64_t width_of(const char* call, const at::Tensor& x) {
   return x.size(-1);
 }
 
-Preparation as_it_is(const at::Tensor& x) {
+Prologue identity_prologue(const at::Tensor& x) {
   return {{x},
           [](const Tensors& in) { return in[0]; },
-          [](const Request& request) { return Gradients{{request.dy}, request.saved[0]}; },
+          [](const BackwardRequest& request) {
+            return PrologueGradients{{request.dy}, request.saved[0]};
+          },
           false};
 }
 
-Preparation normed(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps) {
+Prologue norm_prologue(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps) {
   if (const auto width = width_of(call, x); gain.sizes() != at::IntArrayRef{width})
     throw Error("[", call, "] the gain is ", gain.sizes(), "; it must be [", width, "]");
-  const auto backward = [eps](const Request& request) {
+  const auto backward = [eps](const BackwardRequest& request) {
     const auto& in = request.saved;
     std::optional<detail::WeightGradient> of_gain;
     detail::kernels::Destination destination;
@@ -70,31 +73,32 @@ Preparation normed(const char* call, const at::Tensor& x, const at::Tensor& gain
     }
     const auto [dx, y] = table_for(in[0]).norm_backward(
         {in[0], in[1], eps}, request.dy, request.d_stream, destination, request.recomputes);
-    return Gradients{{dx, of_gain ? of_gain->for_autograd() : at::Tensor()}, y};
+    return PrologueGradients{{dx, of_gain ? of_gain->for_autograd() : at::Tensor()}, y};
   };
   return {{x, gain},
           [eps](const Tensors& in) { return table_for(in[0]).norm({in[0], in[1], eps}, {}, {}); },
           backward};
 }
 
-Preparation gated(const char* call, const at::Tensor& x) {
+Prologue swiglu_prologue(const char* call, const at::Tensor& x) {
   if (width_of(call, x) % 2 != 0)
     throw Error("[", call, "] the input is ", x.sizes(), "; its last dimension must be even");
   return {{x},
           [](const Tensors& in) { return table_for(in[0]).swiglu(in[0]); },
-          [](const Request& request) {
+          [](const BackwardRequest& request) {
             const auto& both = request.saved[0];
             const auto [dx, y] =
                 table_for(both).swiglu_backward(both, request.dy, request.recomputes);
-            return Gradients{{dx}, y};
+            return PrologueGradients{{dx}, y};
           }};
 }
 
-at::Tensor alone(const char* call, const Preparation& step) {
+at::Tensor as_own_node(const char* call, const Prologue& prologue) {
   return as_one_node(
-      call, step.inputs, step.inputs, [&] { return Tensors{step.forward(step.inputs)}; },
-      [backward = step.backward](const Tensors& saved, const Tensors& gradients,
-                                 const std::vector<bool>& needed) {
+      call, prologue.inputs, prologue.inputs,
+      [&] { return Tensors{prologue.forward(prologue.inputs)}; },
+      [backward = prologue.backward](const Tensors& saved, const Tensors& gradients,
+                                     const std::vector<bool>& needed) {
         return backward({saved, needed, gradients[0]}).of_inputs;
       })[0];
 }
@@ -104,9 +108,9 @@ Tensors with_layers(Tensors inputs, const std::vector<Affine>& layers) {
   return inputs;
 }
 
-/// Backward through a preparation and the layers after it. Its `count` inputs come first among
+/// Backward through a prologue and the layers after it. Its `count` inputs come first among
 /// the saved tensors, and the request's `dy` is the layers'.
-Tensors project_backward(const Preparation& step, std::size_t count, Request request) {
+Tensors project_backward(const Prologue& prologue, std::size_t count, BackwardRequest request) {
   const auto& saved = request.saved;
   const auto& needed = request.needed;
   std::vector<Affine> layers;
@@ -116,32 +120,34 @@ Tensors project_backward(const Preparation& step, std::size_t count, Request req
   }
   const detail::Products products(std::move(layers));
   const auto dy = request.dy.contiguous();
-  Gradients gradients{Tensors(count)};
+  PrologueGradients gradients{Tensors(count)};
   if (needed[0] || needed[count - 1]) {
     request.dy = products.input_gradient(dy);
-    gradients = step.backward(request);
+    gradients = prologue.backward(request);
     request.dy.reset();
   } else if (request.recomputes) {
-    gradients.result = step.forward(saved);
+    gradients.result = prologue.forward(saved);
   }
   for (auto& each : products.gradients(gradients.result, dy, needed, count))
     gradients.of_inputs.push_back(std::move(each));
   return gradients.of_inputs;
 }
 
-at::Tensor project(const char* call, Preparation step, const std::vector<Affine>& layers) {
-  const auto own = std::exchange(step.inputs, {});
+at::Tensor project(const char* call, Prologue prologue, const std::vector<Affine>& layers) {
+  const auto own = std::exchange(prologue.inputs, {});
   const auto inputs = with_layers(own, layers);
-  const auto backward = [step, count = own.size()](const Tensors& saved, const Tensors& gradients,
-                                                   const std::vector<bool>& needed) {
-    return project_backward(step, count, {saved, needed, gradients[0]});
+  const auto backward = [prologue, count = own.size()](const Tensors& saved,
+                                                       const Tensors& gradients,
+                                                       const std::vector<bool>& needed) {
+    return project_backward(prologue, count, {saved, needed, gradients[0]});
   };
-  const bool saves_own = step.needs_inputs || std::ranges::any_of(layers, [](const Affine& layer) {
-                           return layer.weight.requires_grad();
-                         });
+  const bool saves_own =
+      prologue.needs_inputs ||
+      std::ranges::any_of(layers, [](const Affine& layer) { return layer.weight.requires_grad(); });
   return as_one_node(
       call, inputs, saves_own ? inputs : with_layers(Tensors(own.size()), layers),
-      [&] { return Tensors{detail::Products(layers).forward(step.forward(own))}; }, backward)[0];
+      [&] { return Tensors{detail::Products(layers).forward(prologue.forward(own))}; },
+      backward)[0];
 }
 
 void check_tables(const char* call, const at::Tensor& cos, const at::Tensor& sin,
@@ -153,7 +159,7 @@ void check_tables(const char* call, const at::Tensor& cos, const at::Tensor& sin
   }
 }
 
-bool rotates_plainly(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+bool needs_plain_rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
   if (!cos.requires_grad() && !sin.requires_grad()) return needs_plain_operations({x, cos, sin});
   detail::kernels::note_fallback(x.device(), "the rotary tables require a gradient");
   return true;
@@ -180,13 +186,13 @@ std::shared_ptr<torch::nn::Module> as_fused(const Impl& original,
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
   detail::check_layers("linear", {{weight, bias}}, width_of("linear", x));
   if (needs_plain_operations({x, weight, bias})) return at::linear(x, weight, bias);
-  return project("linear", as_it_is(x), {{weight, bias}});
+  return project("linear", identity_prologue(x), {{weight, bias}});
 }
 
 at::Tensor joined_linear(const at::Tensor& x, const std::vector<Affine>& layers) {
   detail::check_layers("joined_linear", layers, width_of("joined_linear", x));
   if (!needs_plain_operations(with_layers({x}, layers)))
-    return project("joined_linear", as_it_is(x), layers);
+    return project("joined_linear", identity_prologue(x), layers);
   Tensors results;
   for (const auto& [weight, bias] : layers) results.push_back(at::linear(x, weight, bias));
   return at::cat(results, -1);
@@ -215,42 +221,42 @@ at::Tensor embedding(const at::Tensor& weight, const at::Tensor& ids, std::int64
 }
 
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps) {
-  const auto step = normed("rms_norm", x, gain, eps);
-  if (needs_plain_operations(step.inputs)) return at::rms_norm(x, {x.size(-1)}, gain, eps);
-  return alone("rms_norm", step);
+  const auto prologue = norm_prologue("rms_norm", x, gain, eps);
+  if (needs_plain_operations(prologue.inputs)) return at::rms_norm(x, {x.size(-1)}, gain, eps);
+  return as_own_node("rms_norm", prologue);
 }
 
 at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
                        const std::vector<Affine>& layers) {
-  auto step = normed("norm_linear", x, gain, eps);
+  auto prologue = norm_prologue("norm_linear", x, gain, eps);
   detail::check_layers("norm_linear", layers, x.size(-1));
-  if (needs_plain_operations(with_layers(step.inputs, layers)))
+  if (needs_plain_operations(with_layers(prologue.inputs, layers)))
     return joined_linear(rms_norm(x, gain, eps), layers);
-  return project("norm_linear", std::move(step), layers);
+  return project("norm_linear", std::move(prologue), layers);
 }
 
 std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor& branch,
                                           const at::Tensor& gain, double eps,
                                           const std::vector<Affine>& layers) {
-  auto step = normed("add_norm_linear", x, gain, eps);
+  auto prologue = norm_prologue("add_norm_linear", x, gain, eps);
   detail::check_layers("add_norm_linear", layers, x.size(-1));
   if (branch.defined() && branch.sizes() != x.sizes()) {
     throw Error("[add_norm_linear] the branch is ", branch.sizes(), "; it must be ", x.sizes(),
                 ", like the stream");
   }
-  auto inputs = with_layers(std::exchange(step.inputs, {}), layers);
+  auto inputs = with_layers(std::exchange(prologue.inputs, {}), layers);
   inputs.push_back(branch);
   if (needs_plain_operations(inputs)) {
     const auto stream = branch.defined() ? x + branch : x;
     return {stream, norm_linear(stream, gain, eps, layers)};
   }
-  const auto backward = [step](const Tensors& saved, const Tensors& gradients,
-                               std::vector<bool> needed) {
+  const auto backward = [prologue](const Tensors& saved, const Tensors& gradients,
+                                   std::vector<bool> needed) {
     needed[0] = needed[0] || needed.back();
     Tensors all(saved.size());
     all[0] = gradients[0];
     if (gradients[1].defined())
-      all = project_backward(step, 2, {saved, needed, gradients[1], false, gradients[0]});
+      all = project_backward(prologue, 2, {saved, needed, gradients[1], false, gradients[0]});
     all.push_back(needed.back() ? all[0] : at::Tensor());
     return all;
   };
@@ -266,26 +272,26 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
 }
 
 at::Tensor swiglu(const at::Tensor& gate_and_up) {
-  const auto step = gated("swiglu", gate_and_up);
-  if (!needs_plain_operations(step.inputs)) return alone("swiglu", step);
+  const auto prologue = swiglu_prologue("swiglu", gate_and_up);
+  if (!needs_plain_operations(prologue.inputs)) return as_own_node("swiglu", prologue);
   const auto halves = gate_and_up.tensor_split(2, -1);
   return at::silu(halves[0]) * halves[1];
 }
 
 at::Tensor swiglu_linear(const at::Tensor& gate_and_up, const at::Tensor& weight,
                          const at::Tensor& bias) {
-  auto step = gated("swiglu_linear", gate_and_up);
+  auto prologue = swiglu_prologue("swiglu_linear", gate_and_up);
   detail::check_layers("swiglu_linear", {{weight, bias}}, gate_and_up.size(-1) / 2);
   if (needs_plain_operations({gate_and_up, weight, bias}))
     return at::linear(swiglu(gate_and_up), weight, bias);
-  return project("swiglu_linear", std::move(step), {{weight, bias}});
+  return project("swiglu_linear", std::move(prologue), {{weight, bias}});
 }
 
 at::Tensor rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
   if (x.dim() != 4)
     throw Error("[rotary] the input is ", x.sizes(), "; it must be [batch, heads, length, size]");
   check_tables("rotary", cos, sin, x.size(2), x.size(3));
-  if (rotates_plainly(x, cos, sin)) {
+  if (needs_plain_rotary(x, cos, sin)) {
     const auto halves = x.tensor_split(2, -1);
     return x * cos + at::cat({-halves[1], halves[0]}, -1) * sin;
   }
@@ -312,7 +318,7 @@ std::array<at::Tensor, 3> rotary_heads(const at::Tensor& joined, const at::Tenso
                 key_heads, " values");
   }
   check_tables("rotary_heads", cos, sin, joined.size(1), size);
-  if (rotates_plainly(joined, cos, sin)) {
+  if (needs_plain_rotary(joined, cos, sin)) {
     const auto parts = split_heads(joined, size, key_heads);
     return {rotary(parts[0], cos, sin), rotary(parts[1], cos, sin), parts[2]};
   }

@@ -6,11 +6,12 @@
 #include <utility>
 
 #include "device/device.h"
-#include "engine/engine_state.h"
+#include "engine/weight_gradient.h"
 #include "kernels/table.h"
 #include "nn/chunk.h"
 #include "nn/node.h"
 #include "nn/products.h"
+#include "tandem/engine.h"
 #include "tandem/nn.h"
 
 namespace tandem::nn {
@@ -21,8 +22,8 @@ using detail::Tensors;
 // The places of a node's saved tensors. The first three are its inputs.
 enum Operand : std::uint8_t { kHidden, kWeight, kBias, kTargets, kScales };
 
-void check(const char* call, const at::Tensor& hidden, const Affine& head,
-           const at::Tensor& targets, const CrossEntropyOptions& options) {
+void check_targets(const char* call, const at::Tensor& hidden, const Affine& head,
+                   const at::Tensor& targets, const CrossEntropyOptions& options) {
   if (hidden.dim() == 0 || targets.sizes() != hidden.sizes().slice(0, hidden.dim() - 1) ||
       targets.scalar_type() != at::kLong || targets.device() != hidden.device()) {
     throw Error("[", call, "] the targets are ", targets.toString(), targets.sizes(),
@@ -32,16 +33,16 @@ void check(const char* call, const at::Tensor& hidden, const Affine& head,
   detail::check_layers(call, {head}, hidden.size(-1));
   if (options.chunk_tokens < 0)
     throw Error("[", call, "] chunk_tokens is ", options.chunk_tokens, "; use 0 or more");
-  if (!targets.is_cpu()) return;  // the kernels assert it, which spares a wait
-  const auto strays = targets.masked_select(((targets < 0) | (targets >= head.weight.size(0))) &
-                                            (targets != options.ignore_index));
-  if (strays.numel() > 0) {
-    throw Error("[", call, "] a target is ", strays[0].item<std::int64_t>(), ", but the head has ",
+  if (!targets.is_cpu()) return;  // the kernels assert it, which avoids a wait
+  const auto invalid = targets.masked_select(((targets < 0) | (targets >= head.weight.size(0))) &
+                                             (targets != options.ignore_index));
+  if (invalid.numel() > 0) {
+    throw Error("[", call, "] a target is ", invalid[0].item<std::int64_t>(), ", but the head has ",
                 head.weight.size(0), " classes, and ignore_index is ", options.ignore_index);
   }
 }
 
-at::TensorOptions wide(const at::Tensor& like) {
+at::TensorOptions wide_options(const at::Tensor& like) {
   return like.options().dtype(at::toOpMathType(like.scalar_type()));
 }
 
@@ -94,28 +95,28 @@ class PaddedHead {
   std::vector<Affine> layers_;
 };
 
-struct Pass {
+struct ChunkResults {
   at::Tensor losses;
   Tensors gradients;
 };
 
 // Without `scales`, the gradients of the losses, it makes only the losses.
-Pass run_chunks(const Tensors& in, const CrossEntropyOptions& options,
-                const at::Tensor& scales = {},
-                const std::vector<bool>& needed = {false, false, false}) {
+ChunkResults run_chunks(const Tensors& in, const CrossEntropyOptions& options,
+                        const at::Tensor& scales = {},
+                        const std::vector<bool>& needed = {false, false, false}) {
   const auto hidden = detail::as_rows(in[kHidden]);
   const auto& weight = in[kWeight];
   const auto targets = in[kTargets].contiguous().view(-1);
   const auto count = hidden.size(0);
   const auto flat_scales =
-      scales.defined() ? scales.to(wide(hidden)).contiguous().view(-1) : scales;
+      scales.defined() ? scales.to(wide_options(hidden)).contiguous().view(-1) : scales;
   const auto chunk = options.chunk_tokens > 0
                          ? options.chunk_tokens
                          : detail::chunk_tokens(detail::is_gpu(hidden.device()));
 
-  Pass pass{at::empty(in[kTargets].sizes(), wide(hidden)), Tensors(3)};
+  ChunkResults pass{at::empty(in[kTargets].sizes(), wide_options(hidden)), Tensors(3)};
   if (needed[kHidden]) pass.gradients[kHidden] = at::empty(in[kHidden].sizes(), hidden.options());
-  if (needed[kBias]) pass.gradients[kBias] = at::zeros(in[kBias].sizes(), wide(hidden));
+  if (needed[kBias]) pass.gradients[kBias] = at::zeros(in[kBias].sizes(), wide_options(hidden));
   std::optional<detail::WeightGradient> of_weight;
   if (needed[kWeight]) of_weight.emplace(weight, true);
 
@@ -145,11 +146,11 @@ Pass run_chunks(const Tensors& in, const CrossEntropyOptions& options,
 
 at::Tensor linear_cross_entropy(const at::Tensor& hidden, const Affine& head,
                                 const at::Tensor& targets, const CrossEntropyOptions& options) {
-  check("linear_cross_entropy", hidden, head, targets, options);
+  check_targets("linear_cross_entropy", hidden, head, targets, options);
   const Tensors inputs = {hidden, head.weight, head.bias};
   if (detail::needs_plain_operations(inputs)) {
     const auto logits = detail::as_rows(at::linear(hidden, head.weight, head.bias));
-    return at::cross_entropy_loss(logits.to(wide(logits)), targets.flatten(), {},
+    return at::cross_entropy_loss(logits.to(wide_options(logits)), targets.flatten(), {},
                                   at::Reduction::None, options.ignore_index)
         .view_as(targets);
   }
@@ -165,8 +166,8 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const Affine& head,
 void DeferredLoss::add_cross_entropy(const at::Tensor& hidden, const Affine& head,
                                      const at::Tensor& targets, const at::Tensor& scales,
                                      const CrossEntropyOptions& options) {
-  check("add_cross_entropy", hidden, head, targets, options);
-  const auto each = scales.defined() ? scales : at::ones({}, wide(hidden));
+  check_targets("add_cross_entropy", hidden, head, targets, options);
+  const auto each = scales.defined() ? scales : at::ones({}, wide_options(hidden));
   if (!at::is_expandable_to(each.sizes(), targets.sizes())) {
     throw Error("[add_cross_entropy] the scales are ", each.sizes(),
                 "; they must broadcast to the targets, ", targets.sizes());
@@ -186,15 +187,26 @@ void DeferredLoss::add_cross_entropy(const at::Tensor& hidden, const Affine& hea
     return std::move(pass.gradients);
   };
   add(detail::as_one_node(
-      "DeferredLoss", inputs, {hidden, head.weight, head.bias, targets, each.to(wide(hidden))},
-      [&] { return Tensors{at::zeros({}, wide(hidden))}; }, backward)[0]);
+      "DeferredLoss", inputs,
+      {hidden, head.weight, head.bias, targets, each.to(wide_options(hidden))},
+      [&] { return Tensors{at::zeros({}, wide_options(hidden))}; }, backward)[0]);
 }
 
 void DeferredLoss::add(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1)
     throw Error("[DeferredLoss] a loss is ", loss.sizes(), "; sum it to one element");
-  const auto term = loss.reshape({}).to(wide(loss));
+  const auto term = loss.reshape({}).to(wide_options(loss));
   known_ = known_.defined() ? known_ + term : term;
+}
+
+at::Tensor DeferredLoss::value() const {
+  if (!known_.defined()) throw Error("[DeferredLoss] value was called before any loss was added");
+  if (deferred_.defined()) {
+    throw Error(
+        "[DeferredLoss] a cross-entropy is computed only during backward; take the result of "
+        "backward, or add the losses under NoGradGuard");
+  }
+  return known_;
 }
 
 namespace {
@@ -205,7 +217,7 @@ at::Tensor run_backward(Engine& engine, const at::Tensor& known, const at::Tenso
   if (!known.defined()) throw Error("[DeferredLoss] backward was called before any loss was added");
   engine.backward(known, weight);
   if (!deferred.defined()) return known.detach();
-  engine.state().totals().add(deferred, at::zeros_like(deferred));
+  detail::add_to_step_loss(engine, deferred);
   return known.detach() + deferred.type_as(known);
 }
 

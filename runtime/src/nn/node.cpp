@@ -1,19 +1,17 @@
 #include "nn/node.h"
 
 #include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
 #include <string>
 #include <utility>
 
-#include "engine/engine_state.h"
 #include "engine/make_node.h"
 #include "kernels/choice.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
@@ -84,24 +82,6 @@ bool needs_plain_operations(const Tensors& operands) {
     kernels::note_fallback(first.device(),
                            "a fast layer got mixed operands, or ran under autocast");
   return needs;
-}
-
-WeightGradient::WeightGradient(const at::Tensor& weight, bool sums) : dtype_(weight.scalar_type()) {
-  // torch::autograd::grad and the user's hooks must get the gradient itself.
-  const auto* wanted = autograd::get_current_graph_task_exec_info();
-  const auto unit = Unit::owner_of(weight);
-  is_buffer_ = unit && weight.requires_grad() && (wanted == nullptr || wanted->empty()) &&
-               autograd::impl::hooks(weight).empty();
-  if (!is_buffer_) {
-    place =
-        at::empty(weight.sizes(), weight.options().dtype(sums ? at::toOpMathType(dtype_) : dtype_));
-    return;
-  }
-  auto& parameter = *std::ranges::find_if(
-      unit->parameters(), [&](const Parameter& each) { return each.tensor.is_same(weight); });
-  unit->engine().check_gradient_is_due(*unit, parameter);
-  adds = parameter.written;
-  place = unit->gradients().claim(parameter);
 }
 
 }  // namespace tandem::detail

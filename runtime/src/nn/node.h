@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-// How the fused layers take part in autograd, and in the engine's backward.
+// How the fused layers take part in autograd.
 namespace tandem::detail {
 
 using Tensors = std::vector<at::Tensor>;
@@ -20,27 +20,8 @@ using Backward = std::function<Tensors(const Tensors& saved, const Tensors& grad
 Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& saved,
                     const std::function<Tensors()>& forward, Backward backward);
 
-/// Whether libtorch's own operations have to do, since they know about autocast and promotion, and
-/// name what is wrong with a device or a layout.
+/// Whether to fall back to libtorch's own operations, which handle autocast and type promotion, and
+/// have errors for a wrong device or layout.
 bool needs_plain_operations(const Tensors& operands);
-
-/// Where a weight's gradient is to be written during backward: the engine's buffer if nothing else
-/// waits for it, or else a new tensor.
-class WeightGradient {
- public:
-  /// With `sums`, a new tensor is wide enough to be added to many times.
-  explicit WeightGradient(const at::Tensor& weight, bool sums = false);
-
-  /// What the node returns.
-  at::Tensor for_autograd() const { return is_buffer_ ? at::Tensor() : place.to(dtype_); }
-
-  at::Tensor place;
-  /// Whether `place` holds something to add to. Otherwise all of it must be overwritten.
-  bool adds = false;
-
- private:
-  at::ScalarType dtype_;
-  bool is_buffer_ = false;
-};
 
 }  // namespace tandem::detail

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "engine/weight_gradient.h"
 #include "nn/tiles.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
@@ -15,7 +16,8 @@ void widening_product(at::Tensor& to, const at::Tensor& a, const at::Tensor& b, 
   adds ? at::addmm_out(to, to, a, b, at::kFloat) : at::mm_out(to, a, b, at::kFloat);
 }
 
-// Whether cuBLAS can be had to write fp32 depends on the GPU and on libtorch's version.
+// Whether cuBLAS can write an fp32 result from half precision depends on the GPU and on libtorch's
+// version.
 bool tries_widening(const at::TensorOptions& half, bool adds) {
   try {
     const auto ones = at::ones({16, 16}, half);

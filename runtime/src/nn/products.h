@@ -26,7 +26,7 @@ class Products {
 
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor input_gradient(const at::Tensor& dy) const;
-  /// For each layer that of its weight, then of its bias, as far as `needed` from `first` on says.
+  /// Each layer's weight gradient and bias gradient, where `needed`, from `first` on, asks for it.
   /// `x` may be undefined if no weight needs one.
   Tensors gradients(const at::Tensor& x, const at::Tensor& dy, const std::vector<bool>& needed,
                     std::size_t first) const;

@@ -6,10 +6,11 @@
 
 namespace tandem::detail {
 
-/// Guesses the next unit to be called from the previous pass; at first, from the units' numbers.
+/// Predicts which units are called next, for prefetching: by the previous pass, and in the first
+/// pass by the units' numbers.
 class CallOrder {
  public:
-  /// In a `cyclic` order nothing marks the end of a pass but the return of its first unit.
+  /// In a `cyclic` order a pass ends when its first unit is called again.
   CallOrder(int units, bool cyclic);
 
   void observe(int unit);

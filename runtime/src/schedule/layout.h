@@ -5,7 +5,7 @@
 
 namespace tandem::detail {
 
-/// Elements. Parameters and shards start at multiples of it, which suits vector loads and NCCL.
+/// In elements. Parameters and shards start at multiples of it, which suits vector loads and NCCL.
 constexpr std::int64_t kAlignment = 64;
 
 constexpr std::int64_t round_up(std::int64_t value, std::int64_t multiple) {

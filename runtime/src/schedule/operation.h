@@ -23,19 +23,19 @@ constexpr int kSignals = 4;
 /// One thing for the engine to do.
 struct Operation {
   enum class Kind : std::uint8_t {
-    kCast,         // convert the shard into this rank's part of the weight buffer
-    kGather,       // fill the weight buffer from all ranks' cast parts, or else their shards
-    kBind,         // from here on, compute reads the weight buffer
-    kUnbind,       // up to here
-    kOpen,         // from here on, compute writes the gradient buffer
-    kClose,        // up to here, and zeroes what got no gradient
-    kPack,         // round the gradient buffer into its companion, which is what then travels
-    kReduce,       // sum the gradient buffer over ranks, into this rank's part of it
-    kReduceHome,   // the same, but straight into the shard's gradient
-    kStore,        // copy this rank's part of the gradient buffer to the shard's gradient
-    kAccumulate,   // add it instead
-    kSumReplicas,  // sum the shard's gradient over the groups of hybrid sharding
-    kUpdate,       // compute has read the shards' gradients and written the shards
+    kCast,           // convert the shard into this rank's part of the weight buffer
+    kGather,         // fill the weight buffer from all ranks' cast parts, or else their shards
+    kBind,           // from here on, compute reads the weight buffer
+    kUnbind,         // up to here
+    kOpen,           // from here on, compute writes the gradient buffer
+    kClose,          // up to here, and zeroes what got no gradient
+    kPack,           // round the gradient buffer into its bf16 copy, which is then sent
+    kReduce,         // sum the gradient buffer over ranks, into this rank's part of it
+    kReduceToShard,  // the same, but straight into the gradient shard
+    kStore,          // copy this rank's part of the gradient buffer to the gradient shard
+    kAccumulate,     // add it instead
+    kSumReplicas,    // sum the gradient shard over the groups of hybrid sharding
+    kUpdate,         // compute has read the gradient shards and written the shards
     kRecord,
     kWait,
   };

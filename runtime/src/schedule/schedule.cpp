@@ -19,7 +19,7 @@ Schedule::Schedule(int units, const ScheduleOptions& options)
 bool Schedule::may_use(int unit, int buffer) const {
   if (options_.binds_shards()) return false;
   if (unit == root() || buffer == kRootBuffer) return unit == root() && buffer == kRootBuffer;
-  return !is_pinned() || buffer == unit + 1;
+  return !has_buffer_per_unit() || buffer == unit + 1;
 }
 
 void Schedule::begin_call(int unit, bool training) {
@@ -41,7 +41,7 @@ void Schedule::begin_backward(std::vector<int> gates, bool trains) {
     open({root(), kRootBuffer});
     root_open_ = true;
   }
-  // The first gate's weights can travel while the root's part of backward runs.
+  // The first gate's weights can be gathered while the root's part of backward runs.
   if (!gates_.empty()) fetch({gates_.front()});
 }
 
@@ -62,8 +62,8 @@ void Schedule::next_gate(int unit) {
   bind({unit, buffer});
 
   if (!trains_ || trained_[unit] == Trained::kNone) return;
-  last_gradients_ = 3 - last_gradients_;
-  open_ = Place{unit, options_.alone ? kNoBuffer : last_gradients_};
+  last_gradient_buffer_ = 3 - last_gradient_buffer_;
+  open_ = Place{unit, options_.single_rank ? kNoBuffer : last_gradient_buffer_};
   open(*open_);
 }
 
@@ -83,11 +83,12 @@ void Schedule::reduce_root() {
 
 void Schedule::drain() {
   // Oldest first, so that a unit's sums are made in the order of its reductions.
-  for (const int buffer : {3 - last_gradients_, last_gradients_, kRootBuffer}) settle(buffer);
+  for (const int buffer : {3 - last_gradient_buffer_, last_gradient_buffer_, kRootBuffer})
+    await_reduction(buffer);
   for (int buffer = 0; buffer < weight_buffers(); ++buffer) await_weights(buffer);
 }
 
-// The root's gradient buffer is idle by now, and lends its events.
+// The root's gradient buffer is idle by now, so its events are reused.
 void Schedule::sum_replicas() {
   if (!options_.replicated) return;
   emit(Kind::kRecord, Signal::kFilled, kRootBuffer, Lane::kCompute);
@@ -118,7 +119,7 @@ std::vector<Operation> Schedule::take() { return std::exchange(operations_, {});
 
 int Schedule::fetch(std::vector<int> units) {
   if (options_.binds_shards()) return kNoBuffer;
-  if (options_.alone) units.resize(1);
+  if (options_.single_rank) units.resize(1);
   const auto find = [&](int unit) {
     return std::ranges::find(weights_, unit, &WeightBuffer::unit);
   };
@@ -127,9 +128,9 @@ int Schedule::fetch(std::vector<int> units) {
   }
   for (const int unit : units) {
     if (find(unit) != weights_.end()) continue;
-    const auto idlest =
+    const auto oldest =
         std::ranges::min_element(weights_.begin() + 1, weights_.end(), {}, &WeightBuffer::used_at);
-    gather({unit, is_pinned() ? unit + 1 : static_cast<int>(idlest - weights_.begin())});
+    gather({unit, has_buffer_per_unit() ? unit + 1 : static_cast<int>(oldest - weights_.begin())});
   }
   return static_cast<int>(find(units.front()) - weights_.begin());
 }
@@ -144,13 +145,13 @@ std::vector<int> Schedule::gates_from(std::size_t first) const {
 }
 
 void Schedule::gather(Place place) {
-  if (options_.alone) {
+  if (options_.single_rank) {
     if (!options_.binds_shards()) emit(Kind::kCast, place);
     weights_[place.buffer] = {.unit = place.unit, .used_at = ++clock_};
     return;
   }
   if (gathers_in_place()) {
-    await_weights(place.buffer);  // a wrong guess may still be arriving
+    await_weights(place.buffer);  // a wrong prefetch may still be running
     emit(Kind::kCast, place);
   }
   emit(Kind::kRecord, Signal::kFree, place.buffer, Lane::kCompute);
@@ -168,7 +169,7 @@ void Schedule::await_weights(int buffer) {
 }
 
 void Schedule::bind(Place place) {
-  if (!options_.alone) await_weights(place.buffer);
+  if (!options_.single_rank) await_weights(place.buffer);
   emit(Kind::kBind, place);
   bound_ = place;
 }
@@ -178,35 +179,35 @@ void Schedule::unbind() {
 }
 
 void Schedule::open(Place place) {
-  if (!options_.alone) settle(place.buffer);
+  if (!options_.single_rank) await_reduction(place.buffer);
   emit(Kind::kOpen, place);
 }
 
 void Schedule::reduce(Place place) {
   const bool first = !has_gradient_[place.unit];
-  const bool home =
+  const bool to_shard =
       first && trained_[place.unit] == Trained::kAll && !options_.packs && !options_.in_place;
   has_gradient_[place.unit] = true;
-  if (options_.alone) return;
+  if (options_.single_rank) return;
   if (options_.packs) emit(Kind::kPack, place);
   emit(Kind::kRecord, Signal::kFilled, place.buffer, Lane::kCompute);
   emit(Kind::kWait, Signal::kFilled, place.buffer, Lane::kCommunication);
-  emit(home ? Kind::kReduceHome : Kind::kReduce, place, Lane::kCommunication);
+  emit(to_shard ? Kind::kReduceToShard : Kind::kReduce, place, Lane::kCommunication);
   emit(Kind::kRecord, Signal::kReduced, place.buffer, Lane::kCommunication);
 
   auto& buffer = gradients_[place.buffer];
   buffer.in_flight = true;
-  if (!home)
-    buffer.to_do = {.kind = first ? Kind::kStore : Kind::kAccumulate,
-                    .unit = place.unit,
-                    .buffer = place.buffer};
-  if (!options_.overlaps) settle(place.buffer);
+  if (!to_shard)
+    buffer.pending = {.kind = first ? Kind::kStore : Kind::kAccumulate,
+                      .unit = place.unit,
+                      .buffer = place.buffer};
+  if (!options_.overlaps) await_reduction(place.buffer);
 }
 
-void Schedule::settle(int buffer) {
+void Schedule::await_reduction(int buffer) {
   const auto state = std::exchange(gradients_[buffer], {});
   if (state.in_flight) emit(Kind::kWait, Signal::kReduced, buffer, Lane::kCompute);
-  if (state.to_do) operations_.push_back(*state.to_do);
+  if (state.pending) operations_.push_back(*state.pending);
 }
 
 void Schedule::emit(Kind kind, Place place, Lane lane) {

@@ -13,16 +13,16 @@ namespace tandem::detail {
 /// How many of a unit's parameters are trained.
 enum class Trained : std::uint8_t { kNone, kSome, kAll };
 
-/// The buffer of an operation on a unit's shard, or on that shard's gradient, itself. The root's
+/// The buffer of an operation that works on a unit's shard or gradient shard itself. The root's
 /// operations name kRootBuffer even then.
 constexpr int kNoBuffer = -1;
 
 struct ScheduleOptions {
   /// Weights are gathered in another dtype than the shards have.
   bool casts = false;
-  /// The root's aside; 2 or more. With one for each unit, each keeps its own.
+  /// Not counting the root's; 2 or more. With one for each unit, each keeps its own.
   int weight_buffers = 2;
-  /// Gradients travel in another dtype, and compute sums what arrives.
+  /// Gradients are sent in another dtype, and compute sums what arrives.
   bool packs = false;
   /// Several groups of ranks each hold the whole model.
   bool replicated = false;
@@ -31,16 +31,16 @@ struct ScheduleOptions {
   /// Gathers and reductions touch nothing but the buffers.
   bool in_place = false;
   /// The group is one rank, whose shards are whole. Nothing is gathered or reduced: weights are
-  /// cast when they are needed, and backward writes and adds into the shards' gradients.
-  bool alone = false;
+  /// cast when they are needed, and backward writes and adds into the gradient shards.
+  bool single_rank = false;
 
   /// Whether compute reads the shards themselves. Replicas compute with copies, or a write that no
-  /// check has seen would set them apart for good.
-  bool binds_shards() const { return alone && !casts && !replicated; }
-  /// How many weight buffers `units` units get. A rank that is alone fills none ahead of its use.
+  /// check has seen would make them differ for ever.
+  bool binds_shards() const { return single_rank && !casts && !replicated; }
+  /// How many weight buffers `units` units get. A single rank prefetches nothing.
   int unit_buffers(int units) const {
     if (binds_shards()) return 0;
-    return weight_buffers >= units ? units : weight_buffers - (alone ? 1 : 0);
+    return weight_buffers >= units ? units : weight_buffers - (single_rank ? 1 : 0);
   }
 };
 
@@ -56,9 +56,9 @@ class Schedule {
   int root() const { return units_; }
   /// Whether a gather starts from this rank's part of the buffer, and not from its shard.
   bool gathers_in_place() const { return options_.casts || options_.in_place; }
-  /// The root's included.
+  /// Including the root's.
   int weight_buffers() const { return static_cast<int>(weights_.size()); }
-  /// Whether the unit ever lies in that weight buffer.
+  /// Whether the unit is ever gathered into that weight buffer.
   bool may_use(int unit, int buffer) const;
   /// May change only between steps.
   void set_trained(int unit, Trained trained) { trained_[unit] = trained; }
@@ -99,17 +99,17 @@ class Schedule {
   };
   struct GradientBuffer {
     bool in_flight = false;
-    std::optional<Operation> to_do;  // what brings the reduced part home
+    std::optional<Operation> pending;  // stores the reduced part in the gradient shard
   };
   struct Place {
     int unit;
     int buffer;
   };
 
-  bool is_pinned() const { return weight_buffers() > units_; }
+  bool has_buffer_per_unit() const { return weight_buffers() > units_; }
   /// Starts to gather those of `units` that are in no buffer, in this order, in place of the others
-  /// that have lain idle longest. Returns the buffer of the first. A rank that is alone fetches
-  /// only that one.
+  /// that were used least recently. Returns the buffer of the first. A single rank fetches only
+  /// that one.
   int fetch(std::vector<int> units);
   /// The units of the gates from `first` on, each once, and no more than there are buffers.
   std::vector<int> gates_from(std::size_t first) const;
@@ -119,7 +119,7 @@ class Schedule {
   void unbind();
   void open(Place place);
   void reduce(Place place);
-  void settle(int buffer);
+  void await_reduction(int buffer);
   void emit(Kind kind, Place place, Lane lane = Lane::kCompute);
   void emit(Kind kind, Signal signal, int buffer, Lane lane);
 
@@ -133,7 +133,7 @@ class Schedule {
   std::vector<WeightBuffer> weights_;
   std::array<GradientBuffer, kGradientBuffers> gradients_;
   std::uint64_t clock_ = 0;
-  int last_gradients_ = 2;
+  int last_gradient_buffer_ = 2;
   std::optional<Place> bound_;
   std::optional<Place> open_;
   bool root_open_ = false;

@@ -1,6 +1,5 @@
 #include "tandem/trace.h"
 
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 #include <string>
@@ -8,6 +7,7 @@
 
 #include "checkpoint/folder.h"
 #include "failure.h"
+#include "io/json.h"
 #include "io/output_file.h"
 #include "world_state.h"
 
@@ -15,13 +15,9 @@ namespace tandem {
 namespace detail {
 namespace {
 
-using Json = nlohmann::json;
-
 constexpr std::string_view kStart = R"({"displayTimeUnit":"ms","traceEvents":[)";
 
-std::string line_of(const Json& event) {
-  return ",\n" + event.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
+std::string line_of(const Json& event) { return ",\n" + dump_json(event); }
 
 std::string lane_name(int lane) {
   if (lane >= Timeline::kLoader) return concat("loader ", lane - Timeline::kLoader);
@@ -42,7 +38,7 @@ void write_events(const std::filesystem::path& path, const std::vector<std::stri
 }  // namespace
 
 struct TraceState {
-  /// This rank's, each after a comma.
+  /// This rank's events as JSON, each after a comma. The first call stops the recording.
   const std::string& events() {
     if (text) return *text;
     const int rank = world->rank();
@@ -107,7 +103,7 @@ void Trace::write(const std::filesystem::path& path) {
   world.host().wait_in("Trace::write", [&] {
     failure = channel->consult(events, [&](const std::vector<std::string>& ranks) -> std::string {
       try {
-        const auto excuse = world.excuse();
+        const auto paused = world.pause_timeout();
         detail::write_events(path, ranks);
         return "";
       } catch (...) {

@@ -13,23 +13,42 @@
 
 namespace tandem::detail {
 
+class PassDriver;
 class Unit;
 using Tensors = std::vector<at::Tensor>;
 /// Runs a call again with these tensors in place of its inputs, and returns its output tensors.
 using Rerun = std::function<Tensors(const Tensors&)>;
 
+/// How a sharded module, a gate or a hook reaches its unit and the engine's pass driver. It keeps
+/// the unit alive, but not the engine.
+class UnitHandle {
+ public:
+  UnitHandle() = default;
+  UnitHandle(std::shared_ptr<Unit> unit, std::weak_ptr<PassDriver> driver)
+      : unit_(std::move(unit)), driver_(std::move(driver)) {}
+
+  explicit operator bool() const { return unit_ != nullptr; }
+  const std::shared_ptr<Unit>& unit() const { return unit_; }
+  /// Throws if the engine has been destroyed.
+  PassDriver& driver() const;
+
+ private:
+  std::shared_ptr<Unit> unit_;
+  std::weak_ptr<PassDriver> driver_;
+};
+
 /// One call of a unit. The unit's weights are bound while it lasts.
 class Call {
  public:
-  Call(const std::shared_ptr<Unit>& unit, torch::nn::Module& module, Tensors inputs);
+  Call(const UnitHandle& unit, torch::nn::Module& module, Tensors inputs);
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
   bool recomputes() const;
-  /// For a call that recomputes, before it runs. An empty `rerun` is refused.
+  /// For a call that recomputes, before it runs. `rerun` is empty if the arguments cannot be kept.
   void keep(Rerun rerun);
-  /// Puts the gate in front of the outputs, and unbinds.
+  /// Puts the gate in front of the outputs, and unbinds the weights.
   void finish(const std::vector<at::Tensor*>& outputs);
   /// Rethrows the current exception, nested in one that names the unit.
   [[noreturn]] void fail() const;
@@ -63,9 +82,9 @@ Rerun make_rerun(Forward forward, std::remove_reference_t<Arguments>&... argumen
 
 /// Runs `forward(arguments...)` as a call of `unit`.
 template <typename Forward, typename... Arguments>
-auto call_unit(const std::shared_ptr<Unit>& unit, torch::nn::Module& module, const Forward& forward,
+auto call_unit(const UnitHandle& unit, torch::nn::Module& module, const Forward& forward,
                Arguments&&... arguments) {
-  if (!unit) return forward(std::forward<Arguments>(arguments)...);  // the plain run of `verify`
+  if (!unit) return forward(std::forward<Arguments>(arguments)...);  // `verify`'s unsharded run
   Tensors inputs;
   (for_each_tensor(arguments, [&](const at::Tensor& tensor) { inputs.push_back(tensor); }), ...);
   Call call(unit, module, std::move(inputs));

@@ -18,7 +18,7 @@
 
 namespace tandem::detail {
 
-/// How a recomputed call keeps an argument: by value, with views turned into what they show.
+/// How a recomputed call keeps an argument: by value, and a view as a copy of its elements.
 template <typename T>
 struct Kept {
   using Type = T;
@@ -64,8 +64,8 @@ inline constexpr bool kIsHandle = std::is_pointer_v<T>;
 template <typename T>
 inline constexpr bool kIsHandle<std::shared_ptr<T>> = !std::is_const_v<T>;
 
-/// Whether a copy of `value` leads to something that a second run would change again, or might not
-/// find any more.
+/// Whether `value` is or holds a pointer, reference or view. A second run could then change its
+/// target again, or find it gone.
 template <typename T>
 bool points_elsewhere(const T& value) {
   if constexpr (kIsHandle<T>) {

@@ -12,15 +12,16 @@
 
 namespace tandem::detail {
 
-/// All that is needed to run a call again and get the same values, without repeating its effects.
-class Replay {
+/// What is needed to run a call again in backward and get the same values, without repeating its
+/// side effects on buffers and random generators.
+class Recomputation {
  public:
   /// Made just before the first run.
-  Replay(const torch::nn::Module& module, Tensors inputs, Rerun rerun, at::Device device);
+  Recomputation(const torch::nn::Module& module, Tensors inputs, Rerun rerun, at::Device device);
 
   /// Whether an input has been edited in place since.
   bool inputs_changed() const;
-  /// Keeps `token` until the backward begins, or never will.
+  /// Keeps `token` until `backward` begins, or this is destroyed.
   void hold(std::shared_ptr<void> token) { token_ = std::move(token); }
 
   /// Runs the call and its backward. `gradients` has an entry for each output tensor, undefined
@@ -34,7 +35,7 @@ class Replay {
     std::int64_t version;
   };
 
-  /// Exchanges the module's state with that kept here.
+  /// Swaps the module's buffers and modes, and the random state, with those kept here.
   void swap_state();
 
   Tensors inputs_;

@@ -1,4 +1,4 @@
-#include "engine/former_memory.h"
+#include "engine/original_storage.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 
 namespace tandem::detail {
 
-void FormerMemory::note(const std::vector<Parameter>& parameters) {
+void OriginalStorage::add(const std::vector<Parameter>& parameters) {
   for (const auto& parameter : parameters) {
     const auto& tensor = parameter.tensor;
     if (!tensor.has_storage() || tensor.numel() == 0) continue;
@@ -21,8 +21,8 @@ void FormerMemory::note(const std::vector<Parameter>& parameters) {
   }
 }
 
-void FormerMemory::name(const std::vector<Parameter*>& parameters) {
-  // Memory that holds other things too stays the user's.
+void OriginalStorage::set_names(const std::vector<Parameter*>& parameters) {
+  // A storage that also holds other tensors must stay usable.
   std::erase_if(memories_, [](const auto& entry) {
     const auto storage = entry.second.storage.lock();
     return !storage || entry.second.sharded_bytes < storage->nbytes();
@@ -34,7 +34,7 @@ void FormerMemory::name(const std::vector<Parameter*>& parameters) {
   }
 }
 
-void FormerMemory::check() const {
+void OriginalStorage::check() const {
   for (const auto& [storage, memory] : memories_) {
     if (!memory.counter.enabled() || memory.counter.current_version() == memory.version) continue;
     throw Error("[Engine] a view of '", memory.name,
@@ -43,7 +43,7 @@ void FormerMemory::check() const {
   }
 }
 
-void FormerMemory::expire(Changed changed) {
+void OriginalStorage::invalidate(Changed changed) {
   std::erase_if(memories_, [changed](const auto& entry) {
     const Memory& memory = entry.second;
     const auto is_trained = [](const at::Tensor& parameter) { return parameter.requires_grad(); };

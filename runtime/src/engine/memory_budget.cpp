@@ -1,4 +1,4 @@
-#include "engine/budget.h"
+#include "engine/memory_budget.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,9 +6,12 @@
 #include <limits>
 #include <map>
 #include <sstream>
+#include <utility>
 
+#include "device/device.h"
 #include "device/memory_meter.h"
-#include "engine/engine_state.h"
+#include "engine/unit.h"
+#include "io/text.h"
 #include "schedule/memory_profile.h"
 #include "tandem/log.h"
 
@@ -19,16 +22,14 @@ using Numbers = std::vector<std::int64_t>;
 
 constexpr auto kNever = std::numeric_limits<std::size_t>::max();
 // An engine that only passes gradients on never ends its first step.
-constexpr std::size_t kMostCalls = 1 << 16;
+constexpr std::size_t kMostMeasuredCalls = 1 << 16;
 
-// Two would each count on the same free memory.
-std::atomic<const Budget*> the_only_one = nullptr;
+// A process may have only one, since two would count on the same free memory.
+std::atomic<const MemoryBudget*> active_budget = nullptr;
 
-std::vector<Numbers> from_all(WorldState& world, const Numbers& own) {
-  std::string text;
-  for (const auto number : own) text += concat(number, " ");
+std::vector<Numbers> all_gather_numbers(WorldState& world, const Numbers& own) {
   std::vector<Numbers> all;
-  for (const auto& each : world.host().all_gather("choosing what to recompute", text)) {
+  for (const auto& each : world.host().all_gather("choosing what to recompute", join(own, " "))) {
     std::istringstream numbers(each);
     all.emplace_back(std::istream_iterator<std::int64_t>(numbers),
                      std::istream_iterator<std::int64_t>());
@@ -43,8 +44,8 @@ std::string size_text(std::int64_t bytes) {
 
 }  // namespace
 
-struct Budget::Measurement {
-  /// An output that its call's graph had saved. It costs extra only once all others have let it go.
+struct MemoryBudget::Measurement {
+  /// An output that its call's graph had saved. It costs extra only after its other users free it.
   struct Output {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     std::size_t call;
@@ -53,7 +54,7 @@ struct Budget::Measurement {
   explicit Measurement(c10::Device device) : meter(device) {}
 
   /// Ends an interval, and returns the number of the next.
-  std::size_t cut() {
+  std::size_t end_interval() {
     std::erase_if(outputs, [&](const Output& output) {
       if (output.storage.expired()) profile.calls[output.call].begin = profile.peaks.size();
       return output.storage.expired();
@@ -68,25 +69,26 @@ struct Budget::Measurement {
   std::int64_t building_peak = 0;
 };
 
-Budget::Budget(EngineState& engine, std::int64_t bytes) : engine_(engine), bytes_(bytes) {
-  if (bytes > 0) measurement_ = std::make_shared<Measurement>(engine.device());
+MemoryBudget::MemoryBudget(WorldState& world, std::int64_t bytes) : world_(world), bytes_(bytes) {
+  if (bytes > 0) measurement_ = std::make_shared<Measurement>(tensor_device(world));
 }
 
-Budget::~Budget() {
-  const Budget* self = this;
-  the_only_one.compare_exchange_strong(self, nullptr);
+MemoryBudget::~MemoryBudget() {
+  const MemoryBudget* self = this;
+  active_budget.compare_exchange_strong(self, nullptr);
 }
 
-void Budget::attached() {
+void MemoryBudget::start(const std::vector<std::shared_ptr<Unit>>& units) {
+  for (const auto& unit : units) units_.push_back(unit.get());
   if (!measurement_) return;
-  if (const Budget* none = nullptr; !the_only_one.compare_exchange_strong(none, this))
+  if (const MemoryBudget* none = nullptr; !active_budget.compare_exchange_strong(none, this))
     throw Error(
         "[attach] another Engine has a memory_budget too; give it to one, for all tensors "
         "together");
   measurement_->building_peak = measurement_->meter.take_peak();
 }
 
-bool Budget::recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs) {
+bool MemoryBudget::recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs) {
   if (bytes_ == 0) return false;
   std::int64_t input_bytes = 0;
   for (const auto& input : inputs) input_bytes += input.numel() * input.element_size();
@@ -97,17 +99,17 @@ bool Budget::recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs)
   return choice.recomputes || input_bytes > choice.measured_input_bytes;
 }
 
-bool Budget::has_chosen(const Unit& unit) const {
+bool MemoryBudget::has_chosen(const Unit& unit) const {
   const auto choice = choices_.find(&unit);
   return choice != choices_.end() && choice->second.recomputes;
 }
 
-std::shared_ptr<void> Budget::measure_call(const Unit& unit,
-                                           const std::vector<at::Tensor*>& outputs,
-                                           const std::function<void()>& drop) {
+std::shared_ptr<void> MemoryBudget::measure_call(const Unit& unit,
+                                                 const std::vector<at::Tensor*>& outputs,
+                                                 const std::function<void()>& free_graph) {
   if (!measurement_ || unit.options().recompute ||
-      measurement_->profile.calls.size() >= kMostCalls) {
-    drop();
+      measurement_->profile.calls.size() >= kMostMeasuredCalls) {
+    free_graph();
     return nullptr;
   }
   auto& [meter, profile, saved_outputs, building_peak] = *measurement_;
@@ -116,14 +118,12 @@ std::shared_ptr<void> Budget::measure_call(const Unit& unit,
     if (output->has_storage())
       users[output->storage().unsafeGetStorageImpl()] = output->storage().use_count();
   }
-  const auto begin = measurement_->cut();
+  const auto begin = measurement_->end_interval();
   const auto before = meter.live();
-  drop();
+  free_graph();
   meter.take_peak();
 
-  const auto& units = engine_.model().units();
-  const auto place = static_cast<int>(std::ranges::find(units, &unit, &std::shared_ptr<Unit>::get) -
-                                      units.begin());
+  const auto place = static_cast<int>(std::ranges::find(units_, &unit) - units_.begin());
   const auto first = profile.calls.size();
   profile.calls.push_back({place, std::max<std::int64_t>(before - meter.live(), 0), begin, kNever});
   for (const auto* output : outputs) {
@@ -137,43 +137,42 @@ std::shared_ptr<void> Budget::measure_call(const Unit& unit,
   return {this, [weak = std::weak_ptr(measurement_), first, last = profile.calls.size()](void*) {
             const auto alive = weak.lock();
             if (!alive) return;
-            const auto end = alive->cut();
+            const auto end = alive->end_interval();
             for (auto call = first; call < last; ++call) alive->profile.calls[call].end = end;
           }};
 }
 
-void Budget::measure_update(const std::function<void()>& update,
-                            const std::function<bool()>& was_skipped) {
+void MemoryBudget::measure_update(const std::function<void()>& update,
+                                  const std::function<bool()>& was_skipped) {
   if (!measurement_) return update();
-  measurement_->cut();
+  measurement_->end_interval();
   const auto before = measurement_->meter.live();
   update();
   // Optimizers make their state in the first update. It is there throughout later steps.
   const auto state = std::max<std::int64_t>(measurement_->meter.live() - before, 0);
   for (auto& peak : measurement_->profile.peaks) peak += state;
-  measurement_->cut();
+  measurement_->end_interval();
   if (was_skipped()) return;
   choose(*std::exchange(measurement_, nullptr));
 }
 
-void Budget::choose(const Measurement& measurement) {
-  auto& world = engine_.world();
-  const auto& units = engine_.model().units();
+void MemoryBudget::choose(const Measurement& measurement) {
   const auto& profile = measurement.profile;
   const auto needed = [&](const Numbers& peaks) {
     return std::ranges::find_if(peaks, [&](auto peak) { return peak <= bytes_; }) - peaks.begin();
   };
 
-  // The rank that needs the most units gives the order, and then the neediest the count.
-  auto order = profile.best_order(static_cast<int>(units.size()));
+  // All ranks take the order of the rank that must recompute the most units. The count then follows
+  // from the highest peak of any rank along that order.
+  auto order = profile.best_order(static_cast<int>(units_.size()));
   Numbers proposal = {needed(profile.peaks_along(order))};
   proposal.insert(proposal.end(), order.begin(), order.end());
-  const auto leading = std::ranges::max(from_all(world, proposal));
+  const auto leading = std::ranges::max(all_gather_numbers(world_, proposal));
   order.assign(leading.begin() + 1, leading.end());
   Numbers peaks(order.size() + 1);
   auto own = profile.peaks_along(order);
   for (auto& peak : own) peak = std::max(peak, measurement.building_peak);
-  for (const auto& each : from_all(world, own))
+  for (const auto& each : all_gather_numbers(world_, own))
     std::ranges::transform(peaks, each, peaks.begin(),
                            [](auto a, auto b) { return std::max(a, b); });
 
@@ -184,9 +183,9 @@ void Budget::choose(const Measurement& measurement) {
   }
   const auto count = needed(peaks);
   for (auto place = order.begin() + count; place != order.end(); ++place)
-    choices_[units[*place].get()].recomputes = false;
-  if (world.rank() == 0) {
-    log::info(concat("[Engine] the memory budget has ", count, " of ", units.size() - 1,
+    choices_[units_[*place]].recomputes = false;
+  if (world_.rank() == 0) {
+    log::info(concat("[Engine] the memory budget has ", count, " of ", units_.size() - 1,
                      " units recomputed, for a peak of ", size_text(peaks[count])));
   }
 }

@@ -11,19 +11,20 @@
 
 namespace tandem::detail {
 
-/// The memory that parameters had before they were sharded, where views from that time still use
-/// it. In plain libtorch such a view follows its parameter. Here it is right until the weights
-/// first change, and refuses every use from then on.
-class FormerMemory {
+/// The storages that parameters had before they were sharded, as far as the program still has views
+/// of them. In plain libtorch such a view follows its parameter. Here it is correct until the
+/// weights first change, and any use of it throws from then on.
+class OriginalStorage {
  public:
   /// Before `parameters` are sharded.
-  void note(const std::vector<Parameter>& parameters);
+  void add(const std::vector<Parameter>& parameters);
   /// Once all are sharded and named.
-  void name(const std::vector<Parameter*>& parameters);
+  void set_names(const std::vector<Parameter*>& parameters);
   /// Throws if a view has been written to.
   void check() const;
   enum Changed : std::uint8_t { kTrained, kAll };
-  void expire(Changed changed);
+  /// Makes the views of the parameters that have changed throw.
+  void invalidate(Changed changed);
 
  private:
   struct Memory {

@@ -1,4 +1,4 @@
-#include "engine/replay.h"
+#include "engine/recomputation.h"
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
@@ -10,7 +10,8 @@
 
 namespace tandem::detail {
 
-Replay::Replay(const torch::nn::Module& module, Tensors inputs, Rerun rerun, at::Device device)
+Recomputation::Recomputation(const torch::nn::Module& module, Tensors inputs, Rerun rerun,
+                             at::Device device)
     : inputs_(std::move(inputs)), rerun_(std::move(rerun)), device_(device), random_(device) {
   for (const auto& input : inputs_)
     input_versions_.push_back(input.is_inference() ? 0 : input._version());
@@ -21,18 +22,18 @@ Replay::Replay(const torch::nn::Module& module, Tensors inputs, Rerun rerun, at:
     buffers_.push_back({buffer, buffer.detach().clone(), buffer._version()});
   }
   for (const auto& part : module.modules()) modes_.emplace_back(part, part->is_training());
-  // cuDNN's recurrent layers reseed their own dropout when the state is set, as the replay will do.
+  // cuDNN's recurrent layers reseed their own dropout when the state is set, as `backward` will do.
   random_.restore();
 }
 
-bool Replay::inputs_changed() const {
+bool Recomputation::inputs_changed() const {
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
     if (!inputs_[i].is_inference() && inputs_[i]._version() != input_versions_[i]) return true;
   }
   return false;
 }
 
-void Replay::swap_state() {
+void Recomputation::swap_state() {
   for (auto& buffer : buffers_) {
     auto value = buffer.tensor.variable_data();
     const auto version = buffer.tensor._version();
@@ -54,7 +55,7 @@ void Replay::swap_state() {
   random_ = std::move(random);
 }
 
-Tensors Replay::backward(Unit& unit, const Tensors& gradients) {
+Tensors Recomputation::backward(Unit& unit, const Tensors& gradients) {
   token_.reset();
   Tensors leaves;
   for (const auto& input : inputs_) {

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "engine/loss_history.h"
+
+namespace tandem::detail {
+
+/// What the updater carries from step to step, and checkpoints therefore hold.
+struct UpdateState {
+  /// Scalars on the device. The scale is 1 unless the compute dtype is fp16.
+  at::Tensor loss_scale;
+  at::Tensor steps_at_scale;
+  /// These cover the steps whose results the host has checked.
+  int skipped_in_a_row = 0;
+  LossHistory history;
+};
+
+}  // namespace tandem::detail
