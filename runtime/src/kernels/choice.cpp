@@ -1,14 +1,15 @@
 #include "kernels/choice.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <mutex>
 #include <set>
 #include <sstream>
-#include <string_view>
+#include <vector>
 
 #include "device/device.h"
 #include "failure.h"
+#include "io/environment.h"
+#include "io/text.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/table.h"
 #include "kernels/trials.h"
@@ -21,8 +22,7 @@ namespace {
 enum class Setting : std::uint8_t { kAuto, kTandem, kLibtorch };
 
 Setting read_setting() {
-  const char* text = std::getenv("TANDEM_KERNELS");
-  const std::string_view value = text != nullptr ? text : "";
+  const auto value = environment_variable("TANDEM_KERNELS");
   if (value.empty() || value == "auto") return Setting::kAuto;
   if (value == "tandem") return Setting::kTandem;
   if (value == "libtorch") return Setting::kLibtorch;
@@ -40,7 +40,7 @@ struct Choice {
   Setting setting = read_setting();
   std::set<std::string> checked;
   std::map<std::string, Fault> faults;
-  /// A GPU's, once all of a dtype's kernels have been checked.
+  /// The GPU's table for each dtype, once all of a dtype's kernels have been checked.
   std::map<c10::ScalarType, Table> tables;
 
   void run_check(const std::string& name, const std::string& variant,
@@ -67,13 +67,13 @@ struct Choice {
     }
   }
 
-  void announce(bool aloud) {
+  void announce(bool logs) {
     for (auto& [name, fault] : faults) {
       if (setting == Setting::kTandem) {
         throw Error("[kernels] TANDEM_KERNELS=tandem allows no fallback, but ", name,
                     " failed its check: ", fault.cause);
       }
-      if (!std::exchange(fault.announced, true) && aloud) {
+      if (!std::exchange(fault.announced, true) && logs) {
         log::warning(concat("[kernels] ", name,
                             " failed its check, so a slower call of libtorch's ",
                             "takes its place: ", fault.cause));
@@ -130,7 +130,7 @@ void agree(WorldState& world, c10::ScalarType dtype) {
   }
   if (world.device_kind() != DeviceKind::kCuda) return;
   {
-    const auto compiling = world.excuse();
+    const auto paused = world.pause_timeout();
     for (const auto each : {at::kFloat, dtype}) chosen.check_table(tensor_device(world), each);
   }
   share_faults(world);
@@ -194,16 +194,14 @@ std::string describe(c10::Device device, c10::ScalarType dtype) {
     return has_cpu_loops(dtype) ? "Tandem's kernels for the CPU"
                                 : "libtorch's kernels, since Tandem has none for fp16 on the CPU";
   }
-  std::string failed;
-  std::size_t count = 0;
+  std::vector<const char*> failed;
   for (const auto& operation : operations()) {
-    if (chosen.faults.contains(operation.name))
-      failed += concat(count++ > 0 ? ", " : "", operation.name);
+    if (chosen.faults.contains(operation.name)) failed.push_back(operation.name);
   }
-  if (count == operations().size())
+  if (failed.size() == operations().size())
     return "libtorch's kernels, since none of our own passed its check on this GPU";
-  if (count > 0)
-    return concat("libtorch's kernels for ", failed,
+  if (!failed.empty())
+    return concat("libtorch's kernels for ", join(failed, ", "),
                   ", where ours failed a check, and ours elsewhere");
   return concat("Tandem's kernels, compiled for sm_", cuda::Gpu::at(gpu_index(device)).capability(),
                 " and checked against libtorch");

@@ -7,9 +7,9 @@
 #include <map>
 #include <string>
 
-// Which kernels this process uses: ours, but for those that TANDEM_KERNELS or a failed check rules
-// out, here or on another rank. A fault costs a warning, or with TANDEM_KERNELS=tandem an error.
-// All calls are thread-safe.
+// Chooses this process's kernels. Tandem's own are used, unless TANDEM_KERNELS says otherwise or
+// one fails its check on any rank. Such a fault is a warning, or with TANDEM_KERNELS=tandem an
+// error. All calls are thread-safe.
 namespace tandem::detail {
 class WorldState;
 }
@@ -22,7 +22,7 @@ void agree(WorldState& world, c10::ScalarType dtype);
 
 /// Whether this rank has found a fault since the ranks last shared theirs.
 bool has_unshared_faults();
-/// Makes every rank's faults those of all. All ranks call it.
+/// Tells every rank of the faults that any has found. All ranks call it.
 void share_faults(WorldState& world);
 /// The cause, for each kernel that is ruled out by one.
 std::map<std::string, std::string> faults();
@@ -32,7 +32,7 @@ std::map<std::string, std::string> faults();
 bool passes(const std::string& name, const std::string& variant,
             const std::function<void()>& check);
 
-/// Says that libtorch's operations stand in on `device`, which only TANDEM_KERNELS=tandem refuses.
+/// Reports a fallback to libtorch's operations. It throws on a GPU with TANDEM_KERNELS=tandem.
 void note_fallback(c10::Device device, const char* why);
 
 /// Frees what the update's kernels keep on a GPU from step to step. They make it again if need be.

@@ -9,6 +9,7 @@
 #include "kernels/table.h"
 
 namespace tandem::detail::kernels {
+namespace cpu {
 namespace {
 
 using Index = std::int64_t;
@@ -138,12 +139,14 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, Index ig
 }
 
 }  // namespace
+}  // namespace cpu
 
 const Table& cpu_table() {
   const auto& stock = libtorch_table();
   static const Table table = {
-      norm,          norm_backward,      swiglu,      swiglu_backward, rotary,
-      cross_entropy, stock.squared_norm, stock.adamw, stock.sgd};
+      cpu::norm,   cpu::norm_backward, cpu::swiglu,        cpu::swiglu_backward,
+      cpu::rotary, cpu::cross_entropy, stock.squared_norm, stock.adamw,
+      stock.sgd};
   return table;
 }
 

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <memory>
-#include <regex>
+#include <optional>
+#include <string_view>
 
+#include "io/text.h"
 #include "tandem/error.h"
 
 namespace tandem::detail::cuda {
@@ -37,7 +39,7 @@ std::vector<std::string> options_of(const Program& program) {
           concat("-DTANDEM_FORMAT=", name_of(program.format))};
 }
 
-void check(nvrtcResult result, const char* call) {
+void check_nvrtc(nvrtcResult result, const char* call) {
   if (result != NVRTC_SUCCESS)
     throw Error("[NVRTC] ", call, " failed: ", nvrtcGetErrorString(result));
 }
@@ -46,21 +48,28 @@ void check(nvrtcResult result, const char* call) {
 int version() {
   int major = 0;
   int minor = 0;
-  check(nvrtcVersion(&major, &minor), "nvrtcVersion");
+  check_nvrtc(nvrtcVersion(&major, &minor), "nvrtcVersion");
   return (1000 * major) + (10 * minor);
 }
 
 /// Such as 90, for "sm_90" or "sm_90a".
 int known_capability(const std::string& architecture) {
   int count = 0;
-  check(nvrtcGetNumSupportedArchs(&count), "nvrtcGetNumSupportedArchs");
+  check_nvrtc(nvrtcGetNumSupportedArchs(&count), "nvrtcGetNumSupportedArchs");
   std::vector<int> known(count);
-  check(nvrtcGetSupportedArchs(known.data()), "nvrtcGetSupportedArchs");
+  check_nvrtc(nvrtcGetSupportedArchs(known.data()), "nvrtcGetSupportedArchs");
   const int capability = std::stoi(architecture.substr(architecture.find('_') + 1));
   if (std::ranges::count(known, capability) > 0) return capability;
   std::string names;
   for (const int each : known) names += concat(" sm_", each);
   throw Error("[NVRTC] this libtorch's compiler does not know ", architecture, "; it knows", names);
+}
+
+std::optional<int> number_before(std::string_view words, std::string_view line) {
+  const auto end = line.find(words);
+  if (end == std::string_view::npos) return std::nullopt;
+  line = line.substr(0, end);
+  return to_number<int>(line.substr(line.rfind(' ') + 1));
 }
 
 struct Output {
@@ -72,15 +81,16 @@ Output run_compiler(const Program& program, const std::vector<std::string>& opti
   if (known_capability(program.architecture) < 80 && program.format == Format::kBf16)
     throw Error("[NVRTC] bf16 needs sm_80 or later, and this is ", program.architecture);
   nvrtcProgram handle = nullptr;
-  check(nvrtcCreateProgram(&handle, source_of(program).c_str(), "kernels.cu", 0, nullptr, nullptr),
-        "nvrtcCreateProgram");
+  check_nvrtc(
+      nvrtcCreateProgram(&handle, source_of(program).c_str(), "kernels.cu", 0, nullptr, nullptr),
+      "nvrtcCreateProgram");
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&handle,
                                                                             nvrtcDestroyProgram);
   const auto fetch = [&](auto get_size, auto get) {
     std::size_t size = 0;
-    check(get_size(handle, &size), "asking for a result's size");
+    check_nvrtc(get_size(handle, &size), "asking for a result's size");
     std::string bytes(size, '\0');
-    if (size > 0) check(get(handle, bytes.data()), "fetching a result");
+    if (size > 0) check_nvrtc(get(handle, bytes.data()), "fetching a result");
     return bytes;
   };
   std::vector<const char*> words(options.size());
@@ -128,11 +138,18 @@ std::vector<KernelUsage> measure_usage(const Program& program) {
   // What the driver has cached comes without the assembler's report.
   if (version() >= 12090) options.emplace_back("--no-cache");
   const auto log = run_compiler(program, options).log;
-  const std::regex report(
-      R"(properties for tandem_(\w+)_\w+\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers)");
+  // Each kernel has three lines: its symbol, its spills and its registers.
+  constexpr std::string_view kStart = "properties for tandem_";
+  const auto lines = split_text(log, '\n');
   std::vector<KernelUsage> kernels;
-  for (std::sregex_iterator match(log.begin(), log.end(), report), end; match != end; ++match)
-    kernels.push_back({match->str(1), std::stoi(match->str(3)), std::stoi(match->str(2))});
+  for (std::size_t i = 0; i + 2 < lines.size(); ++i) {
+    const auto start = lines[i].find(kStart);
+    const auto spilled = number_before(" bytes spill stores", lines[i + 1]);
+    const auto registers = number_before(" registers", lines[i + 2]);
+    if (start == std::string_view::npos || !spilled || !registers) continue;
+    const auto symbol = lines[i].substr(start + kStart.size());
+    kernels.push_back({std::string(symbol.substr(0, symbol.rfind('_'))), *registers, *spilled});
+  }
   if (kernels.empty())
     throw Error("[NVRTC] its report on ", program.file, ".cu names no kernel: ", log);
   std::ranges::sort(kernels, {}, &KernelUsage::kernel);

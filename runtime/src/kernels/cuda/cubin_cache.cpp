@@ -1,10 +1,9 @@
 #include "kernels/cuda/cubin_cache.h"
 
-#include <cstdlib>
 #include <optional>
-#include <random>
 
 #include "io/checksum.h"
+#include "io/environment.h"
 #include "io/file.h"
 #include "io/output_file.h"
 #include "tandem/log.h"
@@ -16,31 +15,27 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t kLargestFile = 16 << 20;
 
-// A file is this, then the cubin. It covers the identity, so that a misplaced file fails too.
-std::string seal(const std::string& identity, std::string_view cubin) {
+// A file holds this checksum, then the cubin. It covers the identity, so that a misplaced file
+// fails too.
+std::string file_checksum(const std::string& identity, std::string_view cubin) {
   return Checksum().add(identity).add(cubin).digits();
 }
 
 std::optional<std::string> read_cubin(const fs::path& path, const std::string& identity) try {
   const auto content = InputFile(path).head(kLargestFile);
-  auto cubin = content.substr(std::min(content.size(), seal("", "").size()));
-  if (content.starts_with(seal(identity, cubin))) return cubin;
+  auto cubin = content.substr(std::min(content.size(), file_checksum("", "").size()));
+  if (content.starts_with(file_checksum(identity, cubin))) return cubin;
   return std::nullopt;
 } catch (const Error&) {
   return std::nullopt;
 }
 
 void write_cubin(const fs::path& path, const std::string& identity, const std::string& cubin) {
-  std::random_device random;  // process numbers repeat across hosts and containers
-  const fs::path draft = concat(path.string(), ".", random(), "-", random());
   try {
     fs::create_directories(path.parent_path());
-    write_file(draft, seal(identity, cubin) + cubin);
-    fs::rename(draft, path);
+    publish(path, file_checksum(identity, cubin) + cubin);
   } catch (const std::runtime_error& error) {
     log::debug(concat("[kernels] a compiled kernel is not cached: ", error.what()));
-    std::error_code ignored;
-    fs::remove(draft, ignored);
   }
 }
 
@@ -50,8 +45,8 @@ fs::path cubin_folder() {
   for (const auto& [variable, below] : {std::pair("TANDEM_CACHE", "kernels"),
                                         {"XDG_CACHE_HOME", "tandem/kernels"},
                                         {"HOME", ".cache/tandem/kernels"}}) {
-    const char* folder = std::getenv(variable);
-    if (folder != nullptr && *folder != '\0') return fs::path(folder) / below;
+    const auto folder = environment_variable(variable);
+    if (!folder.empty()) return fs::path(folder) / below;
   }
   return {};
 }

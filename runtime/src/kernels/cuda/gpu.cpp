@@ -14,7 +14,7 @@ namespace tandem::detail::cuda {
 namespace {
 
 // libtorch's next check of a launch must not find an error that has been dealt with here.
-void check(cudaError_t status, const char* call) {
+void check_and_clear(cudaError_t status, const char* call) {
   if (status != cudaSuccess) cudaGetLastError();
   check_cuda(status, call);
 }
@@ -28,15 +28,17 @@ void* load_library(const Program& program) {
   if (cubin.empty())
     cubin = cached_cubin(cubin_folder(), identity, [&] { return compile(program); });
   cudaLibrary_t library = nullptr;
-  check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "cudaLibraryLoadData");
+  check_and_clear(
+      cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+      "cudaLibraryLoadData");
   return library;
 }
 
 const void* find_kernel(void* library, const std::string& symbol) {
   cudaKernel_t kernel = nullptr;
-  check(cudaLibraryGetKernel(&kernel, static_cast<cudaLibrary_t>(library), symbol.c_str()),
-        "cudaLibraryGetKernel");
+  check_and_clear(
+      cudaLibraryGetKernel(&kernel, static_cast<cudaLibrary_t>(library), symbol.c_str()),
+      "cudaLibraryGetKernel");
   return kernel;
 }
 #else
@@ -65,7 +67,7 @@ Gpu& Gpu::at(int index) {
 
 Gpu::Gpu(int index) {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  check_and_clear(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
   capability_ = (10 * properties.major) + properties.minor;
   multiprocessors_ = properties.multiProcessorCount;
 }
@@ -82,9 +84,9 @@ const void* Gpu::find(Kernel kernel, Format format) {
 void Gpu::launch(Kernel kernel, Format format, Grid grid, void* arguments, Stream stream) {
   if (grid.x == 0 || grid.y == 0) return;
   const dim3 blocks(std::min<Index>(grid.x, 0x7fffffff), std::min<Index>(grid.y, 0xffff));
-  check(cudaLaunchKernel(find(kernel, format), blocks, dim3(grid.threads), &arguments, 0,
-                         native(stream)),
-        "cudaLaunchKernel");
+  check_and_clear(cudaLaunchKernel(find(kernel, format), blocks, dim3(grid.threads), &arguments, 0,
+                                   native(stream)),
+                  "cudaLaunchKernel");
 }
 
 }  // namespace tandem::detail::cuda

@@ -15,6 +15,7 @@
 #include "kernels/table.h"
 
 namespace tandem::detail::kernels {
+namespace gpu {
 namespace {
 
 using cuda::Grid;
@@ -291,16 +292,18 @@ void sgd(const UpdateOperands& on, const SgdSettings& settings) {
 }
 
 }  // namespace
+}  // namespace gpu
 
 void free_slice_tables() {
-  const std::scoped_lock lock(kept_tables().mutex);
-  kept_tables().tables.clear();
+  const std::scoped_lock lock(gpu::kept_tables().mutex);
+  gpu::kept_tables().tables.clear();
 }
 
 const Table& cuda_table() {
-  static constexpr Table kTable = {norm,   norm_backward, swiglu,       swiglu_backward,
-                                   rotary, cross_entropy, squared_norm, adamw,
-                                   sgd};
+  static constexpr Table kTable = {
+      gpu::norm,   gpu::norm_backward, gpu::swiglu,       gpu::swiglu_backward,
+      gpu::rotary, gpu::cross_entropy, gpu::squared_norm, gpu::adamw,
+      gpu::sgd};
   return kTable;
 }
 

@@ -5,6 +5,7 @@
 #include "kernels/table.h"
 
 namespace tandem::detail::kernels {
+namespace libtorch {
 namespace {
 
 at::ScalarType wide_type(const at::Tensor& x) { return at::toOpMathType(x.scalar_type()); }
@@ -105,15 +106,17 @@ void sgd(const UpdateOperands& on, const SgdSettings& settings) {
 }
 
 }  // namespace
+}  // namespace libtorch
 
 void deliver(const at::Tensor& gradient, const Destination& to) {
   if (to.place.defined()) to.adds ? to.place.add_(gradient) : to.place.copy_(gradient);
 }
 
 const Table& libtorch_table() {
-  static constexpr Table kTable = {norm,   norm_backward, swiglu,       swiglu_backward,
-                                   rotary, cross_entropy, squared_norm, adamw,
-                                   sgd};
+  static constexpr Table kTable = {
+      libtorch::norm,   libtorch::norm_backward, libtorch::swiglu,       libtorch::swiglu_backward,
+      libtorch::rotary, libtorch::cross_entropy, libtorch::squared_norm, libtorch::adamw,
+      libtorch::sgd};
   return kTable;
 }
 
