@@ -46,7 +46,7 @@ get_target_property(parts tandem-lm LINK_LIBRARIES)
 test_program(tandem-lm-emulated strict_doubles doubles ${doubles_device} ${parts})
 target_sources(tandem-lm-emulated PRIVATE $<FILTER:$<TARGET_OBJECTS:tandem-lm>,EXCLUDE,pch>)
 python_test(examples/test_emulated)
-python_test(launch/test_kernels)
+python_test(launch/test_kernels FULL)
 target_sources(local_tests PRIVATE runtime/kernels/cubin_cache_test.cpp)
 
 test_program(test-collectives-doubles collectives_tests job_main doubles)

@@ -39,7 +39,7 @@ Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); 
 // CUDA would let the wait pass, having waited for nothing.
 const Snapshot* recorded(cudaEvent_t handle, const char* call) {
   const auto& snapshot = event_of(handle).snapshot;
-  if (!snapshot) object(std::string(call) + " before the event was recorded");
+  if (!snapshot) report_violation(std::string(call) + " before the event was recorded");
   return snapshot ? &*snapshot : nullptr;
 }
 
@@ -57,7 +57,7 @@ cudaError_t TANDEM_DOUBLE(cudaDriverGetVersion)(int* version) {
 cudaError_t TANDEM_DOUBLE(cudaGetDeviceCount)(int* count) {
   const auto lock = lock_model();
   *count = static_cast<int>(visible_gpus().size());
-  return is_to_fail("cudaGetDeviceCount") ? cudaErrorInsufficientDriver : cudaSuccess;
+  return should_fail("cudaGetDeviceCount") ? cudaErrorInsufficientDriver : cudaSuccess;
 }
 
 cudaError_t TANDEM_DOUBLE(cudaSetDevice)(int device) {
@@ -83,7 +83,8 @@ cudaError_t TANDEM_DOUBLE(cudaDeviceGetStreamPriorityRange)(int* least, int* gre
 cudaError_t TANDEM_DOUBLE(cudaStreamCreateWithPriority)(cudaStream_t* stream, unsigned flags,
                                                         int /*priority*/) {
   const auto lock = lock_model();
-  if (flags != cudaStreamNonBlocking) object("a blocking stream cannot overlap the default one");
+  if (flags != cudaStreamNonBlocking)
+    report_violation("a blocking stream cannot overlap the default one");
   *stream = reinterpret_cast<cudaStream_t>(new_stream());
   return cudaSuccess;
 }
@@ -92,7 +93,7 @@ cudaError_t TANDEM_DOUBLE(cudaStreamDestroy)(cudaStream_t /*stream*/) { return c
 
 cudaError_t TANDEM_DOUBLE(cudaEventCreateWithFlags)(cudaEvent_t* event, unsigned flags) {
   const auto lock = lock_model();
-  if ((flags & cudaEventBlockingSync) == 0) object("an event spins");
+  if ((flags & cudaEventBlockingSync) == 0) report_violation("an event spins");
   *event = reinterpret_cast<cudaEvent_t>(new Event{.device = current_device()});
   if ((flags & cudaEventDisableTiming) == 0)
     event_of(*event).time = std::make_shared<Host::time_point>();
@@ -106,7 +107,7 @@ cudaError_t TANDEM_DOUBLE(cudaEventDestroy)(cudaEvent_t event) {
 
 cudaError_t TANDEM_DOUBLE(cudaEventRecord)(cudaEvent_t event, cudaStream_t handle) {
   auto lock = lock_model();
-  if (is_to_fail("cudaEventRecord")) return cudaErrorIllegalAddress;
+  if (should_fail("cudaEventRecord")) return cudaErrorIllegalAddress;
   Stream& stream = use_stream(handle, "cudaEventRecord");
   if (event_of(event).device != stream.device) return cudaErrorInvalidResourceHandle;
   const auto time = event_of(event).time;
@@ -132,13 +133,13 @@ cudaError_t TANDEM_DOUBLE(cudaStreamWaitEvent)(cudaStream_t handle, cudaEvent_t 
   auto lock = lock_model();
   Stream& stream = use_stream(handle, "cudaStreamWaitEvent");
   const auto* snapshot = recorded(event, "cudaStreamWaitEvent");
-  if (event_of(event).time) object("a stream waits for a timed event, which is slower");
-  if (snapshot == nullptr || is_wait_forgotten(handle) || is_to_fail("cudaStreamWaitEvent"))
+  if (event_of(event).time) report_violation("a stream waits for a timed event, which is slower");
+  if (snapshot == nullptr || is_wait_forgotten(handle) || should_fail("cudaStreamWaitEvent"))
     return cudaSuccess;
   merge(stream.clock, snapshot->clock);
   enqueue(lock, stream, [goal = *snapshot] {
     auto inner = lock_model();
-    force(inner, goal);
+    run_until(inner, goal);
   });
   return cudaSuccess;
 }
@@ -147,7 +148,7 @@ cudaError_t TANDEM_DOUBLE(cudaEventSynchronize)(cudaEvent_t event) {
   auto lock = lock_model();
   if (const auto* snapshot = recorded(event, "cudaEventSynchronize")) {
     merge(host_clock(), snapshot->clock);
-    force(lock, *snapshot);
+    run_until(lock, *snapshot);
   }
   return cudaSuccess;
 }
@@ -162,7 +163,7 @@ cudaError_t TANDEM_DOUBLE(cudaDeviceSynchronize)() {
 cudaError_t TANDEM_DOUBLE(cudaEventQuery)(cudaEvent_t event) {
   const auto lock = lock_model();
   if (event_of(event).device != current_device())
-    object("cudaEventQuery on a thread with another current device");
+    report_violation("cudaEventQuery on a thread with another current device");
   const auto* snapshot = recorded(event, "cudaEventQuery");
   if (snapshot == nullptr) return cudaSuccess;
   // Nothing is ever ready when first asked.
@@ -186,7 +187,7 @@ cudaError_t TANDEM_DOUBLE(cudaHostAlloc)(void** data, std::size_t bytes, unsigne
   lock.unlock();
   if (hook && !hook(bytes)) return cudaErrorMemoryAllocation;
   lock.lock();
-  if (is_to_fail("cudaHostAlloc")) return cudaErrorMemoryAllocation;
+  if (should_fail("cudaHostAlloc")) return cudaErrorMemoryAllocation;
   *data = std::aligned_alloc(64, (bytes + 63) / 64 * 64);
   pinned()[static_cast<const char*>(*data)] = bytes;
   forget_accesses({*data, bytes, true});
@@ -205,7 +206,7 @@ cudaError_t TANDEM_DOUBLE(cudaMemcpyAsync)(void* to, const void* from, std::size
   auto lock = lock_model();
   Stream& stream = use_stream(handle, "cudaMemcpyAsync");
   if (is_pinned(to, bytes) == is_pinned(from, bytes))
-    object("a copy is not between pinned and device memory");
+    report_violation("a copy is not between pinned and device memory");
   touch(stream, {from, bytes, false}, "a copy's source");
   touch(stream, {to, bytes, true}, "a copy's destination");
   std::memset(to, 0xff, bytes);

@@ -60,7 +60,7 @@ Stream* new_stream() {
 Stream& use_stream(void* handle, const char* call) {
   Stream& stream = handle != nullptr ? *static_cast<Stream*>(handle) : model().streams.front();
   if (stream.device != current_device())
-    object(std::string(call) + " on a thread with another current device");
+    report_violation(std::string(call) + " on a thread with another current device");
   merge(stream.clock, host_clock());
   return stream;
 }
@@ -68,13 +68,13 @@ Stream& use_stream(void* handle, const char* call) {
 void enqueue(Lock& lock, Stream& stream, std::function<void()> work) {
   stream.queue.push_back(std::move(work));
   ++stream.queued;
-  if (stream.id == 0) force(lock, {&stream, stream.queued, {}});
+  if (stream.id == 0) run_until(lock, {&stream, stream.queued, {}});
 }
 
 void touch(Stream& stream, const Range& range, const std::string& what) {
   if (range.bytes == 0) return;
   if (const auto race = model().accesses.add(access_to(range, what), stream.id, stream.clock))
-    object(*race);
+    report_violation(*race);
 }
 
 void forget_accesses(const Range& range) {
@@ -82,7 +82,7 @@ void forget_accesses(const Range& range) {
   model().accesses.forget(access.begin, access.end);
 }
 
-void force(Lock& lock, const Snapshot& snapshot) {
+void run_until(Lock& lock, const Snapshot& snapshot) {
   Stream& stream = *snapshot.stream;
   for (const auto goal = snapshot.queued; stream.done < goal; ++stream.done) {
     const auto work = std::move(stream.queue.front());
@@ -93,7 +93,7 @@ void force(Lock& lock, const Snapshot& snapshot) {
   }
 }
 
-void object(const std::string& violation) {
+void report_violation(const std::string& violation) {
   model().violations.push_back("CUDA doubles: " + violation);
   if (!model().exits) return;
   log::error(model().violations.back());
@@ -102,7 +102,7 @@ void object(const std::string& violation) {
 
 void exit_at_violations() { model().exits = true; }
 
-bool is_to_fail(const char* call) {
+bool should_fail(const char* call) {
   const auto is_due = [prefix = std::string(call) + ":"](const char* variable) {
     const char* setting = std::getenv(variable);
     if (setting == nullptr || !std::string_view(setting).starts_with(prefix)) return false;
@@ -136,7 +136,7 @@ void host_writes(const void* data, std::size_t bytes, const char* what) {
   const auto lock = doubles::lock_model();
   const auto access = doubles::access_to({data, bytes, true}, what);
   if (const auto race = doubles::model().accesses.conflict(access, doubles::host_clock()))
-    doubles::object(*race);
+    doubles::report_violation(*race);
 }
 
 std::vector<std::string> take_violations() {

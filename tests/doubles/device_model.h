@@ -60,22 +60,22 @@ int& current_device();
 VectorClock& host_clock();
 
 Stream* new_stream();
-/// Null is the default stream. Objects unless the stream is the current device's.
+/// Null is the default stream. Another device's stream is a violation.
 Stream& use_stream(void* handle, const char* call);
 void enqueue(Lock& lock, Stream& stream, std::function<void()> work);
 /// Declares what the stream's next operation touches.
 void touch(Stream& stream, const Range& range, const std::string& what);
 void forget_accesses(const Range& range);
 /// Runs the snapshot's stream up to it.
-void force(Lock& lock, const Snapshot& snapshot);
-void object(const std::string& violation);
-/// Makes an objection end the process, in a program that has no test to fail. Needs no lock.
+void run_until(Lock& lock, const Snapshot& snapshot);
+void report_violation(const std::string& violation);
+/// Makes a violation end the process, in a program that has no test to fail. Needs no lock.
 void exit_at_violations();
 
 /// Whether this call is to fail. TANDEM_DOUBLES_FAIL=name:n makes it so from the n-th call on.
 /// cudaStreamWaitEvent fails silently, as if it had been forgotten. With TANDEM_DOUBLES_HANG the
 /// call never returns and keeps the lock, so that all others wait behind it, as in a driver.
-bool is_to_fail(const char* call);
+bool should_fail(const char* call);
 /// If set, cudaHostAlloc first calls it with the size, unlocked, and fails unless it says yes.
 std::function<bool(std::size_t)>& host_alloc_hook();
 /// Makes the next cudaStreamWaitEvent do nothing, as if it had been forgotten. Needs no lock.

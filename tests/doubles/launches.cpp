@@ -36,7 +36,7 @@ cudaError_t TANDEM_DOUBLE(cudaLibraryLoadData)(cudaLibrary_t* library, const voi
   Elf64_Ehdr header;
   std::memcpy(&header, code, sizeof(header));
   if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_CUDA ||
-      is_to_fail("cudaLibraryLoadData")) {
+      should_fail("cudaLibraryLoadData")) {
     return cudaErrorInvalidKernelImage;
   }
   *library = keep<cudaLibrary_t>({static_cast<const char*>(code), header.e_shoff});
@@ -58,13 +58,13 @@ cudaError_t TANDEM_DOUBLE(cudaLaunchKernel)(const void* kernel, dim3 grid, dim3 
                                             cudaStream_t handle) {
   const auto lock = lock_model();
   const auto& symbol = text_of(kernel);
-  if (handle != nullptr) object(symbol + " is launched on another stream than compute");
+  if (handle != nullptr) report_violation(symbol + " is launched on another stream than compute");
   Stream& stream = use_stream(handle, "cudaLaunchKernel");
   try {
     for (const auto& range : emulator::launch(symbol, {grid.x, grid.y}, block.x, arguments[0]))
       touch(stream, range, symbol + (range.writes ? "'s write" : "'s read"));
   } catch (const tandem::Error& fault) {
-    object(symbol + ": " + fault.what());
+    report_violation(symbol + ": " + fault.what());
     return cudaErrorLaunchFailure;
   }
   return cudaSuccess;

@@ -13,7 +13,7 @@
 using namespace tandem::test::doubles;  // NOLINT(google-build-using-namespace)
 
 struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name
-  tandem::detail::MpiGroup group;
+  tandem::detail::MpiComm group;
   /// With NCCL_COMM_BLOCKING=0, a call that is queued only after two polls.
   std::function<void(Lock&)> deferred;
   int polls_left = 0;
@@ -86,7 +86,7 @@ void check_and_poison(const Collective& call) {
   auto* to = static_cast<char*>(const_cast<void*>(call.to.data));
   const bool overlap = from < to + call.to.bytes && to < from + call.from.bytes;
   if (overlap && to - from != call.in_place)
-    object(std::string(call.name) + " has operands that overlap, but not in place");
+    report_violation(std::string(call.name) + " has operands that overlap, but not in place");
   for (std::size_t i = 0; i < call.to.bytes; ++i) {
     if (to + i < from || to + i >= from + call.from.bytes) to[i] = '\xff';
   }
@@ -94,11 +94,11 @@ void check_and_poison(const Collective& call) {
 
 ncclResult_t issue(ncclComm_t comm, cudaStream_t handle, const Collective& call) {
   auto lock = lock_model();
-  if (is_to_fail(call.name)) return ncclSystemError;
+  if (should_fail(call.name)) return ncclSystemError;
   if (comm->deferred || comm->finalized) return ncclInvalidUsage;
   Stream& stream = use_stream(handle, call.name);
   if (std::exchange(comm->stream, &stream) != &stream && stream.id == 0)
-    object("a collective is on the compute stream");
+    report_violation("a collective is on the compute stream");
   const auto is_registered = [&](const Range& range) {
     return std::ranges::any_of(comm->registered, [&](const Range& each) {
       return each.data <= range.data &&
@@ -106,7 +106,8 @@ ncclResult_t issue(ncclComm_t comm, cudaStream_t handle, const Collective& call)
     });
   };
   if (is_registered(call.from) != is_registered(call.to))
-    object(std::string(call.name) + " has one operand that is registered and one that is not");
+    report_violation(std::string(call.name) +
+                     " has one operand that is registered and one that is not");
 
   comm->deferred = [comm, &stream, call](Lock& held) {
     touch(stream, call.from, std::string(call.name) + "'s source");
@@ -195,10 +196,10 @@ ncclResult_t TANDEM_DOUBLE(ncclGroupEnd)() {
 ncclResult_t TANDEM_DOUBLE(ncclCommSplit)(ncclComm_t comm, int color, int key, ncclComm_t* part,
                                           ncclConfig_t* /*config*/) {
   if (const auto lock = lock_model(); comm->stream != nullptr && !comm->stream->queue.empty())
-    object("ncclCommSplit with work under way");
+    report_violation("ncclCommSplit with work under way");
   MPI_Comm split = MPI_COMM_NULL;
   MPI_Comm_split(comm->group.comm(), color, key, &split);
-  *part = new ncclComm{tandem::detail::MpiGroup(split)};
+  *part = new ncclComm{tandem::detail::MpiComm(split)};
   MPI_Comm_free(&split);
   return ncclSuccess;
 }
@@ -229,14 +230,14 @@ ncclResult_t TANDEM_DOUBLE(ncclCommRegister)(ncclComm_t comm, void* data, std::s
 ncclResult_t TANDEM_DOUBLE(ncclCommDeregister)(ncclComm_t comm, void* handle) {
   const auto lock = lock_model();
   if (comm->stream != nullptr && !comm->stream->queue.empty())
-    object("ncclCommDeregister with work under way");
+    report_violation("ncclCommDeregister with work under way");
   const auto removed = comm->registered.remove_if([&](Range& each) { return &each == handle; });
   return removed == 1 ? ncclSuccess : ncclInvalidUsage;
 }
 
 ncclResult_t TANDEM_DOUBLE(ncclGetVersion)(int* version) {
   const auto lock = lock_model();
-  *version = is_to_fail("ncclGetVersion") ? 21805 : NCCL_VERSION_CODE;
+  *version = should_fail("ncclGetVersion") ? 21805 : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -247,7 +248,7 @@ ncclResult_t TANDEM_DOUBLE(ncclGetUniqueId)(ncclUniqueId* id) {
 
 ncclResult_t TANDEM_DOUBLE(ncclCommInitRank)(ncclComm_t* comm, int ranks, ncclUniqueId id,
                                              int rank) {
-  *comm = new ncclComm{tandem::detail::MpiGroup(MPI_COMM_WORLD)};
+  *comm = new ncclComm{tandem::detail::MpiComm(MPI_COMM_WORLD)};
   const auto& group = (*comm)->group;
   const auto devices = from_all(*comm, &current_device(), 1);
   const bool valid = std::strcmp(id.internal, kId) == 0 && ranks == group.size() &&
@@ -259,14 +260,14 @@ ncclResult_t TANDEM_DOUBLE(ncclCommGetAsyncError)(ncclComm_t comm, ncclResult_t*
   auto lock = lock_model();
   if (comm->deferred && --comm->polls_left == 0) std::exchange(comm->deferred, nullptr)(lock);
   *state = comm->deferred ? ncclInProgress : ncclSuccess;
-  if (is_to_fail("ncclCommGetAsyncError")) *state = ncclRemoteError;
+  if (should_fail("ncclCommGetAsyncError")) *state = ncclRemoteError;
   return ncclSuccess;
 }
 
 ncclResult_t TANDEM_DOUBLE(ncclCommFinalize)(ncclComm_t comm) {
   const auto lock = lock_model();
   if (comm->stream != nullptr && !comm->stream->queue.empty())
-    object("ncclCommFinalize with work under way");
+    report_violation("ncclCommFinalize with work under way");
   if (!comm->registered.empty())
     tandem::detail::abort_job("CUDA doubles: ncclCommFinalize with memory still registered");
   return std::exchange(comm->finalized, true) ? ncclInvalidArgument : ncclSuccess;

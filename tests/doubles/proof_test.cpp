@@ -1,4 +1,4 @@
-// The doubles must object when a wait is missing, or their silence would mean nothing.
+// The doubles must report a missing wait, or their silence would mean nothing.
 #include "doubles/device_model.h"
 #include "support/numbers.h"
 #include "support/twins.h"
@@ -18,7 +18,7 @@ INSTANTIATE_TEST_SUITE_P(EachWait, DoublesWithout,
                          testing::Values(Signal::kReady, Signal::kFree, Signal::kFilled,
                                          Signal::kReduced));
 
-TEST_P(DoublesWithout, Object) {
+TEST_P(DoublesWithout, ReportARace) {
   {
     Twins twins;
     twins.watch->before = [](const Operation& operation) {
@@ -33,7 +33,7 @@ TEST_P(DoublesWithout, Object) {
   EXPECT_THAT(take_violations(), Contains(HasSubstr("races with")));
 }
 
-TEST(Doubles, ObjectIfACopyDoesNotWaitForTheLastUseOfItsBatch) {
+TEST(Doubles, ReportACopyThatDoesNotWaitForTheLastUseOfItsBatch) {
   doubles::forget_waits_of(world().state()->backend().copy_stream().handle);
   DataLoader loader(world(), Numbers(120), {.global_batch = 6});
   for (auto& step : loader) {
@@ -44,7 +44,7 @@ TEST(Doubles, ObjectIfACopyDoesNotWaitForTheLastUseOfItsBatch) {
               Contains(HasSubstr("a copy's destination races with a use of a batch")));
 }
 
-TEST(Doubles, ObjectIfTheHostRefillsPinnedMemoryTooEarly) {
+TEST(Doubles, ReportAHostThatRefillsPinnedMemoryTooEarly) {
   auto& backend = world().state()->backend();
   const auto pinned = backend.allocate_pinned(8);
   std::int64_t target = 0;

@@ -4,6 +4,7 @@
 #include <tandem/vision.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
 
 #include <iostream>
 
@@ -22,6 +23,16 @@ struct OwnDataset : tandem::Dataset {
   void read(std::int64_t /*index*/, const tandem::Sample& sample) const override {
     sample.set_length("x", 2);
     use(sample["x"], sample.values<float>("x"), sample.length("x"), sample.seed());
+  }
+};
+
+struct OwnOptimizer : tandem::ElementwiseOptimizer {
+  explicit OwnOptimizer(std::vector<at::Tensor> slices)
+      : ElementwiseOptimizer({.algorithm = "Signum", .state = {"momentum"}}, {std::move(slices)},
+                             std::make_unique<torch::optim::SGDOptions>(1e-4)) {}
+  void update_slice(const tandem::OptimizerSlice& slice,
+                    const torch::optim::OptimizerOptions& options, std::int64_t /*step*/) override {
+    slice.weights.sub_(slice.state[0].lerp_(slice.gradient, 0.1).sign(), options.get_lr());
   }
 };
 
@@ -65,7 +76,8 @@ void call_model(tandem::World& world, tandem::Engine& engine) {
   engine.edit(model, [](const std::string& /*name*/, at::Tensor& weight) { weight.zero_(); });
   engine.edit(unit, [] {});
   engine.edit_slices([] {});
-  use(engine.compute_dtype(), engine.device(), engine.memory(), engine.kernels());
+  use(engine.compute_dtype(), engine.device(), engine.memory(), engine.kernels(),
+      engine.is_attached());
 
   const auto report = tandem::verify(
       world, [](tandem::Engine& /*engine*/) { return Linear(1, 1); },
@@ -89,7 +101,7 @@ void call_layers(tandem::Engine& engine) {
   nn::DeferredLoss loss;
   loss.add(nn::linear_cross_entropy(x, layer, x, {.chunk_tokens = 1}).sum());
   loss.add_cross_entropy(x, layer, x);
-  use(loss.backward(engine), loss.backward(engine, x));
+  use(loss.value(), loss.backward(engine), loss.backward(engine, x));
 }
 
 void call_optimizers(tandem::Engine& engine) {
@@ -101,10 +113,13 @@ void call_optimizers(tandem::Engine& engine) {
   tandem::SGD grouped_sgd(groups);
   sgd.add_group(engine.parameters(), {.lr = 1});
 
-  engine.step({&grouped_adamw, &grouped_sgd});
+  OwnOptimizer own(engine.parameters());
+  use(own.schema(), own.needs_state("momentum", own.defaults()));
+
+  engine.step({&grouped_adamw, &grouped_sgd, &own});
   const tandem::StepStats stats = engine.step(adamw, sgd);
   use(stats.loss(), stats.weight(), stats.grad_norm(), stats.skipped(), stats.loss_scale());
-  use(stats.exposed_communication_seconds());
+  use(stats.exposed_communication_seconds(), stats.skipped_on_device());
 }
 
 void call_loader(tandem::World& world, const DatasetPointer& dataset) {
@@ -125,7 +140,8 @@ void call_loader(tandem::World& world, const DatasetPointer& dataset) {
 void call_datasets(const DatasetPointer& dataset) {
   const auto fields = dataset->fields();
   dataset->read(0, tandem::Sample(fields, {at::empty(4)}, 0));
-  use(dataset->data_files(), tandem::Subset(dataset, {0}), tandem::Subset::with_labels(dataset, {0}));
+  use(dataset->data_files(), tandem::Subset(dataset, {0}),
+      tandem::Subset::with_labels(dataset, {0}));
   use(tandem::Mixture({dataset, dataset}, {1, 2}));
 
   const tandem::TokenDataset tokens("tokens", {.seq_len = 8});

@@ -1,8 +1,9 @@
-// Stands in front of the C library's calls, in a test program or through LD_PRELOAD.
+// Intercepts the C library's calls, in a test program or through LD_PRELOAD.
 //
-// TANDEM_DISK_FAULT="RANK CALL N ACTION" strikes the Nth such call, or "any", under a folder named
-// checkpoints. N may be a range such as 2-7. The actions are kill, stop, signal (SIGUSR1), full,
-// and a number of seconds to sleep. "any" leaves out pread, and fsync includes fdatasync.
+// TANDEM_DISK_FAULT="RANK CALL N ACTION" injects a fault into the Nth such call, or "any", under a
+// folder named checkpoints. N may be a range such as 2-7. The actions are kill, stop, signal
+// (SIGUSR1), full, and a number of seconds to sleep. "any" leaves out pread, and fsync includes
+// fdatasync.
 //
 // With TANDEM_DISK_RATE, a sync takes as long as the bytes since the last need at that rate per
 // second.
@@ -30,7 +31,7 @@ std::mutex mutex;
 DiskHook::Function* current = nullptr;
 std::atomic<std::size_t> unsynced = 0;
 
-int strike_as_told(const std::string& call, const std::string& path) {
+int inject_configured_fault(const std::string& call, const std::string& path) {
   static std::atomic<int> calls = 0;
   const char* fault = std::getenv("TANDEM_DISK_FAULT");
   const char* own_rank = std::getenv("OMPI_COMM_WORLD_RANK");
@@ -53,7 +54,7 @@ int strike_as_told(const std::string& call, const std::string& path) {
 }
 
 bool fails(const char* call, const std::string& path) {
-  DiskHook::Function hook = strike_as_told;
+  DiskHook::Function hook = inject_configured_fault;
   {
     const std::scoped_lock lock(mutex);
     if (current != nullptr) hook = *current;
@@ -94,7 +95,8 @@ DiskHook::~DiskHook() {
 extern "C" {
 
 ssize_t pread(int descriptor, void* data, size_t bytes, off_t offset) {
-  if (std::getenv("TANDEM_DISK_FAULT") != nullptr) strike_as_told("pread", path_of(descriptor));
+  if (std::getenv("TANDEM_DISK_FAULT") != nullptr)
+    inject_configured_fault("pread", path_of(descriptor));
   return syscall(SYS_pread64, descriptor, data, bytes, offset);
 }
 

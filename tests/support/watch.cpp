@@ -12,10 +12,10 @@ namespace {
 
 using Kind = detail::Operation::Kind;
 
-// All of a shard's gradient that this step has not written.
-void spoil_stale_gradients(detail::Unit& unit) {
+// Fills with NaN all of a gradient shard that this step has not written.
+void poison_stale_gradients(detail::Unit& unit) {
   if (std::ranges::none_of(unit.parameters(), &detail::Parameter::used))
-    unit.gradients().home().fill_(NAN);
+    unit.gradients().grad_shard().fill_(NAN);
   for (const auto& parameter : unit.parameters()) {
     if (parameter.trained && !parameter.used) parameter.slice_gradient.fill_(NAN);
   }
@@ -24,10 +24,11 @@ void spoil_stale_gradients(detail::Unit& unit) {
 }  // namespace
 
 Watch::Watch(Engine& engine) : engine_(engine) {
-  engine.state().executor().observe([this](const Operation& operation) { observe(operation); });
+  engine.state().passes().executor().observe(
+      [this](const Operation& operation) { observe(operation); });
 }
 
-Watch::~Watch() { engine_.state().executor().observe({}); }
+Watch::~Watch() { engine_.state().passes().executor().observe({}); }
 
 std::vector<Watch::Operation> Watch::seen(Kind kind) const {
   auto some = seen_;
@@ -39,7 +40,7 @@ std::vector<Watch::Operation> Watch::seen(Kind kind) const {
 
 void Watch::pause(detail::Lane lane, int microseconds) const {
   auto& backend = engine_.state().world().backend();
-  backend.call(lane == detail::Lane::kCompute ? engine_.state().executor().compute()
+  backend.call(lane == detail::Lane::kCompute ? engine_.state().passes().executor().compute()
                                               : backend.communication_stream(),
                [=] { std::this_thread::sleep_for(std::chrono::microseconds(microseconds)); });
 }
@@ -47,15 +48,15 @@ void Watch::pause(detail::Lane lane, int microseconds) const {
 void Watch::observe(const Operation& operation) {
   seen_.push_back(operation);
   if (before) before(operation);
-  auto& executor = engine_.state().executor();
+  auto& executor = engine_.state().passes().executor();
   const auto touch = [](const at::Tensor& tensor, bool writes, const char* what) {
     compute_touches(tensor.const_data_ptr(), tensor.nbytes(), writes, what);
   };
-  const bool alone = engine_.state().sharding().group.size == 1;
+  const bool single_rank = engine_.state().model().root().sharding().group.size == 1;
   const auto weights = [&] { return executor.weights_of(operation); };
   const auto gradients = [&] {
-    return alone ? executor.unit(operation.unit).gradients().home()
-                 : executor.gradient_buffer(operation.buffer);
+    return single_rank ? executor.unit(operation.unit).gradients().grad_shard()
+                       : executor.gradient_buffer(operation.buffer);
   };
 
   switch (operation.kind) {
@@ -68,8 +69,8 @@ void Watch::observe(const Operation& operation) {
     case Kind::kBind:
     case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;
     case Kind::kOpen:
-      if (alone) {
-        spoil_stale_gradients(executor.unit(operation.unit));
+      if (single_rank) {
+        poison_stale_gradients(executor.unit(operation.unit));
       } else {
         gradients().fill_(NAN);
       }
@@ -82,12 +83,12 @@ void Watch::observe(const Operation& operation) {
     case Kind::kStore:
     case Kind::kAccumulate:
       touch(gradients(), false, "an accumulation's source");
-      touch(executor.unit(operation.unit).gradients().home(), true, "an accumulation");
+      touch(executor.unit(operation.unit).gradients().grad_shard(), true, "an accumulation");
       break;
     case Kind::kUpdate:
       for (auto* unit : engine_.state().model().scheduled_units()) {
         touch(unit->shard(), true, "an update");
-        touch(unit->gradients().home(), true, "an update's gradient");
+        touch(unit->gradients().grad_shard(), true, "an update's gradient");
       }
       break;
     default: break;

@@ -19,7 +19,7 @@ class Watch {
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
 
-  /// Those of one kind since `forget`, the root's aside.
+  /// The operations of one kind since `forget`, except the root's.
   std::vector<Operation> seen(Operation::Kind kind) const;
   void forget() { seen_.clear(); }
   /// Queues a pause on one of the engine's streams.

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "support/job.h"
+#include "support/own_adam.h"
 #include "support/trainer.h"
 #include "tandem/weights.h"
 
@@ -19,6 +20,11 @@ int train(const std::filesystem::path& folder, std::int64_t steps, const std::st
   TrainerOptions options{.dropout = fault == "dropout" ? 0.3 : 0,
                          .checkpoints = {.keep = 0, .stop_on_signal = fault != "no-handler"}};
   options.loader.steps = steps;
+  if (fault == "own-optimizer") {
+    options.optimizer = [](const Tensors& slices) {
+      return std::make_unique<OwnAdam>(slices, torch::optim::AdamOptions(0.01).eps(1e-4));
+    };
+  }
   Trainer trainer(fault == "own-folder" ? folder / std::to_string(world().rank()) : folder,
                   options);
   auto& checkpoints = trainer.checkpoints;

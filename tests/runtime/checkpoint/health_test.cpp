@@ -16,7 +16,7 @@
 
 #include "checkpoint/folder_lock.h"
 #include "checkpoint/retention.h"
-#include "engine/step_record.h"
+#include "engine/step_result.h"
 #include "support/errors.h"
 #include "support/folder.h"
 #include "tandem/trace.h"
@@ -29,11 +29,11 @@ using detail::EngineRecord;
 using detail::Health;
 using detail::LossHistory;
 using detail::Manifest;
-using detail::StepFigures;
+using detail::StepResult;
 using testing::ElementsAre;
 using Curve = std::function<double(int step)>;
 
-StepFigures with_loss(double loss) {
+StepResult with_loss(double loss) {
   return {.loss = loss, .weight = 1, .loss_scale = 1, .not_finite = std::isfinite(loss) ? 0. : 1.};
 }
 
@@ -109,7 +109,7 @@ TEST_F(Pruning, KeepsTheLastHealthyCheckpointAcrossJobsUntilTheRunRecovers) {
   EXPECT_THAT(saved(), ElementsAre(190, 200));
 }
 
-TEST_F(Pruning, DoesNotTrustACheckpointWhoseLastUpdateNoLossHasVouchedFor) {
+TEST_F(Pruning, DoesNotTrustACheckpointWhoseLastUpdateNoLossReflects) {
   train_to(50, falling);
   train_to(80, constant(300));
   EXPECT_THAT(saved(), ElementsAre(40, 70, 80));
@@ -178,7 +178,7 @@ TEST_F(Pruning, KeepsAFallbackForEachEngineThatNeedsOne) {
   EXPECT_EQ(last_healthy(), "step-00000040");
 }
 
-TEST_F(Pruning, JudgesACheckpointWithoutARecordByTheFirstLossAfterIt) {
+TEST_F(Pruning, RatesACheckpointWithoutARecordByTheFirstLossAfterIt) {
   add_without_records(2);
   resume();
   train_to(60, [](int at) { return at == 21 ? 2 : 6; });

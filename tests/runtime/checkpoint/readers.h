@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "io/checksum.h"
 #include "checkpoint/manifest.h"
+#include "io/checksum.h"
 
 // What the fuzzer and the seeded test feed. Each function returns whether its input was accepted,
 // and throws std::logic_error if something was accepted that a reader could not then rely on.

@@ -9,6 +9,7 @@
 #include "checkpoint/stored.h"
 #include "support/errors.h"
 #include "support/numbers.h"
+#include "support/own_adam.h"
 #include "support/shared_folder.h"
 #include "support/trainer.h"
 #include "tandem/optim.h"
@@ -65,6 +66,7 @@ TEST_F(Resume, IsBitIdenticalToAnUnbrokenRunWithEveryOptimizerAndInFp16) {
       {.dtype = torch::kHalf},
       with<SGD>(SGDOptions{.lr = 0.1, .momentum = 0.9}),
       with<SGD>(SGDOptions{.lr = 0.1}),
+      with<OwnAdam>(optim::AdamOptions(0.01)),
       with<optim::AdamW>(optim::AdamWOptions(0.01).amsgrad(true)),
       with<optim::Adam>(optim::AdamOptions(0.01)),
       with<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9).dampening(0.5)),
@@ -226,6 +228,58 @@ TEST_F(Resume, AFusedOptimizerAndItsStockTwinReadEachOthersState) {
   EXPECT_LE(relative_error(heads[1], heads[0]), 1e-5);
 }
 
+TEST_F(Resume, AnOptimizerOfYourOwnGoesByItsSchema) {
+  const auto named = [](const OptimizerSchema& schema) {
+    return TrainerOptions{.optimizer = [=](const Tensors& slices) {
+      return std::make_unique<OwnAdam>(slices, optim::AdamOptions(0.01), schema);
+    }};
+  };
+  run_first(named(own_adam_schema()));
+  EXPECT_TRUE(is_refused({}, {"was OwnAdam and is now AdamW"}));
+  EXPECT_TRUE(is_refused(named({.algorithm = "OwnAdam", .state = {"mean"}}),
+                         {"has 'optimizer/square/model/", "which this program lacks"}));
+  auto schema = own_adam_schema();
+  schema.state.emplace_back("more");
+  EXPECT_TRUE(is_refused(named(schema), {"lacks 'optimizer/more/model/head'"}));
+
+  schema = own_adam_schema();
+  schema.optional_state = {"more"};
+  Trainer trainer(folder.path(), named(schema));
+  EXPECT_EQ(trainer.checkpoints.resume(), 4);
+  trainer.train_to(5);
+  trainer.checkpoints.save(5);
+  trainer.checkpoints.wait();
+  const detail::StoredCheckpoint stored(folder.path() / "step-00000005");
+  EXPECT_TRUE(stored.manifest().tensors.contains("optimizer/more/model/head"));
+}
+
+TEST_F(Resume, OptionalObjectsMayBeNewButAreDroppedOnlyIfChangesAreAllowed) {
+  run_first();
+  const ResumeOptions optional = {.optional = {"ema"}};
+  std::int64_t updates = 7;
+  {
+    Trainer trainer(folder.path());
+    trainer.checkpoints.track("ema.updates", updates);
+    EXPECT_TRUE(
+        refuses([&] { trainer.checkpoints.resume({.optional = {"em"}}); }, {"ema.updates"}));
+    EXPECT_EQ(trainer.checkpoints.resume(optional), 4);
+    EXPECT_EQ(updates, 7);
+    trainer.checkpoints.save(5);
+  }
+  {
+    Trainer trainer(folder.path());
+    EXPECT_TRUE(
+        refuses([&] { trainer.checkpoints.resume(optional); }, {"'ema'", "--allow-changes"}));
+    EXPECT_EQ(trainer.checkpoints.resume({.allow_changes = true, .optional = {"ema"}}), 5);
+  }
+  Trainer trainer(folder.path());
+  updates = 0;
+  trainer.checkpoints.track("ema.updates", updates);
+  trainer.checkpoints.resume({.weights_only = true, .optional = {"ema"}});
+  EXPECT_EQ(updates, 7);
+  EXPECT_EQ(trainer.steps, 0);
+}
+
 TEST_F(Resume, ChangedSettingsAreNamedUnlessTheyAreAllowed) {
   run_first({.checkpoints = {.settings = {{"task", "a"}}}});
   TrainerOptions options{.checkpoints = {.settings = {{"task", "b"}}}};
@@ -241,7 +295,7 @@ TEST_F(Resume, ChangedSettingsAreNamedUnlessTheyAreAllowed) {
   }
 }
 
-TEST_F(Resume, RollsBackPastARuinousUpdateThatNoLossHasSeen) {
+TEST_F(Resume, RollsBackPastADestructiveUpdateThatNoLossReflects) {
   Trainer trainer(folder.path(), {.checkpoints = {.keep = 1}});
   trainer.train_to(1);
   trainer.checkpoints.save(1);

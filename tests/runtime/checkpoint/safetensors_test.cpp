@@ -46,7 +46,7 @@ TEST(Safetensors, NamesTheFaultOfADamagedFile) {
   EXPECT_TRUE(refused(with(entry("a", "[4]", "[0,8]")), "cut off"));
   EXPECT_TRUE(refused(with(entry("a", "[1]", "[0,4]")), "do not fit"));
   EXPECT_TRUE(refused(with(entry("a", "[1]", "[2,4]")), "gap"));
-  EXPECT_TRUE(refused(with(entry("a", "[-2]", "[0,4]")), "-2 is no size"));
+  EXPECT_TRUE(refused(with(entry("a", "[-2]", "[0,4]")), "-2 is not a size"));
   EXPECT_TRUE(refused(with(entry("a", "[4294967296,4294967296]", "[0,4]")), "overflows"));
   EXPECT_TRUE(
       refused(with(entry("a", "[2]", "[0,4]") + "," + entry("a", "[2]", "[0,4]")), "twice"));

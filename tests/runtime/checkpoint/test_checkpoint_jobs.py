@@ -58,6 +58,21 @@ def test_four_ranks_resume_on_any_number(tmp_path):
             assert values == pytest.approx(final[name], rel=1e-4, abs=1e-5), name
 
 
+def test_an_optimizer_of_ones_own_resumes_on_another_number_of_ranks(tmp_path):
+    first, later = tmp_path / "first", tmp_path / "later"
+    sums, _ = history(run(3, first, 10, "own-optimizer"))
+    shutil.copytree(first / "step-00000005", later / "step-00000005")
+    later_sums, _ = history(run(2, later, 10, "own-optimizer"))
+
+    saved = sharded(first / "step-00000005")
+    assert {f"optimizer/{part}/model/head" for part in ("mean", "square", "step")} <= set(saved)
+    assert sharded(later / "step-00000005.2") == saved
+    assert later_sums[10] == pytest.approx(sums[10], rel=1e-5)
+    final = sharded(first / "step-00000010")
+    for name, values in sharded(later / "step-00000010").items():
+        assert values == pytest.approx(final[name], rel=1e-4, abs=1e-5), name
+
+
 def test_a_kill_at_each_call_of_a_save_loses_nothing_and_ends_bit_identical(tmp_path):
     assert run(2, tmp_path / "unbroken", 20, "dropout").status == 0
     folder = tmp_path / "checkpoints"

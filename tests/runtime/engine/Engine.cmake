@@ -7,6 +7,7 @@ tandem_sources(
   edit_test.cpp
   interface_test.cpp
   parameters_test.cpp
+  parts_test.cpp
   porting_test.cpp
   precision_test.cpp
   property_test.cpp

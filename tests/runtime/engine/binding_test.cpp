@@ -15,7 +15,7 @@ class Binding : public testing::Test {
  protected:
   Binding() {
     binding.adopt(weight, torch::kFloat, 8);
-    binding.set_refusal("our own words");
+    binding.set_unbound_error("our own words");
     binding.bind(torch::arange(6.0F));
   }
   /// Its gradient for `x` is the transposed weight's first column, which autograd saves as a view.
@@ -53,7 +53,7 @@ TEST_F(Binding, AutogradRefusesAbsentAndOutdatedWeights) {
   binding.unbind();
   EXPECT_TRUE(
       refuses<c10::Error>([&] { absent.backward(); }, {"modified by an inplace operation"}));
-  binding.outdate();
+  binding.invalidate_graphs();
   binding.bind(torch::arange(6.0F));
   EXPECT_TRUE(
       refuses<c10::Error>([&] { outdated.backward(); }, {"modified by an inplace operation"}));
@@ -72,9 +72,9 @@ TEST_F(Binding, NoticesWritesAndMoves) {
                                            [&] { weight.set_data(torch::ones({2, 2})); },
                                            [&] { weight.set_data(weight.t()); }};
   for (const auto& change : changes) {
-    EXPECT_EQ(binding.first_disturbed(), std::nullopt);
+    EXPECT_EQ(binding.first_modified(), std::nullopt);
     change();
-    EXPECT_EQ(binding.first_disturbed(), 0);
+    EXPECT_EQ(binding.first_modified(), 0);
     binding.restore();
   }
 }

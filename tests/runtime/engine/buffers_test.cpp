@@ -30,8 +30,9 @@ TEST(Buffers, LayersTakeTurnsInTwoAndAreGathered2LMinus2Times) {
     twins.step();
     EXPECT_EQ(twins.watch->seen(Kind::kGather).size(), (2 * layers) - 2);
     for (int i = 0; i < layers; ++i) {
-      EXPECT_EQ(addresses[i],
-                twins.engine.state().executor().weight_buffer(1 + (i % 2)).const_data_ptr());
+      EXPECT_EQ(
+          addresses[i],
+          twins.engine.state().passes().executor().weight_buffer(1 + (i % 2)).const_data_ptr());
     }
   }
 }

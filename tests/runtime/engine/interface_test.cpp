@@ -10,13 +10,11 @@
 namespace tandem::test {
 namespace {
 
-namespace nn = torch::nn;
-
 struct Settings {
   double scale = 1;
 };
 
-struct BlockImpl : nn::Module {
+struct BlockImpl : torch::nn::Module {
   using Output = std::tuple<Tensor, std::map<std::string, Tensor>, std::optional<Tensor>, int>;
 
   Output forward(const Tensor& x, const std::optional<Tensor>& extra = {},
@@ -26,25 +24,28 @@ struct BlockImpl : nn::Module {
     return {y, {{"auxiliary", y.square().mean()}}, std::nullopt, pointer != nullptr ? *pointer : 7};
   }
 
-  nn::Linear linear = register_module("linear", nn::Linear(kWidth, kWidth));
+  torch::nn::Linear linear = register_module("linear", torch::nn::Linear(kWidth, kWidth));
 };
 TORCH_MODULE(Block);
 
-struct ModelImpl : nn::Module {
+struct ModelImpl : torch::nn::Module {
   ModelImpl(Engine& engine, bool recompute) {
     const UnitOptions options{.recompute = recompute};
     first = register_module("first", engine.shard(Block(), options));
-    stack->push_back(engine.shard(nn::Linear(kWidth, kWidth), options));
-    stack->push_back(nn::GELU());
-    stack->push_back(engine.shard(nn::LayerNorm(nn::LayerNormOptions({kWidth})), options));
+    stack->push_back(engine.shard(torch::nn::Linear(kWidth, kWidth), options));
+    stack->push_back(torch::nn::GELU());
+    stack->push_back(
+        engine.shard(torch::nn::LayerNorm(torch::nn::LayerNormOptions({kWidth})), options));
     list->push_back(engine.shard(Block(), options));
     inner = register_module(
-        "inner", engine.shard(nn::Sequential(nn::Linear(kWidth, kWidth), nn::Tanh()), options));
-    recurrent = register_module("recurrent", engine.shard(nn::GRU(kWidth, kWidth), options));
+        "inner",
+        engine.shard(torch::nn::Sequential(torch::nn::Linear(kWidth, kWidth), torch::nn::Tanh()),
+                     options));
+    recurrent = register_module("recurrent", engine.shard(torch::nn::GRU(kWidth, kWidth), options));
     encoder = register_module(
         "encoder",
-        engine.shard(nn::TransformerEncoderLayer(
-                         nn::TransformerEncoderLayerOptions(kWidth, 1).dim_feedforward(8)),
+        engine.shard(torch::nn::TransformerEncoderLayer(
+                         torch::nn::TransformerEncoderLayerOptions(kWidth, 1).dim_feedforward(8)),
                      options));
   }
 
@@ -58,11 +59,11 @@ struct ModelImpl : nn::Module {
   }
 
   Sharded<Block> first;
-  nn::Sequential stack = register_module("stack", nn::Sequential());
-  nn::ModuleList list = register_module("list", nn::ModuleList());
-  Sharded<nn::Sequential> inner;
-  Sharded<nn::GRU> recurrent;
-  Sharded<nn::TransformerEncoderLayer> encoder;
+  torch::nn::Sequential stack = register_module("stack", torch::nn::Sequential());
+  torch::nn::ModuleList list = register_module("list", torch::nn::ModuleList());
+  Sharded<torch::nn::Sequential> inner;
+  Sharded<torch::nn::GRU> recurrent;
+  Sharded<torch::nn::TransformerEncoderLayer> encoder;
 };
 TORCH_MODULE(Model);
 
@@ -81,7 +82,9 @@ TEST(Sharded, AddsNoLevelToNamesAndRefusesABypass) {
   Engine engine(world());
   Model model(engine, true);
   EXPECT_TRUE(refuses([&] { model->first(rows()); }, {"engine.attach(model) first"}));
+  EXPECT_FALSE(engine.is_attached());
   engine.attach(*model);
+  EXPECT_TRUE(engine.is_attached());
   EXPECT_TRUE(model->named_parameters().contains("list.0.linear.weight"));
   EXPECT_EQ(model->stack[0]->name(), "torch::nn::LinearImpl");
 
@@ -99,15 +102,16 @@ TEST(Sharded, AddsNoLevelToNamesAndRefusesABypass) {
 TEST(Sharded, MistakesInBuildingAreNamed) {
   Engine engine(world());
   const auto unit = engine.shard(Block());
-  EXPECT_TRUE(refuses([&] { engine.shard(nn::Sequential(engine.shard(nn::Linear(2, 2)))); },
-                      {"do not nest"}));
-  EXPECT_TRUE(refuses<c10::Error>([&] { nn::init::zeros_(unit->linear->weight); },
+  EXPECT_TRUE(
+      refuses([&] { engine.shard(torch::nn::Sequential(engine.shard(torch::nn::Linear(2, 2)))); },
+              {"do not nest"}));
+  EXPECT_TRUE(refuses<c10::Error>([&] { torch::nn::init::zeros_(unit->linear->weight); },
                                   {"Initialise a module before"}));
-  const nn::Linear wide(2, 2);
+  const torch::nn::Linear wide(2, 2);
   wide->weight.set_data(wide->weight.to(torch::kDouble));
   EXPECT_TRUE(refuses([&] { engine.shard(wide); }, {"'weight'", "Double"}));
   EXPECT_TRUE(refuses([&] { engine.parameters(); }, {"attach"}));
-  nn::Module forgetful;
+  torch::nn::Module forgetful;
   EXPECT_TRUE(refuses([&] { engine.attach(forgetful); }, {"Register what shard returns"}));
   EXPECT_TRUE(refuses([] { Engine(world(), {.compute_dtype = torch::kDouble}); },
                       {"compute_dtype is Double"}));
@@ -142,8 +146,8 @@ TEST(TwoEngines, AFrozenOneGivesTargetsAndPassesGradientsOn) {
       const torch::NoGradGuard no_grad;
       return other.through(x);
     }();
-    const auto judged = other.through(pass.net.through(x, {0, 1, 2})).mm(other["head"]);
-    pass.backward(score(pass.net.through(judged, {3, 4}) - target));
+    const auto critic_output = other.through(pass.net.through(x, {0, 1, 2})).mm(other["head"]);
+    pass.backward(score(pass.net.through(critic_output, {3, 4}) - target));
   };
   const auto set_trained = [&](bool trained) {
     critic.both([&](Net& net) {

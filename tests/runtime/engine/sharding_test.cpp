@@ -59,8 +59,8 @@ TEST(Sharding, WithRegisteredBuffersEverythingTravelsInPlace) {
     twins.train(through_head);
     EXPECT_EQ(size > 1 ? twins.watch->seen(Kind::kCast).size() : 0,
               twins.watch->seen(Kind::kGather).size());
-    EXPECT_TRUE(twins.watch->seen(Kind::kReduceHome).empty());
-    EXPECT_EQ(twins.engine.state().executor().registered_bytes(),
+    EXPECT_TRUE(twins.watch->seen(Kind::kReduceToShard).empty());
+    EXPECT_EQ(twins.engine.state().passes().executor().registered_bytes(),
               size > 1 ? twins.engine.memory().buffers + twins.engine.memory().root_buffers : 0);
   }
 }
@@ -201,7 +201,7 @@ TEST(GroupOfOne, KeepsNeighboursGradientsTogetherBesideFrozenParameters) {
   twins.engine.backward((*twins.sharded)["a"].sum());
   const auto a = root.gradients().claim(root.parameters()[1]);
   const auto b = root.gradients().claim(root.parameters()[2]);
-  EXPECT_TRUE(a.is_alias_of(root.gradients().home()) && a.is_alias_of(b));
+  EXPECT_TRUE(a.is_alias_of(root.gradients().grad_shard()) && a.is_alias_of(b));
   EXPECT_EQ(a.storage_offset() + a.numel(), b.storage_offset());
 }
 

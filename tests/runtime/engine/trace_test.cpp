@@ -64,7 +64,7 @@ TEST(Trace, ExposedCommunicationIsTheTimeThatComputeWaited) {
   Twins twins(five_layers, {.engine = {.overlap = false}});
   twins.train(straight_through, 1);
   twins.watch->before = [&](const detail::Operation& operation) {
-    if (operation.kind == detail::Operation::Kind::kReduceHome)
+    if (operation.kind == detail::Operation::Kind::kReduceToShard)
       twins.watch->pause(operation.lane, 40'000);
   };
   const auto start = std::chrono::steady_clock::now();

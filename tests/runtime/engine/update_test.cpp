@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "support/own_adam.h"
 #include "support/twins.h"
 #include "tandem/optim.h"
 
@@ -57,11 +58,17 @@ TEST(Update, ClipsByOneNormThatCountsEachElementOnce) {
   EXPECT_GT(twins.step().grad_norm(), 50);
 }
 
+Optimizer own_or_stock_adam(const std::vector<NamedParameter>& parameters, bool sharded) {
+  const auto options = optim::AdamOptions(0.01).eps(0.01);
+  if (sharded) return std::make_shared<OwnAdam>(slices_of(parameters), options);
+  return std::make_shared<optim::Adam>(slices_of(parameters), options);
+}
+
 TEST(Update, ANonFiniteValueOnOneRankSkipsTheStepOnAll) {
   const MakeOptimizer stock = [](const auto& parameters, bool) {
     return std::make_shared<optim::Adam>(slices_of(parameters), optim::AdamOptions(0.01).eps(0.01));
   };
-  for (const auto& optimizer : {MakeOptimizer(), stock}) {
+  for (const auto& optimizer : {MakeOptimizer(), stock, MakeOptimizer(own_or_stock_adam)}) {
     Twins twins(five_layers, {.engine = {.max_grad_norm = 1}, .optimizer = optimizer});
     for (int step = 0; step < 5; ++step) {
       const auto before = torch::cat(twins.engine.parameters());
@@ -69,7 +76,9 @@ TEST(Update, ANonFiniteValueOnOneRankSkipsTheStepOnAll) {
         const bool spoiled = pass.is_last_rank() && pass.step % 2 == 0;
         pass.backward(score(pass.net.through(pass.net.input())) * (spoiled ? INFINITY : 1));
       });
-      EXPECT_EQ(twins.step(step == 2).skipped(), step % 2 == 0);
+      const auto stats = twins.step(step == 2);
+      EXPECT_EQ(stats.skipped(), step % 2 == 0);
+      EXPECT_EQ(stats.skipped_on_device().item<float>(), step % 2 == 0 ? 1 : 0);
       EXPECT_EQ(torch::cat(twins.engine.parameters()).equal(before), step % 2 == 0);
     }
   }
@@ -151,6 +160,38 @@ TEST(Update, EveryElementWiseOptimizerOfLibtorchWorks) {
   expect_stock_optimizer_works<optim::Adagrad>(optim::AdagradOptions(0.01).eps(0.01));
   expect_stock_optimizer_works<optim::RMSprop>(
       optim::RMSpropOptions(0.001).eps(0.01).momentum(0.5));
+}
+
+TEST(Update, AnOptimizerOfYourOwnGetsClippedGradientsAndCountsEachSlicesSteps) {
+  Twins twins(five_layers, {.engine = {.max_grad_norm = 1}, .optimizer = own_or_stock_adam});
+  twins.train(
+      [](const Pass& pass) {
+        const auto order = pass.step % 2 == 0 ? std::vector{0, 1, 3} : std::vector{0, 1, 2, 3, 4};
+        pass.backward(score(pass.net.through(pass.net.input(), order)), 3);
+      },
+      4);
+}
+
+TEST(Update, AnOptimizerThatCheckpointsCouldNotSaveIsRefusedAtOnce) {
+  const auto refused = [](const OptimizerSchema& schema, const char* words) {
+    return refuses([&] { const OwnAdam optimizer(Tensors(), optim::AdamOptions(), schema); },
+                   {words});
+  };
+  EXPECT_TRUE(refused({.state = {"mean"}}, "the algorithm is named ''"));
+  EXPECT_TRUE(refused({.algorithm = "A", .state = {"a/b"}}, "'a/b'"));
+  EXPECT_TRUE(refused({.algorithm = "A", .state = {"step"}}, "the step count"));
+  EXPECT_TRUE(refused({.algorithm = "A", .state = {"m"}, .optional_state = {"m"}}, "'m' twice"));
+
+  struct WithOptions final : ElementwiseOptimizer {
+    explicit WithOptions(std::unique_ptr<optim::OptimizerOptions> options)
+        : ElementwiseOptimizer({.algorithm = "A"}, {}, std::move(options)) {}
+    void update_slice(const OptimizerSlice& /*slice*/, const optim::OptimizerOptions& /*options*/,
+                      std::int64_t /*step*/) override {}
+  };
+  EXPECT_TRUE(refuses([] { const WithOptions optimizer(nullptr); }, {"are null"}));
+  EXPECT_TRUE(
+      refuses([] { const WithOptions optimizer(std::make_unique<optim::OptimizerOptions>()); },
+              {"no learning rate", "get_lr"}));
 }
 
 TEST(Update, LibtorchsSchedulersDriveTheFusedOptimizers) {

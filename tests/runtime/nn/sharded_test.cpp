@@ -4,7 +4,7 @@
 
 #include <ranges>
 
-#include "engine/unit.h"
+#include "engine/hooks.h"
 #include "runtime/nn/plain.h"
 #include "support/tensor_memory.h"
 #include "support/twins.h"
@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::int64_t kClasses = 23;
 
-bool is_sharded(const Tensor& parameter) { return detail::Unit::owner_of(parameter) != nullptr; }
+bool is_sharded(const Tensor& parameter) { return detail::owner_of(parameter) != nullptr; }
 
 // "a" and "b" are neighbours in the buffer, and "c" is not. "out" also gets a gradient by autograd.
 Tensors block(LayerImpl& self, const Tensors& in) {
@@ -190,6 +190,24 @@ TEST(DeferredLoss, TakesABiasAFrozenHeadAHookAndScalesThatLearn) {
   twins.train(step, 1);
   twins.both([](Net& net) { net["table"].set_requires_grad(false); });
   twins.train(step, 1);
+}
+
+TEST(DeferredLoss, HasAValueUnlessATermWaitsForBackward) {
+  const auto hidden = torch::randn({2, 5, kWidth}).to(device(world()));
+  const nn::Affine head{torch::randn({kClasses, kWidth}).to(device(world())).requires_grad_()};
+  const auto targets = torch::randint(kClasses, {2, 5}).to(device(world()));
+  nn::DeferredLoss loss;
+  EXPECT_TRUE(refuses([&] { loss.value(); }, {"before any loss"}));
+  {
+    const torch::NoGradGuard no_grad;
+    loss.add_cross_entropy(hidden, head, targets);
+    loss.add(hidden.square().sum());
+  }
+  EXPECT_LE(relative_error(loss.value(),
+                           plain::losses(hidden, head, targets).sum() + hidden.square().sum()),
+            1e-5);
+  loss.add_cross_entropy(hidden, head, targets);
+  EXPECT_TRUE(refuses([&] { loss.value(); }, {"only during backward", "NoGradGuard"}));
 }
 
 TEST(DeferredLoss, OneThatIsNotFiniteSkipsTheStepAndAnEmptyOneIsRefused) {

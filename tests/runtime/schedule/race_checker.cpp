@@ -16,18 +16,18 @@ using detail::concat;
 using detail::Operation;
 using Kind = Operation::Kind;
 
-enum Memory : std::uint8_t { kWeights, kGradients, kPacked, kShard, kHome };
+enum Memory : std::uint8_t { kWeights, kGradients, kPacked, kShard, kGradShard };
 
 class Checker {
  public:
   Checker(int units, const detail::ScheduleOptions& options)
-      : options_(options), made_(units + 1), home_(units + 1), summed_(units + 1) {}
+      : options_(options), made_(units + 1), stored_(units + 1), summed_(units + 1) {}
 
   // Throws the fault.
   void run(const Operation& operation) {
     now_ = operation;
     const auto [kind, lane, unit, buffer, signal] = operation;
-    if (options_.alone && run_alone()) return;
+    if (options_.single_rank && run_single_rank()) return;
     switch (kind) {
       case Kind::kCast:
         touch(kShard, unit, false);
@@ -45,7 +45,7 @@ class Checker {
         touch(kWeights, buffer, false);
         break;
       case Kind::kOpen:
-        require(!holder_[buffer], "opens a buffer whose gradient has not gone home");
+        require(!holder_[buffer], "opens a buffer whose gradient is not in its gradient shard yet");
         holder_[buffer] = unit;
         ++made_[unit];
         [[fallthrough]];
@@ -62,18 +62,19 @@ class Checker {
         use_gradients(true);
         break;
       case Kind::kSumReplicas:
-        require(home_[unit] == made_[unit] && !summed_[unit], "sums across groups early, or twice");
+        require(stored_[unit] == made_[unit] && !summed_[unit],
+                "sums across groups early, or twice");
         summed_[unit] = true;
-        touch(kHome, unit, true);
+        touch(kGradShard, unit, true);
         break;
-      case Kind::kReduceHome:
+      case Kind::kReduceToShard:
       case Kind::kStore:
       case Kind::kAccumulate:
-        require(kind != Kind::kReduceHome || !options_.packs, "sends what was not packed");
-        require(kind != Kind::kReduceHome || !options_.in_place, "reduces out of place");
+        require(kind != Kind::kReduceToShard || !options_.packs, "sends what was not packed");
+        require(kind != Kind::kReduceToShard || !options_.in_place, "reduces out of place");
         use_gradients(options_.packs);
-        touch(kHome, unit, true);
-        require((kind == Kind::kAccumulate) == (home_[unit]++ > 0),
+        touch(kGradShard, unit, true);
+        require((kind == Kind::kAccumulate) == (stored_[unit]++ > 0),
                 "adds to stale data, or overwrites a gradient");
         holder_[buffer].reset();
         break;
@@ -90,7 +91,7 @@ class Checker {
   VectorClock& clock() { return clocks_[static_cast<int>(now_.lane)]; }
 
   // Says whether the operation means something else in a group of one rank.
-  bool run_alone() {
+  bool run_single_rank() {
     const int unit = now_.unit;
     switch (now_.kind) {
       case Kind::kCast:
@@ -103,13 +104,13 @@ class Checker {
         bound_shards_ += now_.kind == Kind::kBind ? 1 : -1;
         return true;
       case Kind::kOpen:
-        require(made_[unit]++ == home_[unit], "opens a gradient that is open");
+        require(made_[unit]++ == stored_[unit], "opens a gradient that is open");
         require(!summed_[unit], "adds to a gradient after its sum across groups");
-        touch(kHome, unit, true);
+        touch(kGradShard, unit, true);
         return true;
       case Kind::kClose:
-        require(++home_[unit] == made_[unit], "closes a gradient that is not open");
-        touch(kHome, unit, true);
+        require(++stored_[unit] == made_[unit], "closes a gradient that is not open");
+        touch(kGradShard, unit, true);
         return true;
       case Kind::kRecord:
       case Kind::kWait:
@@ -163,9 +164,9 @@ class Checker {
       require(summed_[unit] == (options_.replicated && made_[unit] > 0),
               "comes before the sum across groups");
       summed_[unit] = false;
-      require(std::exchange(made_[unit], 0) == std::exchange(home_[unit], 0),
-              "comes before all gradients are home");
-      touch(kHome, unit, true);
+      require(std::exchange(made_[unit], 0) == std::exchange(stored_[unit], 0),
+              "comes before all gradients are in their shards");
+      touch(kGradShard, unit, true);
       touch(kShard, unit, true);
     }
     ++version_;
@@ -183,7 +184,7 @@ class Checker {
   std::array<std::optional<int>, detail::kGradientBuffers> holder_;
   std::array<bool, detail::kGradientBuffers> packed_{};
   std::vector<int> made_;
-  std::vector<int> home_;
+  std::vector<int> stored_;
   std::vector<bool> summed_;
 };
 
@@ -204,7 +205,7 @@ Operations collectives_of(const Operations& operations) {
   Operations collectives;
   std::ranges::copy_if(operations, std::back_inserter(collectives), [](const Operation& operation) {
     return operation.kind == Kind::kGather || operation.kind == Kind::kReduce ||
-           operation.kind == Kind::kReduceHome || operation.kind == Kind::kSumReplicas;
+           operation.kind == Kind::kReduceToShard || operation.kind == Kind::kSumReplicas;
   });
   return collectives;
 }

@@ -80,7 +80,7 @@ Program random_program(unsigned seed) {
                                 .replicated = below(3) == 0,
                                 .overlaps = below(8) > 0,
                                 .in_place = below(4) == 0,
-                                .alone = below(4) == 0};
+                                .single_rank = below(4) == 0};
   const auto some_calls = [&] {
     std::vector<int> calls(below(2) == 0 ? units : below(2 * units));
     std::iota(calls.begin(), calls.end(), 0);
@@ -119,7 +119,7 @@ TEST(Schedule, OneMicroBatchThroughLUnitsMakes2LMinus2Gathers) {
     std::iota(calls.begin(), calls.end(), 0);
     const auto operations = steady_step(units, calls);
     EXPECT_EQ(listed(operations, Kind::kGather).size(), (2 * units) - 2);
-    EXPECT_EQ(listed(operations, Kind::kReduceHome).size(), units);
+    EXPECT_EQ(listed(operations, Kind::kReduceToShard).size(), units);
   }
 }
 
@@ -190,7 +190,8 @@ TEST(Schedule, WithoutOverlapComputeWaitsForEachTransferAtOnce) {
 TEST(Schedule, ARankThatIsAloneCastsEachUnitAsItIsNeededIntoOneBufferFewer) {
   const std::vector calls = {0, 1, 2, 3};
   const auto with = [&](int buffers) {
-    return steady_step(4, calls, 2, {.casts = true, .weight_buffers = buffers, .alone = true});
+    return steady_step(4, calls, 2,
+                       {.casts = true, .weight_buffers = buffers, .single_rank = true});
   };
   EXPECT_THAT(listed(with(2), Kind::kCast), ElementsAre(1, 2, 3, 2, 1, 0, 0));
   EXPECT_THAT(listed(with(2), Kind::kBind, &Operation::buffer), testing::Each(1));
@@ -199,7 +200,7 @@ TEST(Schedule, ARankThatIsAloneCastsEachUnitAsItIsNeededIntoOneBufferFewer) {
 }
 
 TEST(Schedule, AWorldOfOneRankInFp32UsesNoBufferAndNoEvent) {
-  const auto operations = steady_step(3, {0, 1, 2}, 2, {.alone = true});
+  const auto operations = steady_step(3, {0, 1, 2}, 2, {.single_rank = true});
   for (const auto& operation : operations) {
     EXPECT_THAT(operation.kind, testing::AnyOf(Kind::kBind, Kind::kUnbind, Kind::kOpen,
                                                Kind::kClose, Kind::kUpdate));
@@ -209,7 +210,7 @@ TEST(Schedule, AWorldOfOneRankInFp32UsesNoBufferAndNoEvent) {
 }
 
 TEST(RaceChecker, SeesBackwardOrTheUpdateMeetTheSumAcrossGroupsOfOne) {
-  const ScheduleOptions options{.replicated = true, .alone = true};
+  const ScheduleOptions options{.replicated = true, .single_rank = true};
   for (const Signal signal : {Signal::kFilled, Signal::kReduced}) {
     Schedule schedule(2, options);
     schedule.weights_changed();
@@ -280,8 +281,8 @@ INSTANTIATE_TEST_SUITE_P(EachKindOfWait, RaceCheckerWithout,
                                          WaitKind{Signal::kFree, Kind::kGather, false},
                                          WaitKind{Signal::kFree, Kind::kGather, true},
                                          WaitKind{Signal::kFilled, Kind::kReduce, false},
-                                         WaitKind{Signal::kFilled, Kind::kReduceHome, false},
-                                         WaitKind{Signal::kFilled, Kind::kReduceHome, true},
+                                         WaitKind{Signal::kFilled, Kind::kReduceToShard, false},
+                                         WaitKind{Signal::kFilled, Kind::kReduceToShard, true},
                                          WaitKind{Signal::kFilled, Kind::kSumReplicas, true},
                                          WaitKind{Signal::kReduced, Kind::kOpen, false},
                                          WaitKind{Signal::kReduced, Kind::kAccumulate, false},
