@@ -22,6 +22,10 @@ std::optional<double> peak_flops(const World& world, at::ScalarType dtype);
 /// values are reduced in fp32. All ranks call it, with the same shape and dtype.
 void all_reduce(World& world, const at::Tensor& tensor, ReduceOp op = ReduceOp::kSum);
 
+/// The tensors of all ranks, stacked by rank along a new first dimension, on the device of `tensor`
+/// and without a gradient. All ranks call it, with the same shape and dtype.
+at::Tensor all_gather(World& world, const at::Tensor& tensor);
+
 /// Replaces `tensor` with that of rank `root`. All ranks call it, with the same shape and dtype.
 void broadcast(World& world, const at::Tensor& tensor, int root = 0);
 

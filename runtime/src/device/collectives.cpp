@@ -3,9 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
 
+#include "cost/gpus.h"
 #include "device/device.h"
 #include "device/inline_collective.h"
-#include "cost/gpus.h"
 
 namespace tandem {
 namespace detail {
@@ -29,7 +29,7 @@ namespace {
 
 using detail::DType;
 
-// Proves that all ranks are here with a like tensor, and returns a dense copy to work on.
+// Checks that all ranks have the same shape and dtype, and returns a dense tensor on the device.
 at::Tensor stage(World& world, const std::string& call, const at::Tensor& tensor,
                  at::ScalarType (*wire_type)(at::ScalarType)) {
   if (!tensor.defined() || tensor.layout() != at::kStrided) {
@@ -44,6 +44,8 @@ at::Tensor stage(World& world, const std::string& call, const at::Tensor& tensor
 void deliver(const at::Tensor& tensor, const at::Tensor& result) {
   tensor.detach().copy_(result);  // costs nothing if they are the same memory
 }
+
+at::ScalarType unchanged(at::ScalarType type) { return type; }
 
 at::ScalarType widened(at::ScalarType type) {
   if (c10::isComplexType(type)) throw Error("[all_reduce] complex tensor; pass view_as_real of it");
@@ -78,12 +80,28 @@ void all_reduce(World& world, const at::Tensor& tensor, ReduceOp op) {
   deliver(tensor, data);
 }
 
+at::Tensor all_gather(World& world, const at::Tensor& tensor) {
+  const auto data = stage(world, "all_gather", tensor, unchanged);
+  auto shape = data.sizes().vec();
+  shape.insert(shape.begin(), world.size());
+  const auto whole = at::empty(shape, data.options());
+  const auto own = whole[world.rank()].copy_(data);
+  if (own.numel() > 0) {
+    detail::inline_collective(*world.state(), "all_gather",
+                              [&](detail::Communicator& communicator) {
+                                communicator.all_gather(own.const_data_ptr(), whole.data_ptr(),
+                                                        own.nbytes(), DType::kUInt8);
+                              });
+  }
+  return whole.to(tensor.device());
+}
+
 void broadcast(World& world, const at::Tensor& tensor, int root) {
   if (root < 0 || root >= world.size()) {
     throw Error("[broadcast] root is ", root, "; use 0 to ", world.size() - 1);
   }
   const auto call = detail::concat("broadcast(root ", root, ")");
-  const auto data = stage(world, call, tensor, [](at::ScalarType type) { return type; });
+  const auto data = stage(world, call, tensor, unchanged);
   detail::inline_collective(*world.state(), call, [&](detail::Communicator& communicator) {
     communicator.broadcast(data.data_ptr(), data.nbytes(), root);
   });
