@@ -1,99 +1,58 @@
-#include <torch/utils.h>
+// tandem-images: trains a ResNet to classify images.
+#include <tandem/models/resnet.h>
+#include <tandem/train.h>
+#include <tandem/train/image_data.h>
+#include <torch/types.h>
 
-#include <cstdint>
-#include <nlohmann/json.hpp>
 #include <string>
-#include <utility>
 
-#include "data.h"
-#include "resnet.h"
-#include "tandem/collectives.h"
-#include "training/run.h"
-#include "training/setup.h"
-#include "training/start.h"
-
-namespace images {
 namespace {
 
-training::RunOptions run_options(const Config& config, const Task& task) {
-  const nlohmann::ordered_json description = {
-      {"model", config.name},    {"channels", task.channels},   {"resize", task.resize},
-      {"crop", task.image_size}, {"mean", task.normalize.mean}, {"std", task.normalize.std},
-      {"classes", task.classes}};
-  // A folder's name need not be UTF-8.
-  const auto text = description.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
-  return {.items = "images",
-          .default_lr = 0.16 / static_cast<double>(config.width),
-          .settings = {{"model", config.name}, {"image size", std::to_string(task.image_size)}},
-          .files = {{"classifier.json", text + '\n'}}};
-}
+namespace models = tandem::models;
+namespace train = tandem::train;
 
-torch::Tensor summed_loss(const torch::Tensor& logits, const tandem::Batch& batch) {
-  const auto losses =
-      torch::cross_entropy_loss(logits.to(torch::kFloat), batch["label"], {}, at::Reduction::None);
-  return losses.dot(batch.weights());
-}
+int train_classifier(tandem::World& world, train::Flags flags, const train::ImageFlags& images,
+                     const std::string& name) {
+  const auto data = train::open_image_data(world, flags, images);
+  const auto config =
+      models::find_resnet(name, data.image_size, data.channels, std::ssize(data.classes));
+  if (!flags.lr) flags.lr = 0.16 / static_cast<double>(config.width);
 
-training::Metrics evaluate(tandem::World& world, const tandem::Engine& engine, ResNet& model,
-                           tandem::DataLoader& loader) {
-  const torch::NoGradGuard no_grad;
-  // Each rank has its own batch statistics, and an image's class must not depend on who gets it.
-  for (const auto& buffer : model->buffers()) {
-    if (buffer.is_floating_point()) tandem::all_reduce(world, buffer, tandem::ReduceOp::kMean);
-  }
-  model->eval();
-  const auto sums = torch::zeros({3}, torch::device(engine.device()).dtype(torch::kDouble));
-  loader.seek(0);
-  for (auto& step : loader) {
-    for (auto& batch : step) {
-      const auto logits = model(batch["image"].to(engine.compute_dtype()));
-      const auto right = logits.argmax(1).eq(batch["label"]) * batch.weights();
-      sums.add_(torch::stack({summed_loss(logits, batch), right.sum(), batch.weights().sum()}));
+  train::Trainer trainer(
+      world, flags, data,
+      {.items = "images",
+       .settings = {{"model", config.name}, {"image size", std::to_string(data.image_size)}},
+       .files = {{"classifier.json", train::classifier_json(data, config.name)}}});
+  trainer.say(data.summary);
+  auto model =
+      trainer.build([&] { return models::ResNet(config, trainer.engine(), flags.recompute); });
+
+  return trainer.fit(*model, [&](const tandem::Batch& batch) {
+    const auto logits = model(batch["image"].to(trainer.engine().compute_dtype()));
+    if (!model->is_training()) {
+      trainer.record("accuracy", logits.argmax(1).eq(batch["label"]));
+      trainer.record_count("samples", batch.weights().sum());
     }
-  }
-  model->train();
-  tandem::all_reduce(world, sums);
-  return {{"val_loss", (sums[0] / sums[2]).item<double>()},
-          {"val_accuracy", (sums[1] / sums[2]).item<double>()},
-          {"val_samples", sums[2].item<std::int64_t>()}};
-}
-
-int train(Flags flags) {
-  tandem::World world(MPI_COMM_WORLD, flags.world);
-  Data data = open_data(world, flags);
-  flags.steps = data.steps;
-  const Task& task = data.task;
-  const Config config =
-      find_config(flags.model, task.image_size, task.channels, std::ssize(task.classes));
-  training::Run run(world, flags, run_options(config, task));
-  run.report().say(data.summary);
-
-  tandem::Engine engine(world, training::engine_options(world, flags));
-  torch::manual_seed(flags.seed);
-  ResNet model(config, [&](Block block, std::int64_t number) {
-    return torch::nn::AnyModule(
-        engine.shard(std::move(block), {.recompute = number < flags.recompute}));
+    return torch::cross_entropy_loss(logits.to(torch::kFloat), batch["label"], {},
+                                     at::Reduction::None);
   });
-  engine.attach(*model);
-  tandem::AdamW optimizer = training::make_optimizer(engine, flags.weight_decay);
-  run.resume(engine, optimizer, data.training);
-
-  training::Run::Validate validate;
-  if (auto* loader = data.validation ? &*data.validation : nullptr) {
-    validate = [&, loader] { return evaluate(world, engine, model, *loader); };
-  }
-  const auto accumulate = [&](tandem::Step& step) {
-    for (auto& batch : step) {
-      const auto logits = model(batch["image"].to(engine.compute_dtype()));
-      engine.backward(summed_loss(logits, batch), batch.weights().sum());
-    }
-  };
-  return run.train(accumulate, validate);
 }
 
 }  // namespace
-}  // namespace images
 
 int main(int argc, char** argv) {
-  return training::start(argc, argv, images::parse_flags, images::train);
+  train::Flags flags{.epochs = 4, .default_batch = 128};
+  train::ImageFlags images;
+  std::string model = "auto";
+  train::FlagParser parser(
+      "tandem-images", "Trains a ResNet to classify images, sharded over the ranks of an MPI job.");
+  train::add_flags(parser, images);
+  parser.choice("--model", model,
+                {"auto", "resnet8", "resnet20", "resnet18", "resnet34", "resnet50"},
+                "auto is resnet8 up to --image-size 64, else resnet18");
+  parser.real("--lr", flags.lr,
+              "The peak learning rate (default: 0.01 for resnet8 and resnet20, else 0.0025)");
+  return train::start(argc, argv, parser, flags, [&](tandem::World& world) {
+    return train_classifier(world, flags, images, model);
+  });
 }

@@ -1,0 +1,132 @@
+// tandem-lm: trains a decoder on text, tokens or conversations.
+#include <dlfcn.h>
+#include <link.h>
+#include <tandem/models/costs.h>
+#include <tandem/models/decoder.h>
+#include <tandem/train.h>
+#include <tandem/train/token_data.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace {
+
+namespace models = tandem::models;
+namespace train = tandem::train;
+
+struct Settings {
+  train::Flags run{.default_batch = 24, .eval_batches = 8};
+  train::TokenFlags tokens;
+  std::string model = "tiny";
+  bool plain_layers = false;
+
+  models::Layers layers() const {
+    return plain_layers ? models::Layers::kPlain : models::Layers::kFused;
+  }
+};
+
+// Text that is wherever the program runs: the headers beside the loaded libtorch.
+std::string libtorch_headers() {
+  link_map* library = nullptr;
+  if (void* handle = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&library));
+    dlclose(handle);
+  }
+  if (library != nullptr) {
+    const auto folder = std::filesystem::path(library->l_name).parent_path() / "../include/torch";
+    if (std::filesystem::is_directory(folder)) return std::filesystem::canonical(folder);
+  }
+  throw tandem::Error("libtorch's headers, the default text, are not installed here; pass --data");
+}
+
+void add_flags(train::FlagParser& parser, Settings& settings) {
+  parser.path("--model", settings.model,
+              "A preset (" + models::preset_names() +
+                  "), a config.json, or a folder with that and model.safetensors");
+  parser.path("--data", settings.tokens.data,
+              "Text, tokens, or what launch/tokenize wrote: a file, folder, pattern or URL "
+              "(default: libtorch's headers)");
+  train::add_flags(parser, settings.tokens);
+  train::add_accumulation_flag(parser, settings.run);
+  parser.toggle("--plain-layers", settings.plain_layers,
+                "Use libtorch's own operations in place of the fused ones");
+  parser.real("--lr", settings.run.lr,
+              "The peak learning rate (default: 0.4 / width, at most 0.003)");
+  parser.check([&settings] {
+    auto& [run, tokens, model, plain_layers] = settings;
+    if (std::error_code absent; std::filesystem::equivalent(model, run.export_to, absent)) {
+      throw tandem::Error(
+          "--export is the folder of --model, whose weights would be lost; use another");
+    }
+    if (!tokens.data.empty()) return;
+    tokens.data = run.eval_only && !tokens.val_data.empty() ? tokens.val_data : libtorch_headers();
+  });
+}
+
+train::TrainerOptions trainer_options(const models::ModelSource& source, const Settings& settings) {
+  const auto seq_len = settings.tokens.seq_len;
+  auto identity = source.identity();
+  if (!settings.run.eval_only) identity["sequence length"] = std::to_string(seq_len);
+  return {.items = "tokens",
+          .flops_per_item = models::flops_per_token(source.config, seq_len),
+          .settings = identity,
+          .files = source.files,
+          .inputs = {settings.model, settings.tokens.data, settings.tokens.val_data},
+          .costs = models::decoder_costs(source.config, seq_len, settings.layers())};
+}
+
+train::Loss next_token_loss(models::Decoder& model, const std::vector<tandem::Batch>& batches) {
+  std::vector<models::MicroBatch> parts;
+  parts.reserve(batches.size());
+  for (const auto& batch : batches)
+    parts.push_back({batch["tokens"], batch["targets"], batch.weights()});
+  tandem::nn::DeferredLoss sum;
+  const auto count = model->add_losses(sum, parts);
+  return {std::move(sum), count};
+}
+
+int train_decoder(tandem::World& world, Settings& settings) {
+  auto& flags = settings.run;
+  auto source = models::find_model(settings.model);
+  const auto data = train::open_token_data(world, flags, settings.tokens, source);
+  if (!flags.lr) flags.lr = std::min(3e-3, 0.4 / static_cast<double>(source.config.hidden_size));
+
+  train::Trainer trainer(world, flags, data, trainer_options(source, settings));
+  auto model = trainer.build([&] {
+    return models::Decoder(source.config, trainer.engine(), settings.layers(), flags.recompute);
+  });
+  const auto on_start = [&](bool resumed) {
+    if (!resumed) models::load_weights(trainer.engine(), source);
+    if (settings.plain_layers && !flags.eval_only)
+      trainer.say(
+          "with --plain-layers that holds for the update; the layers run libtorch's kernels");
+  };
+  const auto validate = [&](tandem::DataLoader& loader) {
+    return train::Metrics{{"loss", models::validation_loss(world, model, loader)}};
+  };
+  const auto loss = [&](const auto& batches) { return next_token_loss(model, batches); };
+  const int status =
+      trainer.fit_by_layer(*model, loss, {.on_start = on_start, .validate = validate});
+
+  if (status == 0 && data.is_text && !flags.eval_only) {
+    const auto device = trainer.engine().device();
+    trainer.evaluate([&] {
+      trainer.say("sample:\n" + models::generate(model, device, settings.tokens.seq_len, 240));
+    });
+  }
+  return status;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Settings settings;
+  train::FlagParser parser(
+      "tandem-lm", "Trains a Llama, Mistral or Qwen2, sharded over the ranks of an MPI job.");
+  add_flags(parser, settings);
+  return train::start(argc, argv, parser, settings.run,
+                      [&](tandem::World& world) { return train_decoder(world, settings); });
+}

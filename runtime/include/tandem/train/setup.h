@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "tandem/engine.h"
+#include "tandem/optim.h"
+#include "tandem/train/flags.h"
+#include "tandem/train/report.h"
+
+// From flags to the library's objects, as the Trainer makes them.
+namespace tandem::train {
+
+/// For "fp32", "bf16" or "fp16". Local.
+at::ScalarType dtype_named(const std::string& name);
+
+/// Local.
+EngineOptions engine_options(const World& world, const Flags& flags);
+
+/// With betas 0.9 and 0.95. Only parameters of two or more dimensions decay. Local.
+AdamW make_optimizer(const Engine& engine, double weight_decay);
+
+/// Throws now if --trace, --profile or --export cannot be written, or if an output would
+/// replace one of `inputs`, a checkpoint or another output. `exported` are the files that go with
+/// the weights. All ranks call it, once the checkpoints have their folder.
+void check_outputs(World& world, const Flags& flags, const std::vector<std::string>& inputs,
+                   const std::map<std::string, std::string>& exported = {});
+
+/// Lines on the model, the ranks and their memory. The optimizer's state is `moments` times as
+/// large as the gradients; 0 leaves it out. All ranks call it.
+std::string describe_run(World& world, const Engine& engine, int moments = 2);
+
+/// Fills in the peaks of memory, with the work that is queued, and without waiting for it. All
+/// ranks call it.
+void measure_memory(World& world, StepMetrics& metrics);
+
+}  // namespace tandem::train

@@ -1,0 +1,311 @@
+#include "train/run.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/utils.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "io/text.h"
+#include "tandem/log.h"
+#include "tandem/train/setup.h"
+#include "tandem/weights.h"
+#include "train/evaluation.h"
+
+namespace tandem::detail {
+namespace {
+
+constexpr const char* kEmaEntry = "ema";
+
+train::Flags with_steps(train::Flags flags, std::int64_t steps) {
+  flags.steps = steps;
+  return flags;
+}
+
+train::ReportOptions report_options(const train::Flags& flags, const std::string& items) {
+  train::ReportOptions options{.folder = flags.out, .steps = flags.steps, .items = items};
+  if (flags.progress != "auto") options.bar = flags.progress == "bar";
+  return options;
+}
+
+std::vector<double> rates_over_first(const torch::optim::Optimizer& optimizer) {
+  std::vector<double> factors;
+  for (const auto& group : optimizer.param_groups()) {
+    const double first = optimizer.param_groups().front().options().get_lr();
+    if (!(first > 0)) {
+      throw Error("[Trainer] the optimizer's first group has the learning rate ", first,
+                  "; give it a positive one, since the others keep their ratio to it");
+    }
+    factors.push_back(group.options().get_lr() / first);
+  }
+  return factors;
+}
+
+}  // namespace
+
+TrainingRun::TrainingRun(World& world, const train::Flags& flags, const train::Data& data,
+                         train::TrainerOptions options)
+    : world_(world),
+      loaders_(train::make_loaders(world, flags, data)),
+      flags_(with_steps(flags, loaders_.steps)),
+      options_(std::move(options)),
+      learning_rate_(flags_),
+      checkpoints_(claim_outputs()),
+      report_(world.rank(), report_options(flags_, options_.items)),
+      engine_(world, train::engine_options(world, flags_)),
+      step_meter_(world),
+      validation_meter_(world) {
+  torch::manual_seed(flags_.seed);
+}
+
+std::unique_ptr<Checkpoints> TrainingRun::claim_outputs() {
+  std::unique_ptr<Checkpoints> checkpoints;
+  if (!flags_.out.empty()) {
+    checkpoints = std::make_unique<Checkpoints>(
+        world_, std::filesystem::path(flags_.out) / "checkpoints",
+        CheckpointOptions{.keep = flags_.keep,
+                          .stop_on_signal = !flags_.no_save,
+                          .settings = options_.settings,
+                          .files = options_.files,
+                          .pin_ahead = !flags_.no_save && !flags_.eval_only});
+  } else if (flags_.rollback) {
+    throw Error("--rollback needs --out, the folder of the run");
+  }
+  train::dtype_named(flags_.export_dtype);  // which would otherwise fail after the last step
+  train::check_outputs(world_, flags_, options_.inputs, options_.files);
+  return checkpoints;
+}
+
+RunSettings TrainingRun::settings() const {
+  return {.engine = train::engine_options(world_, flags_),
+          .global_batch = loaders_.global_batch,
+          .micro_batch = flags_.micro_batch,
+          .recompute = flags_.recompute,
+          .by_layer = flags_.accumulate_by == "layer",
+          .costs = options_.costs,
+          .weight_copies = flags_.ema > 0 ? 1 : 0};
+}
+
+int TrainingRun::fit(torch::nn::Module& model, Task task) {
+  if (model_ != nullptr) throw Error("[Trainer] fit was called twice; make a Trainer for each run");
+  if (loaders_.validation && !task.callbacks.validate) {
+    throw Error(
+        "[Trainer] there is validation data, but no loss function to run on it; set "
+        "Callbacks::validate");
+  }
+  model_ = &model;
+  task_ = std::move(task);
+  if (flags_.eval_only && !can_validate() && flags_.export_to.empty())
+    throw Error("--eval-only has no data to validate on");
+  if (!engine_.is_attached()) engine_.attach(model);
+  set_up_updates();
+  const bool resumed = resume();
+  if (task_.callbacks.on_start) task_.callbacks.on_start(resumed);
+
+  const auto share = (loaders_.global_batch + world_.size() - 1) / world_.size();
+  const bool runs_share = flags_.micro_batch == 0 || flags_.accumulate_by == "layer";
+  StepProbes probes(world_, engine_, flags_, step_,
+                    runs_share ? share : std::min(share, flags_.micro_batch));
+  if (flags_.eval_only && can_validate()) report_.add_validation(step_, validate());
+  const bool has_ended = flags_.eval_only || take_steps(probes);
+  probes.end_job();
+  if (!has_ended) {
+    report_.say(
+        concat("stopped on request; step ", step_, " is saved, and the same command resumes"));
+    return kPreemptedStatus;
+  }
+  finish();
+  return 0;
+}
+
+void TrainingRun::set_up_updates() {
+  const auto& make_own = task_.callbacks.optimizer;
+  optimizer_ = make_own
+                   ? make_own(engine_)
+                   : std::make_shared<AdamW>(train::make_optimizer(engine_, flags_.weight_decay));
+  if (!optimizer_) throw Error("[Trainer] Callbacks::optimizer returned null; return an optimizer");
+  rate_factors_ = rates_over_first(*optimizer_);
+  if (!flags_.eval_only) report_.say(train::describe_run(world_, engine_, make_own ? 0 : 2));
+  if (flags_.ema == 0) return;
+
+  options_.ema.decay = flags_.ema;
+  options_.ema.warmup = !flags_.no_ema_warmup;
+  const auto bytes = static_cast<double>(ema_.emplace(engine_, *model_, options_.ema).bytes());
+  if (flags_.eval_only) return;
+  report_.say(concat("validation and export use a moving average of the weights, with decay ",
+                     flags_.ema, " and ", format_bytes(bytes), " per rank"));
+}
+
+bool TrainingRun::resume() {
+  const auto schedule =
+      task_.callbacks.learning_rate ? "the program's own" : learning_rate_.describe();
+  schedule_ = schedule;
+  if (!checkpoints_) return false;
+  checkpoints_->track("model", engine_);
+  checkpoints_->track("optimizer", *optimizer_);
+  checkpoints_->track("loader", loaders_.training);
+  checkpoints_->track("schedule", schedule_);
+  if (ema_) ema_->track(*checkpoints_, kEmaEntry);
+  if (task_.callbacks.track) task_.callbacks.track(*checkpoints_);
+  const auto saved = checkpoints_->resume({.weights_only = flags_.eval_only,
+                                           .allow_changes = flags_.allow_changes,
+                                           .rollback = flags_.rollback,
+                                           .optional = {kEmaEntry}});
+  step_ = saved.value_or(0);
+  if (!flags_.eval_only) {
+    report_.start_after(step_, checkpoints_->rolled_back());
+    announce_resume(saved.has_value(), std::exchange(schedule_, schedule));
+  } else if (saved) {
+    // This job's own files follow from its data, on which the weights were not trained.
+    options_.files = checkpoints_->resumed_files();
+  } else {
+    const auto problem = "--out '" + flags_.out + "' has no checkpoint";
+    if (!flags_.export_to.empty()) throw Error(problem, " to export");
+    if (world_.rank() == 0) log::warning(problem + ", so this is the model as it starts");
+  }
+  if (saved && ema_ && ema_->updates() == 0 && world_.rank() == 0) {
+    log::warning(concat("the checkpoint has no moving average, so ",
+                        flags_.eval_only ? "its plain weights are used" : "one starts now"));
+  }
+  return saved.has_value();
+}
+
+void TrainingRun::announce_resume(bool resumed, const std::string& earlier_schedule) {
+  if (step_ >= flags_.steps) {
+    report_.say(concat("the run is at step ", step_, " already; raise --steps to go on"));
+  } else if (resumed) {
+    report_.say(concat("resuming after step ", step_));
+    if (earlier_schedule != schedule_)
+      report_.say("the learning rate was " + earlier_schedule + "; it is now " + schedule_);
+  }
+}
+
+bool TrainingRun::take_steps(StepProbes& probes) {
+  StepLog steps(world_, engine_, flags_, options_.flops_per_item,
+                [this](const train::StepMetrics& metrics) {
+                  ++(metrics.skipped ? skipped_ : updates_);
+                  report_.add(metrics);
+                  if (task_.callbacks.on_report) task_.callbacks.on_report(metrics);
+                });
+  try {
+    for (auto& step : loaders_.training) {
+      take_step(step, steps, probes);
+      if (!save_as_due(steps)) return false;
+      if (is_stopping_) break;
+    }
+  } catch (...) {
+    try {
+      steps.flush();  // all ranks have queued that step, so it ends whatever has become of them
+    } catch (...) {   // NOLINT(bugprone-empty-catch): the first cause is the one to tell
+    }
+    throw;
+  }
+  steps.flush();
+  if (step_ < flags_.steps) report_.say(concat("the program ended the run after step ", step_));
+  return true;
+}
+
+void TrainingRun::take_step(Step& step, StepLog& steps, StepProbes& probes) {
+  const auto& callbacks = task_.callbacks;
+  if (probes.starts_trace(step_ + 1)) steps.flush();  // or it would begin in the step before
+  probes.begin_step(++step_);
+  steps.begin_step();
+  const double waited = loaders_.training.wait_seconds();
+  const double rate =
+      callbacks.learning_rate ? callbacks.learning_rate(step_) : learning_rate_.at(step_);
+  for (std::size_t i = 0; i < rate_factors_.size(); ++i)
+    optimizer_->param_groups().at(i).options().set_lr(rate * rate_factors_[i]);
+
+  if (callbacks.before_step) callbacks.before_step(step_);
+  task_.accumulate(step);
+  if (callbacks.before_update) callbacks.before_update(step_);
+  const auto stats = engine_.step(*optimizer_);
+  if (ema_) ema_->update(stats);
+  if (callbacks.after_step) callbacks.after_step(step_, stats);
+
+  auto& metrics =
+      steps.end_step({.step = step_,
+                      .lr = rate,
+                      .data_wait_ms = 1000 * (loaders_.training.wait_seconds() - waited)},
+                     stats, step_meter_.take());
+  const bool has_waited = probes.end_step(step_);
+  const bool validates = can_validate() && is_due(flags_.eval_every);
+  if (validates) metrics.validation = validate();
+  if (has_waited || validates || world_.device_kind() == DeviceKind::kCpu) steps.flush();
+}
+
+bool TrainingRun::save_as_due(StepLog& steps) {
+  if (!checkpoints_ || flags_.no_save) return true;
+  const auto save = [&] {
+    steps.flush();
+    report_.sync();  // or a crash could keep the checkpoint and lose lines before it
+    checkpoints_->save(step_);
+  };
+  const bool saved = is_due(flags_.save_every);
+  if (saved) save();
+  if (!checkpoints_->stop_requested() || is_due(0)) return true;
+  if (!saved) save();
+  checkpoints_->wait();
+  return false;
+}
+
+bool TrainingRun::is_due(std::int64_t interval) const {
+  return step_ == flags_.steps || is_stopping_ || (interval > 0 && step_ % interval == 0);
+}
+
+bool TrainingRun::can_validate() const {
+  return loaders_.validation || task_.callbacks.on_validation;
+}
+
+train::Metrics TrainingRun::validate() {
+  train::Metrics metrics;
+  const auto add_recorded = [&] {
+    for (auto& each : validation_meter_.take()()) metrics.push_back(std::move(each));
+  };
+  is_validating_ = true;
+  const auto leave = c10::make_scope_exit([this] { is_validating_ = false; });
+  evaluate([&] {
+    if (auto& loader = loaders_.validation) {
+      loader->seek(0);
+      metrics = task_.callbacks.validate(*loader);
+      add_recorded();
+    }
+    if (task_.callbacks.on_validation) task_.callbacks.on_validation(metrics);
+    add_recorded();
+  });
+  return metrics;
+}
+
+void TrainingRun::evaluate(const std::function<void()>& function) {
+  if (model_ == nullptr) throw Error("[Trainer] evaluate was called before fit; call it after");
+  if (is_evaluating_) return function();
+  is_evaluating_ = true;
+  const auto leave = c10::make_scope_exit([this] { is_evaluating_ = false; });
+  const auto run_it = [&] { run_evaluation(world_, *model_, flags_.seed, function); };
+  if (ema_) return ema_->with_average(run_it);
+  run_it();
+}
+
+void TrainingRun::finish() {
+  if (checkpoints_) checkpoints_->wait();
+  if (!flags_.eval_only) check_weights(engine_);
+  // A single one may be an ordinary overflow, in a job that resumed just before the end.
+  if (updates_ == 0 && skipped_ > 1) {
+    throw Error("all ", skipped_, " steps since resuming were skipped, so this job has ",
+                "trained nothing. If the run has diverged, resume with --rollback");
+  }
+  if (flags_.export_to.empty()) return;
+  const auto write = [&] {
+    export_weights(engine_, flags_.export_to,
+                   {.dtype = train::dtype_named(flags_.export_dtype), .files = options_.files});
+  };
+  if (ema_) {
+    evaluate(write);
+  } else {
+    write();
+  }
+  if (!flags_.eval_only) report_.say("exported to " + flags_.export_to);
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,93 @@
+#include "tandem/train/setup.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <torch/types.h>
+
+#include <fstream>
+#include <vector>
+
+#include "io/text.h"
+#include "tandem/collectives.h"
+#include "tandem/metrics.h"
+
+namespace tandem::train {
+namespace {
+
+// getrusage would report the launcher's peak if that was higher.
+double peak_rss_mib() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::stod(line.substr(6)) / 1024;
+  }
+  return 0;
+}
+
+}  // namespace
+
+at::ScalarType dtype_named(const std::string& name) {
+  if (name == "bf16") return torch::kBFloat16;
+  if (name == "fp16") return torch::kFloat16;
+  if (name == "fp32") return torch::kFloat32;
+  throw Error("[dtype_named] there is no dtype '", name, "'; use fp32, bf16 or fp16");
+}
+
+EngineOptions engine_options(const World& world, const Flags& flags) {
+  const auto fastest = world.has_fast_bf16() ? torch::kBFloat16 : torch::kFloat32;
+  return {.compute_dtype = flags.dtype == "auto" ? fastest : dtype_named(flags.dtype),
+          .max_grad_norm = flags.clip,
+          .weight_buffers = flags.weight_buffers > 0 ? flags.weight_buffers : kAllUnits,
+          .shard_size = flags.shard_size,
+          .reduce_dtype = dtype_named(flags.reduce_dtype),
+          .overlap = !flags.no_overlap,
+          .memory_budget = flags.memory_budget,
+          .register_buffers = flags.register_buffers,
+          .share_buffers = !flags.no_share_buffers,
+          .deterministic = flags.deterministic};
+}
+
+AdamW make_optimizer(const Engine& engine, double weight_decay) {
+  std::vector<torch::Tensor> matrices;
+  std::vector<torch::Tensor> others;
+  for (const auto& parameter : engine.named_parameters()) {
+    (parameter.shape.size() >= 2 ? matrices : others).push_back(parameter.slice);
+  }
+  AdamW optimizer(matrices, {.beta2 = 0.95, .weight_decay = weight_decay});
+  optimizer.add_group(others, {.beta2 = 0.95, .weight_decay = 0});
+  return optimizer;
+}
+
+std::string describe_run(World& world, const Engine& engine, int moments) {
+  const auto hosts = torch::tensor({world.local_rank() == 0 ? 1 : 0});
+  all_reduce(world, hosts);
+  double count = 0;
+  for (const auto& parameter : engine.named_parameters()) {
+    count += static_cast<double>(c10::multiply_integers(parameter.shape));
+  }
+  const auto memory = engine.memory();
+  const auto mib = [](std::int64_t bytes) {
+    return detail::format_fixed(static_cast<double>(bytes) / (1 << 20), 1);
+  };
+  const auto state = moments > 0 ? ", optimizer state " + mib(moments * memory.gradients) : "";
+  return detail::concat(detail::format_fixed(count / 1e6, 1), " M parameters in ",
+                        c10::getDtypeNames(engine.compute_dtype()).first, " on ", world.size(),
+                        " rank(s) of ", hosts.item<int>(), " host(s), each with ",
+                        world.device_name(), " and ", world.threads(), " thread(s)\n",
+                        engine.kernels(), "\nMiB per rank before activations: weights ",
+                        mib(memory.shards), ", gradients ", mib(memory.gradients), state,
+                        ", root buffers ", mib(memory.root_buffers), ", buffers ",
+                        mib(memory.buffers), " (sized by ", memory.largest_unit, ")");
+}
+
+void measure_memory(World& world, StepMetrics& metrics) {
+  const auto device = tandem::device(world);
+  double device_mib = 0;
+  if (device.is_cuda()) {
+    const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+    device_mib = static_cast<double>(stats.allocated_bytes[0].peak) / (1 << 20);
+  }
+  const auto peaks = max_over_ranks(world, {peak_rss_mib(), device_mib});
+  metrics.peak_rss_mib = peaks[0];
+  if (device.is_cuda()) metrics.peak_device_mib = peaks[1];
+}
+
+}  // namespace tandem::train

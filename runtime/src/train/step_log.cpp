@@ -1,0 +1,52 @@
+#include "train/step_log.h"
+
+#include <utility>
+
+#include "tandem/collectives.h"
+#include "tandem/train/setup.h"
+
+namespace tandem::detail {
+
+StepLog::StepLog(World& world, const Engine& engine, const train::Flags& flags,
+                 double flops_per_item, Publish publish)
+    : world_(world),
+      engine_(engine),
+      registers_buffers_(flags.register_buffers && flags.shard_size != 1 && world.size() > 1),
+      flops_per_item_(flops_per_item),
+      publish_(std::move(publish)),
+      step_start_(world) {}
+
+// Steps follow each other without a gap, unless something between them has flushed.
+void StepLog::begin_step() { step_start_ = pending_ ? pending_->end : Timestamp(world_); }
+
+train::StepMetrics& StepLog::end_step(train::StepMetrics known, const StepStats& stats,
+                                      std::function<train::Metrics()> own) {
+  train::measure_memory(world_, known);
+  if (known.peak_device_mib && registers_buffers_) {  // which libtorch does not see
+    const auto memory = engine_.memory();
+    *known.peak_device_mib += static_cast<double>(memory.buffers + memory.root_buffers) / (1 << 20);
+  }
+  const Timestamp end(world_);
+  flush();
+  return pending_.emplace(Pending{std::move(known), stats, std::move(own), step_start_, end})
+      .metrics;
+}
+
+void StepLog::flush() {
+  auto pending = std::exchange(pending_, std::nullopt);
+  if (!pending) return;
+  auto& [metrics, stats, own, start, end] = *pending;
+  metrics.loss = stats.loss();
+  metrics.grad_norm = stats.grad_norm();
+  metrics.skipped = stats.skipped();
+  metrics.step_ms = 1000 * end.seconds_since(start);
+  metrics.items_per_s = 1000 * stats.weight() / metrics.step_ms;
+  const auto peak = tandem::peak_flops(world_, engine_.compute_dtype());
+  if (peak && flops_per_item_ > 0)
+    metrics.mfu = metrics.items_per_s * flops_per_item_ / (*peak * world_.size());
+  metrics.exposed_comm_ms = 1000 * stats.exposed_communication_seconds();
+  metrics.own = own();
+  publish_(metrics);
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "tandem/engine.h"
+#include "tandem/metrics.h"
+#include "tandem/train/flags.h"
+#include "tandem/train/report.h"
+
+namespace tandem::detail {
+
+/// Times steps and completes their metrics. It keeps a step pending until the next is queued, so
+/// that a GPU always has work.
+class StepLog {
+ public:
+  using Publish = std::function<void(const train::StepMetrics&)>;
+
+  StepLog(World& world, const Engine& engine, const train::Flags& flags, double flops_per_item,
+          Publish publish);
+
+  void begin_step();
+  /// Publishes the step before, and makes this one pending. `known` has what the host knows without
+  /// waiting, and `own` gives the program's metrics later. All ranks call it.
+  train::StepMetrics& end_step(train::StepMetrics known, const StepStats& stats,
+                               std::function<train::Metrics()> own);
+  /// Waits for the pending step, if there is one, and publishes it. Local.
+  void flush();
+
+ private:
+  struct Pending {
+    train::StepMetrics metrics;
+    StepStats stats;
+    std::function<train::Metrics()> own;
+    Timestamp start;
+    Timestamp end;
+  };
+
+  World& world_;
+  const Engine& engine_;
+  bool registers_buffers_;
+  double flops_per_item_;
+  Publish publish_;
+  Timestamp step_start_;
+  std::optional<Pending> pending_;
+};
+
+}  // namespace tandem::detail
