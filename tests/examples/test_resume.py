@@ -107,6 +107,26 @@ def test_a_run_keeps_its_batches_on_ranks_that_do_not_divide_them(runs):
     assert [loss for _, loss in runs.losses()] == pytest.approx(unbroken, rel=1e-6)
 
 
+def test_the_moving_average_resumes_on_other_ranks_and_is_not_dropped_unasked(runs, tmp_path):
+    flags = ("--ema", 0.9, "--no-ema-warmup", "--lr", 0.02)
+    runs.run(1, 6, *flags, "--export", tmp_path / "unbroken")
+    val_loss = read_metrics(runs.out)[-1]["val_loss"]
+    _, (manifest, tensors) = runs.take_result()
+    unbroken = load_file(tmp_path / "unbroken" / "model.safetensors")
+    norm = unbroken["model.norm.weight"].tolist()
+    assert (manifest["version"], tensors["ema.updates/value"]) == (1, [6])
+    assert norm == tensors["ema.weight.model.norm.weight/value"]
+    assert norm != tensors["model/weight/model.norm.weight"]
+
+    runs.run(2, 3, *flags)
+    assert "'ema'" in runs.run(1, 6, status=1).err
+    runs.run(3, 6, *flags)
+    line = runs.run(1, 6, *flags, "--eval-only", "--export", tmp_path / "resumed").out
+    assert json.loads(line)["val_loss"] == pytest.approx(val_loss, rel=1e-5)
+    for name, weights in load_file(tmp_path / "resumed" / "model.safetensors").items():
+        assert weights == pytest.approx(unbroken[name], abs=1e-5)
+
+
 def test_a_damaged_checkpoint_is_named_and_the_steps_after_the_last_good_one_are_redone(
     runs, tmp_path
 ):

@@ -1,22 +1,17 @@
-// The trainers' loop on the CUDA doubles, which know what the host has waited for.
-#include "training/run.h"
-
+// The Trainer's loop on the CUDA doubles, which know what the host has waited for.
 #include <csignal>
-#include <fstream>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <thread>
 
 #include "doubles/device_model.h"
-#include "support/numbers.h"
-#include "support/shared_folder.h"
-#include "support/twins.h"
+#include "runtime/train/training.h"
+#include "support/errors.h"
+#include "support/watch.h"
 #include "world_state.h"
 
-namespace tandem::test {
+namespace tandem::test::trainer_on_a_gpu {
 namespace {
 
-using Json = nlohmann::json;
 using std::chrono::milliseconds;
 using testing::ElementsAre;
 using Clock = std::chrono::steady_clock;
@@ -24,42 +19,39 @@ using Clock = std::chrono::steady_clock;
 constexpr int kCompute = 0;  // the doubles' number for that stream
 
 /// With --out, the third step is traced.
-class RunOnAGpu : public testing::Test {
+class RunOnAGpu : public Training {
  protected:
-  int train(const training::Run::Validate& validate = {}) {
-    flags.out = folder.path();
-    training::Run run(world(), flags, {.items = "rows"});
-    DataLoader loader(world(), Numbers(600), {.global_batch = 12, .steps = flags.steps});
-    run.resume(twins.engine, *twins.optimizer, loader);
-    int number = 0;
+  RunOnAGpu() { flags.steps = 9; }
+
+  int run(const std::function<void(train::Metrics&)>& on_validation = {}) {
+    train::Trainer trainer(world(), flags, {Numbers(600)}, {.items = "rows"});
+    const auto net = make_net(trainer);
+    trainer.engine().attach(*net);
+    Watch watch(trainer.engine());
+    watch.before = before_operation;
     const auto accumulate = [&](Step& step) {
-      at_start(++number);
+      at_start(static_cast<int>(trainer.step()));
       for (auto& batch : step) {
-        twins.engine.backward(score(twins.sharded->through(batch["row"])), number);
+        const auto loss = score(net->through(batch["row"]));
+        if (records) trainer.record("own", loss.detach());
+        trainer.engine().backward(loss, static_cast<double>(trainer.step()));
       }
     };
-    return run.train(accumulate, validate);
+    return trainer.fit_manually(*net, accumulate, {.on_validation = on_validation});
   }
 
-  /// One key of each line that has it. All ranks call it.
-  std::vector<double> written(const char* key) const {
-    world().barrier();
-    std::vector<double> values;
-    std::ifstream file(folder.path() / "metrics.jsonl");
-    for (std::string text; std::getline(file, text);) {
-      if (const auto line = Json::parse(text); line.contains(key)) values.push_back(line[key]);
-    }
-    world().barrier();
-    return values;
-  }
-
-  SharedFolder folder;
-  Twins twins;
-  training::Flags flags{.steps = 9};
+  bool records = false;
   std::function<void(int step)> at_start = [](int) {};
+  std::function<void(const detail::Operation&)> before_operation;
 };
 
-TEST_F(RunOnAGpu, NeverWaitsForTheStepThatItHasJustQueued) {
+/// With and without a moving average and a metric of the program's own.
+class RunOnAGpuWith : public RunOnAGpu, public testing::WithParamInterface<bool> {};
+INSTANTIATE_TEST_SUITE_P(Extras, RunOnAGpuWith, testing::Bool());
+
+TEST_P(RunOnAGpuWith, NeverWaitsForTheStepThatItHasJustQueued) {
+  records = GetParam();
+  flags.ema = GetParam() ? 0.9 : 0;
   void* const communication = world().state()->backend().communication_stream().handle;
   const auto transfers = [&] {
     const auto lock = doubles::lock_model();
@@ -69,7 +61,7 @@ TEST_F(RunOnAGpu, NeverWaitsForTheStepThatItHasJustQueued) {
   // operation of a step to the start of the next, it knows only what it has waited for since.
   VectorClock known;
   std::uint64_t engines_transfers = 0;
-  twins.watch->before = [&](const detail::Operation& operation) {
+  before_operation = [&](const detail::Operation& operation) {
     if (operation.kind != detail::Operation::Kind::kBind || operation.buffer != detail::kRootBuffer)
       return;
     engines_transfers = transfers();
@@ -81,17 +73,17 @@ TEST_F(RunOnAGpu, NeverWaitsForTheStepThatItHasJustQueued) {
   std::vector<std::size_t> reported;
   at_start = [&](int step) {
     // The result of a collective on the device would be read by a wait that the doubles miss.
-    if (step > 1 &&
-        (doubles::host_clock()[kCompute] >= first_work || transfers() != engines_transfers)) {
+    // Only the sum of the metrics is allowed, whose wait they see.
+    const bool has_more_transfers = !records && transfers() != engines_transfers;
+    if (step > 1 && (doubles::host_clock()[kCompute] >= first_work || has_more_transfers))
       awaited.push_back(step - 1);
-    }
     merge(doubles::host_clock(), known);
     reported.push_back(written("step").size());
     compute_touches(&first_work, 1, true, "a step's first work");
     const auto lock = doubles::lock_model();
     first_work = doubles::use_stream(nullptr, "a test").clock[kCompute];
   };
-  EXPECT_EQ(train(), 0);
+  EXPECT_EQ(run(), 0);
   merge(doubles::host_clock(), known);
   EXPECT_THAT(awaited, ElementsAre(2, 3)) << "at both ends of the trace, and nowhere else";
   EXPECT_THAT(reported, ElementsAre(0, 0, 2, 3, 3, 4, 5, 6, 7));
@@ -104,7 +96,7 @@ TEST_F(RunOnAGpu, WritesEachStepsOwnFiguresInOrderAndBeforeItsCheckpoint) {
   std::vector<std::size_t> reported;
   at_start = [&](int) { reported.push_back(written("step").size()); };
   double validations = 0;
-  EXPECT_EQ(train([&] { return training::Metrics{{"val_count", ++validations}}; }), 0);
+  EXPECT_EQ(run([&](auto& metrics) { metrics.emplace_back("count", ++validations); }), 0);
   EXPECT_THAT(reported, ElementsAre(0, 0, 2, 3, 3, 5, 5, 7, 7, 8, 10));
   EXPECT_THAT(written("val_count"), ElementsAre(1, 2, 3));
   const auto steps = written("step");
@@ -125,9 +117,9 @@ TEST_F(RunOnAGpu, ChargesEachStepItsOwnTimeAndNoneThatOfAValidation) {
     std::this_thread::sleep_for(kPause * (step == 5 || step == 9 ? 1 : 0));
   };
   const auto start = Clock::now();
-  train([&] {
+  run([&](auto& metrics) {
     std::this_thread::sleep_for(kPause);
-    return training::Metrics{{"val_loss", 1.0}};
+    metrics.emplace_back("loss", 1.0);
   });
   const std::chrono::duration<double, std::milli> without_validations =
       Clock::now() - start - (2 * kPause);
@@ -141,7 +133,7 @@ TEST_F(RunOnAGpu, ChargesEachStepItsOwnTimeAndNoneThatOfAValidation) {
 
 TEST_F(RunOnAGpu, ReportsTheLastStepWithoutAValidationOrASave) {
   flags.no_save = true;
-  train();
+  run();
   EXPECT_EQ(written("step").size(), 9);
 }
 
@@ -150,7 +142,7 @@ TEST_F(RunOnAGpu, ReportsTheStepBeforeOneThatThrows) {
     if (step == 6) throw Error("the first cause");
   };
   flags.no_save = true;
-  EXPECT_TRUE(refuses([&] { train(); }, {"the first cause"}));
+  EXPECT_TRUE(refuses([&] { run(); }, {"the first cause"}));
   EXPECT_THAT(written("step"), ElementsAre(1, 2, 3, 4, 5));
 }
 
@@ -158,9 +150,9 @@ TEST_F(RunOnAGpu, ReportsTheStepAtWhichItIsPreempted) {
   at_start = [](int step) {
     if (step == 6 && is_last_rank()) std::raise(SIGUSR1);
   };
-  EXPECT_EQ(train(), kPreemptedStatus);
+  EXPECT_EQ(run(), kPreemptedStatus);
   EXPECT_THAT(written("step"), ElementsAre(1, 2, 3, 4, 5, 6));
 }
 
 }  // namespace
-}  // namespace tandem::test
+}  // namespace tandem::test::trainer_on_a_gpu
