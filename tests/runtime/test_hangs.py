@@ -83,7 +83,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("ranks", "call", "action"),
     [
-        (1, "pread 1", "read"),
+        (1, "pread 2", "read"),  # the first reads the lock file
         (1, "fsync 3", "sync"),
         (1, "rename 1", "rename"),
         (2, "pwrite 1", "write"),

@@ -92,8 +92,10 @@ std::string quoted_list(Range&& names) {
 
 /// Untrusted text with '?' in place of each control character, for a terminal or a log.
 inline std::string printable(std::string_view text) {
-  std::string shown;
-  for (const char byte : text) shown += static_cast<unsigned char>(byte) < ' ' ? '?' : byte;
+  std::string shown(text);
+  for (char& byte : shown) {
+    if (static_cast<unsigned char>(byte) < ' ' || byte == '\x7f') byte = '?';
+  }
   return shown;
 }
 

@@ -102,7 +102,7 @@ TEST(Text, SplittingAndJoiningKeepEmptyParts) {
 
 TEST(Text, OnlyAsciiLettersChangeCaseAndControlCharactersAreNotShown) {
   EXPECT_EQ(lower_case("@AZ[É"), "@az[É");
-  EXPECT_EQ(excerpt("a\x1b[0m\né"), "'a?[0m?é'");
+  EXPECT_EQ(excerpt("a\x1b[0m\n\x7f é"), "'a?[0m?? é'");
   EXPECT_EQ(excerpt(std::string(61, 'x')), "'" + std::string(60, 'x') + "...'");
 }
 
