@@ -4,12 +4,12 @@
 #include "doubles/emulator/emulator.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/table.h"
-#include "setup.h"
 #include "support/libtorch_calls.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
+#include "tandem/models.h"
 #include "tandem/nn.h"
-#include "training/setup.h"
+#include "tandem/train/setup.h"
 #include "world_state.h"
 
 namespace tandem::test {
@@ -22,12 +22,12 @@ using Counts = std::map<std::string, int>;
 // In fp32, since the CPU needs more calls than a GPU for products in half precision.
 Counts launches_of_a_step(std::int64_t layers) {
   Engine engine(world(), {.max_grad_norm = 1});
-  auto model = llama::build_sharded(engine, {64, 64, 128, layers, 4, 4, 16}, 0, 0);
-  auto optimizer = training::make_optimizer(engine, 0.1);
+  auto model = models::build_decoder(engine, {64, 64, 128, layers, 4, 4, 16});
+  auto optimizer = train::make_optimizer(engine, 0.1);
   const auto tokens = torch::randint(64, {2, 8});
   const auto weights = torch::ones({2});
   const auto step = [&] {
-    llama::accumulate(engine, model, {{tokens, tokens, weights}});
+    models::accumulate(engine, model, {{tokens, tokens, weights}});
     engine.step(optimizer);
   };
   step();

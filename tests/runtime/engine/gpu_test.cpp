@@ -4,12 +4,12 @@
 #include <c10/util/ScopeExit.h>
 
 #include "device/memory_meter.h"
-#include "setup.h"
 #include "support/shared_folder.h"
 #include "support/twins.h"
 #include "tandem/checkpoints.h"
+#include "tandem/models.h"
 #include "tandem/nn.h"
-#include "training/setup.h"
+#include "tandem/train/setup.h"
 
 namespace tandem::test {
 namespace {
@@ -24,13 +24,13 @@ class Gpu : public testing::Test {
 TEST_F(Gpu, AStepNeverMakesTheHostWait) {
   for (const auto dtype : {torch::kFloat, torch::kBFloat16, torch::kFloat16}) {
     Engine engine(world(), {.compute_dtype = dtype, .max_grad_norm = 1, .initial_loss_scale = 1});
-    auto model = llama::build_sharded(engine, llama::find_model("tiny").config, 0, 2);
-    auto optimizer = training::make_optimizer(engine, 0.1);
+    auto model = models::build_decoder(engine, models::find_model("tiny").config, {.recompute = 2});
+    auto optimizer = tandem::train::make_optimizer(engine, 0.1);
     const auto tokens = torch::randint(256, {2, 64}).to(engine.device());
     const auto step = [&] {
       engine.backward(model->losses(model->hidden({tokens})[0], tokens).sum(), 128);
-      llama::accumulate(engine, model,
-                        {{tokens, tokens, torch::ones({tokens.size(0)}, engine.device())}});
+      models::accumulate(engine, model,
+                         {{tokens, tokens, torch::ones({tokens.size(0)}, engine.device())}});
       return engine.step(optimizer);
     };
     const double first = step().loss();
@@ -67,19 +67,20 @@ TEST_F(Gpu, AHalfPrecisionWeightsGradientTakesNoMemory) {
 // The sequences are long enough for attention's backward to add in many blocks.
 TEST_F(Gpu, DeterministicRunsAndAResumedOneGiveTheSameBits) {
   for (const auto dtype : {torch::kFloat, torch::kBFloat16}) {
-    for (const auto layers : {llama::Layers::kFused, llama::Layers::kPlain}) {
+    for (const auto layers : {models::Layers::kFused, models::Layers::kPlain}) {
       const auto train = [&](const SharedFolder& folder, std::int64_t last) {
         Engine engine(world(), {.compute_dtype = dtype, .max_grad_norm = 1, .deterministic = true});
-        auto model = llama::build_sharded(engine, llama::find_model("tiny").config, 0, 1, layers);
-        auto optimizer = training::make_optimizer(engine, 0.1);
+        auto model = models::build_decoder(engine, models::find_model("tiny").config,
+                                           {.recompute = 1, .layers = layers});
+        auto optimizer = tandem::train::make_optimizer(engine, 0.1);
         Checkpoints checkpoints(world(), folder.path());
         checkpoints.track("model", engine);
         checkpoints.track("optimizer", optimizer);
         for (auto step = checkpoints.resume().value_or(0); step < last; ++step) {
           torch::manual_seed((100 * step) + world().rank());
           const auto tokens = torch::randint(256, {2, 2048}).to(engine.device());
-          llama::accumulate(engine, model,
-                            {{tokens, tokens.roll(-1, 1), torch::ones({2}, engine.device())}});
+          models::accumulate(engine, model,
+                             {{tokens, tokens.roll(-1, 1), torch::ones({2}, engine.device())}});
           engine.step(optimizer);
         }
         checkpoints.save(last);

@@ -1,11 +1,10 @@
-#include "images/resnet.h"
+#include "tandem/models/resnet.h"
 
 #include <ATen/record_function.h>
 #include <gtest/gtest.h>
 
 #include <memory>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "support/job.h"
@@ -15,7 +14,7 @@ namespace tandem::test {
 namespace {
 
 // For each activation or gradient that went into a convolution, whether it was channels_last.
-std::vector<bool> layouts;
+std::vector<bool> convolution_layouts;
 
 std::unique_ptr<at::ObserverContext> note_layouts(const at::RecordFunction& call) {
   const std::string_view name = call.name();
@@ -24,28 +23,24 @@ std::unique_ptr<at::ObserverContext> note_layouts(const at::RecordFunction& call
                                                                : 0;
   for (int i = 0; i < activations; ++i) {
     const auto format = call.inputs()[i].toTensor().suggest_memory_format();
-    layouts.push_back(format == at::MemoryFormat::ChannelsLast);
+    convolution_layouts.push_back(format == at::MemoryFormat::ChannelsLast);
   }
   return nullptr;
 }
 
 TEST(ResNet, EveryConvolutionIsChannelsLastInForwardAndBackward) {
   for (const std::int64_t channels : {1, 3}) {
-    auto config = images::find_config("resnet8", 32, channels, 5);
+    auto config = models::find_resnet("resnet8", 32, channels, 5);
     config.is_for_small_images = channels == 1;
     Engine engine(world());
-    torch::manual_seed(0);
-    images::ResNet model(config, [&](images::Block block, std::int64_t number) {
-      return torch::nn::AnyModule(engine.shard(std::move(block), {.recompute = number == 0}));
-    });
-    engine.attach(*model);
-    layouts.clear();
+    auto model = models::build_resnet(engine, config, {.recompute = 1});
+    convolution_layouts.clear();
     const auto callback =
         at::addThreadLocalCallback(at::RecordFunctionCallback(note_layouts).needsInputs(true));
-    engine.backward(model(torch::randn({2, channels, 32, 32})).square().sum());
+    engine.backward(model(torch::randn({2, channels, 32, 32}, engine.device())).square().sum());
     at::removeCallback(callback);
     // Nine convolutions, of which two are recomputed.
-    EXPECT_EQ(layouts, std::vector((9 * 3) + 2, true)) << channels << " channel(s)";
+    EXPECT_EQ(convolution_layouts, std::vector((9 * 3) + 2, true)) << channels << " channel(s)";
   }
 }
 

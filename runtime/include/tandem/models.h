@@ -1,0 +1,10 @@
+#pragma once
+
+// All of tandem::models, which is the CMake target of that name.
+
+#include "tandem/models/costs.h"
+#include "tandem/models/decoder.h"
+#include "tandem/models/decoder_config.h"
+#include "tandem/models/model_source.h"
+#include "tandem/models/resnet.h"
+#include "tandem/models/token_folder.h"
