@@ -1,15 +1,15 @@
 #include "plan.h"
 
 #include <CLI/CLI.hpp>
-#include <iostream>
 #include <memory>
 
-#include "model_source.h"
-#include "plan_output.h"
-#include "training/flag_parser.h"
+#include "tandem/tool.h"
+#include "tandem/train/flag_parser.h"
 
 namespace tandem::cli {
 namespace {
+
+using tool::PlanRequest;
 
 constexpr int kMostRanks = 1 << 20;
 constexpr int kMostLayers = 1'000'000;
@@ -19,7 +19,7 @@ template <typename Target, typename Number>
 CLI::Option* add_number(CLI::App& command, const std::string& flag, Target& target, Number least,
                         Number most, const std::string& help) {
   const auto store = [=, &target](const std::string& text) {
-    target = training::parse_number(flag, text, least, most);
+    target = train::parse_number(flag, text, least, most);
   };
   return command.add_option_function<std::string>(flag, store, help)
       ->type_name(std::is_integral_v<Number> ? "N" : "X");
@@ -28,7 +28,7 @@ CLI::Option* add_number(CLI::App& command, const std::string& flag, Target& targ
 void add_layers(CLI::App& command, const std::string& flag, int& target, int least,
                 const std::string& help) {
   const auto store = [=, &target](const std::string& text) {
-    target = training::parse_count_or_all(flag, text, least).value_or(kMostLayers);
+    target = train::parse_count_or_all(flag, text, least).value_or(kMostLayers);
   };
   command.add_option_function<std::string>(flag, store, help)->type_name("N|all");
 }
@@ -36,7 +36,9 @@ void add_layers(CLI::App& command, const std::string& flag, int& target, int lea
 void add_job(CLI::App& command, PlanRequest& request) {
   command
       .add_option("--model", request.model,
-                  "A preset (" + llama::preset_names() + "), a config.json, or a model's folder")
+                  "A preset (" + tool::preset_names() +
+                      "), a config.json, a model's folder, a list of operations, or a step that "
+                      "--profile has measured")
       ->required();
   add_number(command, "--ranks", request.ranks, 1, kMostRanks, "Of the job (default: 1)");
   add_number(command, "--seq-len", request.seq_len, std::int64_t{1}, kMostCount,
@@ -60,24 +62,30 @@ void add_job(CLI::App& command, PlanRequest& request) {
   command.add_flag("--plain-layers", request.plain_layers, "With libtorch's own operations");
   command.add_option("--accumulate-by", request.accumulate_by, "The order of the micro-batches")
       ->check(CLI::IsMember({"batch", "layer"}));
+  command
+      .add_option("--kernels", request.kernels,
+                  "Inside the fused layers (default: as TANDEM_KERNELS says)")
+      ->check(CLI::IsMember({"tandem", "libtorch"}));
   command.add_flag("--no-overlap", request.no_overlap, "Compute waits for each collective");
 }
 
 void add_cluster(CLI::App& command, PlanRequest& request) {
   command
-      .add_option("--gpu", request.gpu, gpu_names() + " (default: CPUs, with this host's memory)")
+      .add_option("--gpu", request.gpu,
+                  tool::gpu_names() + " (default: CPUs, with this host's memory)")
       ->check([](const std::string& name) { return name.empty() ? "the name is empty" : ""; });
   add_number(command, "--ranks-per-node", request.ranks_per_node, 1, kMostRanks,
              "Consecutive ranks that share a node (default: 8 GPUs, or all CPU ranks)");
   const auto memory = [&](const std::string& text) {
-    request.memory = static_cast<double>(training::parse_size("--memory", text));
+    request.memory = static_cast<double>(train::parse_size("--memory", text));
   };
   command.add_option_function<std::string>("--memory", memory, "Of each rank, such as 48GiB")
       ->type_name("SIZE");
   const auto rate = [&](const char* flag, std::optional<double>& target, const char* help) {
     add_number(command, flag, target, 1e3, 1e20, help);
   };
-  rate("--flops", request.flops, "Operations per second that a rank sustains, such as 6e10");
+  rate("--flops", request.flops,
+       "Operations per second that a rank's matrix products sustain, such as 6e10");
   rate("--memory-bandwidth", request.memory_bandwidth,
        "Bytes per second, for kernels other than matrix products (on CPUs they are free)");
   rate("--intra-bandwidth", request.intra_bandwidth,
@@ -91,16 +99,13 @@ void add_cluster(CLI::App& command, PlanRequest& request) {
 }  // namespace
 
 void add_plan_command(CLI::App& app) {
-  auto* command = app.add_subcommand("plan", "Predict the memory and step time of tandem-lm");
+  auto* command = app.add_subcommand("plan", "Predict the memory and step time of a job");
   command->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   const auto request = std::make_shared<PlanRequest>();
   add_job(*command, *request);
   add_cluster(*command, *request);
   command->add_flag("--json", request->json, "Print JSON");
-  command->callback([=] {
-    const auto plan = make_plan(*request);
-    std::cout << (request->json ? plan_json(plan) : plan_text(plan));
-  });
+  command->callback([=] { tool::print_plan(*request); });
 }
 
 }  // namespace tandem::cli

@@ -1,2 +1,2 @@
-# Predictions of memory and step time, for any workload.
-tandem_sources(tandem_plain cluster.cpp gpus.cpp memory.cpp simulator.cpp workload.cpp)
+# Predictions of memory and step time, for any model.
+tandem_sources(tandem_plain advice.cpp cluster.cpp gpus.cpp memory.cpp profile.cpp simulator.cpp tape.cpp workload.cpp)

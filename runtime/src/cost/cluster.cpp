@@ -1,23 +1,32 @@
 #include "cost/cluster.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <limits>
 #include <map>
 
-namespace tandem::detail {
+#include "io/text.h"
+
+namespace tandem::detail::cost {
 namespace {
 
 constexpr double kMiB = 1 << 20;
 constexpr double kGiB = 1 << 30;
 
-// Shares of the published peaks. The first two were fitted to five step times on A100s, and the
-// others are assumed; see docs/planning.md.
-constexpr double kFlopsShare = 0.65;
-constexpr double kNetworkShare = 0.95;
+// Shares of the published peaks. Large products on an H200 reach the first, and its copies a little
+// more than the second. The network's was fitted to five step times on A100s; the link's is
+// assumed.
+constexpr double kFlopsShare = 0.73;
 constexpr double kMemoryShare = 0.8;
+constexpr double kNetworkShare = 0.95;
 constexpr double kLinkShare = 0.8;
+
+// On an H200: the idle time of a step for each of its launches, and the time for each launch of a
+// step that waits for the host. The second includes autograd's and the engine's own work.
+constexpr double kGapSeconds = 3.2e-6;
+constexpr double kLaunchSeconds = 17e-6;
 
 }  // namespace
 
@@ -26,6 +35,9 @@ Cluster gpu_cluster(const Gpu& gpu, bool half_precision, int ranks_per_node) {
           .cuda = true,
           .flops = kFlopsShare * (half_precision ? gpu.half_flops : gpu.float_flops),
           .memory_bandwidth = kMemoryShare * gpu.memory_bandwidth,
+          .cycle_seconds = 2 * gpu.lanes / gpu.float_flops,
+          .launch_seconds = kLaunchSeconds,
+          .gap_seconds = kGapSeconds,
           .memory = gpu.memory_gib * kGiB,
           // Allowances: for the context, NCCL and workspaces, and for the allocator's gaps.
           .fixed_overhead = 2 * kGiB,
@@ -51,6 +63,29 @@ Cluster cpu_cluster(int ranks_per_node) {
           .latency = 100e-6};
 }
 
+Cluster exhausted_gpu(std::string_view device_name, std::string_view message, bool half_precision,
+                      int ranks_per_node) {
+  const Gpu* gpu = find_gpu(device_name);
+  auto cluster =
+      gpu_cluster(gpu != nullptr ? *gpu : known_gpus()[0], half_precision, ranks_per_node);
+  constexpr std::string_view kBefore = "total capacity of ";
+  if (const auto place = message.find(kBefore); place != std::string_view::npos) {
+    const auto rest = message.substr(place + kBefore.size());
+    if (const auto gib = to_number<double>(rest.substr(0, rest.find(" GiB"))))
+      cluster.memory = *gib * kGiB;
+  }
+  return cluster;
+}
+
+Cluster exhausted_host(int ranks_per_node) {
+  auto cluster = cpu_cluster(ranks_per_node);
+  for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+      cluster.memory = std::min(cluster.memory, static_cast<double>(limit.rlim_cur));
+  }
+  return cluster;
+}
+
 Route::Route(const Cluster& cluster, int ranks, int size, int stride, Pattern pattern)
     : latency_(cluster.latency * (size - 1)), sent_((size - 1.0) / size) {
   const bool ring = pattern == Pattern::kRing;
@@ -71,4 +106,4 @@ Route::Route(const Cluster& cluster, int ranks, int size, int stride, Pattern pa
       std::max(sent_inside / cluster.intra_bandwidth, sent_by_node_ / cluster.inter_bandwidth);
 }
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

@@ -2,18 +2,26 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "cost/gpus.h"
 
-namespace tandem::detail {
+namespace tandem::detail::cost {
 
 /// Devices and links. Rates are those that a job sustains, per second, and not peaks.
 struct Cluster {
   std::string device;
   bool cuda = false;
+  /// Of matrix products.
   double flops = 0;
   /// Infinite where `flops` has been measured on the whole model.
   double memory_bandwidth = 0;
+  /// Seconds for one of `Work::cycles`, with all multiprocessors at work.
+  double cycle_seconds = 0;
+  /// What each launch costs: the host, which queues it, and the device, which idles between
+  /// kernels.
+  double launch_seconds = 0;
+  double gap_seconds = 0;
   /// Bytes per rank.
   double memory = 0;
   /// What a rank needs besides its tensors: so many bytes, and this share of their peak.
@@ -26,11 +34,21 @@ struct Cluster {
   double inter_bandwidth = 0;
   /// Seconds for each peer in a collective.
   double latency = 0;
+
+  /// The most bytes of tensors that fit.
+  double room_for_tensors() const { return (memory - fixed_overhead) / (1 + overhead_share); }
 };
 
 Cluster gpu_cluster(const Gpu& gpu, bool half_precision, int ranks_per_node);
 /// Nodes with this host's memory, and nominal rates.
 Cluster cpu_cluster(int ranks_per_node);
+
+/// For the process at hand, when an allocation has failed. A GPU's memory is that which libtorch's
+/// `message` names, and one that is not known has an A100's rates.
+Cluster exhausted_gpu(std::string_view device_name, std::string_view message, bool half_precision,
+                      int ranks_per_node);
+/// A rank's memory is its share of the host's, or the process's limit if that is lower.
+Cluster exhausted_host(int ranks_per_node);
 
 /// What one collective costs, in all groups at once, by the bytes of the whole array.
 class Route {
@@ -56,4 +74,4 @@ class Route {
   double seconds_per_byte_ = 0;
 };
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

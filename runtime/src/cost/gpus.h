@@ -16,6 +16,8 @@ struct Gpu {
   double half_flops;
   /// Without TF32, which libtorch leaves off for matrix products.
   double float_flops;
+  /// The fp32 lanes of one multiprocessor, each of which does two of those in a cycle.
+  int lanes;
   double memory_gib;
   double memory_bandwidth;
   /// To the other GPUs of its node: NVLink, or PCIe for a card.
@@ -25,6 +27,9 @@ struct Gpu {
 };
 
 std::span<const Gpu> known_gpus();
+
+/// Null for an unknown GPU or a part of one.
+const Gpu* find_gpu(std::string_view cuda_device_name);
 
 /// The dense peak, in operations per second. None for an unknown GPU or a part of one.
 std::optional<double> peak_flops(std::string_view cuda_device_name, bool half_precision);

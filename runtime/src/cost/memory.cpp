@@ -3,39 +3,38 @@
 #include <algorithm>
 #include <numeric>
 
-namespace tandem::detail {
+namespace tandem::detail::cost {
 namespace {
-
-constexpr double kFloat = 4;
 
 int moments(Purpose purpose) { return purpose == Purpose::kAdamW ? 2 : 1; }
 
 Footprint peak_footprint(const Workload& workload, const Job& job, Purpose purpose) {
   Footprint live;
   Footprint peak;
-  const double repeats = purpose == Purpose::kInference ? 0 : job.together() - 1;
-  // A pass that repeats is highest in its first run or in its last.
   const auto run = [&](const Pass& pass) {
-    const auto others = pass.change * repeats;
-    for (const auto& high : {live + pass.rise, live + others + pass.rise}) {
-      if (high.total() > peak.total()) peak = high;
-    }
-    live = live + others + pass.change;
+    if ((live + pass.rise).total() > peak.total()) peak = live + pass.rise;
+    live = live + pass.change;
   };
   if (purpose == Purpose::kInference) {
     run(workload.before.inference);
-    for (const auto& unit : workload.units) run(unit.inference);
+    for (const auto& call : workload.calls) run(call.inference);
     run(workload.after.inference);
     return peak;
   }
-  const int units = static_cast<int>(workload.units.size());
   run(workload.before.training.forward);
-  for (int unit = 0; unit < units; ++unit) run(passes_of(workload, job, unit).forward);
+  for (const auto& call : workload.calls) run(passes_of(call, job).forward);
   run(workload.after.training.forward);
   run(workload.after.training.backward);
-  for (int unit = units - 1; unit >= 0; --unit) run(passes_of(workload, job, unit).backward);
+  for (auto call = workload.calls.rbegin(); call != workload.calls.rend(); ++call)
+    run(passes_of(*call, job).backward);
   run(workload.before.training.backward);
   return peak;
+}
+
+double trained_share(const Workload& workload) {
+  double frozen = workload.early_root.frozen + workload.late_root.frozen;
+  for (const auto& unit : workload.units) frozen += unit.frozen;
+  return frozen > 0 ? 1 - (frozen / count_parameters(workload)) : 1;
 }
 
 // What the engine and the optimizer keep.
@@ -54,20 +53,21 @@ MemoryPlan sharded_state(const Workload& workload, const Job& job, Purpose purpo
   if (!options.binds_shards())
     plan.buffers = job.width * (each_has_its_own ? all : root + (buffers * largest));
   if (purpose == Purpose::kInference) return plan;
-  plan.gradients = plan.weights;
-  plan.optimizer = moments(purpose) * plan.weights;
-  if (!options.alone) plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * (root + (2 * largest));
+  plan.gradients = trained_share(workload) * plan.weights;
+  plan.optimizer = (moments(purpose) * plan.gradients) + (job.weight_copies * plan.weights);
+  if (!options.single_rank)
+    plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * (root + (2 * largest));
   return plan;
 }
 
 // What exists whole, in fp32, beside the shards while a model is built: the root at the end, and
 // before it has a shard, its first part and a unit.
 double whole_at_start(const Workload& workload, const Job& job) {
-  const double before = count_parameters(workload.before);
-  const double root = before + count_parameters(workload.after);
+  const double before = workload.early_root.total();
+  const double root = before + workload.late_root.total();
   double most = root;
   for (const auto& unit : workload.units)
-    most = std::max(most, before + count_parameters(unit) - (root / job.shard_size));
+    most = std::max(most, before + unit.total() - (root / job.shard_size));
   return kFloat * most;
 }
 
@@ -95,8 +95,9 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
   MemoryPlan plan{.weights = job.width * count};
   if (purpose != Purpose::kInference) {
     plan.buffers = job.width < kFloat ? plan.weights : 0;  // the copy in the compute dtype
-    plan.weights = plan.gradients = kFloat * count;
-    plan.optimizer = moments(purpose) * plan.weights;
+    plan.weights = kFloat * count;
+    plan.gradients = trained_share(workload) * plan.weights;
+    plan.optimizer = moments(purpose) * plan.gradients;
   }
   return complete(plan, peak_footprint(workload, job, purpose), cluster);
 }
@@ -110,4 +111,4 @@ std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cl
   return std::nullopt;
 }
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

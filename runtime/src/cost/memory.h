@@ -1,12 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
 #include "cost/cluster.h"
 #include "cost/workload.h"
 
-namespace tandem::detail {
+namespace tandem::detail::cost {
 
 /// SGD has momentum. For inference the weights are frozen, and forward runs without a graph.
 enum class Purpose : std::uint8_t { kAdamW, kSgd, kInference };
@@ -28,6 +29,23 @@ struct MemoryPlan {
   bool fits(const Cluster& cluster) const { return total() <= cluster.memory; }
 };
 
+struct MemoryCategory {
+  /// In JSON, and in text.
+  const char* key;
+  const char* label;
+  double MemoryPlan::* bytes;
+};
+
+inline constexpr auto kMemoryCategories = std::to_array<MemoryCategory>({
+    {"runtime_overhead", "runtime overhead", &MemoryPlan::overhead},
+    {"weights", "weights", &MemoryPlan::weights},
+    {"gradients", "gradients", &MemoryPlan::gradients},
+    {"optimizer_state", "optimizer state", &MemoryPlan::optimizer},
+    {"buffers", "buffers", &MemoryPlan::buffers},
+    {"activations", "activations", &MemoryPlan::activations},
+    {"logits", "logits", &MemoryPlan::logits},
+});
+
 MemoryPlan sharded_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                           Purpose purpose);
 /// Under plain data parallelism, where each rank has the whole model.
@@ -37,4 +55,4 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
 /// The least `Job::recompute` with which training with AdamW fits, if any does.
 std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cluster& cluster);
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

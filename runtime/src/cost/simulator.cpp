@@ -9,15 +9,23 @@
 
 #include "schedule/schedule.h"
 
-namespace tandem::detail {
+namespace tandem::detail::cost {
 namespace {
 
-constexpr double kFloat = 4;
 constexpr double kBFloat16 = 2;
-// The norm reads the gradient; AdamW reads and writes it, the weight and two moments.
-constexpr double kUpdateBytes = 9 * kFloat;
 // Further micro-batches cost what the last of these does.
 constexpr int kMostPlayed = 4;
+
+// The gradients' norm and AdamW, on shards of `elements` in all. The norm reads the gradient, and
+// AdamW reads it and rewrites the weight and two moments.
+Work update_work(double elements, int units, bool has_own_kernels) {
+  constexpr double kScalarLaunches = 40;  // for the loss, clipping and the decision to skip
+  if (has_own_kernels) return {.traffic = 8 * kFloat * elements, .launches = kScalarLaunches + 6};
+  // libtorch's also rewrites the gradient. Its norm takes each unit apart.
+  constexpr double kElementsInALaunch = 320 << 16;
+  return {.traffic = 9 * kFloat * elements,
+          .launches = kScalarLaunches + (3 * units) + (elements / kElementsInALaunch)};
+}
 
 class Simulator {
  public:
@@ -31,8 +39,8 @@ class Simulator {
   using Pattern = Route::Pattern;
 
   void micro_batch(double share);
-  void compute(const Pass& pass, double share);
-  void move(double bytes) { compute({.traffic = bytes}, 1); }
+  void compute(const Work& work, double share = 1);
+  void move(double bytes) { compute(dense_kernel(bytes)); }
   void communicate(const Route& route, double bytes, double StepPlan::* total);
   /// Plays what the schedule has decided.
   void play();
@@ -49,6 +57,8 @@ class Simulator {
   Route replicas_;
   Schedule schedule_;
   std::array<double, 2> clocks_{};
+  /// When the host has queued all so far. It never waits for the device.
+  double host_clock_ = 0;
   std::map<std::pair<Signal, int>, double> events_;
   StepPlan plan_;
 };
@@ -66,6 +76,12 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
               cluster.cuda && !job.packs() ? Pattern::kRing : Pattern::kDirect),
       replicas_(cluster, job.ranks, job.ranks / job.shard_size, job.shard_size, Pattern::kRing),
       schedule_(units_, schedule_options(job)) {
+  for (int unit = 0; unit < units_; ++unit) {
+    const auto& weights = workload.units[unit];
+    if (weights.frozen > 0)
+      schedule_.set_trained(unit,
+                            weights.frozen < weights.total() ? Trained::kSome : Trained::kNone);
+  }
   schedule_.weights_changed();
   play();
 }
@@ -73,8 +89,7 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
 StepPlan Simulator::step(double micro_batches) {
   plan_ = {};
   const double start = clock(Lane::kCompute);
-  for (int done = 0; done < micro_batches; ++done)
-    micro_batch(job_.by_layer ? job_.micro_batches : std::min(micro_batches - done, 1.0));
+  for (int done = 0; done < micro_batches; ++done) micro_batch(std::min(micro_batches - done, 1.0));
   schedule_.reduce_root();
   schedule_.drain();
   schedule_.sum_replicas();
@@ -87,45 +102,46 @@ StepPlan Simulator::step(double micro_batches) {
 }
 
 void Simulator::micro_batch(double share) {
-  compute(workload_.before.training.forward, share);
-  for (int unit = 0; unit < units_; ++unit) {
-    schedule_.begin_call(unit, true);
+  compute(workload_.before.training.forward.work, share);
+  std::vector<int> gates;
+  for (const auto& call : workload_.calls) {
+    if (call.unit >= 0) schedule_.begin_call(call.unit, true);
     play();
-    compute(passes_of(workload_, job_, unit).forward, share);
+    compute(passes_of(call, job_).forward.work, share);
     schedule_.end_call();
     play();
+    if (call.has_gate()) gates.push_back(call.unit);
   }
-  compute(workload_.after.training.forward, share);
+  compute(workload_.after.training.forward.work, share);
 
-  std::vector<int> gates(units_);
-  std::iota(gates.rbegin(), gates.rend(), 0);
-  schedule_.begin_backward(gates, true);
+  schedule_.begin_backward({gates.rbegin(), gates.rend()}, true);
   play();
-  const auto backward = [&](const Stage& stage, const Pass& pass) {
-    compute(pass, share);
-    if (workload_.copies_gradients)
-      move(std::ceil(share) * count_parameters(stage) * (job_.width + kFloat));
-  };
-  backward(workload_.after, workload_.after.training.backward);
-  for (const int unit : gates) {
-    schedule_.next_gate(unit);
+  compute(workload_.after.training.backward.work, share);
+  for (auto call = workload_.calls.rbegin(); call != workload_.calls.rend(); ++call) {
+    if (call->has_gate()) schedule_.next_gate(call->unit);
     play();
-    backward(workload_.units[unit], passes_of(workload_, job_, unit).backward);
+    compute(passes_of(*call, job_).backward.work, share);
   }
-  backward(workload_.before, workload_.before.training.backward);
+  compute(workload_.before.training.backward.work, share);
   schedule_.end_backward();
   play();
 }
 
-void Simulator::compute(const Pass& pass, double share) {
+// A short micro-batch has less to compute, but as many launches.
+void Simulator::compute(const Work& work, double share) {
+  const double busy = (work.flops / cluster_.flops) + (work.traffic / cluster_.memory_bandwidth) +
+                      (work.cycles * cluster_.cycle_seconds) + work.measured_seconds;
+  double& now = clock(Lane::kCompute);
+  host_clock_ += work.launches * cluster_.launch_seconds;
   const double seconds =
-      share * ((pass.flops / cluster_.flops) + (pass.traffic / cluster_.memory_bandwidth));
-  clock(Lane::kCompute) += seconds;
+      std::max((share * busy) + (work.launches * cluster_.gap_seconds), host_clock_ - now);
+  now += seconds;
   plan_.compute_seconds += seconds;
-  plan_.flops += share * pass.flops;
+  plan_.flops += share * work.flops;
 }
 
 void Simulator::communicate(const Route& route, double bytes, double StepPlan::* total) {
+  host_clock_ += cluster_.launch_seconds;
   clock(Lane::kCommunication) += route.seconds(bytes);
   plan_.communication_seconds += route.seconds(bytes);
   plan_.*total += route.sent(bytes);
@@ -146,7 +162,7 @@ void Simulator::play(const Operation& operation) {
     case Kind::kGather: communicate(gather_, whole * job_.width, &StepPlan::gathered); break;
     case Kind::kPack: move(whole * (kFloat + kBFloat16)); break;
     case Kind::kReduce:
-    case Kind::kReduceHome:
+    case Kind::kReduceToShard:
       communicate(reduce_, whole * (job_.packs() ? kBFloat16 : kFloat), &StepPlan::reduced);
       break;
     case Kind::kStore:
@@ -157,7 +173,9 @@ void Simulator::play(const Operation& operation) {
       for (int round = 0; round < 2; ++round)
         communicate(replicas_, part * kFloat, &StepPlan::summed);
       break;
-    case Kind::kUpdate: move(part * kUpdateBytes); break;
+    case Kind::kUpdate:
+      compute(update_work(part, units_ + 1, cluster_.cuda && !job_.libtorch_kernels));
+      break;
     case Kind::kRecord: events_[{operation.signal, operation.buffer}] = now; break;
     case Kind::kWait: now = std::max(now, events_[{operation.signal, operation.buffer}]); break;
     case Kind::kBind:
@@ -187,4 +205,4 @@ StepPlan simulate_step(const Workload& workload, const Job& job, const Cluster& 
   return plan;
 }
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

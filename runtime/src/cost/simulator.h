@@ -3,12 +3,12 @@
 #include "cost/cluster.h"
 #include "cost/workload.h"
 
-namespace tandem::detail {
+namespace tandem::detail::cost {
 
 /// One training step of one rank.
 struct StepPlan {
   double seconds = 0;
-  /// How long each lane is busy.
+  /// How long each lane is busy. Compute counts as busy while it waits for the host's launches.
   double compute_seconds = 0;
   double communication_seconds = 0;
   /// Recomputation included.
@@ -27,4 +27,4 @@ struct StepPlan {
 /// Drives the engine's Schedule through steps with AdamW, and times its operations on two lanes.
 StepPlan simulate_step(const Workload& workload, const Job& job, const Cluster& cluster);
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

@@ -1,11 +1,35 @@
 #include "cost/workload.h"
 
+#include <algorithm>
 #include <initializer_list>
 #include <numeric>
 
 #include "schedule/layout.h"
+#include "tandem/error.h"
 
-namespace tandem::detail {
+namespace tandem::detail::cost {
+
+Work Work::operator+(const Work& other) const {
+  return {flops + other.flops, traffic + other.traffic, cycles + other.cycles,
+          launches + other.launches, measured_seconds + other.measured_seconds};
+}
+
+Work Work::operator*(double factor) const {
+  return {flops * factor, traffic * factor, cycles * factor, launches * factor,
+          measured_seconds * factor};
+}
+
+Pass Pass::then(const Pass& next) const {
+  const auto later = change + next.rise;
+  return {work + next.work, later.total() > rise.total() ? later : rise, change + next.change};
+}
+
+double Weights::total() const { return std::accumulate(counts.begin(), counts.end(), 0.0); }
+
+void Job::split(std::int64_t samples, std::int64_t most) {
+  micro_batch = most > 0 ? std::min(most, samples) : samples;
+  micro_batches = real(samples) / real(micro_batch);
+}
 
 ScheduleOptions schedule_options(const Job& job) {
   return {.casts = job.width != sizeof(float),
@@ -13,32 +37,46 @@ ScheduleOptions schedule_options(const Job& job) {
           .packs = job.packs(),
           .replicated = job.shard_size < job.ranks,
           .overlaps = job.overlaps,
-          .alone = job.shard_size == 1};
+          .single_rank = job.shard_size == 1};
 }
 
 std::vector<double> flat_lengths(const Workload& workload, int shard_size) {
-  const auto length = [&](std::initializer_list<const Stage*> stages) {
+  const auto length = [&](std::initializer_list<const Weights*> parts) {
     std::vector<Layout::Request> requests;
-    for (const auto* stage : stages) {
-      for (const auto count : stage->parameters) requests.push_back({count, sizeof(float)});
+    for (const auto* part : parts) {
+      for (const auto count : part->counts) requests.push_back({count, sizeof(float)});
     }
-    return static_cast<double>(Layout(requests, 0, shard_size).length);
+    return real(Layout(requests, 0, shard_size).length);
   };
   std::vector<double> lengths;
   lengths.reserve(workload.units.size() + 1);
   for (const auto& unit : workload.units) lengths.push_back(length({&unit}));
-  lengths.push_back(length({&workload.before, &workload.after}));
+  lengths.push_back(length({&workload.early_root, &workload.late_root}));
   return lengths;
 }
 
-double count_parameters(const Stage& stage) {
-  return std::accumulate(stage.parameters.begin(), stage.parameters.end(), 0.0);
-}
-
 double count_parameters(const Workload& workload) {
-  double count = count_parameters(workload.before) + count_parameters(workload.after);
-  for (const auto& unit : workload.units) count += count_parameters(unit);
+  double count = workload.early_root.total() + workload.late_root.total();
+  for (const auto& unit : workload.units) count += unit.total();
   return count;
 }
 
-}  // namespace tandem::detail
+void check_parameter_count(double count) {
+  if (count > kMostParameters) {
+    throw Error("the model has ", count, " parameters or more; the planner takes up to ",
+                kMostParameters);
+  }
+}
+
+double flops_per_sample(const Model& model) {
+  // In half precision, a GPU's attention passes over the masked scores.
+  const auto workload = model.workload({.width = 2, .plain_layers = model.plain_layers}, true);
+  const auto flops = [](const Stage& stage) {
+    return stage.training.forward.work.flops + stage.training.backward.work.flops;
+  };
+  double sum = flops(workload.before) + flops(workload.after);
+  for (const auto& call : workload.calls) sum += flops(call);
+  return sum;
+}
+
+}  // namespace tandem::detail::cost

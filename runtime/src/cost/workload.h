@@ -1,12 +1,41 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "schedule/schedule.h"
 
 // What the planner knows of a model and a job. Bytes are doubles, which no request overflows.
-namespace tandem::detail {
+namespace tandem::detail::cost {
+
+constexpr double kFloat = 4;
+/// Limits on a model, which keep counts within 64 bits and the simulation quick.
+constexpr double kMostParameters = 1e15;
+constexpr int kMostUnits = 4096;
+
+inline double real(std::int64_t count) { return static_cast<double>(count); }
+
+/// What kernels ask of a device. The times for these add up.
+struct Work {
+  /// Of matrix products.
+  double flops = 0;
+  /// Bytes read and written by kernels that run at the speed of memory.
+  double traffic = 0;
+  /// A multiprocessor's cycles, for kernels that their instructions hold back.
+  double cycles = 0;
+  double launches = 0;
+  /// Stands for all of the above where a real step was timed.
+  double measured_seconds = 0;
+
+  Work operator+(const Work& other) const;
+  Work operator*(double factor) const;
+};
+
+/// One kernel that runs through contiguous tensors of these bytes in all.
+inline Work dense_kernel(double bytes) { return {.traffic = bytes, .launches = 1}; }
 
 /// Bytes of tensors that the model's code makes.
 struct Footprint {
@@ -20,14 +49,15 @@ struct Footprint {
   }
 };
 
-/// One run through a part of a model, on one micro-batch.
+/// One run through a part of a model, with the micro-batches that share a backward.
 struct Pass {
-  double flops = 0;
-  /// Bytes that kernels other than matrix products read and write.
-  double traffic = 0;
+  Work work;
   /// Memory at its highest and at its end, less that at its start.
   Footprint rise;
   Footprint change;
+
+  /// This pass, followed by `next`.
+  Pass then(const Pass& next) const;
 };
 
 struct Passes {
@@ -35,23 +65,37 @@ struct Passes {
   Pass backward;
 };
 
-/// A unit, or a part of the root.
+/// A call of a unit, or a part of the root.
 struct Stage {
-  /// The elements of each parameter.
-  std::vector<std::int64_t> parameters;
+  /// -1 for the root, and for a unit without weights.
+  int unit = -1;
   Passes training;
-  /// Of a unit: forward keeps only the input, and backward includes a second forward.
+  /// Of a call: forward keeps only the input, and backward includes a second forward.
   Passes recomputed;
   Pass inference;
+  bool has_backward = true;
+
+  bool has_gate() const { return unit >= 0 && has_backward; }
 };
 
-/// A model that calls each of its units once, in order, between two parts of the root.
+struct Weights {
+  /// The elements of each parameter.
+  std::vector<std::int64_t> counts;
+  /// How many of all those elements are not trained.
+  double frozen = 0;
+
+  double total() const;
+};
+
+/// A model that calls its units between two parts of the root. Backward takes the reverse order.
 struct Workload {
+  /// The root's weights that are made before the first unit, and the others.
+  Weights early_root;
+  Weights late_root;
+  std::vector<Weights> units;
   Stage before;
-  std::vector<Stage> units;
+  std::vector<Stage> calls;
   Stage after;
-  /// Whether weight gradients are made apart, and then copied into their buffer.
-  bool copies_gradients = true;
 };
 
 struct Job {
@@ -63,17 +107,52 @@ struct Job {
   int recompute = 0;
   /// Bytes per element of the compute dtype.
   int width = 4;
+  /// Whether half precision is fp16, and not bf16.
+  bool fp16 = false;
   bool reduces_in_bf16 = false;
   bool overlaps = true;
+  /// Samples that a rank runs at once.
+  std::int64_t micro_batch = 1;
   /// Per rank and step. A fraction stands for a short last one.
   double micro_batches = 1;
   /// Whether all of them go through a unit before the next.
   bool by_layer = false;
+  /// Whether a model that has the choice takes libtorch's own operations.
+  bool plain_layers = false;
+  /// As with TANDEM_KERNELS=libtorch.
+  bool libtorch_kernels = false;
+  /// Sharded fp32 copies of the weights, which count as optimizer state.
+  int weight_copies = 0;
 
-  /// How many are under way at once.
+  /// How many micro-batches share a backward.
   double together() const { return by_layer ? micro_batches : 1; }
-
+  /// Samples per rank and step.
+  double share() const { return micro_batches * real(micro_batch); }
   bool packs() const { return reduces_in_bf16 && shard_size > 1; }
+
+  /// Splits a rank's `samples` into micro-batches of at most `most`, or with 0 into one.
+  void split(std::int64_t samples, std::int64_t most);
+};
+
+/// Where a model's costs were measured.
+struct Measurement {
+  /// As `World::device_name` has it.
+  std::string device;
+  bool cuda = false;
+  /// "fp32", "bf16" or "fp16".
+  std::string dtype;
+  std::int64_t samples = 1;
+};
+
+/// A model, as what it costs in any job.
+struct Model {
+  /// `cuda` says whose kernels run, since they make different tensors. The result holds for any
+  /// `recompute` and `weight_buffers`.
+  std::function<Workload(const Job& job, bool cuda)> workload;
+  std::int64_t seq_len = 1;
+  /// What `Job::plain_layers` is, unless a job is to differ from the model as it was built.
+  bool plain_layers = false;
+  std::optional<Measurement> measurement;
 };
 
 /// Those that an engine would give its schedule.
@@ -81,12 +160,17 @@ ScheduleOptions schedule_options(const Job& job);
 
 /// The elements of each unit's flat array, padding included. The root comes last.
 std::vector<double> flat_lengths(const Workload& workload, int shard_size);
-double count_parameters(const Stage& stage);
 double count_parameters(const Workload& workload);
+/// Throws if that is absurdly many.
+void check_parameter_count(double count);
 
-/// The passes that the job makes through one of the units.
-inline const Passes& passes_of(const Workload& workload, const Job& job, int unit) {
-  return unit < job.recompute ? workload.units[unit].recomputed : workload.units[unit].training;
+/// The FLOPs of forward and backward for one sample, without recomputation or masked scores. 0 for
+/// a model that was measured.
+double flops_per_sample(const Model& model);
+
+/// The passes that the job makes through a call.
+inline const Passes& passes_of(const Stage& call, const Job& job) {
+  return call.unit >= 0 && call.unit < job.recompute ? call.recomputed : call.training;
 }
 
-}  // namespace tandem::detail
+}  // namespace tandem::detail::cost

@@ -18,7 +18,7 @@ namespace tandem::tool {
 struct PlanRequest {
   std::string model;
   int ranks = 1;
-  std::int64_t seq_len = 128;
+  std::optional<std::int64_t> seq_len;
   std::int64_t micro_batch = 0;
   std::optional<std::int64_t> global_batch;
   std::string dtype = "auto";
@@ -29,6 +29,8 @@ struct PlanRequest {
   bool no_overlap = false;
   bool plain_layers = false;
   std::string accumulate_by = "batch";
+  /// "tandem" or "libtorch"; empty goes by TANDEM_KERNELS.
+  std::string kernels;
 
   /// Empty for CPUs.
   std::string gpu;

@@ -1,34 +1,31 @@
-// The planner's peak against the allocator's, on tandem-lm's model. --cases=N draws more points.
+// The planner's peak against the allocator's, on the decoder. --cases=N draws more points.
 #include <gmock/gmock.h>
 #include <torch/utils.h>
 
 #include <iostream>
 #include <random>
 
-#include "plan_request.h"
-#include "setup.h"
+#include "plan/plan.h"
+#include "runtime/plan/measuring.h"
 #include "support/folder.h"
 #include "support/job.h"
-#include "support/tensor_memory.h"
+#include "tandem/models.h"
 #include "tandem/optim.h"
-#include "training/setup.h"
 
 namespace tandem::test {
 namespace {
 
 using detail::concat;
-using detail::Purpose;
-
-constexpr double kTolerance = 0.05;
+using detail::cost::Purpose;
 
 struct Point {
-  llama::Config config;
-  cli::PlanRequest request;
+  models::DecoderConfig config;
+  tool::PlanRequest request;
   Purpose purpose = Purpose::kAdamW;
 };
 
 // Between them, the peak falls in the loss, in a block's backward and in the embedding's.
-std::vector<llama::Config> shapes() {
+std::vector<models::DecoderConfig> shapes() {
   // vocabulary, width, feed-forward, layers, heads, key-value heads, head size
   return {{256, 128, 352, 4, 4, 2, 32},
           {2000, 64, 160, 2, 4, 4, 16},
@@ -83,39 +80,33 @@ Point draw(std::mt19937& random) {
 // From the model's construction to the end of the second step, the first with optimizer state.
 void run(const Point& point) {
   const auto& request = point.request;
-  Engine engine(world(), {.compute_dtype = training::dtype_named(request.dtype),
-                          .max_grad_norm = 1,
-                          .initial_loss_scale = 1,
-                          .weight_buffers = request.weight_buffers,
-                          .shard_size = request.shard_size,
-                          .reduce_dtype = training::dtype_named(request.reduce_dtype)});
+  Engine engine(world(), options_for(request));
   const auto batch = [&] {
-    return torch::randint(point.config.vocab_size, {request.micro_batch, request.seq_len});
+    return torch::randint(point.config.vocab_size,
+                          {request.micro_batch, request.seq_len.value_or(0)});
   };
-  const auto layers = request.plain_layers ? llama::Layers::kPlain : llama::Layers::kFused;
+  const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
   if (point.purpose == Purpose::kInference) {
     const torch::NoGradGuard no_grad;
     torch::manual_seed(0);
-    const auto shard = [&](llama::Block block, std::int64_t) {
-      return torch::nn::AnyModule(engine.shard(std::move(block)));
-    };
-    llama::Llama model(point.config, engine.device(), shard, layers);
+    models::Decoder model(point.config, engine, layers);
     for (auto& parameter : model->parameters()) parameter.set_requires_grad(false);
     engine.attach(*model);
     const auto targets = batch();
     model->losses(model->hidden({batch()})[0], targets);
     return;
   }
-  auto model = llama::build_sharded(engine, point.config, 0, request.recompute, layers);
+  auto model = models::build_decoder(engine, point.config,
+                                     {.recompute = request.recompute, .layers = layers});
   AdamW adamw(engine.parameters());
   SGD sgd(engine.parameters(), {.momentum = 0.9});
   for (int step = 0; step < 2; ++step) {
     const auto count = request.global_batch.value_or(0) / (request.micro_batch * request.ranks);
-    std::vector<llama::MicroBatch> together;
+    std::vector<models::MicroBatch> together;
     for (std::int64_t done = 1; done <= count; ++done) {
       together.push_back({batch(), batch(), torch::ones({request.micro_batch})});
       if (request.accumulate_by == "batch" || done == count)
-        llama::accumulate(engine, model, std::exchange(together, {}));
+        models::accumulate(engine, model, std::exchange(together, {}));
     }
     point.purpose == Purpose::kSgd ? engine.step(sgd) : engine.step(adamw);
   }
@@ -123,34 +114,30 @@ void run(const Point& point) {
 
 std::string describe(const Point& point) {
   const auto& request = point.request;
-  return concat(
-      "vocabulary ", point.config.vocab_size, ", ", request.micro_batch, " x ", request.seq_len,
-      ", ", request.dtype, ", recompute ", request.recompute, ", buffers ", request.weight_buffers,
-      ", shard size ", request.shard_size, ", reduce ", request.reduce_dtype, ", global batch ",
-      request.global_batch.value_or(0), " by ", request.accumulate_by,
-      request.plain_layers ? ", plain" : "", ", purpose ", static_cast<int>(point.purpose));
+  return concat("vocabulary ", point.config.vocab_size, ", ", request.micro_batch, " x ",
+                request.seq_len.value_or(0), ", ", request.dtype, ", recompute ", request.recompute,
+                ", buffers ", request.weight_buffers, ", shard size ", request.shard_size,
+                ", reduce ", request.reduce_dtype, ", global batch ",
+                request.global_batch.value_or(0), " by ", request.accumulate_by,
+                request.plain_layers ? ", plain" : "", ", purpose ",
+                static_cast<int>(point.purpose));
 }
 
-TEST(PlannedMemory, IsWithinFivePercentOfTheAllocatorsPeak) {
-  // The planner leaves workspaces to its overhead. oneDNN's, which it takes on processors that
-  // multiply in bf16, come from the allocator and would outweigh the tensors of these tiny models.
-  const bool had_onednn = at::globalContext().userEnabledMkldnn();
-  at::globalContext().setUserEnabledMkldnn(false);
+TEST_F(PlannedMemory, IsWithinFivePercentOfTheAllocatorsPeak) {
   const Folder folder;
   std::mt19937 random(world().size());
   double lowest = 0;
   double highest = 0;
   for (int number = 0; number < case_count(10); ++number) {
     Point point = draw(random);
-    point.request.model = folder.write("model.json", llama::config_text(point.config));
-    const double predicted = cli::make_plan(point.request).memory(point.purpose).tensors();
-    const auto measured = static_cast<double>(measure_tensors([&] { run(point); }).peak);
+    point.request.model = folder.write("model.json", models::config_text(point.config));
+    const double predicted = detail::cost::make_plan(point.request).memory(point.purpose).tensors();
+    const double measured = peak_of([&] { run(point); });
     const double error = (predicted / measured) - 1;
     EXPECT_NEAR(error, 0, kTolerance) << describe(point) << ": " << measured << " bytes";
     lowest = std::min(lowest, error);
     highest = std::max(highest, error);
   }
-  at::globalContext().setUserEnabledMkldnn(had_onednn);
   std::cout << concat("rank ", world().rank(), ": errors from ", 100 * lowest, "% to ",
                       100 * highest, "%\n");
 }

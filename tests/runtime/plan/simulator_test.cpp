@@ -9,11 +9,11 @@
 namespace tandem::test {
 namespace {
 
-using detail::Cluster;
-using detail::Job;
-using detail::Purpose;
-using detail::Route;
-using detail::simulate_step;
+using detail::cost::Cluster;
+using detail::cost::Job;
+using detail::cost::Purpose;
+using detail::cost::Route;
+using detail::cost::simulate_step;
 
 constexpr int kUnits = 10;
 constexpr std::int64_t kElements = 1024;
@@ -21,14 +21,18 @@ constexpr double kUnitBytes = 4 * kElements;
 
 /// A stack with an empty root. A unit takes 1 s forward and 2 s backward, and saves 1000 bytes, or
 /// 100 if it is recomputed.
-detail::Workload stack() {
-  const auto pass = [](double flops, double rise, double change) {
-    return detail::Pass{.flops = flops, .rise = {rise}, .change = {change}};
+detail::cost::Workload stack(double launches = 0) {
+  const auto pass = [&](double flops, double rise, double change) {
+    return detail::cost::Pass{{.flops = flops, .launches = launches}, {rise}, {change}};
   };
-  const detail::Stage unit{.parameters = {kElements},
-                           .training = {pass(1, 1000, 1000), pass(2, 0, -1000)},
-                           .recomputed = {pass(1, 1000, 100), pass(3, 900, -100)}};
-  return {.units = std::vector(kUnits, unit)};
+  detail::cost::Workload workload;
+  for (int unit = 0; unit < kUnits; ++unit) {
+    workload.units.push_back({.counts = {kElements}});
+    workload.calls.push_back({.unit = unit,
+                              .training = {pass(1, 1000, 1000), pass(2, 0, -1000)},
+                              .recomputed = {pass(1, 1000, 100), pass(3, 900, -100)}});
+  }
+  return workload;
 }
 
 /// Two ranks gather or reduce a unit in `seconds`.
@@ -90,6 +94,28 @@ TEST(Simulator, ManyMicroBatchesAndAShortOneAreChargedInFull) {
   EXPECT_DOUBLE_EQ(step.reduced, (1e6 + 1) * kUnits * kUnitBytes / 2);
 }
 
+TEST(Simulator, TheHostsLaunchesCostOnlyWhenTheDeviceHasToWaitForThem) {
+  const auto seconds = [](double launch_seconds, double gap_seconds) {
+    Cluster cluster = linked(1);
+    cluster.launch_seconds = launch_seconds;
+    cluster.gap_seconds = gap_seconds;
+    return simulate_step(stack(1000), {}, cluster).seconds;
+  };
+  const double launches = 2 * kUnits * 1000;  // and a few for the update
+  EXPECT_DOUBLE_EQ(seconds(1e-4, 0), 3 * kUnits);
+  EXPECT_NEAR(seconds(1, 0), launches, 100);
+  EXPECT_NEAR(seconds(0, 1e-3), (3 * kUnits) + (1e-3 * launches), 0.1);
+}
+
+TEST(Simulator, AUnitThatIsCalledTwiceInARowIsGatheredAndReducedOnce) {
+  auto workload = stack();
+  workload.calls.push_back(workload.calls.back());
+  const auto once = simulate_step(stack(), kPair, linked(1));
+  const auto twice = simulate_step(workload, kPair, linked(1));
+  EXPECT_EQ(twice.sent(), once.sent());
+  EXPECT_EQ(twice.flops, once.flops + 3);
+}
+
 TEST(Route, ARingLeavesANodeOnceAndDirectMessagesOnceForEachRank) {
   const Cluster nodes{.ranks_per_node = 4, .intra_bandwidth = 100, .inter_bandwidth = 1};
   using Pattern = Route::Pattern;
@@ -105,10 +131,8 @@ TEST(Route, ARingLeavesANodeOnceAndDirectMessagesOnceForEachRank) {
 TEST(Simulator, OneRankMovesOnlyItsCastsAndTheUpdate) {
   Cluster cluster = linked(1);
   cluster.memory_bandwidth = 1;
-  auto workload = stack();
-  workload.copies_gradients = false;
   const auto moved = [&](int width) {
-    const auto step = simulate_step(workload, {.width = width, .micro_batches = 2}, cluster);
+    const auto step = simulate_step(stack(), {.width = width, .micro_batches = 2}, cluster);
     EXPECT_EQ(step.exposed_seconds(), 0);
     return (step.compute_seconds - step.flops) / kElements;
   };
@@ -126,6 +150,14 @@ TEST(MemoryPlan, AGroupOfOneRankHasOnlyBuffersToCastInto) {
   EXPECT_EQ(buffers({.width = 2}), 0.5);
   EXPECT_EQ(buffers({.weight_buffers = kUnits, .width = 2}), 0.5 * kUnits);
   EXPECT_EQ(buffers({.ranks = 2}), 1);
+}
+
+TEST(MemoryPlan, FrozenWeightsHaveNoGradientsOrOptimizerState) {
+  auto workload = stack();
+  for (int unit = 0; unit < kUnits / 2; ++unit) workload.units[unit].frozen = kElements;
+  const auto plan = sharded_memory(workload, kPair, linked(1), Purpose::kAdamW);
+  EXPECT_EQ(plan.gradients, plan.weights / 2);
+  EXPECT_EQ(plan.optimizer, plan.weights);
 }
 
 TEST(MemoryPlan, TheFewestRecomputedUnitsAreFoundOrThereAreNone) {

@@ -1,6 +1,7 @@
 """`tandem plan` as its users run it, and a run that only fits because it is sharded."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -26,13 +27,19 @@ def write_model(folder, shape):
     return path
 
 
+def write_tokens(folder):
+    path = folder / "tokens.bin"
+    path.write_bytes(b"\1\0\2\0\3\0" * 1000)
+    return path
+
+
 def plan(*flags):
     outcome = run_alone(BIN / "tandem", "plan", "--json", *flags)
     assert (outcome.status, outcome.err) == (0, "")
     return json.loads(outcome.out)
 
 
-# From YaFSDP's README. Two of the planner's constants were fitted to these five.
+# From YaFSDP's README. The share of the network's rate was fitted to these five.
 @pytest.mark.parametrize(
     ("shape", "ranks", "seq_len", "recompute", "seconds"),
     [
@@ -130,11 +137,53 @@ def test_more_buffers_than_can_be_simulated_quickly_are_refused(tmp_path):
     assert "for 4096 layers the planner simulates up to 156" in outcome.err
 
 
+def test_the_kernels_are_those_of_the_flag_or_else_of_the_environment(monkeypatch):
+    ours, libtorchs = plan(*JOB), plan(*JOB, "--kernels", "libtorch")
+    assert ours["step_seconds"] < libtorchs["step_seconds"]
+    monkeypatch.setenv("TANDEM_KERNELS", "libtorch")
+    assert plan(*JOB) == libtorchs
+
+
+def test_a_step_that_the_trainer_measured_plans_other_jobs_as_the_description_does(tmp_path):
+    profile = tmp_path / "step.json"
+    outcome = run_job(
+        *(1, BIN / "tandem-lm", "--device", "cpu", "--steps", 3, "--seq-len", 32),
+        *("--global-batch", 8, "--micro-batch", 4, "--val-fraction", 0, "--plain-layers"),
+        *("--data", write_tokens(tmp_path), "--token-dtype", "u16", "--profile", profile),
+    )
+    assert outcome.status == 0, outcome.err
+    job = ("--ranks", 4, "--micro-batch", 16, "--recompute", 2)
+    measured = plan("--model", profile, *job)
+    described = plan("--model", "tiny", "--seq-len", 32, "--plain-layers", *job)
+    assert measured.keys() == described.keys()
+    assert measured["sent_bytes"] == described["sent_bytes"]
+    assert measured["peak_bytes"] == pytest.approx(described["peak_bytes"], rel=0.05)
+    assert "samples/s" in run_alone(BIN / "tandem", "plan", "--model", profile).out
+
+
+@pytest.mark.full
+def test_a_run_that_is_out_of_memory_trains_with_the_flags_that_it_names(tmp_path):
+    def train(*flags):
+        return run_job(
+            *(1, shutil.which("prlimit"), f"--data={1280 << 20}", BIN / "tandem-lm"),
+            *("--device", "cpu", "--threads", 1, "--steps", 1, "--val-fraction", 0),
+            *("--data", write_tokens(tmp_path), "--token-dtype", "u16"),
+            *("--global-batch", 512, *flags),
+        )
+
+    failed = train()
+    assert failed.status != 0
+    assert "a rank needs" in failed.err and "activations" in failed.err, failed.err
+    flags = re.search(r"It would fit with.*\n.*?(--.*?)  \(", failed.err)
+    assert flags, failed.err
+    outcome = train(*flags[1].split())
+    assert outcome.status == 0, outcome.err
+
+
 @pytest.mark.full
 def test_a_model_too_large_for_one_capped_process_trains_on_four(tmp_path):
     cap = 1280 << 20
     model = write_model(tmp_path, (256, 512, 1408, 28, 8, 8))
-    (tmp_path / "tokens.bin").write_bytes(b"\1\0\2\0\3\0" * 1000)
     job = ("--model", model, "--seq-len", 8, "--global-batch", 4)
     alone, sharded = (plan(*job, "--ranks", ranks, "--memory", cap) for ranks in (1, 4))
     assert 16 * alone["parameters"] > cap  # weights, gradients and AdamW's two moments
@@ -144,7 +193,7 @@ def test_a_model_too_large_for_one_capped_process_trains_on_four(tmp_path):
         return run_job(
             *(ranks, shutil.which("prlimit"), f"--data={cap}", BIN / "tandem-lm", *job),
             *("--device", "cpu", "--threads", 1, "--steps", 2, "--no-save", "--val-fraction", 0),
-            *("--data", tmp_path / "tokens.bin", "--token-dtype", "u16"),
+            *("--data", write_tokens(tmp_path), "--token-dtype", "u16"),
             *("--out", tmp_path / f"on {ranks}"),
             "--no-share-buffers",  # which the cap would not count
         )
@@ -152,6 +201,7 @@ def test_a_model_too_large_for_one_capped_process_trains_on_four(tmp_path):
     failed = train(1)
     assert failed.status != 0
     assert "allocate memory" in failed.err
+    assert "No flags make it fit on 1 rank(s). It would fit on 4 " in failed.err
     outcome = train(4)
     assert outcome.status == 0, outcome.err
     lines = read_metrics(tmp_path / "on 4")

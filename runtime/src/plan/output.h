@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "plan_request.h"
+#include "plan/plan.h"
 
-namespace tandem::cli {
+namespace tandem::detail::cost {
 
 std::string plan_text(const Plan& plan);
 std::string plan_json(const Plan& plan);
 
-}  // namespace tandem::cli
+}  // namespace tandem::detail::cost

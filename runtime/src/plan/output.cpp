@@ -1,0 +1,199 @@
+#include "plan/output.h"
+
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <sstream>
+
+#include "io/json.h"
+#include "io/text.h"
+
+namespace tandem::detail::cost {
+namespace {
+
+struct NamedPurpose {
+  const char* key;
+  const char* label;
+  Purpose value;
+};
+
+constexpr auto kPurposes = std::to_array<NamedPurpose>({
+    {"adamw", "AdamW", Purpose::kAdamW},
+    {"sgd", "SGD", Purpose::kSgd},
+    {"inference", "inference", Purpose::kInference},
+});
+
+constexpr double kMiB = 1 << 20;
+constexpr double kGiB = 1 << 30;
+
+std::string duration(double seconds) {
+  return seconds < 0.1 ? format_fixed(1000 * seconds, 1) + " ms" : format_fixed(seconds, 2) + " s";
+}
+
+std::string rate(double per_second, const char* unit) {
+  const bool tera = per_second >= 1e12;
+  return concat(std::setprecision(4), per_second / (tera ? 1e12 : 1e9), tera ? " T" : " G", unit,
+                "/s");
+}
+
+void describe_job(std::ostream& out, const Plan& plan) {
+  const auto& [request, model, workload, job, cluster, step, fewest, model_flops] = plan;
+  const double count = count_parameters(workload);
+  out << "Predictions for " << request.model << ": "
+      << (count < 1e9 ? format_fixed(count / 1e6, 1) + " M" : format_fixed(count / 1e9, 2) + " B")
+      << " parameters in " << workload.units.size() << " layers, " << job.recompute
+      << " recomputed\n"
+      << job.ranks << " x " << cluster.device << " in shard groups of " << job.shard_size << ", "
+      << job.weight_buffers << " weight buffers, " << request.dtype << " compute, "
+      << request.reduce_dtype << " reductions" << (job.overlaps ? "" : ", no overlap") << '\n'
+      << format_fixed(std::ceil(job.micro_batches), 0) << " micro-batch(es) of " << job.micro_batch
+      << (model.measurement ? " samples" : concat(" x ", model.seq_len, " tokens"))
+      << " per rank and step" << (job.by_layer ? ", layer by layer" : "")
+      << (job.plain_layers ? ", plain layers" : "")
+      << (job.libtorch_kernels ? ", libtorch's kernels\n" : "\n")
+      << "Assumed per rank: " << format_bytes(cluster.memory) << " and ";
+  if (const auto& measured = model.measurement) {
+    out << "the times measured on " << measured->device << " with " << measured->samples
+        << " samples\n";
+  } else {
+    out << rate(cluster.flops, "FLOP") << " sustained\n";
+  }
+  out << "Assumed links: " << rate(cluster.intra_bandwidth, "B") << " per rank inside a node of "
+      << cluster.ranks_per_node << ", " << rate(cluster.inter_bandwidth, "B")
+      << " per node between nodes\n";
+}
+
+void tabulate_memory(std::ostream& out, const Plan& plan) {
+  const bool large = plan.memory(Purpose::kAdamW).total() >= 10 * kGiB;
+  const auto number = [&](double bytes) {
+    return large ? format_fixed(bytes / kGiB, 2) : format_fixed(bytes / kMiB, 1);
+  };
+  const auto row = [&](const std::string& label, const auto& cell) {
+    out << std::left << std::setw(22) << label << std::right;
+    for (const bool sharded : {true, false}) {
+      for (const auto& purpose : kPurposes)
+        out << ' ' << std::setw(9) << cell(plan.memory(purpose.value, sharded), purpose.label);
+      out << (sharded ? "  " : "\n");
+    }
+  };
+  out << std::setw(52) << "Tandem" << std::setw(32) << "plain data parallelism" << '\n';
+  row(large ? "Memory per rank, GiB" : "Memory per rank, MiB",
+      [](const MemoryPlan&, const char* purpose) { return purpose; });
+  for (const auto& category : kMemoryCategories) {
+    row(concat("  ", category.label),
+        [&](const MemoryPlan& memory, const char*) { return number(memory.*category.bytes); });
+  }
+  row("  total", [&](const MemoryPlan& memory, const char*) { return number(memory.total()); });
+  row("  fits", [&](const MemoryPlan& memory, const char*) {
+    return memory.fits(plan.cluster) ? "yes" : "no";
+  });
+}
+
+void give_verdict(std::ostream& out, const Plan& plan) {
+  const auto memory = plan.memory(Purpose::kAdamW);
+  out << "Training with AdamW is predicted " << (memory.fits(plan.cluster) ? "" : "not ")
+      << "to fit: " << format_bytes(memory.total()) << " of " << format_bytes(plan.cluster.memory)
+      << ", with " << format_bytes(memory.tensors()) << " of tensors.\n";
+  if (plan.fewest_recomputed) {
+    out << "The fewest recomputed layers that fit: " << *plan.fewest_recomputed << ".\n";
+  } else {
+    out << "No number of recomputed layers fits; shard over more ranks, or lower --micro-batch, "
+           "--seq-len or --weight-buffers.\n";
+  }
+}
+
+void describe_step(std::ostream& out, const Plan& plan) {
+  const auto& step = plan.step;
+  out << "Sent per rank and step: " << format_bytes(step.sent()) << " (gathers "
+      << format_bytes(step.gathered) << ", reductions " << format_bytes(step.reduced)
+      << ", sums across groups " << format_bytes(step.summed)
+      << ")\n  plain data parallelism would send " << format_bytes(plan.sent_if_replicated())
+      << '\n';
+  if (step.sent_by_node > 0)
+    out << "  a node sends " << format_bytes(step.sent_by_node) << " to other nodes\n";
+  out << "Predicted step: " << duration(step.seconds) << ", "
+      << format_fixed(plan.tokens_per_second(), 0)
+      << (plan.model.measurement ? " samples/s" : " tokens/s") << "\n  compute "
+      << duration(step.compute_seconds) << ", communication "
+      << duration(step.communication_seconds) << ", of which " << duration(step.exposed_seconds())
+      << " is exposed\n";
+}
+
+OrderedJson memory_json(const Plan& plan, bool sharded) {
+  OrderedJson json;
+  for (const auto& purpose : kPurposes) {
+    const auto memory = plan.memory(purpose.value, sharded);
+    auto& entry = json[purpose.key];
+    for (const auto& category : kMemoryCategories)
+      entry[category.key] = std::llround(memory.*category.bytes);
+    entry["peak_bytes"] = std::llround(memory.tensors());
+    entry["total_bytes"] = std::llround(memory.total());
+    entry["fits"] = memory.fits(plan.cluster);
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string plan_text(const Plan& plan) {
+  std::ostringstream out;
+  describe_job(out, plan);
+  tabulate_memory(out << '\n', plan);
+  give_verdict(out << '\n', plan);
+  describe_step(out << '\n', plan);
+  return out.str();
+}
+
+std::string plan_json(const Plan& plan) {
+  const auto& [request, model, workload, job, cluster, step, fewest, model_flops] = plan;
+  const auto memory = plan.memory(Purpose::kAdamW);
+  const OrderedJson json = {{"kind", "prediction"},
+                            {"peak_bytes", std::llround(memory.tensors())},
+                            {"total_bytes", std::llround(memory.total())},
+                            {"fits", memory.fits(cluster)},
+                            {"fewest_recomputed", fewest ? OrderedJson(*fewest) : OrderedJson()},
+                            {"step_seconds", step.seconds},
+                            {"compute_seconds", step.compute_seconds},
+                            {"communication_seconds", step.communication_seconds},
+                            {"exposed_seconds", step.exposed_seconds()},
+                            {"tokens_per_second", plan.tokens_per_second()},
+                            {"parameters", std::llround(count_parameters(workload))},
+                            {"model_flops", model_flops},
+                            {"computed_flops", step.flops},
+                            {"sent_bytes",
+                             {{"total", std::llround(step.sent())},
+                              {"gathers", std::llround(step.gathered)},
+                              {"reductions", std::llround(step.reduced)},
+                              {"replica_sums", std::llround(step.summed)},
+                              {"by_node", std::llround(step.sent_by_node)},
+                              {"data_parallel", std::llround(plan.sent_if_replicated())}}},
+                            {"memory", memory_json(plan, true)},
+                            {"data_parallel_memory", memory_json(plan, false)},
+                            {"job",
+                             {{"model", request.model},
+                              {"ranks", job.ranks},
+                              {"seq_len", model.seq_len},
+                              {"micro_batch", job.micro_batch},
+                              {"global_batch", request.global_batch.value_or(0)},
+                              {"dtype", request.dtype},
+                              {"recompute", job.recompute},
+                              {"weight_buffers", job.weight_buffers},
+                              {"shard_size", job.shard_size},
+                              {"reduce_dtype", request.reduce_dtype},
+                              {"plain_layers", request.plain_layers},
+                              {"accumulate_by", request.accumulate_by},
+                              {"overlap", job.overlaps},
+                              {"kernels", request.kernels}}},
+                            {"cluster",
+                             {{"device", cluster.device},
+                              {"flops", cluster.flops},
+                              {"memory", std::llround(cluster.memory)},
+                              {"memory_bandwidth", cluster.memory_bandwidth},  // null if infinite
+                              {"ranks_per_node", cluster.ranks_per_node},
+                              {"intra_bandwidth", cluster.intra_bandwidth},
+                              {"inter_bandwidth", cluster.inter_bandwidth},
+                              {"latency", cluster.latency}}}};
+  return dump_json(json, 2) + '\n';
+}
+
+}  // namespace tandem::detail::cost

@@ -1,0 +1,200 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <ranges>
+#include <utility>
+
+#include "io/environment.h"
+#include "io/text.h"
+#include "models/cost_files.h"
+#include "plan/output.h"
+#include "tandem/models/costs.h"
+#include "tandem/models/model_source.h"
+
+namespace tandem::detail::cost {
+namespace {
+
+using tool::PlanRequest;
+
+constexpr std::int64_t kUsualSeqLen = 128;
+// Bytes are printed as 64-bit integers.
+constexpr double kMostBytes = 4e18;
+// At each call, the schedule looks through all buffers for each unit that it prefetches.
+constexpr double kMostSearches = 1e8;
+
+// A measured step cannot tell what other code, shapes or kernels would have cost.
+void check_as_measured(const PlanRequest& request, const Measurement& measured) {
+  const auto refuse = [&](bool is_given, const std::string& flag) {
+    if (!is_given) return;
+    throw Error(flag, " does not apply to '", request.model, "', a step that was measured in ",
+                measured.dtype, " on ", measured.device, "; leave it out, or measure again");
+  };
+  refuse(request.dtype != "auto" && request.dtype != measured.dtype, "--dtype " + request.dtype);
+  refuse(request.seq_len.has_value(), "--seq-len");
+  refuse(request.accumulate_by == "layer", "--accumulate-by layer");
+  refuse(request.flops.has_value(), "--flops");
+  refuse(!request.kernels.empty(), "--kernels");
+}
+
+Model model_of(const PlanRequest& request) {
+  const auto seq_len = request.seq_len.value_or(kUsualSeqLen);
+  if (!models::is_costs_file(request.model)) {
+    const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
+    return *models::decoder_costs(models::find_model(request.model).config, seq_len, layers).model;
+  }
+  auto model = *models::read_costs(request.model, seq_len).model;
+  if (request.plain_layers) {
+    throw Error("--plain-layers is a choice of the decoder, and '", request.model,
+                "' has its own operations; leave it out");
+  }
+  if (model.measurement) check_as_measured(request, *model.measurement);
+  return model;
+}
+
+// Unless the request says otherwise, a measured step goes on as it was measured.
+void settle_defaults(PlanRequest& request, const Model& model) {
+  if (const auto& measured = model.measurement) {
+    request.dtype = measured->dtype;
+    if (request.micro_batch == 0 && !request.global_batch) request.micro_batch = measured->samples;
+    if (measured->cuda && request.gpu.empty()) {
+      const Gpu* gpu = find_gpu(measured->device);
+      if (gpu == nullptr) {
+        throw Error("the step was measured on ", measured->device,
+                    ", which the planner does not know; pass the nearest --gpu, and --memory");
+      }
+      request.gpu = gpu->name;
+    }
+  }
+  if (request.dtype == "auto") request.dtype = request.gpu.empty() ? "fp32" : "bf16";
+  if (request.kernels.empty())
+    request.kernels = environment_variable("TANDEM_KERNELS") == "libtorch" ? "libtorch" : "tandem";
+}
+
+// As the trainer does, but one of the two batches is enough.
+std::int64_t global_batch_of(const PlanRequest& request) {
+  const std::int64_t ranks = request.ranks;
+  const auto usual = request.micro_batch > 0 ? request.micro_batch : (24 + ranks - 1) / ranks;
+  const auto batch = request.global_batch.value_or(usual * ranks);
+  if (const auto share = batch / ranks; batch % ranks != 0) {
+    throw Error("--global-batch ", batch, " is not a multiple of ", ranks, " ranks; use ",
+                share > 0 ? concat(share * ranks, " or ") : "", (share + 1) * ranks);
+  }
+  return batch;
+}
+
+Cluster preset_cluster(const PlanRequest& request) {
+  if (request.gpu.empty())
+    return cpu_cluster(std::min(request.ranks_per_node.value_or(request.ranks), request.ranks));
+  for (const auto& gpu : known_gpus()) {
+    if (gpu.name == request.gpu)
+      return gpu_cluster(gpu, request.dtype != "fp32", request.ranks_per_node.value_or(8));
+  }
+  throw Error("--gpu is '", request.gpu, "'; use one of ", tool::gpu_names(),
+              ". For another GPU, take the nearest and set --flops and --memory");
+}
+
+Cluster cluster_of(const PlanRequest& request) {
+  auto cluster = preset_cluster(request);
+  if (request.inter_bandwidth && request.gpu.empty() && !request.ranks_per_node) {
+    throw Error(
+        "--inter-bandwidth would have no effect, since CPU ranks are taken to share one node; add "
+        "--ranks-per-node");
+  }
+  cluster.flops = request.flops.value_or(cluster.flops);
+  cluster.memory = request.memory.value_or(cluster.memory);
+  cluster.memory_bandwidth = request.memory_bandwidth.value_or(cluster.memory_bandwidth);
+  cluster.intra_bandwidth = request.intra_bandwidth.value_or(cluster.intra_bandwidth);
+  cluster.inter_bandwidth = request.inter_bandwidth.value_or(cluster.inter_bandwidth);
+  cluster.latency = request.latency.value_or(cluster.latency);
+  return cluster;
+}
+
+Job job_of(const PlanRequest& request, std::int64_t global_batch) {
+  const int shard_size = request.shard_size > 0 ? request.shard_size : request.ranks;
+  if (request.ranks % shard_size != 0) {
+    throw Error("--shard-size ", shard_size, " does not divide ", request.ranks,
+                " ranks; use a divisor, or 0 for all");
+  }
+  Job job{.ranks = request.ranks,
+          .shard_size = shard_size,
+          .weight_buffers = request.weight_buffers,
+          .recompute = request.recompute,
+          .width = request.dtype == "fp32" ? 4 : 2,
+          .fp16 = request.dtype == "fp16",
+          .reduces_in_bf16 = request.reduce_dtype == "bf16",
+          .overlaps = !request.no_overlap,
+          .by_layer = request.accumulate_by == "layer",
+          .plain_layers = request.plain_layers,
+          .libtorch_kernels = request.kernels == "libtorch"};
+  job.split(global_batch / request.ranks, request.micro_batch);
+  return job;
+}
+
+void limit_to_layers(Job& job, int layers) {
+  job.recompute = std::min(job.recompute, layers);
+  job.weight_buffers = std::min(job.weight_buffers, std::max(layers, 2));
+  if (const auto most = static_cast<int>(std::sqrt(kMostSearches / std::max(layers, 1)));
+      job.weight_buffers > most) {
+    throw Error("--weight-buffers comes to ", job.weight_buffers, ", but for ", layers,
+                " layers the planner simulates up to ", most);
+  }
+}
+
+}  // namespace
+
+MemoryPlan Plan::memory(Purpose purpose, bool sharded) const {
+  return sharded ? sharded_memory(workload, job, cluster, purpose)
+                 : replicated_memory(workload, job, cluster, purpose);
+}
+
+double Plan::sent_if_replicated() const {
+  const double width = job.reduces_in_bf16 ? 2 : 4;
+  return 2 * width * count_parameters(workload) * (job.ranks - 1) / job.ranks;
+}
+
+double Plan::tokens_per_second() const {
+  return real(request.global_batch.value_or(0)) * real(model.seq_len) / step.seconds;
+}
+
+Plan make_plan(PlanRequest request) {
+  Plan plan{.model = model_of(request)};
+  settle_defaults(request, plan.model);
+  const auto global_batch = global_batch_of(request);
+  request.global_batch = global_batch;
+  plan.job = job_of(request, global_batch);
+  plan.cluster = cluster_of(request);
+  plan.workload = plan.model.workload(plan.job, plan.cluster.cuda);
+  limit_to_layers(plan.job, static_cast<int>(plan.workload.units.size()));
+
+  plan.step = simulate_step(plan.workload, plan.job, plan.cluster);
+  const double most =
+      std::max({plan.memory(Purpose::kAdamW, false).total(), plan.memory(Purpose::kAdamW).total(),
+                plan.step.sent(), plan.step.sent_by_node});
+  if (most > kMostBytes) {
+    throw Error("this job would hold or send ", most, " bytes, and the planner counts up to ",
+                kMostBytes, "; lower --seq-len, --micro-batch or --global-batch");
+  }
+  plan.fewest_recomputed = fewest_recomputed(plan.workload, plan.job, plan.cluster);
+  plan.model_flops = flops_per_sample(plan.model) * real(global_batch / request.ranks);
+  plan.request = std::move(request);
+  return plan;
+}
+
+}  // namespace tandem::detail::cost
+
+namespace tandem::tool {
+
+void print_plan(const PlanRequest& request) {
+  const auto plan = detail::cost::make_plan(request);
+  std::cout << (request.json ? detail::cost::plan_json(plan) : detail::cost::plan_text(plan));
+}
+
+std::string preset_names() { return models::preset_names(); }
+
+std::string gpu_names() {
+  return detail::join(detail::known_gpus() | std::views::transform(&detail::Gpu::name), ", ");
+}
+
+}  // namespace tandem::tool

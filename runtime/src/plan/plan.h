@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "cost/cluster.h"
+#include "cost/memory.h"
+#include "cost/simulator.h"
+#include "tandem/tool.h"
+
+namespace tandem::detail::cost {
+
+/// All that `tandem plan` prints.
+struct Plan {
+  /// With its batches and dtype worked out.
+  tool::PlanRequest request;
+  Model model;
+  Workload workload;
+  Job job;
+  Cluster cluster;
+  StepPlan step;
+  std::optional<int> fewest_recomputed;
+  /// Of one rank's step, without recomputation.
+  double model_flops = 0;
+
+  MemoryPlan memory(Purpose purpose, bool sharded = true) const;
+  /// What a rank sends in a step of plain data parallelism: one all-reduce of the gradients.
+  double sent_if_replicated() const;
+  double tokens_per_second() const;
+};
+
+/// Throws if the settings contradict each other.
+Plan make_plan(tool::PlanRequest request);
+
+}  // namespace tandem::detail::cost

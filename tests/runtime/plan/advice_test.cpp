@@ -1,0 +1,122 @@
+#include "cost/advice.h"
+
+#include <gmock/gmock.h>
+
+#include <sstream>
+
+#include "cost/memory.h"
+#include "io/text.h"
+#include "plan/plan.h"
+
+namespace tandem::test {
+namespace {
+
+using detail::cost::make_plan;
+
+/// `request`, with the trainer's flags in `changes` added.
+tool::PlanRequest with_flags(tool::PlanRequest request, const std::vector<std::string>& changes) {
+  std::istringstream words(detail::join(changes, " "));
+  for (std::string flag, value; words >> flag >> value;) {
+    if (flag == "--recompute") {
+      request.recompute = value == "all" ? 1000 : std::stoi(value);
+    } else if (flag == "--micro-batch") {
+      request.micro_batch = std::stoi(value);
+    } else if (flag == "--shard-size") {
+      request.shard_size = std::stoi(value);
+    } else if (flag == "--weight-buffers") {
+      request.weight_buffers = std::stoi(value);
+    } else if (flag == "--reduce-dtype") {
+      request.reduce_dtype = value;
+    } else if (flag == "--accumulate-by") {
+      request.accumulate_by = value;
+    } else {
+      EXPECT_EQ(flag + " " + value, "without --plain-layers");
+      request.plain_layers = false;
+    }
+  }
+  return request;
+}
+
+bool plan_fits(const tool::PlanRequest& request) {
+  const auto plan = make_plan(request);
+  return plan.memory(detail::cost::Purpose::kAdamW).fits(plan.cluster);
+}
+
+tool::PlanRequest on_h100s(const char* model, int ranks, std::int64_t micro_batch) {
+  return {.model = model,
+          .ranks = ranks,
+          .seq_len = 8192,
+          .micro_batch = micro_batch,
+          .global_batch = 8 * ranks,
+          .gpu = "h100"};
+}
+
+TEST(Advice, EverySetOfFlagsThatItNamesFitsByThePlanner) {
+  std::vector requests(4, on_h100s("llama3-8b", 8, 4));
+  requests[1].plain_layers = true;
+  requests[2].accumulate_by = "layer";
+  requests[2].weight_buffers = 32;
+  requests[3].shard_size = 2;
+  requests[3].reduce_dtype = "bf16";
+  for (const auto& request : requests) {
+    ASSERT_FALSE(plan_fits(request));
+    const auto plan = make_plan(request);
+    const auto remedies = find_remedies(plan.model, plan.job, plan.cluster);
+    ASSERT_GE(remedies.size(), 2);
+    for (const auto& remedy : remedies) {
+      const auto changed = with_flags(request, remedy.changes);
+      EXPECT_TRUE(plan_fits(changed)) << detail::join(remedy.changes, " ");
+      EXPECT_DOUBLE_EQ(make_plan(changed).step.seconds, remedy.seconds);
+    }
+    EXPECT_THAT(
+        advise(plan.model, plan.job, plan.cluster),
+        testing::AllOf(testing::HasSubstr("has 79.00 GiB"), testing::HasSubstr("activations "),
+                       testing::HasSubstr(detail::join(remedies[0].changes, " "))));
+  }
+}
+
+TEST(Advice, ASmallerMicroBatchComesBeforeTheFewestRecomputedLayers) {
+  const auto plan = make_plan(on_h100s("llama3-8b", 8, 2));
+  auto cluster = plan.cluster;
+  cluster.memory = 60e9;
+  const auto remedies = find_remedies(plan.model, plan.job, cluster);
+  ASSERT_EQ(remedies.size(), 2);
+  EXPECT_THAT(remedies[0].changes, testing::ElementsAre("--micro-batch 1"));
+  EXPECT_THAT(
+      remedies[1].changes,
+      testing::ElementsAre(detail::concat(
+          "--recompute ", fewest_recomputed(plan.workload, plan.job, cluster).value_or(0))));
+}
+
+TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
+  auto request = on_h100s("llama3-70b", 8, 2);
+  const auto plan = make_plan(request);
+  EXPECT_THAT(find_remedies(plan.model, plan.job, plan.cluster), testing::IsEmpty());
+  const auto larger =
+      find_more_ranks(plan.model, plan.job, plan.cluster).value_or(detail::cost::Remedy());
+  request.ranks = larger.job.ranks;
+  EXPECT_TRUE(plan_fits(with_flags(request, larger.changes)));
+  request.ranks /= 2;
+  EXPECT_FALSE(plan_fits(with_flags(request, {"--recompute all", "--micro-batch 1"})));
+  EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
+              testing::HasSubstr(detail::concat("It would fit on ", larger.job.ranks)));
+}
+
+TEST(Advice, ARunThatShouldHaveFittedIsToldSoAndGetsFlagsThatSaveATenth) {
+  const auto plan = make_plan(on_h100s("llama3-8b", 8, 1));
+  EXPECT_THAT(
+      advise(plan.model, plan.job, plan.cluster),
+      testing::AllOf(testing::HasSubstr("another process"), testing::HasSubstr("--recompute ")));
+}
+
+TEST(Advice, AGpusMemoryIsThatInLibtorchsMessageOrElseThePublishedOne) {
+  const auto gib = [](const char* name, const char* message) {
+    return detail::cost::exhausted_gpu(name, message, true, 8).memory / (1 << 30);
+  };
+  EXPECT_EQ(gib("NVIDIA L4", "GPU 0 has a total capacity of 22.25 GiB of which 1.00 GiB is free"),
+            22.25);
+  EXPECT_EQ(gib("NVIDIA H200", "out of memory"), 139);
+}
+
+}  // namespace
+}  // namespace tandem::test
