@@ -8,8 +8,9 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
   find_program(TANDEM_CCACHE ccache)
   if(TANDEM_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-    # Without this sloppiness, ccache skips every file that uses a precompiled header.
-    set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros "${TANDEM_CCACHE}")
+    # Without this sloppiness, ccache skips every file that uses a precompiled header. In its depend
+    # mode a miss costs no run of the preprocessor.
+    set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 "${TANDEM_CCACHE}")
   endif()
 endif()
 

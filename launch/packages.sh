@@ -34,6 +34,7 @@ list_packages() {
   need python3-venv python=3.12 has_venv
   need libspdlog-dev spdlog has_header spdlog/spdlog.h
   need libcli11-dev cli11 has_header CLI/CLI.hpp
+  need libtomlplusplus-dev tomlplusplus has_header toml++/toml.h
   need nlohmann-json3-dev nlohmann_json has_header nlohmann/json.hpp
   need libxxhash-dev xxhash has_header xxhash.h
   need zlib1g-dev zlib has_header zlib.h

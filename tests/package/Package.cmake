@@ -1,17 +1,21 @@
 # Tandem as others see it: the public headers, the code in the manual, and the installed package.
 
-# The tests build examples/embed as a project of its own. This gives clang-tidy its flags.
-add_library(embed_for_linters OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/embed/main.cpp")
-tandem_own_target(embed_for_linters)
-target_link_libraries(embed_for_linters PRIVATE tandem::runtime)
+# The tests build these as projects of their own. This gives clang-tidy their flags.
+add_library(projects_for_linters OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/embed/main.cpp"
+                                                         "${PROJECT_SOURCE_DIR}/examples/minimal/main.cpp")
+tandem_own_target(projects_for_linters)
+target_link_libraries(projects_for_linters PRIVATE tandem::train)
+
+python_test(package/test_layers)
 
 if(TARGET tandem::vision)
   # Without optimisation, every inline function that it calls leaves a symbol.
-  add_library(public_calls STATIC package/public_calls.cpp)
+  add_library(public_calls STATIC package/public_calls.cpp package/public_calls_models.cpp
+                                  package/public_calls_train.cpp)
   tandem_own_target(public_calls)
   target_compile_options(public_calls PRIVATE -O0)
   set_target_properties(public_calls PROPERTIES EXPORT_COMPILE_COMMANDS OFF OPTIMIZE_DEPENDENCIES ON)
-  target_link_libraries(public_calls PRIVATE tandem::vision)
+  target_link_libraries(public_calls PRIVATE tandem::train_vision)
   python_test(package/test_public_calls)
 endif()
 
@@ -25,7 +29,7 @@ if(TANDEM_TEST_PYTHON)
   # Excerpts leave variables unused, and shadow those of surroundings.h.
   target_compile_options(docs_code PRIVATE -fsyntax-only -w)
   target_include_directories(docs_code PRIVATE .)
-  target_link_libraries(docs_code PRIVATE tandem::runtime)
+  target_link_libraries(docs_code PRIVATE tandem::train)
   add_test(NAME docs-code COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target docs_code)
   set_tests_properties(docs-code PROPERTIES LABELS end-to-end RUN_SERIAL ON)
 endif()
@@ -40,5 +44,6 @@ endif()
 
 if(TANDEM_INSTALL)
   python_test(package/test_package FULL)
+  python_test(package/test_readme_trainer)
 endif()
 python_test(package/test_matrix FULL)

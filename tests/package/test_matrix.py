@@ -70,6 +70,9 @@ def test_the_oldest_libtorch_without_cuda_images_or_urls_through_the_archive(tmp
     assert "libtorch_cuda" not in must_run("ldd", program)
     outcome = find_tandem(tmp_path, [prefix, libtorch], arguments="REQUIRED COMPONENTS vision")
     assert "built without tandem::vision" in outcome.err
+    outcome = find_tandem(tmp_path, [prefix, libtorch], arguments="REQUIRED COMPONENTS train")
+    assert "built without tandem::train" in outcome.err
+    assert not (prefix / "include" / "tandem" / "train.h").exists()
 
 
 def test_the_newest_libtorch_with_cuda_and_everything_through_a_git_url(tmp_path):
@@ -92,4 +95,5 @@ def test_the_newest_libtorch_with_cuda_and_everything_through_a_git_url(tmp_path
     built = sorted(path.name for path in program.parent.rglob("lib*.a"))
     assert "libtandem_runtime.a" in built
     assert "libtandem_vision.a" not in built
-    build_target(program.parent, "tandem_vision")
+    assert "libtandem_train.a" not in built
+    build_target(program.parent, "tandem_train_vision")

@@ -63,9 +63,9 @@ def test_every_public_call_links_against_the_package(prefix, tmp_path):
         find_package(Tandem REQUIRED)
         file(WRITE ${{CMAKE_BINARY_DIR}}/empty.cpp "")
         add_executable(calls ${{CMAKE_BINARY_DIR}}/empty.cpp)
-        target_link_libraries(calls PRIVATE "{PUBLIC_CALLS}" tandem::vision)
+        target_link_libraries(calls PRIVATE "{PUBLIC_CALLS}" tandem::train_vision)
     """
-    outcome = find_tandem(tmp_path, [prefix], arguments="COMPONENTS vision", after=program)
+    outcome = find_tandem(tmp_path, [prefix], arguments="COMPONENTS train_vision", after=program)
     assert outcome.status == 0, outcome.err
     must_run(CMAKE, "--build", tmp_path / "finder-build")
     assert "tandem::vision::load_image" in must_run("nm", "-C", tmp_path / "finder-build" / "calls")
@@ -75,7 +75,10 @@ def test_the_package_has_the_headers_and_programs_and_names_no_checkout(prefix):
     def headers(*folders):
         return {path.relative_to(folder) for folder in folders for path in folder.rglob("*.h")}
 
-    absent = set() if HAS_VISION else {Path("tandem/vision.h"), Path("tandem/transforms.h")}
+    of_vision = {
+        Path("tandem", name) for name in ("vision.h", "transforms.h", "train/image_data.h")
+    }
+    absent = set() if HAS_VISION else of_vision
     assert headers(prefix / "include") == headers(*ROOT.glob("[cr]*/include")) - absent
     programs = {"tandem", "tandem-lm", *(["tandem-images"] if HAS_VISION else [])}
     assert {path.name for path in (prefix / "bin").iterdir()} == programs

@@ -1,4 +1,4 @@
-"""public_calls.cpp makes every call that the public headers declare, in each of its overloads."""
+"""public_calls*.cpp make every call that the public headers declare, in each of its overloads."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 from conftest import BIN, ROOT
 
 NAME = r"(operator(?:\(\)| bool|[^\w\s(]+)|\w+)\("
-FORWARD_DECLARATION = re.compile(r"^namespace \S+ \{\n.*;\n\}$", re.MULTILINE)
+FORWARD_DECLARATION = re.compile(r"^namespace \S+ \{\n((class|struct) \w+;\n)+\}.*", re.MULTILINE)
 DETAIL = re.compile(r"^namespace detail \{$.*?^\}  // namespace detail", re.MULTILINE | re.DOTALL)
 NO_CALL = re.compile(
     r"""^\s*(//|using\ |template\ |requires\ |friend\ |static_assert)
@@ -65,11 +65,13 @@ def test_the_program_makes_every_public_call():
         pytest.skip("built without tandem::vision")
     listing = subprocess.check_output(["nm", "--demangle", archive], text=True)
     made = made_calls(re.findall(r"^[0-9a-f ]+ [UWtT] (.+)", listing, re.MULTILINE))
-    headers = ROOT.glob("*/include/tandem/*.h")
+    headers = [
+        path for path in ROOT.glob("*/include/tandem/**/*.h") if path.parent.name != "detail"
+    ]
     declared = sum((declared_calls(header.read_text()) for header in headers), Counter())
     assert declared["tandem::Engine::backward"] == 2
     missing = dict(declared - made)
-    assert not missing, f"tests/package/public_calls.cpp must also call {missing}"
+    assert not missing, f"tests/package/public_calls*.cpp must also call {missing}"
 
 
 def test_a_missing_overload_is_noticed():

@@ -1,6 +1,6 @@
 #pragma once
 
-// All of Tandem. Single headers compile faster.
+// All of tandem::runtime. Single headers compile faster.
 // IWYU pragma: begin_exports
 #include "tandem/chat_dataset.h"
 #include "tandem/checkpoints.h"
@@ -14,6 +14,7 @@
 #include "tandem/mixture.h"
 #include "tandem/nn.h"
 #include "tandem/optim.h"
+#include "tandem/planning.h"
 #include "tandem/subset.h"
 #include "tandem/tar_dataset.h"
 #include "tandem/token_dataset.h"
