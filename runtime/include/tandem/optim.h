@@ -72,7 +72,9 @@ class Optimizer : public torch::optim::Optimizer {
   virtual void update(const at::Tensor& divisor, const at::Tensor& skip) = 0;
 
  protected:
-  /// Groups without options of their own take `defaults`. Options must have a learning rate.
+  /// Groups without options of their own take `defaults`. Options are libtorch's, or a class of
+  /// your own that derives from `torch::optim::OptimizerCloneableOptions` and has `get_lr` and
+  /// `set_lr`.
   Optimizer(OptimizerSchema schema, const std::vector<torch::optim::OptimizerParamGroup>& groups,
             std::unique_ptr<torch::optim::OptimizerOptions> defaults);
 

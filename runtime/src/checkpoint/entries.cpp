@@ -54,7 +54,7 @@ NamedSlice find_slice(const NamedEngines& engines, const NamedParameter& paramet
     if (auto slice = engine.find(parameter.slice)) return *std::move(slice);
   }
   throw Error("[Checkpoints] '", parameter.name,
-              "' is no parameter of a tracked engine; track the engine first");
+              "' is not a parameter of a tracked engine; track the engine first");
 }
 
 }  // namespace

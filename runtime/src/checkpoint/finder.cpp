@@ -16,7 +16,7 @@
 
 namespace tandem::detail {
 
-void Found::skip_damaged(bool set_aside) const {
+void FoundCheckpoint::skip_damaged(bool set_aside) const {
   for (std::size_t i = 0; i < damaged.size(); ++i) {
     const auto aside = set_aside ? CheckpointFolder::set_aside(damaged[i], "damaged") : damaged[i];
     log::warning(concat("[resume] ", faults[i], ". Falling back to '", stored->path().string(),
@@ -24,7 +24,7 @@ void Found::skip_damaged(bool set_aside) const {
   }
 }
 
-void Found::skip_unhealthy(bool set_aside) const {
+void FoundCheckpoint::skip_unhealthy(bool set_aside) const {
   if (unhealthy.empty()) return;
   // The newest is renamed last, so that a job that is killed in between rolls back again.
   std::filesystem::path newest;
@@ -63,8 +63,8 @@ Paths Finder::list(const std::function<Paths()>& make) {
   return paths;
 }
 
-Found Finder::choose(Paths checkpoints, bool rollback) {
-  Found found;
+FoundCheckpoint Finder::choose(Paths checkpoints, bool rollback) {
+  FoundCheckpoint found;
   found.unhealthy = list([&]() -> Paths {
     Health health;
     try {
@@ -86,7 +86,7 @@ Found Finder::choose(Paths checkpoints, bool rollback) {
   return found;
 }
 
-void Finder::open_first_intact(const Paths& checkpoints, Found& found) {
+void Finder::open_first_intact(const Paths& checkpoints, FoundCheckpoint& found) {
   for (const auto& path : checkpoints) {
     std::uint8_t may_be_intact = 0;
     const auto open = [&] {

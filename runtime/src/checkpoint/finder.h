@@ -12,7 +12,7 @@
 namespace tandem::detail {
 
 /// The checkpoint to resume from, and the newer ones that were skipped.
-struct Found {
+struct FoundCheckpoint {
   std::unique_ptr<StoredCheckpoint> stored;
   /// Those that a rollback leaves behind, newest first, and why.
   Paths unhealthy;
@@ -38,11 +38,11 @@ class Finder {
   /// What `make` returns on rank 0. Hosts may see a folder's changes at different times.
   Paths list(const std::function<Paths()>& make);
   /// The first of `checkpoints` that is undamaged; with `rollback`, from the last healthy one on.
-  Found choose(Paths checkpoints, bool rollback);
+  FoundCheckpoint choose(Paths checkpoints, bool rollback);
 
  private:
   std::function<void()> without_timeout(const std::function<void()>& work);
-  void open_first_intact(const Paths& checkpoints, Found& found);
+  void open_first_intact(const Paths& checkpoints, FoundCheckpoint& found);
 
   WorldState& world_;
 };

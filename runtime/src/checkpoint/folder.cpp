@@ -119,7 +119,7 @@ std::vector<fs::path> find_checkpoints(const fs::path& path) {
   std::vector<fs::path> paths;
   for (auto& item : CheckpointFolder(fs::is_directory(inner, ignored) ? inner : path).list())
     paths.push_back(std::move(item.path));
-  if (paths.empty()) throw Error("'", path.string(), "' is no checkpoint, and holds none");
+  if (paths.empty()) throw Error("'", path.string(), "' is not a checkpoint, and holds none");
   return paths;
 }
 

@@ -49,7 +49,7 @@ Manifest::Tensor tensor_of(const std::string& name, const Json& json) {
 void check_file_name(const std::string& name) {
   if (name.empty() || name == "." || name == ".." ||
       name.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
-    throw Error("'", name, "' is no plain file name");
+    throw Error("'", name, "' is not a plain file name");
   }
 }
 

@@ -104,7 +104,7 @@ class OptimizerEntry {
         if (found == known.end()) {
           throw Error(
               "[Checkpoints] optimizer '", name_,
-              "' holds a tensor that is no slice of a tracked engine; track the engine first");
+              "' holds a tensor that is not a slice of a tracked engine; track the engine first");
         }
         all.emplace_back(found->second).group = group;
       }

@@ -23,7 +23,7 @@ Number Restore::number(const std::string& name) const {
   const auto result = to_number<Number>(text);
   if (!result || *result < 0)
     throw Error("'", name, "' in '", stored_.path().string(), "' is '", text,
-                "', which is no count or rate");
+                "', which is not a count or a rate");
   return *result;
 }
 template int Restore::number(const std::string&) const;

@@ -52,13 +52,14 @@ void check_schema(const OptimizerSchema& schema) {
 void check_defaults(const OptimizerSchema& schema, torch::optim::OptimizerOptions* defaults) {
   const auto refuse = [&](const char* fault) {
     throw Error("[Optimizer] the default options of ", schema.algorithm, " ", fault,
-                "; pass options that override get_lr and set_lr, such as torch::optim::SGDOptions");
+                "; pass libtorch's, such as torch::optim::SGDOptions, or derive your own from "
+                "torch::optim::OptimizerCloneableOptions and override get_lr and set_lr");
   };
   if (defaults == nullptr) return refuse("are null");
   try {
-    defaults->set_lr(defaults->get_lr());
+    defaults->clone()->set_lr(defaults->get_lr());
   } catch (const c10::Error&) {
-    refuse("have no learning rate, which checkpoints save");
+    refuse("cannot be cloned or have no learning rate");
   }
 }
 

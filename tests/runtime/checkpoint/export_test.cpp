@@ -75,7 +75,7 @@ TEST_F(Export, ThatFailsLeavesTheEarlierOne) {
   EXPECT_TRUE(refuses([&] { export_weights(trainer.engine, out, {.dtype = torch::kHalf}); },
                       {"too large for fp16"}));
   EXPECT_TRUE(refuses([&] { export_weights(trainer.engine, out, {.files = {{"../x", ""}}}); },
-                      {"'../x' is no plain file name"}));
+                      {"'../x' is not a plain file name"}));
   world().barrier();
   EXPECT_THAT(folder.names("out"), ElementsAre(".tandem-export", "model.safetensors"));
   EXPECT_EQ(content("out/model.safetensors"), earlier);

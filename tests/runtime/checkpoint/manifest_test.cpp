@@ -65,7 +65,7 @@ TEST(Manifest, NamesWhatCannotBeTrue) {
       refused([](auto& m) { m.tensors["model/a"].shape = {1LL << 40, 1LL << 40}; }, "overflows"));
   EXPECT_TRUE(refused([](auto& m) { m.ranks = 1 << 30; }, "more than"));
   EXPECT_TRUE(refused([](auto& m) { m.ranks = 3; }, "does not list rank-00002"));
-  EXPECT_TRUE(refused([](auto& m) { m.files["files/../../x"] = {}; }, "no plain file name"));
+  EXPECT_TRUE(refused([](auto& m) { m.files["files/../../x"] = {}; }, "not a plain file name"));
 }
 
 TEST(Readers, RefuseAbsurdSizesBeforeTheyTakeMemory) {

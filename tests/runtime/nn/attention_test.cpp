@@ -56,8 +56,8 @@ void expect_masked_result(at::ScalarType dtype, std::int64_t batch, std::int64_t
                                                          options.scale, true),
                      exact);
   const auto actual = with_gradients(nn::attention(ours[0], ours[1], ours[2], options), ours);
-  // Four roundings, as for the other layers. Where each token sees only itself, two gradients are
-  // 0.
+  // Four roundings, as for the other layers.
+  // Where each token sees only itself, two gradients are 0.
   const double tolerance = dtype == torch::kFloat      ? 1e-5
                            : dtype == torch::kBFloat16 ? 0x1p-6
                                                        : 0x1p-9;

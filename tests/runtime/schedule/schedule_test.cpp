@@ -187,7 +187,7 @@ TEST(Schedule, WithoutOverlapComputeWaitsForEachTransferAtOnce) {
   }
 }
 
-TEST(Schedule, ARankThatIsAloneCastsEachUnitAsItIsNeededIntoOneBufferFewer) {
+TEST(Schedule, ASingleRankCastsEachUnitAsItIsNeededIntoOneBufferFewer) {
   const std::vector calls = {0, 1, 2, 3};
   const auto with = [&](int buffers) {
     return steady_step(4, calls, 2,
