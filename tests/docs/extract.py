@@ -9,6 +9,8 @@ BLOCK = re.compile(r"^( *)```(?:cpp|c\+\+)\n(.*?)^\1```", re.MULTILINE | re.DOTA
 INCLUDE = re.compile(r"^ *#include .*", re.MULTILINE)
 # A block that defines a function or a module's holder cannot stand inside a function.
 DEFINITION = re.compile(r"^(template |TORCH_MODULE|[\w:<>&*]+ \w+\(.*\) \{$)", re.MULTILINE)
+# test_readme_trainer.py builds this one, as a project of its own.
+WHOLE_PROGRAM = (ROOT / "examples" / "minimal" / "main.cpp").read_text(encoding="utf-8")
 
 
 def source(pages: list[Path]) -> str:
@@ -17,6 +19,8 @@ def source(pages: list[Path]) -> str:
     for page in pages:
         text = page.read_text(encoding="utf-8")
         for block in BLOCK.finditer(text):
+            if block[2] == WHOLE_PROGRAM:
+                continue
             includes += INCLUDE.findall(block[2])
             line = text.count("\n", 0, block.start(2)) + 1
             code = f'#line {line} "{page.relative_to(ROOT)}"\n{INCLUDE.sub("", block[2])}'
