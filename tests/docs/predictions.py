@@ -1,0 +1,95 @@
+"""usage: predictions.py. Rewrites the planner's figures in the manual, from the built `tandem`."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGE = ROOT / "docs" / "speed-and-memory.md"
+TANDEM = Path(os.environ.get("TANDEM_BIN", ROOT / "build" / "bin")) / "tandem"
+SAMPLE = re.compile(r"(build/bin/tandem plan (.*)\n```\n\n```text\n)[^`]*")
+
+MODELS = {
+    "A quarter of Llama 3 8B": ROOT / "benchmarks" / "quarter-8b.json",
+    "Llama 3 8B": "llama3-8b",
+    "Llama 3 70B": "llama3-70b",
+    "Llama 3.2 1B": "llama3-1b",
+    "SmolLM2-135M": "135m",
+}
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+LLAMA_2 = {
+    "Llama 2 7B": (4096, 11008, 32, 32, 32),
+    "Llama 2 13B": (5120, 13824, 40, 40, 40),
+    "Llama 2 70B": (8192, 28672, 80, 64, 8),
+}
+
+
+def plan(*flags):
+    command = [TANDEM, "plan", *map(str, flags)]
+    return subprocess.check_output(command, text=True, env=os.environ | {"TANDEM_KERNELS": "auto"})
+
+
+def predict(model, *flags):
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
+        if model in LLAMA_2:
+            json.dump(dict(zip(SIZES, LLAMA_2[model], strict=True), vocab_size=32000), config)
+            config.flush()
+        return json.loads(plan("--json", "--model", MODELS.get(model, config.name), *flags))
+
+
+def rows_under(heading, text):
+    """The rows of the table that has a column with this heading, each as its line and its cells."""
+    body = re.search(rf"\| {re.escape(heading)} \|.*\n.*\n((?:\|.*\n)+)", text)[1]
+    return [(line, [cell.strip() for cell in line.split("|")[1:-1]]) for line in body.splitlines()]
+
+
+def h200_row(cells, text):
+    model, batch, layers = cells[:3]
+    measured = next(
+        row for _, row in rows_under("Step ms / peak MiB", text) if row[:2] == [model, batch]
+    )
+    measured_ms = float(measured[3 if layers == "Plain" else 2].split("/")[0])
+    sequences, _, length = batch.split()
+    flags = ["--gpu", "h200", "--kernels", "libtorch", "--micro-batch", sequences]
+    flags += ["--seq-len", length, *(["--plain-layers"] if layers == "Plain" else [])]
+    ms = 1000 * predict(model, *flags)["step_seconds"]
+    return [*cells[:3], f"{ms:.1f}", f"{ms / measured_ms - 1:+.0%}"]
+
+
+def a100_row(cells, _text):
+    model, ranks, length, recomputed, published = cells[:5]
+    flags = ["--gpu", "a100", "--micro-batch", 1, "--reduce-dtype", "bf16", "--plain-layers"]
+    result = predict(
+        model, *flags, "--ranks", ranks, "--seq-len", length, "--recompute", recomputed
+    )
+    seconds = result["step_seconds"]
+    return [
+        *cells[:5],
+        f"{seconds:.2f}",
+        f"{seconds / float(published) - 1:+.0%}",
+        f"{result['total_bytes'] / 2**30:.1f}",
+        "yes" if result["fits"] else f"with {result['fewest_recomputed']} recomputed",
+    ]
+
+
+def refreshed(text):
+    text, samples = SAMPLE.subn(lambda found: found[1] + plan(*found[2].split()), text)
+    if samples == 0:
+        raise ValueError(f"{PAGE} shows no output of tandem plan; change SAMPLE to match it")
+    for heading, row in (("Predicted on an H200, ms", h200_row), ("Published, s", a100_row)):
+        for line, cells in rows_under(heading, text):
+            text = text.replace(line, f"| {' | '.join(row(cells, text))} |")
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
