@@ -9,6 +9,7 @@
 #include "cost/memory.h"
 #include "cost/simulator.h"
 #include "io/text.h"
+#include "schedule/layout.h"
 
 namespace tandem::detail::cost {
 namespace {
@@ -145,8 +146,11 @@ std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const 
     if (!fewest) continue;
     lean.recompute = std::max(*fewest, job.recompute);
     const auto memory = sharded_memory(workload, lean, cluster, Purpose::kAdamW);
-    if (memory.fits(cluster))
-      return Remedy{lean, changes_between(job, lean, unit_count(workload)), memory.total()};
+    if (!memory.fits(cluster)) continue;
+    Remedy remedy{lean, changes_between(job, lean, unit_count(workload)), memory.total()};
+    if (const auto batch = std::llround(job.share()) * job.ranks; batch % lean.ranks != 0)
+      remedy.changes.push_back(concat("--global-batch ", round_up(batch, lean.ranks)));
+    return remedy;
   }
   return std::nullopt;
 }

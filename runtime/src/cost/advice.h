@@ -25,6 +25,7 @@ struct Remedy {
 std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster);
 
 /// The leanest job on the fewest ranks with which it fits, of twice as many, four times, and so on.
+/// Its global batch grows only if it has to, to a multiple of the ranks.
 std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster);
 
 /// Lines on what holds a rank's memory, and on the remedies.

@@ -21,6 +21,18 @@ void check_config(const DecoderConfig& config) {
                                    {"sliding_window", config.sliding_window.value_or(1)}}) {
     if (size < 1) throw Error(name, " is ", size, "; use 1 or more");
   }
+  const auto scaling = config.rope_scaling.value_or(RopeScaling());
+  for (const auto& [name, value] :
+       {std::pair{"rms_norm_eps", config.rms_norm_eps},
+        {"initializer_range", config.initializer_range},
+        {"rope_theta", config.rope_theta},
+        {"factor", scaling.factor},
+        {"low_freq_factor", scaling.low_freq_factor},
+        {"original_max_position_embeddings", scaling.original_max_position_embeddings}}) {
+    if (!(value > 0)) throw Error(name, " is ", value, "; use a positive number");
+  }
+  if (!(scaling.high_freq_factor > scaling.low_freq_factor))
+    throw Error("high_freq_factor must be above low_freq_factor");
   if (config.num_attention_heads % config.num_key_value_heads != 0) {
     throw Error("num_attention_heads ", config.num_attention_heads,
                 " is not a multiple of num_key_value_heads ", config.num_key_value_heads);
@@ -33,6 +45,14 @@ void check_config(const DecoderConfig& config) {
 }
 
 std::string config_text(const DecoderConfig& config) {
+  const bool has_llamas_biases = config.attention_bias || config.mlp_bias;
+  if (config.sliding_window ? has_llamas_biases || config.qkv_bias
+                            : has_llamas_biases && config.qkv_bias) {
+    throw Error(
+        "[config_text] no family at Hugging Face has two of sliding_window, qkv_bias, and "
+        "attention_bias or mlp_bias, so a config.json would describe another model; keep one of "
+        "the three");
+  }
   std::string family = config.qkv_bias ? "Qwen2" : "Llama";
   if (config.sliding_window) family = "Mistral";
   Json json = {{"architectures", {family + "ForCausalLM"}},

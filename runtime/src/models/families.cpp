@@ -29,9 +29,6 @@ void read_rope(const Json& json, DecoderConfig& config) {
   config.rope_scaling = {positive_field(*rope, "factor"), positive_field(*rope, "low_freq_factor"),
                          positive_field(*rope, "high_freq_factor"),
                          positive_field(*rope, "original_max_position_embeddings")};
-  if (config.rope_scaling->high_freq_factor <= config.rope_scaling->low_freq_factor) {
-    throw Error("high_freq_factor must be above low_freq_factor");
-  }
 }
 
 // Null means one for each query head. Where the field is absent, each family has its own number.

@@ -81,7 +81,8 @@ ResNetConfig find_resnet(std::string name, int image_size, std::int64_t channels
     config.classes = classes;
     return config;
   }
-  throw Error("there is no model '", name, "'; see --help");
+  throw Error("there is no model '", name,
+              "'; use auto, resnet8, resnet20, resnet18, resnet34 or resnet50");
 }
 
 struct ResNetImpl::Parts {

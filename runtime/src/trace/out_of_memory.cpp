@@ -37,6 +37,10 @@ Shortage shortage_in(const std::exception_ptr& error) {
       return text.find(words) != std::string_view::npos;
     };
     if (says("DefaultCPUAllocator") && says(" memory")) return Shortage::kHost;
+    // CUDA and its libraries also allocate outside libtorch's allocator.
+    if (says("CUDA error: out of memory") || says("_STATUS_ALLOC_FAILED") ||
+        says("DEVICE_ALLOCATION_FAILED"))
+      return Shortage::kGpu;
     if (says("memory budget of") && says("cannot be met")) return Shortage::kBudget;
     const auto* outer = dynamic_cast<const std::nested_exception*>(&cause);
     return outer != nullptr ? shortage_in(outer->nested_ptr()) : Shortage::kNone;
@@ -88,9 +92,8 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
 
   if (const auto& model = settings.costs.model) return cost::advise(*model, job, cluster);
   if (engine == nullptr || !engine->state().passes().is_attached()) {
-    return "The model was still being built. A rank then holds its shards, and one unit and the "
-           "root "
-           "whole, in fp32, and then the gradients and buffers. Shard over more ranks, or make "
+    return "The model was still being built. A rank then holds its shards, with one unit and the "
+           "root whole in fp32, and last the gradients and buffers. Shard over more ranks, or make "
            "smaller units and shard each as soon as it is built.";
   }
   cost::Workload weights{.units = detail::engine_weights(*engine)};

@@ -69,6 +69,15 @@ TEST(Config, EachFamilyHasItsOwnDefaults) {
                       {"layer_types"}));
 }
 
+TEST(Config, ADescriptionThatNoFamilyHasGetsNoText) {
+  auto config = config_with(R"(, "mlp_bias": true)");
+  config.sliding_window = 8;
+  EXPECT_TRUE(refuses([&] { models::config_text(config); }, {"no family", "sliding_window"}));
+  config.sliding_window.reset();
+  config.qkv_bias = true;
+  EXPECT_TRUE(refuses([&] { models::config_text(config); }, {"no family", "qkv_bias"}));
+}
+
 TEST(Config, ThePresetsHaveLlama3sPublishedSizes) {
   const auto parameters = [](const char* name) {
     const auto c = models::find_model(name).config;

@@ -122,6 +122,7 @@ TEST(Decoder, RefusesSizesAndBatchesThatMakeNoSense) {
   EXPECT_TRUE(refuses([&] { build({}); }, {"vocab_size is 0"}));
   EXPECT_TRUE(
       refuses([&] { build({11, 8, 12, 1, 3, 2, 4}); }, {"not a multiple of num_key_value_heads"}));
+  EXPECT_TRUE(refuses([&] { build({11, 8, 12, 1, 2, 1, 4, 1e-5, 0}); }, {"rope_theta is 0"}));
   auto model = build({11, 8, 12, 1, 2, 1, 4});
   const auto tokens = torch::zeros({2, 3}, torch::kLong);
   nn::DeferredLoss loss;

@@ -21,6 +21,8 @@ tool::PlanRequest with_flags(tool::PlanRequest request, const std::vector<std::s
       request.recompute = value == "all" ? 1000 : std::stoi(value);
     } else if (flag == "--micro-batch") {
       request.micro_batch = std::stoi(value);
+    } else if (flag == "--global-batch") {
+      request.global_batch = std::stoi(value);
     } else if (flag == "--shard-size") {
       request.shard_size = std::stoi(value);
     } else if (flag == "--weight-buffers") {
@@ -90,6 +92,7 @@ TEST(Advice, ASmallerMicroBatchComesBeforeTheFewestRecomputedLayers) {
 
 TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
   auto request = on_h100s("llama3-70b", 8, 2);
+  request.global_batch = 16;  // too few for the ranks that it needs
   const auto plan = make_plan(request);
   EXPECT_THAT(find_remedies(plan.model, plan.job, plan.cluster), testing::IsEmpty());
   const auto larger =
@@ -97,7 +100,8 @@ TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
   request.ranks = larger.job.ranks;
   EXPECT_TRUE(plan_fits(with_flags(request, larger.changes)));
   request.ranks /= 2;
-  EXPECT_FALSE(plan_fits(with_flags(request, {"--recompute all", "--micro-batch 1"})));
+  EXPECT_FALSE(plan_fits(
+      with_flags(request, {"--recompute all", "--micro-batch 1", "--global-batch 1024"})));
   EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
               testing::HasSubstr(detail::concat("It would fit on ", larger.job.ranks)));
 }

@@ -210,6 +210,8 @@ TEST(OutOfMemory, IsRecognisedInsideOtherErrorsAndNothingElseIs) {
                 }
               }),
               Optional(testing::StartsWith("[forward] in unit 'a'\n")));
+  EXPECT_NE(explain([] { throw Error("CUBLAS_STATUS_ALLOC_FAILED in cublasCreate"); }),
+            std::nullopt);
   EXPECT_EQ(explain([] { throw Error("the memory of a goldfish"); }), std::nullopt);
   EXPECT_EQ(explain([] {}), std::nullopt);
 }

@@ -39,7 +39,8 @@ TEST(FlopsPerToken, AreSixPerMatrixWeightAndTwelvePerPositionSeenAndChannel) {
 
 // Steps that commit d3a99d2 took on one NVIDIA H200 (driver 580, torch 2.11.0+cu130, cuDNN 9.19),
 // in bf16 with one micro-batch. Its fused layers ran libtorch's kernels. Each is the median of
-// about 17 steps of a single run.
+// about 17 steps of a single run. The host's time for a launch was fitted to the last row, and the
+// other kernels' rates come from traces of the two large models with fused layers.
 class MeasuredOnAnH200 : public testing::Test {
  protected:
   MeasuredOnAnH200() {

@@ -49,7 +49,7 @@ enum class Layers : std::uint8_t { kPlain, kFused };
 DecoderConfig parse_config(const std::string& json);
 
 /// The fields that decide the result, as a config.json. Checkpoints compare them as text, so one
-/// that is added later must be left out where it has its default.
+/// that is added later must be left out where it has its default. Throws if no family has them all.
 std::string config_text(const DecoderConfig& config);
 
 /// The angle per position of each rotary pair.
