@@ -30,7 +30,7 @@ std::string_view image_in(const TarSample& sample) {
   }
   if (prefixed.size() == 1) return prefixed[0];
   if (!prefixed.empty()) throw Error("it has several images; choose one in a TarDataset's decoder");
-  throw Error("it has no member jpg, jpeg or png; if this is no WebDataset shard, unpack it");
+  throw Error("it has no member jpg, jpeg or png; if this is not a WebDataset shard, unpack it");
 }
 
 class ShardSource final : public Source {
