@@ -6,13 +6,11 @@
 #include <array>
 #include <cstddef>
 #include <functional>
-#include <optional>
-#include <string_view>
 #include <utility>
 
-#include "io/text.h"
 #include "models/block_placement.h"
 #include "models/decoder_forward.h"
+#include "models/parameter_maker.h"
 #include "models/rotary.h"
 #include "tandem/nn.h"
 #include "tandem/weights.h"
@@ -22,57 +20,6 @@ namespace {
 
 using at::Tensor;
 using torch::nn::Module;
-
-/// Registers parameters under dotted names. Unlike torch::nn::Linear, it initialises them once, and
-/// on the device.
-class ParameterMaker {
- public:
-  ParameterMaker(Module& root, const DecoderConfig& config, at::Device device)
-      : root_(root), deviation_(config.initializer_range), device_(device) {}
-
-  /// Makes it, and those above it, if need be.
-  Module& module(std::string_view path) {
-    Module* here = &root_;
-    for (const auto part : detail::split_text(path, '.')) {
-      const std::string name(part);
-      const auto children = here->named_children();
-      const auto* child = children.find(name);
-      here =
-          (child != nullptr ? *child : here->register_module(name, std::make_shared<Module>(name)))
-              .get();
-    }
-    return *here;
-  }
-
-  nn::Affine linear(const char* name, std::int64_t in, std::int64_t out, bool has_bias) {
-    auto layer = tied(name, random_matrix(out, in));
-    if (has_bias)
-      layer.bias = module(name).register_parameter("bias", torch::zeros({out}, device_));
-    return layer;
-  }
-  nn::Affine tied(const char* name, const Tensor& matrix) { return {weight(name, matrix)}; }
-  Tensor gain(const char* name, std::int64_t width) {
-    return weight(name, torch::ones({width}, device_));
-  }
-  Tensor embedding(const char* name, std::int64_t rows, std::int64_t width,
-                   std::optional<std::int64_t> padding) {
-    const auto matrix = random_matrix(rows, width);
-    if (padding) matrix[*padding].zero_();
-    return weight(name, matrix);
-  }
-
- private:
-  Tensor random_matrix(std::int64_t rows, std::int64_t columns) const {
-    return torch::empty({rows, columns}, device_).normal_(0, deviation_);
-  }
-  Tensor weight(const char* name, const Tensor& values) {
-    return module(name).register_parameter("weight", values);
-  }
-
-  Module& root_;
-  double deviation_;
-  at::Device device_;
-};
 
 /// What the two tables share.
 struct TensorTable {
