@@ -1,4 +1,4 @@
-# A project of its own: copy this folder anywhere. docs/installing.md has the commands.
+# A project of its own: copy this folder anywhere. docs/start.md has the commands.
 cmake_minimum_required(VERSION 3.22)
 project(Embed LANGUAGES CXX)
 

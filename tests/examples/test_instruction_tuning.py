@@ -1,4 +1,4 @@
-"""The recipe of docs/hugging-face.md, against transformers."""
+"""The recipe of docs/fine-tuning.md, against transformers."""
 
 import json
 import pydoc_data.topics

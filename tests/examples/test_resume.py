@@ -145,7 +145,7 @@ def test_a_damaged_checkpoint_is_named_and_the_steps_after_the_last_good_one_are
     assert (verdict.status, f"{part}' is damaged" in verdict.out) == (1, True)
     assert tandem("export", runs.checkpoint(8), cwd=tmp_path).status == 1
     assert "exported step 4 to export-step-4" in tandem("export", runs.out, cwd=tmp_path).out
-    assert "is no checkpoint" in tandem("inspect", tmp_path / "export-step-4").err
+    assert "is not a checkpoint" in tandem("inspect", tmp_path / "export-step-4").err
 
     warning = runs.run(2, 8).err
     assert f"{part}' is damaged" in warning
@@ -204,8 +204,10 @@ def test_eval_only_gives_the_checkpoints_loss_and_keeps_each_step_once(runs):
     assert runs.saved() == [4]
 
 
-@pytest.mark.parametrize("rate", [3e4, 7])
-def test_a_run_that_blows_up_keeps_its_last_healthy_checkpoint_and_rolls_back(runs, rate):
+@pytest.mark.parametrize(("rate", "skips_all"), [(3e4, True), (7, False)])
+def test_a_run_that_blows_up_keeps_its_last_healthy_checkpoint_and_rolls_back(
+    runs, rate, skips_all
+):
     flags = ("--save-every", 5, "--threads", 1)
     assert runs.run(1, 30, *flags).err == ""
     assert runs.saved() == [25, 30]
@@ -214,7 +216,8 @@ def test_a_run_that_blows_up_keeps_its_last_healthy_checkpoint_and_rolls_back(ru
         f"healthy checkpoint is '{runs.checkpoint(30)}'; to go back to that, resume with --roll"
     )
     assert runs.run(2, 45, *flags, "--lr", rate).err.count(advice) == 1
-    assert advice in runs.run(1, 60, *flags, "--lr", rate).err
+    message = runs.run(1, 60, *flags, "--lr", rate, status=int(skips_all)).err
+    assert (advice in message, "trained nothing" in message) == (True, skips_all)
     assert runs.saved() == [30, 55, 60]
     assert advice in tandem("inspect", runs.out).out
     ruined = (runs.out / "metrics.jsonl").read_text()

@@ -21,6 +21,7 @@ void call_flags(train::FlagParser& parser, train::Flags& flags) {
   parser.add("--any", [](const std::string&) {}, "TEXT", "");
   parser.toggle("--on", flags.no_save, "");
   parser.toggle("--call", [] {}, "");
+  parser.text("--text", flags.out, "");
   parser.path("--path", flags.out, "");
   parser.choice("--choice", flags.dtype, {"fp32"}, "");
   parser.number("--number", flags.shard_size, 0, 1, "");

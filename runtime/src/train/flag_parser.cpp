@@ -32,18 +32,18 @@ class StrictToml final : public CLI::ConfigTOML {
   explicit StrictToml(const CLI::App& app) : app_(app) {}
 
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
-    std::vector<CLI::ConfigItem> items;
+    std::vector<CLI::ConfigItem> settings;
     detail::read_toml_settings(input, [&](const std::string& key, const std::string& value) {
       CLI::ConfigItem item{.name = key, .inputs = {value}};
       std::ranges::replace(item.name, '_', '-');
       const auto* option = app_.get_option_no_throw("--" + item.name);
       if (option == nullptr || !option->get_configurable())
         throw Error("there is no setting ", detail::excerpt(key));
-      if (std::ranges::count(items, item.name, &CLI::ConfigItem::name) > 0)
+      if (std::ranges::count(settings, item.name, &CLI::ConfigItem::name) > 0)
         throw Error("'", key, "' is set twice");
-      items.push_back(item);
+      settings.push_back(item);
     });
-    return items;
+    return settings;
   }
 
  private:
@@ -135,6 +135,10 @@ void FlagParser::toggle(const std::string& flag, bool& target, const std::string
 void FlagParser::toggle(const std::string& flag, const std::function<void()>& turn_on,
                         const std::string& help) {
   if (state_->takes(flag)) state_->app.add_flag_callback(flag, turn_on, help);
+}
+
+void FlagParser::text(const std::string& flag, std::string& target, const std::string& help) {
+  if (state_->takes(flag)) state_->app.add_option(flag, target, help);
 }
 
 void FlagParser::path(const std::string& flag, std::string& target, const std::string& help) {

@@ -49,14 +49,18 @@ void add_training_flags(FlagParser& parser, Flags& flags) {
                 "0.9999; 0 for none");
   parser.toggle("--no-ema-warmup", flags.no_ema_warmup,
                 "Use that decay from the start, in place of a smaller one that grows to it");
+  parser.check([&] {
+    if (parser.was_given("--no-ema-warmup") && flags.no_ema_warmup && flags.ema == 0)
+      throw Error("--no-ema-warmup needs --ema, the decay of the average");
+  });
   parser.number("--seed", flags.seed, std::int64_t{0}, std::numeric_limits<std::int64_t>::max(),
                 "For the weights and the order of the samples");
   parser.toggle("--no-shuffle", flags.no_shuffle, "Take the samples in order");
-  const auto deterministic = [&] {
-    flags.deterministic = true;
-    setenv("NCCL_ALGO", "^NVLS,NVLSTree", /*replace=*/0);  // which NCCL reads as the World is made
-  };
-  parser.toggle("--deterministic", deterministic,
+  parser.check([&flags] {
+    // NCCL reads it as the World is made.
+    if (flags.deterministic) setenv("NCCL_ALGO", "^NVLS,NVLSTree", /*replace=*/0);
+  });
+  parser.toggle("--deterministic", flags.deterministic,
                 "The same bits in every run on the same ranks and hardware; slower on GPUs");
   parser.count("--eval-every", flags.eval_every, 0,
                "Steps between validations; 0 for one at the end");

@@ -29,6 +29,23 @@ train::ReportOptions report_options(const train::Flags& flags, const std::string
   return options;
 }
 
+// A run's first validation may come just before its first save, which an error here would cost.
+train::Metrics last_of_each_key(const train::Metrics& metrics, bool warns) {
+  train::Metrics kept;
+  for (const auto& [key, value] : metrics) {
+    const auto name = key.starts_with("val_") ? key : "val_" + key;
+    const auto earlier = std::ranges::find(kept, name, &train::Metrics::value_type::first);
+    if (earlier == kept.end()) {
+      kept.emplace_back(name, value);
+      continue;
+    }
+    earlier->second = value;
+    if (warns)
+      log::warning("a validation has two metrics called '" + name + "'; the later one counts");
+  }
+  return kept;
+}
+
 std::vector<double> rates_over_first(const torch::optim::Optimizer& optimizer) {
   std::vector<double> factors;
   for (const auto& group : optimizer.param_groups()) {
@@ -127,6 +144,9 @@ void TrainingRun::set_up_updates() {
   if (!optimizer_) throw Error("[Trainer] Callbacks::optimizer returned null; return an optimizer");
   rate_factors_ = rates_over_first(*optimizer_);
   if (!flags_.eval_only) report_.say(train::describe_run(world_, engine_, make_own ? 0 : 2));
+  if (flags_.recompute > 0 && flags_.memory_budget == 0 && engine_.memory().recomputed.empty() &&
+      world_.rank() == 0)
+    log::warning("--recompute does nothing, since the program made no unit with Trainer::shard");
   if (flags_.ema == 0) return;
 
   options_.ema.decay = flags_.ema;
@@ -224,14 +244,17 @@ void TrainingRun::take_step(Step& step, StepLog& steps, StepProbes& probes) {
   if (ema_) ema_->update(stats);
   if (callbacks.after_step) callbacks.after_step(step_, stats);
 
-  auto& metrics =
-      steps.end_step({.step = step_,
-                      .lr = rate,
-                      .data_wait_ms = 1000 * (loaders_.training.wait_seconds() - waited)},
-                     stats, step_meter_.take());
+  train::StepMetrics known{.step = step_, .lr = rate};
+  known.data_wait_ms = 1000 * (loaders_.training.wait_seconds() - waited);
+  const auto own = step_meter_.take();
+  is_stopping_ = compare_ranks(world_, known, wants_stop_);
+  auto& metrics = steps.end_step(std::move(known), stats, own);
   const bool has_waited = probes.end_step(step_);
   const bool validates = can_validate() && is_due(flags_.eval_every);
-  if (validates) metrics.validation = validate();
+  if (validates) {
+    metrics.validation = validate();
+    is_stopping_ = max_over_ranks(world_, {wants_stop_ ? 1.0 : 0.0})[0] > 0;
+  }
   if (has_waited || validates || world_.device_kind() == DeviceKind::kCpu) steps.flush();
 }
 
@@ -274,7 +297,7 @@ train::Metrics TrainingRun::validate() {
     if (task_.callbacks.on_validation) task_.callbacks.on_validation(metrics);
     add_recorded();
   });
-  return metrics;
+  return last_of_each_key(metrics, world_.rank() == 0);
 }
 
 void TrainingRun::evaluate(const std::function<void()>& function) {

@@ -31,7 +31,8 @@ class TrainingRun {
   /// Returns the status to exit with.
   int fit(torch::nn::Module& model, Task task);
   void evaluate(const std::function<void()>& function);
-  void stop() { is_stopping_ = true; }
+  /// Local.
+  void stop() { wants_stop_ = true; }
 
   World& world() { return world_; }
   Engine& engine() { return engine_; }
@@ -83,6 +84,8 @@ class TrainingRun {
   /// Of this job's steps that have been reported.
   std::int64_t skipped_ = 0;
   std::int64_t updates_ = 0;
+  /// This rank's wish, and what the ranks have agreed on.
+  bool wants_stop_ = false;
   bool is_stopping_ = false;
   bool is_evaluating_ = false;
   bool is_validating_ = false;

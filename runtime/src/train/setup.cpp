@@ -1,28 +1,14 @@
 #include "tandem/train/setup.h"
 
-#include <c10/core/CachingDeviceAllocator.h>
 #include <torch/types.h>
 
-#include <fstream>
 #include <vector>
 
 #include "io/text.h"
 #include "tandem/collectives.h"
-#include "tandem/metrics.h"
+#include "train/step_log.h"
 
 namespace tandem::train {
-namespace {
-
-// getrusage would report the launcher's peak if that was higher.
-double peak_rss_mib() {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::stod(line.substr(6)) / 1024;
-  }
-  return 0;
-}
-
-}  // namespace
 
 at::ScalarType dtype_named(const std::string& name) {
   if (name == "bf16") return torch::kBFloat16;
@@ -79,15 +65,7 @@ std::string describe_run(World& world, const Engine& engine, int moments) {
 }
 
 void measure_memory(World& world, StepMetrics& metrics) {
-  const auto device = tandem::device(world);
-  double device_mib = 0;
-  if (device.is_cuda()) {
-    const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
-    device_mib = static_cast<double>(stats.allocated_bytes[0].peak) / (1 << 20);
-  }
-  const auto peaks = max_over_ranks(world, {peak_rss_mib(), device_mib});
-  metrics.peak_rss_mib = peaks[0];
-  if (device.is_cuda()) metrics.peak_device_mib = peaks[1];
+  detail::compare_ranks(world, metrics, false);
 }
 
 }  // namespace tandem::train

@@ -1,11 +1,39 @@
 #include "train/step_log.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <fstream>
+#include <string>
 #include <utility>
 
 #include "tandem/collectives.h"
-#include "tandem/train/setup.h"
 
 namespace tandem::detail {
+namespace {
+
+// getrusage would report the launcher's peak if that was higher.
+double peak_rss_mib() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::stod(line.substr(6)) / 1024;
+  }
+  return 0;
+}
+
+}  // namespace
+
+bool compare_ranks(World& world, train::StepMetrics& metrics, bool flag) {
+  const auto place = device(world);
+  double device_mib = 0;
+  if (place.is_cuda()) {
+    const auto stats = c10::getDeviceAllocator(place.type())->getDeviceStats(place.index());
+    device_mib = static_cast<double>(stats.allocated_bytes[0].peak) / (1 << 20);
+  }
+  const auto peaks = max_over_ranks(world, {peak_rss_mib(), device_mib, flag ? 1.0 : 0.0});
+  metrics.peak_rss_mib = peaks[0];
+  if (place.is_cuda()) metrics.peak_device_mib = peaks[1];
+  return peaks[2] > 0;
+}
 
 StepLog::StepLog(World& world, const Engine& engine, const train::Flags& flags,
                  double flops_per_item, Publish publish)
@@ -21,7 +49,6 @@ void StepLog::begin_step() { step_start_ = pending_ ? pending_->end : Timestamp(
 
 train::StepMetrics& StepLog::end_step(train::StepMetrics known, const StepStats& stats,
                                       std::function<train::Metrics()> own) {
-  train::measure_memory(world_, known);
   if (known.peak_device_mib && registers_buffers_) {  // which libtorch does not see
     const auto memory = engine_.memory();
     *known.peak_device_mib += static_cast<double>(memory.buffers + memory.root_buffers) / (1 << 20);

@@ -10,6 +10,10 @@
 
 namespace tandem::detail {
 
+/// Fills in the peaks of memory, and says whether any rank has set `flag`, in one exchange between
+/// the hosts. All ranks call it.
+bool compare_ranks(World& world, train::StepMetrics& metrics, bool flag);
+
 /// Times steps and completes their metrics. It keeps a step pending until the next is queued, so
 /// that a GPU always has work.
 class StepLog {
@@ -21,7 +25,7 @@ class StepLog {
 
   void begin_step();
   /// Publishes the step before, and makes this one pending. `known` has what the host knows without
-  /// waiting, and `own` gives the program's metrics later. All ranks call it.
+  /// waiting, and `own` gives the program's metrics later. Local.
   train::StepMetrics& end_step(train::StepMetrics known, const StepStats& stats,
                                std::function<train::Metrics()> own);
   /// Waits for the pending step, if there is one, and publishes it. Local.

@@ -35,6 +35,12 @@ class Trainer::State : public detail::TrainingRun {
     }
   }
 
+  Meter& meter_for(const std::string& key) {
+    if (key == "loss" && sample_weights.defined())
+      throw Error("[Trainer] 'loss' is the Trainer's own metric; give yours another name");
+    return meter();
+  }
+
   /// Of the samples that the loss function is working on; undefined outside it.
   at::Tensor sample_weights;
   std::int64_t units = 0;
@@ -116,15 +122,16 @@ int Trainer::fit_manually(torch::nn::Module& model, const std::function<void(Ste
 void Trainer::record(const std::string& key, const at::Tensor& values, const at::Tensor& weights) {
   if (!values.defined()) throw Error("[Trainer] the metric '", key, "' is undefined");
   if (values.dim() == 0)
-    return state_->meter().add_mean(key, values,
-                                    weights.defined() ? weights : at::scalar_tensor(1));
+    return state_->meter_for(key).add_mean(key, values,
+                                           weights.defined() ? weights : at::scalar_tensor(1));
   if (!state_->sample_weights.defined()) {
     throw Error("[Trainer] the metric '", key, "' has shape ", values.sizes(),
                 " outside a loss function; record a sum and its weight");
   }
+  auto& meter = state_->meter_for(key);
   try {
     const auto sum = summed({values.detach(), weights}, state_->sample_weights);
-    state_->meter().add_mean(key, sum.value, sum.weight);
+    meter.add_mean(key, sum.value, sum.weight);
   } catch (const Error& error) {
     throw Error("[Trainer] the metric '", key, "': ", error.what());
   }
@@ -135,7 +142,7 @@ void Trainer::record(const std::string& key, double value) {
 }
 
 void Trainer::record_count(const std::string& key, const at::Tensor& count) {
-  state_->meter().add_count(key, count);
+  state_->meter_for(key).add_count(key, count);
 }
 
 void Trainer::evaluate(const std::function<void()>& function) { state_->evaluate(function); }

@@ -65,6 +65,12 @@ TEST(Flags, DeterministicKeepsNcclFromSummingInSwitchesUnlessTheUserHasChosen) {
   EXPECT_STREQ(std::getenv("NCCL_ALGO"), nullptr);
   EXPECT_TRUE(flags_of({"--config", folder.write("b", "deterministic = true")}).deterministic);
   EXPECT_STREQ(std::getenv("NCCL_ALGO"), "^NVLS,NVLSTree");
+  unsetenv("NCCL_ALGO");
+  train::Flags defaults{.deterministic = true};
+  train::FlagParser parser("own");
+  train::add_flags(parser, defaults);
+  parse_words(parser, {});
+  EXPECT_STREQ(std::getenv("NCCL_ALGO"), "^NVLS,NVLSTree") << "as a program's default";
   setenv("NCCL_ALGO", "Ring", 1);
   EXPECT_TRUE(flags_of({"--deterministic"}).deterministic);
   EXPECT_STREQ(std::getenv("NCCL_ALGO"), "Ring");
@@ -142,7 +148,7 @@ TEST(Flags, AProgramsDefaultsAreShownAndItsOwnFlagTakesThePlaceOfTandems) {
   train::Flags flags{.global_batch = 256, .lr = 3e-4};
   std::string own_seed;
   train::FlagParser parser("own");
-  parser.path("--seed", own_seed, "A file of seeds");
+  parser.text("--seed", own_seed, "Any word");
   train::add_flags(parser, flags);
   EXPECT_THAT(parser.help(), testing::ContainsRegex("--global-batch N.{1,3}256"));
   EXPECT_THAT(parser.help(), testing::ContainsRegex("--lr X.{1,3}0.0003"));
@@ -206,6 +212,11 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
     const std::vector words = {flag, value};
     EXPECT_TRUE(refuses([&] { flags_of(words); }, {flag, value}));
   }
+}
+
+TEST(Flags, OneThatWouldDoNothingWithoutAnotherIsRefused) {
+  EXPECT_TRUE(refuses([] { flags_of({"--no-ema-warmup"}); }, {"needs --ema"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--save-every", "5"}); }, {"needs --out"}));
 }
 
 TEST(Flags, SizesTakeDecimalAndBinaryUnits) {

@@ -91,6 +91,7 @@ TEST_F(Training, MetricsAreMeansOverAllSamplesAndEachValidationSampleCountsOnce)
   const auto loss = [&](const Batch& batch) {
     trainer.record("id", batch["id"]);
     trainer.record("odd_id", batch["id"], batch["id"] % 2);
+    EXPECT_TRUE(refuses([&] { trainer.record("loss", 1); }, {"'loss' is the Trainer's"}));
     trainer.record_count("rows", batch.weights().sum());
     return (squares(*net, batch).sum(1) * 0) + batch["id"];
   };
@@ -99,6 +100,7 @@ TEST_F(Training, MetricsAreMeansOverAllSamplesAndEachValidationSampleCountsOnce)
     EXPECT_TRUE(refuses([&] { trainer.record("row", torch::ones({2})); }, {"'row'", "outside"}));
   };
   const auto on_validation = [](train::Metrics& metrics) {
+    metrics.emplace_back("val_twice", 0.0);
     metrics.emplace_back("twice", 2 * std::get<double>(metrics.at(0).second));
   };
   trainer.fit(*net, loss, {.after_step = after_step, .on_validation = on_validation});
@@ -200,7 +202,7 @@ TEST_F(Training, AProgramThatStopsEarlyValidatesSavesAndExports) {
   train::Trainer trainer(world(), flags, {Numbers(30), Numbers(5)});
   const auto net = make_net(trainer);
   const auto after_step = [&](std::int64_t step, const StepStats&) {
-    if (step == 2) trainer.stop();
+    if (step == 2 && is_last_rank()) trainer.stop();
   };
   const auto loss = [&](const Batch& batch) { return squares(*net, batch); };
   EXPECT_EQ(trainer.fit(*net, loss, {.after_step = after_step}), 0);
@@ -209,6 +211,29 @@ TEST_F(Training, AProgramThatStopsEarlyValidatesSavesAndExports) {
   EXPECT_THAT(folder.names("checkpoints"), testing::Contains("step-00000002"));
   EXPECT_THAT(folder.names("export"), testing::Contains("model.safetensors"));
   EXPECT_TRUE(refuses([&] { trainer.fit(*net, loss); }, {"fit was called twice"}));
+}
+
+TEST_F(Training, AStopInAValidationEndsThatStepAndOneInAReportALaterOne) {
+  flags.steps = 100;
+  flags.eval_every = 5;
+  const auto last_step = [&](bool in_report) {
+    flags.out = folder.path() / (in_report ? "report" : "validation");
+    train::Trainer trainer(world(), flags, {Numbers(30), Numbers(5)});
+    const auto net = make_net(trainer);
+    const auto stop_if = [&](bool condition) {
+      if (condition && is_last_rank()) trainer.stop();
+    };
+    trainer.fit(
+        *net, [&](const Batch& batch) { return squares(*net, batch); },
+        {.on_validation = [&](train::Metrics&) { stop_if(!in_report); },
+         .on_report =
+             [&](const train::StepMetrics& line) { stop_if(in_report && line.step == 5); }});
+    return trainer.step();
+  };
+  EXPECT_EQ(last_step(false), 5);
+  EXPECT_EQ(written("val_loss").size(), 1);
+  EXPECT_EQ(last_step(true), 6);
+  EXPECT_EQ(written("val_loss").size(), 2);
 }
 
 TEST_F(Training, TheMovingAverageIsWhatIsValidatedAndExported) {
@@ -259,7 +284,7 @@ TEST_F(Training, RunningOutOfMemoryWhileBuildingIsExplainedOnce) {
     return "";
   };
   const auto nested = message_of([&] { trainer.build([&] { return trainer.build(too_much); }); });
-  EXPECT_THAT(nested, testing::HasSubstr("allocate"));
+  EXPECT_THAT(nested, testing::HasSubstr("still being built"));
   EXPECT_EQ(message_of([&] { trainer.build(too_much); }), nested);
 }
 

@@ -57,6 +57,7 @@ class FlagParser {
   void toggle(const std::string& flag, bool& target, const std::string& help);
   void toggle(const std::string& flag, const std::function<void()>& turn_on,
               const std::string& help);
+  void text(const std::string& flag, std::string& target, const std::string& help);
   /// Text that is not empty. Unlike other flags, it cannot be given twice with different values.
   void path(const std::string& flag, std::string& target, const std::string& help);
   void choice(const std::string& flag, std::string& target, const std::vector<std::string>& choices,

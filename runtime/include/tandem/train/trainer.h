@@ -61,7 +61,8 @@ struct Callbacks {
   /// In place of the mean loss over the validation data, whose loader is at its start. Like the
   /// next, it runs inside `Trainer::evaluate`, and its time is charged to no step.
   std::function<Metrics(DataLoader&)> validate;
-  /// At each validation, even without data for one. It may add metrics, or draw samples.
+  /// At each validation, even without data for one. It may add metrics, or draw samples. It
+  /// comes before that step's save, so try it on a short run first.
   std::function<void(Metrics&)> on_validation;
   /// With each step's line of metrics.jsonl; on a GPU, once the next step is queued. It also runs
   /// while an error ends the job, so it must not communicate.
@@ -129,7 +130,7 @@ class Trainer {
   /// afterwards as if it had not run.
   void evaluate(const std::function<void()>& function);
   /// Makes the step under way the last: it is validated and saved, and the weights are exported.
-  /// From `on_report` on a GPU, that may be the step after the reported one.
+  /// From `on_report` that is a later step than the reported one. Local: one rank is enough.
   void stop();
 
   // These are local.
