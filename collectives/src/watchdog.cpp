@@ -20,6 +20,12 @@ constexpr auto kLeavingGrace = 4s;
 
 Seconds status_time(Seconds timeout) { return std::min<Seconds>(timeout / 4, 3s); }
 
+/// Such as "is waiting for its disk to write 'file'"; empty unless that has taken long.
+std::string disk_status(Seconds timeout) {
+  const auto call = oldest_disk_call();
+  return call && Clock::now() - call->since > timeout / 2 ? "is waiting for " + call->awaited : "";
+}
+
 std::string describe_error(int rank, const std::exception& error, const Journal& journal) {
   return concat("rank ", rank, ": ", error.what(), ". Its last operations: ", journal.last(4));
 }
@@ -212,8 +218,7 @@ void Watchdog::check_wait(Waiting waiting) {
 
 // Empty if this rank only waits for others.
 std::string Watchdog::own_status() {
-  const auto call = oldest_disk_call();
-  if (call && Clock::now() - call->since > timeout_ / 2) return "is waiting for " + call->awaited;
+  if (auto status = disk_status(timeout_); !status.empty()) return status;
   return longest_wait() ? "" : concat("has not moved on from '", journal_.last(1), "'");
 }
 
@@ -249,6 +254,11 @@ std::string Watchdog::timeout_message(const Waiting& waiting) const {
   constexpr int kMostNamed = 8;
   std::string stalled;
   int count = 0;
+  // This rank may be waiting for a thread of its own, whose disk call is not yet past the timeout.
+  if (const auto status = disk_status(timeout_); !status.empty()) {
+    stalled = concat("rank ", mpi_.rank(), " ", status, ". ");
+    ++count;
+  }
   for (int rank = 0; rank < mpi_.size(); ++rank) {
     const auto answer = statuses_.find(rank);
     const bool silent = answer == statuses_.end();

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "support/job.h"
+#include "tandem/disk_call.h"
 #include "tandem/log.h"
 #include "world_state.h"
 
@@ -59,6 +60,14 @@ void work(tandem::World& world, const std::string& what) {
     if (!is_last()) std::thread([] { std::puts(std::string(1 << 20, 'x').c_str()); }).detach();
   }
   auto& state = *world.state();
+  if (what == "late-disk") {  // the wait reaches the timeout before the disk call does
+    state.host().wait_in("the end of a save", [] {
+      std::this_thread::sleep_for(300ms);
+      const std::filesystem::path file = "draft";
+      const tandem::DiskCall call("rename", file);
+      hang();
+    });
+  }
   float value = 1;
   state.collective("the sum").sum(&value, 1, {});
   state.backend().drain();

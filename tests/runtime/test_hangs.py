@@ -24,6 +24,7 @@ STUCK = [
     (2, "world-job bare sum MPI_Finalize stop", "", ENDING),
     (2, "world-job run throw MPI_Barrier stop", "", "the first cause"),
     (1, "world-job run hang MPI_Iprobe hang", "", "rank 0 waited 10 s for MPI to answer"),
+    (1, "world-job run late-disk", "", "rank 0 is waiting for its disk to rename 'draft'"),
     (2, "world-job run full-stdout", "", "rank 1 has not moved on"),
     (2, "world-job run full-stderr", "", ""),
     (1, "world-job run full-stderr", "", ""),
