@@ -115,6 +115,17 @@ TEST_F(OtherFormats, TextIsNoTokensAndBinaryDataIsNoText) {
   }
 }
 
+TEST_F(OtherFormats, Utf8MayHaveControlCharactersBetweenItsFields) {
+  const auto rows = [](const std::string& row) {
+    std::string text;
+    for (int i = 0; i < 40; ++i) text += row;
+    return text;
+  };
+  EXPECT_TRUE(open("a.txt", rows("ça va\00117\001a field\n"))->is_text());
+  EXPECT_TRUE(refused("a.txt", rows("\xe7 va\00117\001a field\n"), "binary data"));
+  EXPECT_TRUE(refused("a", made(999, 1, [&] { return 1 + (random() % 127); }), "binary data"));
+}
+
 TEST_F(OtherFormats, RealTokensAreNeverTakenForThem) {
   const auto zipf = [&](double vocabulary) {
     return std::llround(std::pow(vocabulary, uniform()));

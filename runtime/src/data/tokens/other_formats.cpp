@@ -209,14 +209,17 @@ std::string_view format_by_values(std::span<const std::string> probes) {
   return are_floats(probes) ? kFloats : "";
 }
 
-// Text in Latin-1, GBK or Shift JIS is not UTF-8, but has as few control characters.
+// Text in Latin-1, GBK or Shift JIS is not UTF-8, but has as few control characters. UTF-8 may have
+// more, such as the \x01 between Hive's fields, though still fewer than one-byte tokens have.
 std::string_view format_if_not_text(const std::string& head) {
   if (is_mostly_utf8(head)) return {};
-  const auto controls = std::ranges::count_if(head, [](char c) {
+  if (are_floats({&head, 1}) && head.find_first_of(" \n") == std::string::npos) return kFloats;
+  std::string rest = head;
+  const auto controls = std::erase_if(rest, [](char c) {
     return static_cast<unsigned char>(c) < ' ' && character_length({&c, 1}) == 0;
   });
-  if (are_floats({&head, 1}) && head.find_first_of(" \n") == std::string::npos) return kFloats;
-  return controls > 2 && controls * 50 > std::ssize(head) ? "binary data" : "";
+  const std::size_t bytes_per_control = is_mostly_utf8(rest) ? 8 : 50;
+  return controls > 2 && controls * bytes_per_control > head.size() ? "binary data" : "";
 }
 
 }  // namespace tandem::detail
