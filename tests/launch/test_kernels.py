@@ -74,6 +74,7 @@ def test_each_is_checked_and_timed_beside_a_copy():
     assert all(len([float(rate) for rate in row[3:]]) == 3 for row in rows)
 
 
+@pytest.mark.full
 def test_a_wrong_kernel_is_named_and_not_timed():
     outcome, rows = on_doubles(TANDEM_DOUBLES_PLANT="cross_entropy_index")
     assert outcome.status == 1

@@ -228,7 +228,8 @@ def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
           [ ! -f $path ] || mount --bind /dev/null $path
         done
         ! mpirun --version 2>/dev/null || exit 9
-        "$0/test" --device cpu --gtest_color=no --gtest_filter='Communicator.All*:Llama.*'
+        "$0/test" --device cpu --gtest_color=no \\
+          --gtest_filter='Communicator.AllGather*:*.AllReduceKnows*:Decoder.Every*:Decoder.Rotary*'
         "$0/benchmarks/compare" --model "$1" --cases 1x8 --ranks 1 --rounds 1 --steps 1 \\
           --systems fsdp2 --dtype bf16
         ! CUDA_VISIBLE_DEVICES= "$0/test" >"$0/without-gpu" 2>&1

@@ -101,7 +101,7 @@ def report(folder):
 
 def test_a_run_is_drawn_with_its_losses_streams_and_buffers(job, tmp_path):
     flags = ("--device", "cpu", "--seq-len", 16, "--global-batch", 4, "--steps", 8)
-    assert job(2, "tandem-lm", *flags, "--out", tmp_path).status == 0
+    assert job(2, "tandem-lm", *flags, "--data", __file__, "--out", tmp_path).status == 0
     page, lines = report(tmp_path), read_metrics(tmp_path)
 
     training, validation = plotted(page.chart("Loss"))
