@@ -95,7 +95,7 @@ void start_backward_after_waits(StepTimeline& timeline) {
 }
 
 StepTimeline read_timeline(const std::filesystem::path& path) try {
-  if (!std::filesystem::is_regular_file(path)) throw Error("it is no file");
+  if (!std::filesystem::is_regular_file(path)) throw Error("it is not a regular file");
   if (std::filesystem::file_size(path) > kMostMib << 20)
     throw Error("it is over ", kMostMib, " MiB; open it in Perfetto");
   const Json trace = parse_json(read_file(path, kMostMib));

@@ -11,6 +11,7 @@
 #include "device/device.h"
 #include "doctor/checks.h"
 #include "failure.h"
+#include "io/text.h"
 #include "kernels/choice.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/trials.h"
@@ -68,8 +69,8 @@ std::string rates_of(const kernels::Operation& operation, c10::Device device, at
   const auto bytes = rows * operation.typical_width * operation.tensors_moved *
                      static_cast<std::int64_t>(c10::elementSize(dtype));
   const auto rate = [&](const std::function<void()>& work) {
-    return concat(std::setw(10), std::fixed, std::setprecision(1),
-                  rate_of(device, static_cast<double>(bytes), work));
+    return concat(std::setw(10),
+                  detail::format_fixed(rate_of(device, static_cast<double>(bytes), work), 1));
   };
   const auto of_table = [&](const kernels::Table& table) {
     return rate([&, trial = operation.trial({rows, operation.typical_width}, device, dtype)] {
