@@ -109,7 +109,8 @@ std::optional<std::string> explain_out_of_memory(const std::exception_ptr& error
                                                  const Engine* engine) try {
   const auto shortage = shortage_in(error);
   if (shortage == Shortage::kNone) return std::nullopt;
-  const auto message = detail::cause_of(error);
+  const auto cause = detail::cause_of(error);
+  const auto message = cause.substr(0, cause.find("\nframe #0"));  // the CPU's has a stack trace
   return detail::concat(message, "\n", advice_for(shortage, message, world, settings, engine));
 } catch (...) {
   return std::nullopt;  // the first error is the one to tell, and memory may be short here too

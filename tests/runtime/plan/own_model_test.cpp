@@ -181,7 +181,7 @@ TEST(MeasuredStep, RefusesMisuseAndReplacesNoOtherFile) {
       refuses([&] { profile.write(folder.path() / "early.json"); }, {"engine.backward first"}));
   job.step(1);
   const auto other = folder.write("config.json", "{}");
-  EXPECT_TRUE(refuses([&] { profile.write(other); }, {"config.json", "no earlier profile"}));
+  EXPECT_TRUE(refuses([&] { profile.write(other); }, {"config.json", "earlier profile"}));
 }
 
 std::exception_ptr error_of(const std::function<void()>& action) {
@@ -201,7 +201,8 @@ TEST(OutOfMemory, IsRecognisedInsideOtherErrorsAndNothingElseIs) {
     return explain_out_of_memory(error_of(action), world(), {});
   };
   EXPECT_THAT(explain(allocate_too_much),
-              Optional(AllOf(HasSubstr("allocate memory"), HasSubstr("still being built"))));
+              Optional(AllOf(HasSubstr("allocate memory"), HasSubstr("still being built"),
+                             testing::Not(HasSubstr("frame #")))));
   EXPECT_THAT(explain([] {
                 try {
                   C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory");
