@@ -34,7 +34,7 @@ def as_size(count: int) -> str:
 
 
 def measure(cluster: Cluster, ranks: int, sizes: Sequence[int], seconds: float) -> list[Timing]:
-    program = [BIN / "collective-times", cluster.device, seconds, *sizes]
+    program = [BIN / "probe", "collective-times", cluster.device, seconds, *sizes]
     timings = []
     for text in cluster.run("collective-times", ranks, program).splitlines():
         if text.startswith("{"):  # NCCL logs to the standard output too

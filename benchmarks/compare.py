@@ -77,10 +77,7 @@ def parse_arguments() -> argparse.Namespace:
     options.cases = options.cases or [*map(case, TARGETS if on_gpus else CPU_CASES)]
     options.dtype = options.dtype or cluster.usual_dtype()
     options.times_only |= (
-        on_gpus
-        or options.dtype != "fp32"
-        or bool(options.hostfile)
-        or not (BIN / "step-parts").exists()
+        on_gpus or options.dtype != "fp32" or bool(options.hostfile) or not (BIN / "probe").exists()
     )
     options.threads = options.threads or cluster.share_of_cores(options.ranks)
     return options

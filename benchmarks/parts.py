@@ -1,6 +1,6 @@
-"""Variants of Tandem's step on CPUs, which take turns inside one job of step-parts.
+"""Variants of Tandem's step on CPUs, which take turns inside one job of `probe step-parts`.
 
-That program's source is tests/probes/step_parts.cpp, since it uses the library's internals.
+Its source is tests/probes/step_parts.cpp, since it uses the library's internals.
 
 A variant is the trial's step, but for its settings:
 - plain, recompute, overlap, weight_buffers, share_buffers, micro_batches, by_layer: as the flags
@@ -34,7 +34,8 @@ def in_one_job(trial: Trial, variants: dict[str, Settings], rounds: int) -> dict
         "rounds": rounds,
         "variants": [batch | settings for settings in variants.values()],
     }
-    output = trial.cluster.run("step-parts", trial.ranks, [BIN / "step-parts", json.dumps(request)])
+    program = [BIN / "probe", "step-parts", json.dumps(request)]
+    output = trial.cluster.run("step-parts", trial.ranks, program)
     return dict(zip(variants, json.loads(output), strict=True))
 
 

@@ -216,7 +216,7 @@ def test_the_bundle_runs_with_the_systems_mpi_hidden(tmp_path):
     assert sum(path.lstat().st_size for path in bundle.rglob("*")) < 60 * 2**20
     for from_the_wheel in ("libtorch*", "libcudart*", "libnvrtc*"):
         assert not list(bundle.rglob(from_the_wheel))
-    assert (bundle / "bin" / "step-parts").exists()
+    assert (bundle / "bin" / "probe").exists()
     assert (bundle / "bin" / "tensor-bytes.so").exists()
 
     moved = bundle.rename(tmp_path / "moved")

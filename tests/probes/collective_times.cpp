@@ -1,4 +1,4 @@
-// usage: collective-times cpu|cuda SECONDS BYTES...
+// usage: probe collective-times cpu|cuda SECONDS BYTES...
 // Times the engine's collectives on buffers of these sizes, and prints a line of JSON for each.
 #include <torch/types.h>
 
@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "probes.h"
 #include "tandem/collectives.h"
 #include "tandem/train/flag_parser.h"
 #include "world_state.h"
@@ -81,7 +82,7 @@ int run(int argc, char** argv) {
   return tandem::run(argc, argv, [&] {
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (words.size() < 3 || (words[0] != "cpu" && words[0] != "cuda"))
-      throw tandem::Error("usage: collective-times cpu|cuda SECONDS BYTES...");
+      throw tandem::Error("usage: probe collective-times cpu|cuda SECONDS BYTES...");
     const auto seconds = tandem::train::parse_number("SECONDS", words[1], 0.0, 600.0);
     using Kind = tandem::DeviceKind;
     tandem::World world(MPI_COMM_WORLD, {.device = words[0] == "cpu" ? Kind::kCpu : Kind::kCuda});

@@ -15,6 +15,7 @@
 #include "device/memory_meter.h"
 #include "engine/engine_state.h"
 #include "matrix_products.h"
+#include "probes.h"
 #include "tandem/collectives.h"
 #include "tandem/models/decoder.h"
 #include "tandem/train/setup.h"
