@@ -1,3 +1,4 @@
+#include <torch/nn/init.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 #include <torch/utils.h>
@@ -111,7 +112,8 @@ TEST(Decoder, HasHuggingFacesNamesInTheOrderOfItsRandomDraws) {
   torch::manual_seed(1);
   for (const auto& each : parameters) {
     if (each->dim() < 2) continue;
-    EXPECT_TRUE(each->equal(torch::empty(each->sizes()).normal_(0, 0.02))) << each.key();
+    EXPECT_TRUE(each->equal(torch::nn::init::normal_(torch::empty(each->sizes()), 0, 0.02)))
+        << each.key();
   }
 }
 
