@@ -185,7 +185,7 @@ TEST(DataLoader, FeedsTheEngineInItsDtypeWithSeedsThatFollowTheSample) {
       Numbers::row(batch["id"][0].item<std::int64_t>()).to(torch::kBFloat16)));
   EXPECT_TRUE(batch["seed"].equal(first_batch(0, 0)["seed"]));
   EXPECT_FALSE(batch["seed"].equal(first_batch(0, 60)["seed"]));
-  EXPECT_TRUE(refuses([&] { batch["label"]; }, {"'label'", "'id' 'row' 'seed'"}));
+  EXPECT_TRUE(refuses([&] { batch["label"]; }, {"'label'", "'id', 'row', 'seed'"}));
 }
 
 TEST(DataLoader, ABadSampleIsNamedWhenItsTurnComes) {
