@@ -1,6 +1,6 @@
 """usage: tidy.py [FILE...]. Runs clang-tidy on what the build compiles, or on the files' modules.
 
-Files that are compiled as one are checked as one. What has passed as it is now is not checked again.
+Files that are compiled as one are checked as one. What has passed as it is, is not checked again.
 """
 
 import hashlib
@@ -77,7 +77,7 @@ def own_files(unit: Unit) -> set[Path]:
 
 
 def findings(unit: Unit) -> str:
-    """Some checks look at the main file alone, so all sources stand in for the first as one text."""
+    """Some checks look at the main file alone, so the joined sources stand in for the first."""
     first = unit.sources[0]
     lines = [
         (f"{path}:{number}:", line)

@@ -29,14 +29,24 @@ endfunction()
 function(mpi_test name ranks label program)
   add_test(NAME ${name}.${ranks} COMMAND "${PROJECT_SOURCE_DIR}/launch/mpirun" -n ${ranks}
                                          $<TARGET_FILE:${program}> --gtest_brief=1 ${ARGN})
-  set_tests_properties(${name}.${ranks} PROPERTIES LABELS ${label} PROCESSORS ${ranks} TIMEOUT 900
+  set_tests_properties(${name}.${ranks} PROPERTIES LABELS ${label} TIMEOUT 1800
                        SKIP_RETURN_CODE 77 ENVIRONMENT "TANDEM_MPIRUN=${MPIEXEC_EXECUTABLE}")
+  if(label STREQUAL gpu)
+    set_tests_properties(${name}.${ranks} PROPERTIES RESOURCE_LOCK gpus)
+  endif()
 endfunction()
 
 find_program(TANDEM_TEST_PYTHON python HINTS "${PROJECT_SOURCE_DIR}/.venv/bin" NO_DEFAULT_PATH)
 if(NOT TANDEM_TEST_PYTHON)
   message(STATUS "Tandem: the end-to-end tests are left out; they need launch/setup --test")
 endif()
+
+# A suite spends half its time waiting for jobs to start and end, so suites share the machine. These
+# do not: they judge short timeouts or rates, or build in this folder.
+set(serial_suites test_benchmarks.full test_doctor.full test_hangs test_http.full test_launch.full
+                  test_open_mpi_5.full test_slurm.full)
+# These start first, so that no core idles at the end.
+set(long_suites test_checkpoint_jobs test_fail_stop test_matrix.full test_resume test_resume.full)
 
 # python_test(SUITE [FULL]): SUITE.py. With FULL, its tests marked `full` run under that label.
 function(python_test suite)
@@ -46,7 +56,7 @@ function(python_test suite)
   endif()
   cmake_path(GET suite FILENAME name)
   set(pytest "${TANDEM_TEST_PYTHON}" -m pytest -q -p no:cacheprovider "${PROJECT_SOURCE_DIR}/tests/${suite}.py")
-  set(properties RUN_SERIAL ON TIMEOUT 3600 SKIP_RETURN_CODE 5)
+  set(properties TIMEOUT 3600 SKIP_RETURN_CODE 5)
   set(environment "TANDEM_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};TANDEM_MPIRUN=${MPIEXEC_EXECUTABLE}")
   add_test(NAME ${name} COMMAND ${pytest} -m "not full")
   set_tests_properties(${name} PROPERTIES LABELS end-to-end ${properties} ENVIRONMENT "${environment}")
@@ -54,6 +64,13 @@ function(python_test suite)
     add_test(NAME ${name}.full COMMAND ${pytest} -m full)
     set_tests_properties(${name}.full PROPERTIES LABELS full ${properties} ENVIRONMENT "${environment}")
   endif()
+  foreach(test ${name} ${name}.full)
+    if(test IN_LIST serial_suites)
+      set_tests_properties(${test} PROPERTIES RUN_SERIAL ON)
+    elseif(test IN_LIST long_suites)
+      set_tests_properties(${test} PROPERTIES COST 1000)
+    endif()
+  endforeach()
 endfunction()
 
 set(schedule_tests runtime/schedule/race_checker.cpp runtime/schedule/schedule_test.cpp)
