@@ -145,7 +145,9 @@ def test_the_stored_checkpoint_of_format_1_opens_whole(tmp_path):
         assert sharded(again) == sharded(stored)
         assert read_checkpoint(again)[0]["values"] == read_checkpoint(stored)[0]["values"]
         if ranks == 2:
-            assert read_checkpoint(again)[1] == read_checkpoint(stored)[1]
+            # Its release did not record the sizes and times of data files; this data set has none.
+            expected = read_checkpoint(stored)[1] | {"data/files": [[], []]}
+            assert read_checkpoint(again)[1] == expected
         # What the run that wrote it did next.
         assert sums[6] == pytest.approx(64.4283985, rel=1e-5)
         assert " ".join(ids[6]) == "13 16 22 23 29 31 36 4 41 42 5 6"
