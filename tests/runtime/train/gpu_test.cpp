@@ -50,7 +50,8 @@ class RunOnAGpuWith : public RunOnAGpu, public testing::WithParamInterface<bool>
 INSTANTIATE_TEST_SUITE_P(Extras, RunOnAGpuWith, testing::Bool());
 
 TEST_P(RunOnAGpuWith, NeverWaitsForTheStepThatItHasJustQueued) {
-  records = GetParam();
+  // On more ranks, issuing the sum of the metrics polls, which the doubles cannot tell from a wait.
+  records = GetParam() && world().size() == 1;
   flags.ema = GetParam() ? 0.9 : 0;
   void* const communication = world().state()->backend().communication_stream().handle;
   const auto transfers = [&] {
@@ -73,8 +74,7 @@ TEST_P(RunOnAGpuWith, NeverWaitsForTheStepThatItHasJustQueued) {
   std::vector<std::size_t> reported;
   at_start = [&](int step) {
     // The result of a collective on the device would be read by a wait that the doubles miss.
-    // Only the sum of the metrics is allowed, whose wait they see.
-    const bool has_more_transfers = !records && transfers() != engines_transfers;
+    const bool has_more_transfers = transfers() != engines_transfers;
     if (step > 1 && (doubles::host_clock()[kCompute] >= first_work || has_more_transfers))
       awaited.push_back(step - 1);
     merge(doubles::host_clock(), known);

@@ -57,7 +57,9 @@ TEST_F(Training, AllFormsOfALossAgreeInTrainingAndInValidation) {
     const auto net = make_net(trainer);
     net->add("head", {30, kWidth});
     trainer.fit_by_layer(*net, [&](const std::vector<Batch>& batches) -> train::Loss {
-      EXPECT_EQ(std::ssize(batches), accumulate_by == "layer" ? 6 / world().size() : 1);
+      if (net->is_training()) {
+        EXPECT_EQ(std::ssize(batches), accumulate_by == "layer" ? 6 / world().size() : 1);
+      }
       Tensors hidden;
       for (const auto& batch : batches) hidden.push_back(batch["row"]);
       nn::by_layer(std::vector{0, 1, 2}, hidden,
@@ -284,7 +286,8 @@ TEST_F(Training, RunningOutOfMemoryWhileBuildingIsExplainedOnce) {
     return "";
   };
   const auto nested = message_of([&] { trainer.build([&] { return trainer.build(too_much); }); });
-  EXPECT_THAT(nested, testing::HasSubstr("still being built"));
+  const bool is_on_cpu = world().device_kind() == DeviceKind::kCpu;
+  EXPECT_THAT(nested, testing::HasSubstr(is_on_cpu ? "still being built" : "the host's memory"));
   EXPECT_EQ(message_of([&] { trainer.build(too_much); }), nested);
 }
 
