@@ -201,3 +201,15 @@ def test_a_stored_token_folder_opens_whole_and_its_run_resumes(
     lines = read_metrics(tmp_path)
     assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-5)
     assert lines[-1]["val_loss"] == pytest.approx(val_loss, rel=1e-5)
+
+
+def test_outputs_inside_a_folder_of_text_are_not_read_as_text(tmp_path):
+    (tmp_path / "a.txt").write_text("Some text to train on. " * 20)
+    data = ("--model", "tiny", "--data", tmp_path, "--seq-len", 8, "--val-fraction", 0)
+    program = (BIN / "tandem-lm", "--device", "cpu", "--threads", 1, "--global-batch", 2, *data)
+    outputs = ("--out", tmp_path / "run", "--export", tmp_path / "model")
+    for steps in (1, 2):
+        outcome = run_alone(*program, *outputs, "--steps", steps)
+        assert outcome.status == 0, outcome.err
+    assert "resuming after step 1" in outcome.out
+    assert "is where the text is" in run_alone(*program, "--out", tmp_path).err

@@ -1,5 +1,6 @@
 #include "tandem/train/token_data.h"
 
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -165,6 +166,20 @@ void add_token_flags(FlagParser& parser, TokenFlags& flags) {
                             flags.seq_len, ", which refuses them)"));
 }
 
+// Every file in a folder of text is data, so the next job would read what this one writes.
+void check_outputs_leave_text(const Flags& flags, const TokenFlags& tokens) {
+  const auto check = [&](const char* flag, const std::string& path) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(path, tokens.data, absent) ||
+        std::filesystem::equivalent(path, tokens.val_data, absent)) {
+      throw Error(flag, " '", path, "' is where the text is, so the next job would read its ",
+                  "files as text; name a folder of its own, which may lie inside the text's");
+    }
+  };
+  check("--out", flags.out);
+  check("--export", flags.export_to);
+}
+
 }  // namespace
 
 void add_flags(FlagParser& parser, TokenFlags& flags) {
@@ -175,6 +190,7 @@ TokenData open_token_data(const World& world, const Flags& flags, const TokenFla
                           std::int64_t vocab_size) {
   const auto parts =
       open_parts(TokenOpener(world, tokens, vocab_size, false), tokens, flags.eval_only);
+  if (parts.is_text) check_outputs_leave_text(flags, tokens);
   models::check_alike(folders_of({parts.training, parts.validation}));
   return as_token_data(parts);
 }
@@ -183,6 +199,7 @@ TokenData open_token_data(const World& world, const Flags& flags, const TokenFla
                           models::ModelSource& model) {
   const TokenOpener opener(world, tokens, model.config.vocab_size, model.has_own_tokens());
   const auto parts = open_parts(opener, tokens, flags.eval_only);
+  if (parts.is_text) check_outputs_leave_text(flags, tokens);
   const auto trained_on = folders_of({parts.training});
   const auto all = folders_of({parts.training, parts.validation});
   // A model without a tokenizer gets that of its training data.

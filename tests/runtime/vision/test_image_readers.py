@@ -202,6 +202,9 @@ def test_the_litter_of_other_programs_is_passed_over(tmp_path):
     litter = [".ipynb_checkpoints", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"]
     for place in ("", "train", "val", "train/a"):
         sets.files(tmp_path / place, [f"{name}/plot.jpg" for name in litter])
+    for place in ("", "train"):
+        sets.write(tmp_path / place / "run/checkpoints/lock", "")
+        sets.write(tmp_path / place / "export/model.safetensors", "")
     for name in ("._1.jpg", ".DS_Store", "Thumbs.db", "BMW.txt", "README"):
         sets.write(tmp_path / "train/a" / name, "BMW, and other text")
     sets.files(tmp_path / "train", ["preview.jpg", "a/1.jpg.bak"])

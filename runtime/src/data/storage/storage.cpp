@@ -14,6 +14,7 @@
 #include "data/storage/address.h"
 #include "data/storage/local.h"
 #include "data/storage/role.h"
+#include "io/output_folder.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -42,7 +43,8 @@ void add_folder(const fs::path& folder, std::vector<Found>& found) try {
   for (auto entry = fs::recursive_directory_iterator(
            folder, fs::directory_options::follow_directory_symlink);
        entry != fs::end(entry); ++entry) {
-    if (entry->path().filename().string().starts_with('.')) {
+    if (entry->path().filename().string().starts_with('.') ||
+        (entry->is_directory() && is_output_folder(entry->path()))) {
       entry.disable_recursion_pending();
     } else if (!entry->is_directory()) {
       add_file(found, {.address = entry->path(), .in_folder = true});

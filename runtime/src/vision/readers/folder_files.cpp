@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "io/output_folder.h"
 #include "tandem/error.h"
 #include "vision/image.h"
 
@@ -56,6 +57,12 @@ void refuse_other_images(const fs::path& folder, const std::vector<std::string>&
   }
 }
 
+void drop_other_folders(const fs::path& parent, std::vector<std::string>& names) {
+  std::erase_if(names, [&](const std::string& name) {
+    return is_hidden_or_system(name) || tandem::detail::is_output_folder(parent / name);
+  });
+}
+
 void walk(const fs::path& root, const std::string& folder, Tree& tree) {
   auto [folders, files] = list(root / folder);
   std::vector<std::string> images;
@@ -63,7 +70,7 @@ void walk(const fs::path& root, const std::string& folder, Tree& tree) {
   for (auto& name : files) (has_image_ending(name) ? images : others).push_back(std::move(name));
   refuse_other_images(root / folder, images, others);
   if (!images.empty()) tree[folder] = std::move(images);
-  std::erase_if(folders, is_hidden_or_system);
+  drop_other_folders(root / folder, folders);
   for (const auto& name : folders) {
     const auto below = fs::path(folder) / name;
     std::error_code ignored;
@@ -85,7 +92,7 @@ bool is_hidden_or_system(std::string_view name) {
 
 std::vector<std::string> visible_folders(const fs::path& root) {
   auto names = list(root).folders;
-  std::erase_if(names, is_hidden_or_system);
+  drop_other_folders(root, names);
   return names;
 }
 
