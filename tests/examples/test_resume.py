@@ -253,7 +253,8 @@ def test_a_run_that_skipped_every_step_fails_and_exports_nothing(runs, tmp_path)
     for steps, more in ((2, ()), (4, ("--export", export))):
         outcome = runs.run(2, steps, "--model", model, *more, status=1)
         assert "every step was skipped" in outcome.err
-    outcome = tandem("export", runs.out, export)
+    assert tandem("export", runs.out, export).status == 1
+    outcome = tandem("export", runs.out, tmp_path / "other")
     assert (outcome.status, "every step was skipped" in outcome.err) == (1, True)
     assert contents(export) == earlier
 
@@ -269,10 +270,23 @@ def test_weights_that_are_not_finite_fail_the_run_and_are_not_exported(runs, tmp
     earlier = contents(export)
     ruinous = ("--lr", 1e30, "--weight-decay", 1e30, "--keep", 1, "--export", export)
     assert "values that are not finite" in runs.run(2, 3, *ruinous, status=1).err
-    outcome = tandem("export", runs.out, export)
+    assert tandem("export", runs.out, export).status == 1
+    outcome = tandem("export", runs.out, tmp_path / "other")
     assert (outcome.status, "values that are not finite" in outcome.err) == (1, True)
     assert f"healthy checkpoint is '{runs.checkpoint(2)}'" in outcome.err
     assert (runs.saved(), contents(export)) == ([2, 3], earlier)
+
+
+def test_a_diverged_run_does_not_replace_an_export(runs, tmp_path):
+    export, beside = tmp_path / "export", tmp_path / "export.diverged"
+    runs.run(1, 2, "--export", export)
+    runs.run(1, 3, "--export", export)
+    earlier = contents(export)
+    assert f"are in '{beside}'" in runs.run(2, 4, "--lr", 1e6, "--export", export, status=1).err
+    outcome = tandem("export", runs.out, export)
+    assert (outcome.status, "stays" in outcome.err, contents(export)) == (1, True, earlier)
+    assert tandem("export", runs.out, tmp_path / "other").status == 0
+    assert contents(beside) == contents(tmp_path / "other") != earlier
 
 
 def contents(folder):

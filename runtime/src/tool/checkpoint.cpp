@@ -8,6 +8,7 @@
 #include "checkpoint/export.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/health.h"
+#include "io/output_folder.h"
 #include "io/text.h"
 #include "tandem/log.h"
 #include "tandem/tool.h"
@@ -119,10 +120,14 @@ int verify_checkpoints(const std::string& path) {
 void export_checkpoint(const std::string& path, const ExportRequest& request) {
   const auto paths = detail::find_checkpoints(path);
   auto stored = open_first_usable(paths, true);
-  if (const auto divergence = describe_divergence(paths); !divergence.empty())
-    log::warning(divergence);
+  const auto divergence = describe_divergence(paths);
+  if (!divergence.empty()) log::warning(divergence);
   const auto step = stored.manifest().step;
   const auto folder = request.folder.empty() ? concat("export-step-", step) : request.folder;
+  if (!divergence.empty() && detail::holds_export(folder)) {
+    throw Error("the export in '", folder, "' stays, since these weights may be ruined; export a ",
+                "healthy checkpoint, or name another folder");
+  }
   const std::map<std::string, at::ScalarType> dtypes = {
       {"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
   detail::export_checkpoint(stored, choose_engine(stored.manifest(), request.engine), folder,

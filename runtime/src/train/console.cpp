@@ -111,9 +111,11 @@ void Console::draw_bar(std::int64_t step, const std::string& figures) {
   const auto cells =
       std::clamp<std::int64_t>(room - std::ssize(count) - std::ssize(figures) - 3, 10, 30);
   const auto done = cells * step / steps_;
-  const auto line =
+  auto line =
       concat(count, " [", std::string(done, '#'), std::string(cells - done, '-'), ']', figures);
-  write_to_stdout(concat(kEraseLine, line.substr(0, room), kBackToLineStart));
+  // Two spaces come before each figure, and a part of one would mislead.
+  if (std::ssize(line) > room) line.resize(std::min<std::size_t>(line.rfind("  ", room), room));
+  write_to_stdout(concat(kEraseLine, line, kBackToLineStart));
   is_drawn_ = true;
 }
 

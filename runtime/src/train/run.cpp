@@ -7,11 +7,16 @@
 #include <filesystem>
 #include <utility>
 
+#include "checkpoint/folder.h"
+#include "checkpoint/health.h"
+#include "engine/state_dict.h"
+#include "io/output_folder.h"
 #include "io/text.h"
 #include "tandem/log.h"
 #include "tandem/train/setup.h"
 #include "tandem/weights.h"
 #include "train/evaluation.h"
+#include "world_state.h"
 
 namespace tandem::detail {
 namespace {
@@ -202,7 +207,9 @@ void TrainingRun::announce_resume(bool resumed, const std::string& earlier_sched
 }
 
 bool TrainingRun::take_steps(StepProbes& probes) {
-  StepLog steps(world_, engine_, flags_, options_.flops_per_item,
+  // A loss may have many elements for each sample, and its weight then counts those.
+  const auto samples = options_.items == "samples" ? loaders_.global_batch : 0;
+  StepLog steps(world_, engine_, flags_, {samples, options_.flops_per_item},
                 [this](const train::StepMetrics& metrics) {
                   ++(metrics.skipped ? skipped_ : updates_);
                   report_.add(metrics);
@@ -319,8 +326,11 @@ void TrainingRun::finish() {
                 "trained nothing. If the run has diverged, resume with --rollback");
   }
   if (flags_.export_to.empty()) return;
+  const bool spares_earlier = would_ruin_an_export();
+  auto folder = flags_.export_to;
+  if (spares_earlier) folder = std::filesystem::weakly_canonical(folder).string() + ".diverged";
   const auto write = [&] {
-    export_weights(engine_, flags_.export_to,
+    export_weights(engine_, folder,
                    {.dtype = train::dtype_named(flags_.export_dtype), .files = options_.files});
   };
   if (ema_) {
@@ -328,7 +338,23 @@ void TrainingRun::finish() {
   } else {
     write();
   }
+  if (spares_earlier) {
+    throw Error("the run has diverged, so the export in '", flags_.export_to, "' stays, and these ",
+                "weights are in '", folder, "'");
+  }
   if (!flags_.eval_only) report_.say("exported to " + flags_.export_to);
+}
+
+bool TrainingRun::would_ruin_an_export() {
+  bool ruins = false;
+  world_.state()->host().all_or_none("export", [&] {
+    if (world_.rank() != 0 || !holds_export(flags_.export_to)) return;
+    ruins = StateDict(engine_).update_state().history.has_diverged();
+    // The checkpoints also show a ruinous last update, if the newest is of these weights.
+    if (ruins || !checkpoints_ || flags_.no_save || flags_.rollback) return;
+    ruins = !Health::of(find_checkpoints(flags_.out)).divergence.empty();
+  });
+  return max_over_ranks(world_, {ruins ? 1.0 : 0.0})[0] > 0;
 }
 
 }  // namespace tandem::detail

@@ -60,6 +60,8 @@ class TrainingRun {
   train::Metrics validate();
   /// Waits for the last checkpoint, refuses weights that are of no use, and exports.
   void finish();
+  /// Whether --export holds weights that those of a diverged run would replace.
+  bool would_ruin_an_export();
 
   World& world_;
   train::Loaders loaders_;

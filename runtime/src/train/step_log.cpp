@@ -35,12 +35,12 @@ bool compare_ranks(World& world, train::StepMetrics& metrics, bool flag) {
   return peaks[2] > 0;
 }
 
-StepLog::StepLog(World& world, const Engine& engine, const train::Flags& flags,
-                 double flops_per_item, Publish publish)
+StepLog::StepLog(World& world, const Engine& engine, const train::Flags& flags, Items items,
+                 Publish publish)
     : world_(world),
       engine_(engine),
       registers_buffers_(flags.register_buffers && flags.shard_size != 1 && world.size() > 1),
-      flops_per_item_(flops_per_item),
+      items_(items),
       publish_(std::move(publish)),
       step_start_(world) {}
 
@@ -67,10 +67,12 @@ void StepLog::flush() {
   metrics.grad_norm = stats.grad_norm();
   metrics.skipped = stats.skipped();
   metrics.step_ms = 1000 * end.seconds_since(start);
-  metrics.items_per_s = 1000 * stats.weight() / metrics.step_ms;
+  const bool is_fixed = items_.per_step > 0 && stats.weight() > 0;
+  const double items = is_fixed ? static_cast<double>(items_.per_step) : stats.weight();
+  metrics.items_per_s = 1000 * items / metrics.step_ms;
   const auto peak = tandem::peak_flops(world_, engine_.compute_dtype());
-  if (peak && flops_per_item_ > 0)
-    metrics.mfu = metrics.items_per_s * flops_per_item_ / (*peak * world_.size());
+  if (peak && items_.flops > 0)
+    metrics.mfu = metrics.items_per_s * items_.flops / (*peak * world_.size());
   metrics.exposed_comm_ms = 1000 * stats.exposed_communication_seconds();
   metrics.own = own();
   publish_(metrics);

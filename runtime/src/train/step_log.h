@@ -19,8 +19,14 @@ bool compare_ranks(World& world, train::StepMetrics& metrics, bool flag);
 class StepLog {
  public:
   using Publish = std::function<void(const train::StepMetrics&)>;
+  /// What the throughput counts.
+  struct Items {
+    /// 0 if the step's weight says how many there were.
+    std::int64_t per_step = 0;
+    double flops = 0;
+  };
 
-  StepLog(World& world, const Engine& engine, const train::Flags& flags, double flops_per_item,
+  StepLog(World& world, const Engine& engine, const train::Flags& flags, Items items,
           Publish publish);
 
   void begin_step();
@@ -43,7 +49,7 @@ class StepLog {
   World& world_;
   const Engine& engine_;
   bool registers_buffers_;
-  double flops_per_item_;
+  Items items_;
   Publish publish_;
   Timestamp step_start_;
   std::optional<Pending> pending_;

@@ -27,7 +27,7 @@ struct AveragedRun {
     net.register_buffer("statistic", torch::zeros({}));
     net.fill(3);
     engine.attach(net);
-    optimizer.emplace(engine.parameters(), AdamWOptions{.lr = 0.05});
+    optimizer = std::make_unique<AdamW>(engine.parameters(), AdamWOptions{.lr = 0.05});
   }
 
   Tensor output() {
@@ -54,7 +54,7 @@ struct AveragedRun {
 
   Engine engine;
   Net net;
-  std::optional<AdamW> optimizer;
+  std::unique_ptr<AdamW> optimizer;
 };
 
 TEST(Ema, FollowsItsFormulaWithAndWithoutWarmUp) {

@@ -48,6 +48,21 @@ TEST_F(Training, TheTrainerGivesTheLossesOfALoopOfItsParts) {
   EXPECT_THAT(written("loss"), near_each(losses));
 }
 
+TEST_F(Training, TheThroughputCountsSamplesUnlessTheProgramNamesWhatItsWeightCounts) {
+  for (const auto& [items, count] : {std::pair("samples", 12.0), {"pixels", 12.0 * kWidth}}) {
+    flags.out = folder.path() / items;
+    train::Trainer trainer(world(), flags, {Numbers(30)}, {.items = items});
+    const auto net = make_net(trainer);
+    double counted = 0;
+    const auto note = [&](const train::StepMetrics& metrics) {
+      counted = metrics.items_per_s * metrics.step_ms / 1000;
+    };
+    trainer.fit(*net, [&](const Batch& batch) { return squares(*net, batch); },
+                {.on_report = note});
+    EXPECT_NEAR(counted, count, 1e-6);
+  }
+}
+
 TEST_F(Training, AllFormsOfALossAgreeInTrainingAndInValidation) {
   flags.micro_batch = 2;
   const auto results = [&](const std::string& accumulate_by, bool defers) {

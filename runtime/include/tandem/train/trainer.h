@@ -24,7 +24,7 @@
 namespace tandem::train {
 
 struct TrainerOptions {
-  /// What the loss's weight counts, such as "tokens". It names the throughput.
+  /// What the throughput counts. Any name but "samples", such as "tokens", means the loss's weight.
   std::string items = "samples";
   /// Of forward and backward, for the MFU; 0 if unknown.
   double flops_per_item = 0;
