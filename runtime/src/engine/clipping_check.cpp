@@ -71,7 +71,8 @@ ClippingCheck::~ClippingCheck() { at::removeCallback(callback_); }
 
 std::string ClippingCheck::finish() const {
   constexpr const char* kRemedy =
-      "Set EngineOptions::max_grad_norm in its place; for clipping of your own, sum the squared "
+      "Set EngineOptions::max_grad_norm in its place, or with a Trainer --clip; for clipping of "
+      "your own, sum the squared "
       "norms with tandem::all_reduce just before you scale";
   if (state_->scaled_by_it) {
     throw Error(

@@ -52,6 +52,7 @@ void check_grad_access(const PassDriver& driver, const Parameter& parameter, Ten
   throw Error("[Engine] grad() was called on '", parameter.name(),
               "', but the engine holds its gradient. Write engine.step(optimizer) for "
               "optimizer.step(), and set EngineOptions::max_grad_norm in place of clip_grad_norm_. "
+              "A Trainer steps by itself, and clips to --clip. "
               "To read gradients, call engine.finish_gradients(), and then grad() on "
               "engine.parameters()");
 }

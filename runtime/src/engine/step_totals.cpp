@@ -117,7 +117,8 @@ void StepTotals::check_oldest_step() {
   throw Error("[step] ", state_.skipped_in_a_row, " steps in a row were skipped, the last because ",
               result.not_finite != 0 ? "the loss or a gradient was not finite"
                                      : "the weights of its losses added up to 0",
-              "; max_skipped_steps is ", options_.max_skipped_steps);
+              "; max_skipped_steps is ", options_.max_skipped_steps,
+              ". If the run has diverged, go back to its last healthy checkpoint with --rollback");
 }
 
 }  // namespace tandem::detail

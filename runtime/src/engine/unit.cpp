@@ -90,7 +90,9 @@ void Unit::set_name(const std::string& name, int index, const std::string& label
       "[Engine] the weights of unit '", name,
       "' are not here: they exist only inside its forward. "
       "Call the Sharded module itself, not a part of it or its plain type; clone a view of weights "
-      "that is to be kept; to read, write, save or load weights use engine.edit; and leave the "
+      "that is to be kept; to read, write, save or load weights use engine.edit; compute a "
+      "penalty on them in forward, or from engine.parameters() after finish_gradients; and leave "
+      "the "
       "device and dtype to the engine"));
 }
 

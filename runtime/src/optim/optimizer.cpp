@@ -98,7 +98,8 @@ Optimizer::Optimizer(OptimizerSchema schema,
 }
 
 at::Tensor Optimizer::step(LossClosure /*closure*/) {
-  throw Error("[Optimizer] write engine.step(optimizer) for optimizer.step()");
+  throw Error(
+      "[Optimizer] write engine.step(optimizer) for optimizer.step(); a Trainer does so itself");
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { throw_no_archive(); }
