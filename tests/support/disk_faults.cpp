@@ -90,8 +90,7 @@ DiskHook::~DiskHook() {
   delete std::exchange(current, nullptr);
 }
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,
-// readability-redundant-declaration)
+// NOLINTBEGIN(readability-redundant-declaration)
 extern "C" {
 
 ssize_t pread(int descriptor, void* data, size_t bytes, off_t offset) {
@@ -121,6 +120,6 @@ int unlinkat(int folder, const char* name, int flags) noexcept {
              : static_cast<int>(syscall(SYS_unlinkat, folder, name, flags));
 }
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name, readability-redundant-declaration)
+// NOLINTEND(readability-redundant-declaration)
 
 }  // namespace tandem::test

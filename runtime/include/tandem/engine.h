@@ -104,6 +104,7 @@ class Engine {
   /// consumed: register and call the result. All ranks call it, before `attach`.
   template <typename M>
     requires requires { typename M::ContainedType; }
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it is consumed
   Sharded<M> shard(M module, const UnitOptions& options = {}) {
     return make_unit<M>(module.ptr(), options);
   }
@@ -168,10 +169,10 @@ class Engine {
 
  private:
   template <typename M, typename Impl>
-  Sharded<M> make_unit(const std::shared_ptr<Impl>& module, const UnitOptions& options) {
+  Sharded<M> make_unit(std::shared_ptr<Impl> module, const UnitOptions& options) {
     check_shardable(module.get(), typeid(Impl));
     auto sharded = std::make_shared<detail::CallableImpl<Impl>>(std::move(*module));
-    sharded->tandem_unit = add_unit(*sharded, module, options);
+    sharded->tandem_unit = add_unit(*sharded, std::move(module), options);
     return Sharded<M>(std::move(sharded));
   }
   void check_shardable(const torch::nn::Module* module, const std::type_info& type) const;

@@ -187,6 +187,7 @@ void export_weights(Engine& engine, const std::filesystem::path& folder,
     const auto slices = state.slices();
     const auto lengths = detail::slice_lengths(world, slices);
     std::vector<detail::ExportedTensor> tensors;
+    tensors.reserve(slices.size());
     for (std::size_t i = 0; i < slices.size(); ++i) {
       tensors.push_back(
           {detail::spec_of(slices[i].name(), options.dtype, slices[i].shape),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 namespace tandem::detail::cost {
 namespace {
@@ -25,8 +26,7 @@ Footprint peak_footprint(const Workload& workload, const Job& job, Purpose purpo
   for (const auto& call : workload.calls) run(passes_of(call, job).forward);
   run(workload.after.training.forward);
   run(workload.after.training.backward);
-  for (auto call = workload.calls.rbegin(); call != workload.calls.rend(); ++call)
-    run(passes_of(*call, job).backward);
+  for (const auto& call : std::views::reverse(workload.calls)) run(passes_of(call, job).backward);
   run(workload.before.training.backward);
   return peak;
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "schedule/schedule.h"
@@ -117,10 +118,10 @@ void Simulator::micro_batch(double share) {
   schedule_.begin_backward({gates.rbegin(), gates.rend()}, true);
   play();
   compute(workload_.after.training.backward.work, share);
-  for (auto call = workload_.calls.rbegin(); call != workload_.calls.rend(); ++call) {
-    if (call->has_gate()) schedule_.next_gate(call->unit);
+  for (const auto& call : std::views::reverse(workload_.calls)) {
+    if (call.has_gate()) schedule_.next_gate(call.unit);
     play();
-    compute(passes_of(*call, job_).backward.work, share);
+    compute(passes_of(call, job_).backward.work, share);
   }
   compute(workload_.before.training.backward.work, share);
   schedule_.end_backward();

@@ -53,7 +53,7 @@ RunMetrics read_metrics(const std::filesystem::path& path) {
   RunMetrics run{.first_step = kLastStep};
   std::string text(kLongestLine + 1, 0);
   while (file.getline(text.data(), std::ssize(text))) {
-    const Json line = parse_json_or_null(text.c_str());
+    const Json line = parse_json_or_null(std::string_view(text).substr(0, text.find('\0')));
     if (is_step(line)) {
       add_line(run, line);
     } else if (text.front() != 0) {

@@ -63,7 +63,7 @@ class StepProfiler {
 
   PassDriver& driver_;
   /// Until backward has ended.
-  std::optional<MemoryMeter> meter_;
+  std::unique_ptr<MemoryMeter> meter_;
   cost::Profile profile_;
   std::vector<CallState> calls_;
   std::vector<Timing> timings_;
@@ -89,7 +89,7 @@ StepProfiler::StepProfiler(Engine& engine, std::int64_t samples)
   profile_.units = engine_weights(engine);
   profile_.root = profile_.units.back();
   profile_.units.pop_back();
-  meter_.emplace(engine.device());
+  meter_ = std::make_unique<MemoryMeter>(engine.device());
   begin_span(profile_.before);
   driver_.observe([this](const PassEvent& event) { on_event(event); });
 }

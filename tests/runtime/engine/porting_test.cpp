@@ -21,11 +21,11 @@ void root_alone(Net& net) { net.add("head", {kWidth, 64}); }
 
 Tensor output(Net& net) { return net.through(net.input()).mm(net["head"]); }
 
-const MakeOptimizer kStockSgd = [](const auto& parameters, bool) {
+constexpr auto kStockSgd = [](const auto& parameters, bool) {
   return std::make_shared<optim::SGD>(slices_of(parameters), 0.01);
 };
 
-const std::function<void(const Tensor&)> kWrites[] = {
+constexpr void (*kWrites[])(const Tensor&) = {
     [](const Tensor& slice) { slice.detach().mul_(2); },
     [](const Tensor& slice) { slice.data().mul_(2); },
     [](const Tensor& slice) { slice.view({-1}).data().neg_(); },

@@ -32,7 +32,8 @@ tool::PlanRequest with_flags(tool::PlanRequest request, const std::vector<std::s
     } else if (flag == "--accumulate-by") {
       request.accumulate_by = value;
     } else {
-      EXPECT_EQ(flag + " " + value, "without --plain-layers");
+      EXPECT_EQ(flag, "without");
+      EXPECT_EQ(value, "--plain-layers");
       request.plain_layers = false;
     }
   }

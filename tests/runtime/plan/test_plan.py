@@ -182,16 +182,18 @@ def test_a_run_that_is_out_of_memory_trains_with_the_flags_that_it_names(tmp_pat
 
 @pytest.mark.full
 def test_a_model_too_large_for_one_capped_process_trains_on_four(tmp_path):
-    cap = 1360 << 20  # on four ranks, the data of the largest has reached 1280 MiB
+    cap = 1280 << 20
+    # This limit also counts some 480 MiB of libraries and stacks that are never touched.
+    data_limit = cap + (80 << 20)
     model = write_model(tmp_path, (256, 512, 1408, 28, 8, 8))
     job = ("--model", model, "--seq-len", 8, "--global-batch", 4)
     alone, sharded = (plan(*job, "--ranks", ranks, "--memory", cap) for ranks in (1, 4))
-    assert 16 * alone["parameters"] > cap  # weights, gradients and AdamW's two moments
+    assert 16 * alone["parameters"] > data_limit  # weights, gradients and AdamW's two moments
     assert (alone["fits"], sharded["fits"]) == (False, True)
 
     def train(ranks):
         return run_job(
-            *(ranks, shutil.which("prlimit"), f"--data={cap}", BIN / "tandem-lm", *job),
+            *(ranks, shutil.which("prlimit"), f"--data={data_limit}", BIN / "tandem-lm", *job),
             *("--device", "cpu", "--threads", 1, "--steps", 2, "--no-save", "--val-fraction", 0),
             *("--data", write_tokens(tmp_path), "--token-dtype", "u16"),
             *("--out", tmp_path / f"on {ranks}"),
