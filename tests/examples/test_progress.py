@@ -50,7 +50,9 @@ def trainer(tmp_path):
 def test_a_terminal_gets_a_bar_of_its_width(trainer, launcher):
     sent = at_a_terminal([*launcher, *trainer])
     bars = re.findall(r"\x1b\[K(step \d/6 \[#+-+\].*?)\x1b\[A", sent)
-    assert [bars[0][:8], len(bars[0])] == ["step 1/6", COLUMNS - 1]
+    # The time that is left does not fit, and no figure is cut in two.
+    assert re.fullmatch(r"step 1/6 \[#-{9}\]  loss \d\.\d{4}(  \d+ tokens/s)?", bars[0])
+    assert len(bars[0]) < COLUMNS
     assert re.findall(r"step (\d)/6  loss .*\s+validation loss", sent) == ["3", "6"]
 
 

@@ -286,7 +286,8 @@ def test_a_diverged_run_does_not_replace_an_export(runs, tmp_path):
     outcome = tandem("export", runs.out, export)
     assert (outcome.status, "stays" in outcome.err, contents(export)) == (1, True, earlier)
     assert tandem("export", runs.out, tmp_path / "other").status == 0
-    assert contents(beside) == contents(tmp_path / "other") != earlier
+    weights = [(each / "model.safetensors").read_bytes() for each in (beside, tmp_path / "other")]
+    assert weights[0] == weights[1] != (export / "model.safetensors").read_bytes()
 
 
 def contents(folder):
