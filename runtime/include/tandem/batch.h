@@ -6,6 +6,7 @@
 #include <list>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace tandem {
 namespace detail {
@@ -23,6 +24,9 @@ class Batch {
   std::int64_t size() const { return weights_.size(0); }
   /// For each sample 1, or 0 if it only fills the last batch or stands in for a bad sample; fp32.
   const at::Tensor& weights() const { return weights_; }
+  /// With `LoaderOptions::pack`, the lengths of the documents that fill the row, for
+  /// `nn::AttentionOptions`; any padding is the last. They are on the host. Otherwise empty.
+  const std::vector<std::int64_t>& documents() const { return documents_; }
   /// Adds or replaces a field, in `LoaderOptions::collate`.
   void set(std::string_view field, at::Tensor tensor);
 
@@ -39,6 +43,7 @@ class Batch {
 
   std::list<Entry> entries_;  // so that references outlast `set`
   at::Tensor weights_;
+  std::vector<std::int64_t> documents_;
 };
 
 }  // namespace tandem

@@ -33,6 +33,9 @@ class ChatDataset final : public Dataset {
   std::optional<ChatDataset> validation() const;
   /// Two parts, of which the second is the last `fraction` of the samples. Each gets at least one.
   std::pair<ChatDataset, ChatDataset> split(double fraction) const;
+  /// The same samples, in fields that are no longer than the folder's longest conversation. That
+  /// lowers what a loader reserves, and the most tokens in a packed row.
+  ChatDataset trimmed() const;
 
   /// The folder's conversations that do not fit `seq_len`, and so lose their ends.
   struct Overlong {
@@ -47,6 +50,7 @@ class ChatDataset final : public Dataset {
   void read(std::int64_t index, const Sample& sample) const override;
   std::string fingerprint() const override;
   std::vector<DataFile> data_files() const override;
+  std::optional<std::int64_t> sample_length(std::int64_t index) const override;
 
  private:
   void check_has_target(const std::string& part) const;

@@ -80,6 +80,24 @@ struct LoaderOptions {
   /// Allows any number of ranks, by filling their shares with samples of weight 0. The loss must
   /// then take `Batch::weights` into account.
   bool uneven_shares = false;
+  /// Joins the samples of a micro-batch into one row, of shape [1, length, ...], and says in
+  /// `Batch::documents` where they meet. A step has the same samples as without, shared out by
+  /// `Dataset::sample_length` among any number of ranks. It takes as few micro-batches as hold them
+  /// in rows of `micro_batch` times the fields' limit.
+  ///
+  /// Every field needs padding that the loss ignores. That stands in for bad samples, fills the row
+  /// of a rank that has no sample, and rounds a row up by less than 1/32, so that sizes recur.
+  bool pack = false;
+};
+
+/// The tokens of a step, over all ranks. A token is one index of the fields' first dimension.
+struct StepTokens {
+  /// Those of its samples.
+  std::int64_t real = 0;
+  /// With padding, and with samples that only fill a batch.
+  std::int64_t computed = 0;
+
+  double padding() const { return 1 - (static_cast<double>(real) / static_cast<double>(computed)); }
 };
 
 /// This rank's micro-batches of one step, to loop over once. All ranks get equally many.
@@ -91,6 +109,8 @@ class Step {
   std::int64_t epoch() const { return epoch_; }
   /// The number of micro-batches.
   std::int64_t size() const { return size_; }
+  /// Nothing unless the data set has `sample_length`. It reads no sample and does not communicate.
+  std::optional<StepTokens> tokens() const;
 
  private:
   friend class detail::LoaderState;

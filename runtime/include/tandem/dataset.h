@@ -50,6 +50,9 @@ class Sample {
   void set_length(std::string_view field, std::int64_t length) const;
   /// The first dimension of a field, which is its limit until `set_length` is called.
   std::int64_t length(std::string_view field) const;
+  /// Says that a new document starts at `position` of the first dimension, which is above 0 and
+  /// above that of the last call. Only a loader that packs passes it on, in `Batch::documents`.
+  void start_document(std::int64_t position) const;
   /// For augmentation: a function of the loader's seed, the epoch and the sample's index.
   std::uint64_t seed() const { return seed_; }
 
@@ -67,6 +70,7 @@ class Sample {
 
   const std::vector<Field>& fields_;
   mutable std::vector<Target> targets_;
+  mutable std::vector<std::int64_t> document_starts_;
   std::uint64_t seed_ = 0;
 };
 
@@ -89,6 +93,11 @@ class Dataset {
   /// The files that the samples come from, so that resuming a run notices if one was
   /// edited in place. A data set that wraps others returns theirs.
   virtual std::vector<DataFile> data_files() const { return {}; }
+  /// The first dimension that `read` gives all fields, if that is known without reading. A loader
+  /// that packs asks every rank for every sample's, so it must be cheap.
+  virtual std::optional<std::int64_t> sample_length(std::int64_t /*index*/) const {
+    return std::nullopt;
+  }
 };
 
 }  // namespace tandem

@@ -16,7 +16,8 @@ namespace tandem {
 class Mixture final : public Dataset {
  public:
   /// Source i gives the share `weights[i]` / (their sum) of any stretch of samples. Without
-  /// weights, an epoch has each sample once. Padded fields may differ in their limits.
+  /// weights, an epoch has each sample once. A field that any source pads may differ in its first
+  /// dimension, and is padded for all.
   explicit Mixture(std::vector<std::shared_ptr<const Dataset>> sources,
                    const std::vector<double>& weights = {});
 
@@ -27,6 +28,7 @@ class Mixture final : public Dataset {
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
   std::vector<DataFile> data_files() const override;
+  std::optional<std::int64_t> sample_length(std::int64_t index) const override;
 
  private:
   /// The source, and the index there.

@@ -25,6 +25,7 @@ class Subset final : public Dataset {
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
   std::vector<DataFile> data_files() const override;
+  std::optional<std::int64_t> sample_length(std::int64_t index) const override;
 
  private:
   std::int64_t original(std::int64_t index) const;

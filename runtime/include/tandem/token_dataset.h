@@ -39,6 +39,7 @@ class TokenDataset final : public Dataset {
   std::string fingerprint() const override;
   std::shared_ptr<const Order> order() const override;
   std::vector<DataFile> data_files() const override;
+  std::optional<std::int64_t> sample_length(std::int64_t index) const override;
 
  private:
   explicit TokenDataset(std::shared_ptr<const detail::TokenWindows> windows);
