@@ -24,10 +24,17 @@ namespace tandem::nn {
 struct Affine {
   at::Tensor weight;
   at::Tensor bias;
+  /// A LoRA adapter of [rank, inputs] and [outputs, rank]: the layer's matrix is then
+  /// `weight + lora_scale * lora_b @ lora_a`. Left undefined, they are those that `add_lora` of
+  /// tandem/lora.h has given to `weight`, if any.
+  at::Tensor lora_a;
+  at::Tensor lora_b;
+  double lora_scale = 1;
 };
 
 /// As `torch::linear`.
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {});
+at::Tensor linear(const at::Tensor& x, const Affine& layer);
 /// The results of several layers, side by side. A unit's matrices take one product if they have no
 /// biases, were registered in this order, and have a multiple of 64 elements each.
 at::Tensor joined_linear(const at::Tensor& x, const std::vector<Affine>& layers);
@@ -35,31 +42,54 @@ at::Tensor joined_linear(const at::Tensor& x, const std::vector<Affine>& layers)
 at::Tensor embedding(const at::Tensor& weight, const at::Tensor& ids,
                      std::int64_t padding_idx = -1);
 
-/// As `torch::rms_norm` over the last dimension.
-at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps);
+/// As `torch::rms_norm` over the last dimension. It multiplies by `gain_offset + gain`, summed in
+/// fp32 or wider; Gemma's offset is 1. It saves only `x`, so its result may be edited in place.
+at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps,
+                    double gain_offset = 0);
 /// `joined_linear(rms_norm(x, gain, eps), layers)`, saving only `x`.
 at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
-                       const std::vector<Affine>& layers);
+                       const std::vector<Affine>& layers, double gain_offset = 0);
 /// The residual stream `x + branch`, and `norm_linear` of it. Without a `branch` the stream is `x`;
 /// using the returned stream in place of `x` saves a sum in backward. Do not edit the stream in
 /// place.
 std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor& branch,
                                           const at::Tensor& gain, double eps,
-                                          const std::vector<Affine>& layers);
+                                          const std::vector<Affine>& layers,
+                                          double gain_offset = 0);
 
 /// silu(gate) * up, where those are the halves of the last dimension.
 at::Tensor swiglu(const at::Tensor& gate_and_up);
 /// `linear(swiglu(gate_and_up), weight, bias)`, saving only `gate_and_up`.
 at::Tensor swiglu_linear(const at::Tensor& gate_and_up, const at::Tensor& weight,
                          const at::Tensor& bias = {});
+at::Tensor swiglu_linear(const at::Tensor& gate_and_up, const Affine& layer);
+/// The same two with `gelu(gate, "tanh")` in place of silu.
+at::Tensor geglu(const at::Tensor& gate_and_up);
+at::Tensor geglu_linear(const at::Tensor& gate_and_up, const Affine& layer);
 
-/// Rotary positions for `x` of [batch, heads, length, size], with tables of [length, size] that get
-/// no gradient. Element i pairs with element i + size / 2, as in Hugging Face's models.
+/// Rotary positions for `x` of [batch, heads, length, size], with tables of [length, size] or
+/// [batch, length, size] that get no gradient. Element i pairs with element i + size / 2, as in
+/// Hugging Face's models.
 at::Tensor rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+
+struct HeadOptions {
+  /// Of a head; 0 for the tables' width. Narrower tables rotate only a head's first elements, and
+  /// undefined ones nothing.
+  std::int64_t size = 0;
+  /// With these, query and key go through `rms_norm` before the rotation. Gains of [size] normalise
+  /// each head, and gains as wide as the whole query and key normalise those.
+  at::Tensor query_gain;
+  at::Tensor key_gain;
+  double eps = 1e-6;
+  double gain_offset = 0;
+};
+
 /// Splits [batch, length, channels] into query, key and value of [batch, heads, length, size], and
-/// rotates the first two. Key and value have `key_heads` each, and the query has the rest.
+/// rotates the first two. Key and value have `key_heads` each, and the query has the rest. It
+/// saves `joined` only if there are gains.
 std::array<at::Tensor, 3> rotary_heads(const at::Tensor& joined, const at::Tensor& cos,
-                                       const at::Tensor& sin, std::int64_t key_heads);
+                                       const at::Tensor& sin, std::int64_t key_heads,
+                                       const HeadOptions& options = {});
 
 struct AttentionOptions {
   /// Whether a token sees no later one.
@@ -83,6 +113,13 @@ struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;
   /// The tokens whose logits exist at once; 0 for 256 on the CPU and 2048 on a GPU.
   std::int64_t chunk_tokens = 0;
+  /// What the logits are multiplied by; positive.
+  double logit_scale = 1;
+  /// Unless it is 0, the scaled logits become `soft_cap * tanh(logits / soft_cap)`.
+  double soft_cap = 0;
+  /// At least the number of targets that are not ignored, if the caller knows it without waiting
+  /// for the device. A GPU then makes logits for only that many tokens. The CPU counts by itself.
+  std::optional<std::int64_t> counted_targets;
 };
 
 /// The cross-entropy of `linear(hidden, head)` for each int64 target, in fp32 or wider. The logits
