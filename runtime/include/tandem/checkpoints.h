@@ -59,6 +59,10 @@ struct ResumeOptions {
   /// Such an object is loaded if it is both tracked and saved, even with `weights_only`, and left
   /// as it is if it was not saved. One that is saved but not tracked needs `allow_changes`.
   std::vector<std::string> optional;
+  /// Takes the checkpoint that `save_best` last saved, in place of the newest, and throws if it is
+  /// missing or damaged. It needs `weights_only`. A run that has loaded its own cannot save until
+  /// it resumes as usual.
+  bool best = false;
 };
 
 /// Saves a run's state into a folder that all ranks share, and resumes it on any number of ranks.
@@ -77,7 +81,8 @@ class Checkpoints {
   // These add an object to what is saved and resumed, beside the default random generators. It must
   // stay where it is while `save` and `resume` are called. A name has no slash. They are local, but
   // all ranks track the same names.
-  /// Weights, buffers and the loss scale.
+  /// Weights, buffers and the loss scale. Of frozen parameters only a fingerprint is saved, and
+  /// `resume` refuses other values, even with `allow_changes`: import them before it.
   void track(const std::string& name, Engine& engine);
   /// State, step counts and learning rates, of any `tandem::Optimizer` and of the element-wise ones
   /// in `torch::optim`. Track its engine first.
@@ -105,6 +110,12 @@ class Checkpoints {
   /// Copies this rank's state to host memory, and writes it in the background. Call it between
   /// steps. It begins with `wait`.
   void save(std::int64_t step);
+  /// The same, for the run's best checkpoint so far. Beside those that `keep` counts, it stays for
+  /// as long as any of them had it as its best, also in later jobs.
+  void save_best(std::int64_t step);
+  /// The step of the run's last `save_best`, in this job or before the checkpoint that it resumed.
+  /// Local.
+  std::optional<std::int64_t> best_step() const;
   /// Returns when the last save is committed. Throws on all ranks if it failed. Earlier checkpoints
   /// are then intact, and training and saving may go on.
   void wait();

@@ -76,8 +76,15 @@ struct NamedParameter {
   at::Tensor slice;
 };
 
+/// A parameter that `tandem::freeze` has frozen. `Engine::edit` shows its values.
+struct FrozenParameter {
+  std::string name;
+  std::vector<std::int64_t> shape;
+};
+
 /// The bytes that an engine holds on this rank.
 struct EngineMemory {
+  /// In fp32, of the parameters that are not frozen for good.
   std::int64_t shards = 0;
   std::int64_t gradients = 0;
   /// The weight buffers and the two gradient buffers, which `largest_unit` sizes.
@@ -86,6 +93,8 @@ struct EngineMemory {
   std::string largest_unit;
   /// The units that are recomputed, by their own options or for the memory budget.
   std::vector<std::string> recomputed;
+  /// The shards of the parameters that `tandem::freeze` has frozen.
+  std::int64_t frozen = 0;
 };
 
 /// Trains one model whose weights, gradients and optimizer state are sharded over a world's ranks.
@@ -137,7 +146,8 @@ class Engine {
 
   /// Runs `function` while the parameters of `module` are whole, fp32 and writable, then keeps what
   /// it wrote. That takes the memory of every unit that `module` touches, so pass one at a time.
-  /// All ranks call it, and write the same values.
+  /// A frozen parameter is then rounded to its dtype again. All ranks call it, and write the same
+  /// values.
   void edit(torch::nn::Module& module, const std::function<void()>& function);
   /// The same for each parameter of `module`, with its full name, holding one unit at a time.
   void edit(torch::nn::Module& module,
@@ -155,9 +165,12 @@ class Engine {
   /// Whether `attach` has been called.
   bool is_attached() const;
   /// This rank's flat fp32 slices, one per floating-point parameter, for the optimizer and to read.
+  /// A parameter that `tandem::freeze` has frozen has none.
   std::vector<at::Tensor> parameters() const;
   /// The same slices, in the same order, with each parameter's name and shape.
   std::vector<NamedParameter> named_parameters() const;
+  /// The parameters that have no slice, in the model's order.
+  std::vector<FrozenParameter> frozen_parameters() const;
   at::ScalarType compute_dtype() const;
   at::Device device() const;
   EngineMemory memory() const;

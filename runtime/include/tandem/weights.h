@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "tandem/engine.h"
@@ -13,11 +14,20 @@ namespace tandem {
 struct ImportOptions {
   /// Returns true for stored tensors to ignore. Any other that the model lacks is an error.
   std::function<bool(const std::string&)> ignore;
+  /// Returns the model's name for a stored tensor that is not ignored.
+  std::function<std::string(const std::string&)> rename;
+  /// Returns true for the model's parameters and buffers that keep their values, whatever the files
+  /// hold under their names, such as a new head. A tied one keeps them if any of its names says so.
+  std::function<bool(const std::string&)> keep;
 };
 
 /// Loads the attached model's parameters by name from a safetensors file, or from a folder as
 /// Hugging Face writes it. Each rank reads only its own ranges. Buffers are loaded if they are
-/// there. Names, shapes and dtypes are all checked before anything changes. All ranks call it.
+/// there. Names, shapes and dtypes are all checked before anything changes. Adapters keep
+/// their values if the files hold none.
+///
+/// Checkpoints do not hold frozen parameters, so a job that has any calls it before `resume`, every
+/// time. All ranks call it.
 void import_weights(Engine& engine, const std::filesystem::path& path,
                     const ImportOptions& options = {});
 
@@ -29,13 +39,21 @@ struct ExportOptions {
   /// The contents, by name, of files to write beside the weights. In a Hugging Face config.json,
   /// the dtype is set to that of the export.
   std::map<std::string, std::string> files;
+  /// Adds each adapter to its weight, and leaves it out. Otherwise all are written as they are.
+  bool merge_adapters = true;
+  /// Returns the name to write a parameter or buffer under, or nothing to leave it out.
+  std::function<std::optional<std::string>(const std::string&)> rename;
+  /// If set, all tensors go into one file of this name, such as "adapter_model.safetensors".
+  std::string file_name;
 };
 
 /// Writes the parameters, a tied one under its first name, and rank 0's buffers into a folder as
 /// Hugging Face does. They stream through rank 0 in small pieces. It replaces an earlier export,
 /// and refuses to replace any other file or to write into a checkpoint. It throws, and leaves the
-/// earlier export, where `check_weights` would, and if a weight is too large for the dtype. All
-/// ranks call it.
+/// earlier export, where `check_weights` would, and if a weight is too large for the dtype.
+///
+/// A frozen parameter that was rounded when it was imported is read from its file again, so it
+/// loses no precision. That file must not have been written to. All ranks call it.
 void export_weights(Engine& engine, const std::filesystem::path& folder,
                     const ExportOptions& options = {});
 
