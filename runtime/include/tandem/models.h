@@ -5,6 +5,7 @@
 #include "tandem/models/costs.h"
 #include "tandem/models/decoder.h"
 #include "tandem/models/decoder_config.h"
+#include "tandem/models/hub_cache.h"
 #include "tandem/models/model_source.h"
 #include "tandem/models/resnet.h"
 #include "tandem/models/token_folder.h"

@@ -3,126 +3,157 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "models/decoder_weights.h"
 #include "tandem/models/decoder_config.h"
 
-// The decoder: its weights and its forward, each written once. They are templates over a table of
-// operations. decoder.cpp runs them on tensors, with plain or fused layers, and costs.cpp on the
-// planner's symbols. A table has the types `Tensor` and `Affine`, and the operations used here.
-// Those on heads take the length and the head size from a rotary table.
+// The decoder's forward, written once, as templates over a table of operations. decoder.cpp runs
+// them on tensors, with plain or fused layers, and costs.cpp on the planner's symbols. A table has
+// the types `Tensor` and `Affine`, and the operations used here.
 namespace tandem::models {
 
-/// Throws unless the sizes make a decoder.
-void check_config(const DecoderConfig& config);
+/// Whether layer `number` has a window.
+bool is_sliding(const DecoderConfig& config, std::int64_t number);
+/// How many elements of a head are rotated.
+std::int64_t rotary_size(const DecoderConfig& config);
 
-template <typename Affine>
-struct BlockWeights {
-  using Tensor = decltype(Affine::weight);
-
-  Affine query, key, value, output;
-  Affine gate, up, down;
-  Tensor attention_gain, feed_forward_gain;
+/// Where a micro-batch's tokens stand.
+template <typename Tensor>
+struct Positions {
+  /// Of [length, rotary size].
+  Tensor cos;
+  Tensor sin;
+  /// As `MicroBatch::documents`.
+  std::vector<std::int64_t> documents;
 };
 
-template <typename Affine>
-struct RootWeights {
-  using Tensor = decltype(Affine::weight);
-
-  Tensor embedding;
+/// An RMS norm that multiplies by `offset + gain`.
+template <typename Tensor>
+struct Norm {
   Tensor gain;
-  Affine head;
+  double eps = 0;
+  double offset = 0;
+};
+
+/// How one layer's projections become heads, and attend.
+template <typename Tensor>
+struct Heads {
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  std::int64_t size = 0;
+  /// The two norms count unless this is `kNone`.
+  QkNorm norm = QkNorm::kNone;
+  Norm<Tensor> query_norm;
+  Norm<Tensor> key_norm;
+  bool rotates = true;
+  /// 0 for none.
+  std::int64_t window = 0;
+  std::optional<double> scale;
 };
 
 template <typename Tensor>
-struct RotaryTables {
-  Tensor cos;
-  Tensor sin;
-};
-
-// `make` makes parameters under Hugging Face's names. Their order here is that of the random draws,
-// and that of a unit's layout, in which neighbouring matrices take one product.
-template <typename Affine, typename Make>
-BlockWeights<Affine> make_block_weights(const DecoderConfig& config, Make& make) {
-  const auto width = config.hidden_size;
-  const auto inner = config.intermediate_size;
-  const auto queries = config.num_attention_heads * config.head_dim;
-  const auto keys = config.num_key_value_heads * config.head_dim;
-  const bool qkv_bias = config.attention_bias || config.qkv_bias;
-  return {make.linear("self_attn.q_proj", width, queries, qkv_bias),
-          make.linear("self_attn.k_proj", width, keys, qkv_bias),
-          make.linear("self_attn.v_proj", width, keys, qkv_bias),
-          make.linear("self_attn.o_proj", queries, width, config.attention_bias),
-          make.linear("mlp.gate_proj", width, inner, config.mlp_bias),
-          make.linear("mlp.up_proj", width, inner, config.mlp_bias),
-          make.linear("mlp.down_proj", inner, width, config.mlp_bias),
-          make.gain("input_layernorm", width),
-          make.gain("post_attention_layernorm", width)};
+Norm<Tensor> norm_with(const DecoderConfig& config, const Tensor& gain) {
+  return {gain, config.rms_norm_eps, config.gain_offset};
 }
 
-/// `add_block(name, number)` makes each block in its turn.
-template <typename Affine, typename Make, typename AddBlock>
-RootWeights<Affine> make_decoder_weights(const DecoderConfig& config, Make& make,
-                                         const AddBlock& add_block) {
-  check_config(config);
-  RootWeights<Affine> root;
-  root.embedding = make.embedding("model.embed_tokens", config.vocab_size, config.hidden_size,
-                                  config.pad_token_id);
-  for (std::int64_t i = 0; i < config.num_hidden_layers; ++i) add_block("model.layers", i);
-  root.gain = make.gain("model.norm", config.hidden_size);
-  root.head = config.tie_word_embeddings
-                  ? make.tied("lm_head", root.embedding)
-                  : make.linear("lm_head", config.hidden_size, config.vocab_size, false);
-  return root;
+template <typename Table, typename Tensor>
+Tensor scaled(const Tensor& x, double factor) {
+  return factor == 1 ? x : Table::scale(x, factor);
 }
 
 // `std::exchange` lets go of a tensor as soon as it has been read, which lowers the peak of memory.
 
+/// The residual stream `x + added`, and the results of the branch's first layers on it.
+template <typename Table, typename Branch, typename Tensor = typename Table::Tensor>
+auto enter_branch(const DecoderConfig& config, const Branch& branch, const Tensor& x,
+                  Tensor added) {
+  using Result = std::pair<Tensor, decltype(Table::joined_linear(x, branch.inputs))>;
+  if (branch.gain_before.defined()) {
+    auto [stream, projected] = Table::add_norm_linear(
+        x, std::exchange(added, {}), norm_with(config, branch.gain_before), branch.inputs);
+    return Result(std::move(stream), std::move(projected));
+  }
+  const auto stream = added.defined() ? Table::add(std::exchange(added, {}), x) : x;
+  return Result(stream, Table::joined_linear(stream, branch.inputs));
+}
+
+/// What the branch adds to the stream, from the result of its last layer.
+template <typename Table, typename Branch, typename Tensor = typename Table::Tensor>
+Tensor leave_branch(const DecoderConfig& config, const Branch& branch, Tensor result) {
+  if (branch.gain_after.defined())
+    result = Table::rms_norm(result, norm_with(config, branch.gain_after));
+  return scaled<Table>(result, config.residual_multiplier);
+}
+
 /// The residual stream, and what attention adds to it.
 template <typename Table, typename Tensor = typename Table::Tensor>
-std::array<Tensor, 2> attention_branch(const DecoderConfig& config,
+std::array<Tensor, 2> attention_branch(const DecoderConfig& config, std::int64_t number,
                                        const BlockWeights<typename Table::Affine>& weights,
-                                       const Tensor& x, const RotaryTables<Tensor>& rotary) {
-  auto [stream, projected] =
-      Table::add_norm_linear(x, {}, weights.attention_gain, config.rms_norm_eps,
-                             {weights.query, weights.key, weights.value});
-  const auto [query, key, value] = Table::rotary_heads(std::exchange(projected, {}), rotary.cos,
-                                                       rotary.sin, config.num_key_value_heads);
-  const auto mixed =
-      Table::attention(query, key, value, rotary.cos, config.sliding_window.value_or(0));
-  return {stream, Table::linear(mixed, weights.output)};
+                                       const Tensor& x, const Positions<Tensor>& positions) {
+  const Heads<Tensor> heads = {
+      .queries = config.num_attention_heads,
+      .keys = config.num_key_value_heads,
+      .size = config.head_dim,
+      .norm = config.qk_norm,
+      .query_norm = norm_with(config, weights.query_gain),
+      .key_norm = norm_with(config, weights.key_gain),
+      .rotates = config.rope_layers.empty() || config.rope_layers[number],
+      .window = is_sliding(config, number) ? config.sliding_window.value_or(0) : 0,
+      .scale = config.attention_multiplier};
+  const auto& branch = weights.attention;
+  auto [stream, projected] = enter_branch<Table>(config, branch, x, Tensor());
+  const auto [query, key, value] =
+      Table::rotary_heads(std::exchange(projected, {}), positions, heads);
+  const auto mixed = Table::attention(query, key, value, positions, heads);
+  return {stream, leave_branch<Table>(config, branch, Table::linear(mixed, branch.output))};
 }
 
 template <typename Table, typename Tensor = typename Table::Tensor>
-Tensor block_forward(const DecoderConfig& config,
+Tensor block_forward(const DecoderConfig& config, std::int64_t number,
                      const BlockWeights<typename Table::Affine>& weights, const Tensor& x,
-                     const RotaryTables<Tensor>& rotary) {
-  auto [input, attended] = attention_branch<Table>(config, weights, x, rotary);
+                     const Positions<Tensor>& positions) {
+  auto [input, attended] = attention_branch<Table>(config, number, weights, x, positions);
+  const auto& branch = weights.feed_forward;
   const auto [stream, gate_and_up] =
-      Table::add_norm_linear(input, std::exchange(attended, {}), weights.feed_forward_gain,
-                             config.rms_norm_eps, {weights.gate, weights.up});
-  return Table::add(Table::swiglu_linear(gate_and_up, weights.down), stream);
+      enter_branch<Table>(config, branch, input, std::exchange(attended, {}));
+  return Table::add(
+      leave_branch<Table>(config, branch,
+                          Table::gated_linear(gate_and_up, config.hidden_act, branch.output)),
+      stream);
 }
 
 /// What the head reads, for each micro-batch of tokens. All go through a block before the next, by
-/// `call_block(number, x, rotary)`. `rotary_for(tokens)` makes the tables.
-template <typename Table, typename Tensor, typename RotaryFor, typename CallBlock>
+/// `call_block(number, x, positions)`. `positions_for(i, rope)` makes those of micro-batch `i`.
+template <typename Table, typename Tensor, typename PositionsFor, typename CallBlock>
 std::vector<Tensor> decoder_forward(const DecoderConfig& config,
                                     const RootWeights<typename Table::Affine>& weights,
-                                    const std::vector<Tensor>& batches, const RotaryFor& rotary_for,
+                                    const std::vector<Tensor>& batches,
+                                    const PositionsFor& positions_for,
                                     const CallBlock& call_block) {
+  const Rope rope = {config.rope_theta, config.rope_scaling};
   std::vector<Tensor> states;
-  std::vector<RotaryTables<Tensor>> tables;
-  for (const auto& tokens : batches) {
-    states.push_back(Table::embedding(weights.embedding, tokens, config.pad_token_id.value_or(-1)));
-    tables.push_back(rotary_for(tokens));
+  std::vector<Positions<Tensor>> full;
+  std::vector<Positions<Tensor>> sliding;
+  for (std::size_t i = 0; i < batches.size(); ++i) {
+    states.push_back(scaled<Table>(
+        Table::embedding(weights.embedding, batches[i], config.pad_token_id.value_or(-1)),
+        config.embedding_multiplier));
+    full.push_back(positions_for(i, rope));
+    sliding.push_back(config.sliding_rope ? positions_for(i, *config.sliding_rope) : full.back());
   }
   for (std::int64_t block = 0; block < config.num_hidden_layers; ++block) {
+    const auto& positions = is_sliding(config, block) ? sliding : full;
     for (std::size_t i = 0; i < states.size(); ++i)
-      states[i] = call_block(block, states[i], tables[i]);
+      states[i] = call_block(block, states[i], positions[i]);
   }
-  for (auto& x : states) x = Table::rms_norm(x, weights.gain, config.rms_norm_eps);
+  // The head has no bias, so scaling what it reads scales the logits, which are many more.
+  for (auto& x : states) {
+    x = Table::rms_norm(x, norm_with(config, weights.gain));
+    x = scaled<Table>(x, 1 / config.logits_scaling);
+  }
   return states;
 }
 
@@ -134,26 +165,39 @@ struct PlainLayers : Operations {
   using Affine = typename Operations::Affine;
   using Projected = std::vector<Tensor>;
 
+  static Projected joined_linear(const Tensor& x, const std::vector<Affine>& layers) {
+    Projected results;
+    for (const auto& layer : layers) results.push_back(Operations::linear(x, layer));
+    return results;
+  }
+
   static std::pair<Tensor, Projected> add_norm_linear(const Tensor& x, const Tensor& branch,
-                                                      const Tensor& gain, double eps,
+                                                      const Norm<Tensor>& norm,
                                                       const std::vector<Affine>& layers) {
     const auto stream = branch.defined() ? Operations::add(x, branch) : x;
-    const auto normed = Operations::rms_norm(stream, gain, eps);
-    Projected results;
-    for (const auto& layer : layers) results.push_back(Operations::linear(normed, layer));
-    return {stream, std::move(results)};
+    return {stream, joined_linear(Operations::rms_norm(stream, norm), layers)};
   }
 
-  static std::array<Tensor, 3> rotary_heads(Projected projected, const Tensor& cos,
-                                            const Tensor& sin, std::int64_t /*key_heads*/) {
-    for (auto& each : projected) each = Operations::split_heads(each, cos);
-    for (const int i : {0, 1}) projected[i] = Operations::rotary(projected[i], cos, sin);
-    return {projected[0], projected[1], projected[2]};
+  static std::array<Tensor, 3> rotary_heads(Projected projected, const Positions<Tensor>& positions,
+                                            const Heads<Tensor>& heads) {
+    if (projected.size() == 1)
+      projected = Operations::split(projected[0], {heads.queries, heads.keys, heads.keys});
+    for (const int i : {0, 1}) {
+      const auto& norm = i == 0 ? heads.query_norm : heads.key_norm;
+      auto& x = projected[i];
+      if (heads.norm == QkNorm::kProjection) x = Operations::rms_norm(x, norm);
+      x = Operations::split_heads(x, heads.size);
+      if (heads.norm == QkNorm::kHead) x = Operations::rms_norm(x, norm);
+      if (heads.rotates) x = Operations::rotary(x, positions.cos, positions.sin);
+    }
+    return {projected[0], projected[1], Operations::split_heads(projected[2], heads.size)};
   }
 
-  static Tensor swiglu_linear(const Projected& gate_and_up, const Affine& layer) {
+  static Tensor gated_linear(Projected gate_and_up, Activation activation, const Affine& layer) {
+    if (gate_and_up.size() == 1) gate_and_up = Operations::split(gate_and_up[0], {1, 1});
     return Operations::linear(
-        Operations::multiply(Operations::silu(gate_and_up[0]), gate_and_up[1]), layer);
+        Operations::multiply(Operations::activate(gate_and_up[0], activation), gate_and_up[1]),
+        layer);
   }
 };
 

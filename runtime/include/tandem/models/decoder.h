@@ -30,39 +30,51 @@ struct DecoderOptions {
   /// How many of the first blocks are recomputed.
   std::int64_t recompute = 0;
   Layers layers = Layers::kFused;
+  /// Adapters leave the other weights' random values as they are without them.
+  Tuning tuning;
 };
 
 /// Tokens and their targets, as [batch, length]. A target of -100 has no loss.
 struct MicroBatch {
   at::Tensor tokens;
   at::Tensor targets;
-  /// Of each sequence.
+  /// Of each row, or of each document if there are `documents`.
   at::Tensor weights;
+  /// The lengths of the documents that fill the rows, row after row. Each gives the results that it
+  /// would give alone: its positions start at 0, and it sees no other. Empty makes each row one.
+  std::vector<std::int64_t> documents;
 };
+
+/// The weight of each target of `batch`, as [batch, length] or [batch, 1]. Local.
+at::Tensor target_weights(const MicroBatch& batch);
 
 /// A decoder-only transformer, with Hugging Face's parameter names. If it is sharded, all ranks
 /// make the calls that run its blocks.
 class DecoderImpl : public torch::nn::Module {
  public:
   /// A whole model with random weights. Local.
-  DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers = Layers::kFused);
+  DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers = Layers::kFused,
+              const Tuning& tuning = {});
   /// Makes each block a unit as soon as it is built, and leaves `engine.attach` to the caller. The
   /// first `recompute` are recomputed. All ranks call it.
   DecoderImpl(const DecoderConfig& config, Engine& engine, Layers layers = Layers::kFused,
-              std::int64_t recompute = 0);
+              std::int64_t recompute = 0, const Tuning& tuning = {});
 
   /// The logits, [batch, length, vocabulary], for tokens of shape [batch, length].
   at::Tensor forward(const at::Tensor& tokens);
   /// What the head reads, for each of several micro-batches of tokens. They go layer by layer.
   std::vector<at::Tensor> hidden(const std::vector<at::Tensor>& batches);
+  /// The same for one micro-batch with its `documents`. Its targets and weights are not read.
+  at::Tensor packed_hidden(const MicroBatch& batch);
   /// The cross-entropy of each target, in fp32. Local.
   at::Tensor losses(const at::Tensor& hidden_states, const at::Tensor& targets);
   /// Adds the weighted cross-entropies of micro-batches, which go layer by layer. Returns the
   /// weighted count of their targets, for `loss.backward(engine, count)`.
   at::Tensor add_losses(nn::DeferredLoss& loss, const std::vector<MicroBatch>& batches);
 
-  /// Local.
+  /// These two are local.
   const DecoderConfig& config() const;
+  const Tuning& tuning() const;
 
  private:
   struct Parts;
@@ -74,7 +86,8 @@ TORCH_MODULE(Decoder);
 Decoder build_decoder(Engine& engine, const DecoderConfig& config,
                       const DecoderOptions& options = {});
 
-/// Loads the weights that the model starts from, if it has any. All ranks call it.
+/// Loads the weights that the model starts from, if it has any. Adapters stay as they are. All
+/// ranks call it.
 void load_weights(Engine& engine, const ModelSource& source);
 
 /// Adds the gradients of micro-batches that go through the model layer by layer. All ranks call it.

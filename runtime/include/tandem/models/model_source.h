@@ -19,7 +19,13 @@ struct ModelSource {
   /// Its config.json and its tokenizer's files. As `ExportOptions::files` they make an export a
   /// folder that transformers loads.
   Texts files;
+  /// Whether `weights` also holds a vision tower. Only the text model is loaded, and `files`
+  /// describe that alone.
+  bool is_multimodal = false;
 
+  /// What transformers calls the decoder's module or parameter `name`, once it has loaded
+  /// `weights`.
+  std::string name_in_transformers(const std::string& name) const;
   /// Whether it was made for tokens that are not bytes.
   bool has_own_tokens() const;
   /// Says in its files that its tokens are bytes, with a tokenizer for transformers.
@@ -36,7 +42,8 @@ struct ModelSource {
 /// Such as "tiny, 30m, 135m".
 std::string preset_names();
 
-/// `name` is a preset, a config.json, or a folder with that and weights.
+/// `name` is a preset, a config.json, a folder with that and weights, or the name at Hugging Face
+/// of a model that is in their cache.
 ModelSource find_model(const std::string& name);
 
 }  // namespace tandem::models
