@@ -1,16 +1,22 @@
-"""Trains one Llama with Tandem and its PyTorch peers in turns, and prints medians and ratios."""
+"""Trains one Llama with Tandem and its PyTorch peers in turns, and prints medians and ratios.
+
+With --fine-tuning it trains LoRA adapters on conversations of uneven length, and the peers are
+transformers with peft.
+"""
 
 import argparse
 import importlib.util
 import math
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import parts
 from cluster import BIN, HERE, Cluster, RunFailed, output_file, positive, write_figures
-from targets import TARGETS, Verdict, verdicts
+from fine_tuning import fine_tuning
+from targets import TARGETS, Verdict, fine_tuning_verdicts, verdicts
 from trial import (
     Result,
     Trial,
@@ -29,11 +35,32 @@ SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "liger", "ddp")
 CPU_SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "ddp")
 GPU_SYSTEMS = ("tandem", "fsdp2", "compiled")
 CPU_CASES = ("1x128", "4x256", "135m:1x512")
+# "padded" and "padding-free" are transformers with peft, and "compiled" and "liger" the latter too.
+TUNING_SYSTEMS = ("tandem", "plain", "padded", "padding-free", "compiled", "liger")
+USUAL_TUNING_SYSTEMS = ("tandem", "padded", "padding-free", "compiled")
+TUNING_CASES = {"cpu": ("8x128",), "cuda": ("llama3-1b:16x512", "135m:16x512")}
 
 
 def case(text: str) -> tuple[str, Path | None, int, int]:
     name, _, shape = text.rpartition(":")
     return text, peers_model(str(HERE / f"{name}.json")) if name else None, *batch_shape(shape)
+
+
+def choose_systems(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    on_gpus = options.device == "cuda"
+    has_liger = on_gpus and importlib.util.find_spec("liger_kernel") is not None
+    usual: tuple[str, ...] = GPU_SYSTEMS if on_gpus else CPU_SYSTEMS
+    usual = USUAL_TUNING_SYSTEMS if options.fine_tuning else usual
+    systems = options.systems or [*usual, *(["liger"] if has_liger else [])]
+    options.systems = list(dict.fromkeys(["tandem", *systems]))
+    for system in options.systems:
+        if system not in (TUNING_SYSTEMS if options.fine_tuning else SYSTEMS):
+            rule = "is no peer in" if options.fine_tuning else "needs"
+            parser.error(f"--systems {system} {rule} --fine-tuning")
+    if "liger" in options.systems and not has_liger:
+        parser.error("--systems liger needs --device cuda, and pip install liger-kernel")
+    if options.fine_tuning and importlib.util.find_spec("peft") is None:
+        parser.error("--fine-tuning needs transformers and peft; run launch/setup --test")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,20 +70,24 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=positive, help="default: one per GPU or slot, or else 2")
     add("--threads", type=positive, help="per rank (default: its share of the cores)")
     add("--model", type=peers_model, default=HERE / "30m.json", help="a Llama's config.json")
+    add("--fine-tuning", action="store_true", help="LoRA, against transformers with peft")
     add(
         "--cases",
         type=case,
         nargs="+",
         metavar="[MODEL:]BxT",
         help="sequences x tokens per rank, of --model or of benchmarks/MODEL.json "
-        f"(default: {' '.join(CPU_CASES)}; on GPUs {' '.join(TARGETS)})",
+        f"(default: {' '.join(CPU_CASES)}; on GPUs {' '.join(TARGETS)}). In "
+        "fine-tuning, conversations x their mean length (default: "
+        f"{' '.join(TUNING_CASES['cpu'])}; on GPUs {' '.join(TUNING_CASES['cuda'])})",
     )
     add(
         "--systems",
-        choices=SYSTEMS,
+        choices=dict.fromkeys([*SYSTEMS, *TUNING_SYSTEMS]),
         nargs="+",
-        help="tandem always runs (default: all but liger; on GPUs fsdp2, compiled, and liger if it "
-        "is installed)",
+        help="tandem always runs (default: plain, fsdp2, compiled and ddp; on GPUs fsdp2 and "
+        "compiled; in fine-tuning padded, padding-free and compiled. On GPUs liger too, if it is "
+        "installed)",
     )
     add("--dtype", choices=["fp32", "bf16"], help="default: fp32; on GPUs bf16")
     add("--rounds", type=positive, default=3)
@@ -69,14 +100,14 @@ def parse_arguments() -> argparse.Namespace:
     options.ranks = options.ranks or cluster.usual_ranks()
     cluster.require_room(parser, options.ranks)
     on_gpus = options.device == "cuda"
-    has_liger = on_gpus and importlib.util.find_spec("liger_kernel") is not None
-    usual = (*GPU_SYSTEMS, *(["liger"] if has_liger else [])) if on_gpus else CPU_SYSTEMS
-    options.systems = list(dict.fromkeys(["tandem", *(options.systems or usual)]))
-    if "liger" in options.systems and not has_liger:
-        parser.error("--systems liger needs --device cuda, and pip install liger-kernel")
-    options.cases = options.cases or [*map(case, TARGETS if on_gpus else CPU_CASES)]
+    choose_systems(parser, options)
+    usual_cases = TARGETS if on_gpus else CPU_CASES
+    tuning_cases = TUNING_CASES[options.device]
+    options.cases = options.cases or [
+        *map(case, tuning_cases if options.fine_tuning else usual_cases)
+    ]
     options.dtype = options.dtype or cluster.usual_dtype()
-    options.times_only |= (
+    options.times_only |= options.fine_tuning or (
         on_gpus or options.dtype != "fp32" or bool(options.hostfile) or not (BIN / "probe").exists()
     )
     options.threads = options.threads or cluster.share_of_cores(options.ranks)
@@ -86,7 +117,7 @@ def parse_arguments() -> argparse.Namespace:
 def print_table(title: str, results: dict[str, list[Result]], tensors: dict[str, float]) -> None:
     print(f"\n{title}")
     print(
-        f"{'':8}{'step ms':>9}{'(range)':>17}{'Tandem is':>11}{'peak MiB':>10}{'Tandem has':>12}"
+        f"{'':13}{'step ms':>9}{'(range)':>17}{'Tandem is':>11}{'peak MiB':>10}{'Tandem has':>12}"
         f"{'last loss':>11}" + (f"{'tensors MiB':>13}" if tensors else "")
     )
     for system, runs in results.items():
@@ -95,7 +126,7 @@ def print_table(title: str, results: dict[str, list[Result]], tensors: dict[str,
         peak = median_peak_mib(runs)
         memory = median_peak_mib(results["tandem"]) / peak
         print(
-            f"{system:8}{median:9.1f}{step_range(runs):>17}{speed:10.2f}x{peak:10.0f}"
+            f"{system:13}{median:9.1f}{step_range(runs):>17}{speed:10.2f}x{peak:10.0f}"
             f"{memory:11.2f}x{runs[-1].last_loss or math.nan:11.5f}"
             + (f"{tensors[system]:13.0f}" if tensors else ""),
             flush=True,
@@ -108,7 +139,7 @@ def print_targets(by_case: dict[str, list[Verdict]]) -> None:
     for name, found in by_case.items():
         for each in found:
             outcome = "met" if each.met else "MISSED"
-            print(f"{name:19}{each.figure:20}{each.value:8.3f}  {each.target:9}{outcome}")
+            print(f"{name:19}{each.figure:24}{each.value:8.3f}  {each.target:9}{outcome}")
 
 
 def run_rounds(trial: Trial, systems: list[str], rounds: int) -> dict[str, list[Result]]:
@@ -156,11 +187,15 @@ def main() -> None:
         )
         counted = [] if options.times_only else options.systems
         tensors = {system: trial.peak_tensor_mib(system) for system in counted}
-        results = run_rounds(trial, options.systems, options.rounds)
-        print_table(f"{trial.model.stem}, {sequences} x {length} tokens per rank", results, tensors)
+        with fine_tuning(trial) if options.fine_tuning else nullcontext(trial) as ready:
+            results = run_rounds(ready, options.systems, options.rounds)
+            print_table(ready.describe(), results, tensors)
         figures[name] = {system: [*map(asdict, runs)] for system, runs in results.items()}
-        if on_gpus and options.dtype == "bf16":
+        if options.fine_tuning:
+            targets[name] = fine_tuning_verdicts(results)
+        elif on_gpus and options.dtype == "bf16":
             targets[name] = verdicts(name, results, hardware)
+        if name in targets:
             figures[name]["targets"] = [*map(asdict, targets[name])]
         write_figures(options.json, figures)
         if not options.times_only:

@@ -7,7 +7,9 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,9 +21,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("system", choices=["fsdp2", "compiled", "liger", "ddp"])
+def common_parser(systems: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("system", choices=systems)
     for flag in ("--model", "--data", "--out"):
         parser.add_argument(flag, type=Path, required=True)
     for flag in ("--seq-len", "--global-batch", "--steps", "--threads"):
@@ -29,10 +31,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--dtype", choices=["fp32", "bf16"], required=True)
-    return parser.parse_args()
+    return parser
 
 
 def join_job(options: argparse.Namespace) -> torch.device:
+    torch.set_num_threads(options.threads)
     device = torch.device("cpu")
     if options.device == "cuda":
         device = torch.device("cuda", int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]))
@@ -115,29 +118,19 @@ def peak_rss_mib() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def main() -> None:
-    options = parse_arguments()
-    torch.set_num_threads(options.threads)
-    device = join_job(options)
-    model = build(options, device)
-    parameters = list(model.parameters())
-    groups = [
-        {"params": [each for each in parameters if each.dim() >= 2], "weight_decay": 0.1},
-        {"params": [each for each in parameters if each.dim() < 2], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=options.lr, betas=(0.9, 0.95), fused=True)
-    tokens = torch.frombuffer(bytearray(options.data.read_bytes()), dtype=torch.uint16).long()
-    windows = tokens.to(device).unfold(0, options.seq_len + 1, options.seq_len)
-    autocast = options.system == "ddp" and options.dtype == "bf16"
-
+def train(
+    options: argparse.Namespace,
+    device: torch.device,
+    optimizer: torch.optim.Optimizer,
+    loss_of: Callable[[int], Tensor],
+) -> NoReturn:
+    """Runs the steps and reports them. A step's loss is the mean of the ranks' `loss_of(step)`."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
     losses, norms = [], []
     clock = Clock(device)
     clock.mark()
     for step in range(options.steps):
-        batch = windows[step * options.global_batch :][: options.global_batch]
-        own = batch.chunk(dist.get_world_size())[dist.get_rank()]
-        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            loss = model(own[:, :-1], own[:, 1:])
+        loss = loss_of(step)
         loss.backward()
         losses.append(loss.detach())
         norms.append(clip(parameters))
@@ -164,6 +157,30 @@ def main() -> None:
     dist.destroy_process_group()
     # A gloo thread that releases its last tensor while Python finalizes aborts the process.
     os._exit(0)
+
+
+def main() -> None:
+    options = common_parser(["fsdp2", "compiled", "liger", "ddp"]).parse_args()
+    device = join_job(options)
+    model = build(options, device)
+    parameters = list(model.parameters())
+    groups = [
+        {"params": [each for each in parameters if each.dim() >= 2], "weight_decay": 0.1},
+        {"params": [each for each in parameters if each.dim() < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=options.lr, betas=(0.9, 0.95), fused=True)
+    tokens = torch.frombuffer(bytearray(options.data.read_bytes()), dtype=torch.uint16).long()
+    windows = tokens.to(device).unfold(0, options.seq_len + 1, options.seq_len)
+    autocast = options.system == "ddp" and options.dtype == "bf16"
+
+    def loss_of(step: int) -> Tensor:
+        batch = windows[step * options.global_batch :][: options.global_batch]
+        own = batch.chunk(dist.get_world_size())[dist.get_rank()]
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            loss: Tensor = model(own[:, :-1], own[:, 1:])
+        return loss
+
+    train(options, device, optimizer, loss_of)
 
 
 if __name__ == "__main__":

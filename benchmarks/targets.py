@@ -1,8 +1,8 @@
-"""The cases of a comparison on GPUs, and Tandem's targets in each."""
+"""Tandem's targets: in each case of a comparison on GPUs, and in fine-tuning on any device."""
 
 from dataclasses import dataclass
 
-from trial import Result, median_peak_mib, median_step_ms
+from trial import OURS, Result, median_peak_mib, median_step_ms
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ TARGETS = {
     "135m:16x1024": Target(most_ms_on_h200=50),
     "135m:2x512": Target(most_ms_on_h200=30),
 }
+LEAST_FINE_TUNING_SPEED = 1.3
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,15 @@ def verdicts(case: str, results: dict[str, list[Result]], gpu: str) -> list[Verd
         step_ms = median_step_ms(ours)
         found.append(Verdict("step ms", step_ms, f"<= {most}", step_ms <= most))
     return found
+
+
+def fine_tuning_verdicts(results: dict[str, list[Result]]) -> list[Verdict]:
+    """The target holds against each peer, and so against the fastest."""
+    least = LEAST_FINE_TUNING_SPEED
+    ours = median_step_ms(results["tandem"])
+    speeds = {name: median_step_ms(runs) / ours for name, runs in results.items()}
+    return [
+        Verdict(f"speed over {name}", speed, f">= {least}", speed >= least)
+        for name, speed in speeds.items()
+        if name not in OURS
+    ]

@@ -26,6 +26,10 @@ SAME_WORK = {
     "bf16": {"first_loss": 2**-8, "first_grad_norm": 2**-5, "second_loss": 2**-5},
 }
 
+# The systems that tandem-lm runs.
+OURS = ("tandem", "plain")
+
+Flags = dict[str, object]
 T = TypeVar("T")
 
 
@@ -40,6 +44,8 @@ class Result:
     second_loss: float
     # How long rank 0 waited for communication. Only Tandem says.
     exposed_comm_ms: float | None
+    # The share of the computed tokens that are padding, where a run says.
+    padding: float | None = None
 
 
 def batch_shape(text: str) -> tuple[int, int]:
@@ -78,26 +84,49 @@ class Trial:
     peers_keep_memory: bool = False
     dtype: str | None = None  # by default the cluster's
 
-    def run(self, system: str, *more_flags: object, environment: Sequence[str] = ()) -> Result:
-        steps = self.warm_up_steps + self.steps
-        on_gpus = self.cluster.device == "cuda"
-        # Other hosts must see the folder, as they see the programs.
-        shared = BIN.parent if self.cluster.hostfile else None
-        with tempfile.TemporaryDirectory(dir=shared) as folder:
-            data = Path(folder) / "tokens.bin"
-            vocabulary = min(json.loads(self.model.read_bytes())["vocab_size"], 2**16)
-            count = steps * self.ranks * self.sequences * self.length + 1
-            # As uneven as words are, so that the loss falls, and tells whether a run has learnt.
-            odds = [1 / (1 + token) for token in range(vocabulary)]
-            tokens = random.Random(0).choices(range(vocabulary), odds, k=count)
-            data.write_bytes(array.array("H", tokens).tobytes())
+    def describe(self) -> str:
+        return f"{self.model.stem}, {self.sequences} x {self.length} tokens per rank"
 
-            flags = {
-                "--model": self.model,
-                "--data": data,
-                "--seq-len": self.length,
+    def count_samples(self) -> int:
+        return (self.warm_up_steps + self.steps) * self.ranks * self.sequences
+
+    def tokens_per_step(self) -> float:
+        """Of all ranks in a timed step, without padding."""
+        return self.ranks * self.sequences * self.length
+
+    def draw_tokens(self, count: int) -> list[int]:
+        """As uneven as words are, so that the loss falls, and tells whether a run has learnt."""
+        vocabulary = min(json.loads(self.model.read_bytes())["vocab_size"], 2**16)
+        odds = [1 / (1 + token) for token in range(vocabulary)]
+        return random.Random(0).choices(range(vocabulary), odds, k=count)
+
+    def prepare(self, system: str, folder: Path) -> Flags:
+        """Writes the data into `folder`, and returns the flags that say what to train on what."""
+        tokens = self.draw_tokens(self.count_samples() * self.length + 1)
+        data = folder / "tokens.bin"
+        data.write_bytes(array.array("H", tokens).tobytes())
+        flags: Flags = {"--model": self.model, "--data": data, "--seq-len": self.length}
+        return flags | ({"--token-dtype": "u16"} if system in OURS else {})
+
+    def peer(self) -> Path:
+        return HERE / "peer.py"
+
+    def typical_ms(self, steps_ms: list[float]) -> float:
+        return statistics.median(steps_ms)
+
+    def shared_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """Other hosts must see it, as they see the programs."""
+        return tempfile.TemporaryDirectory(dir=BIN.parent if self.cluster.hostfile else None)
+
+    def metrics_of(
+        self, system: str, *more_flags: object, environment: Sequence[str] = ()
+    ) -> list[dict[str, float]]:
+        """Runs it, and returns a line for each step."""
+        on_gpus = self.cluster.device == "cuda"
+        with self.shared_folder() as folder:
+            flags = self.prepare(system, Path(folder)) | {
                 "--global-batch": self.ranks * self.sequences,
-                "--steps": steps,
+                "--steps": self.warm_up_steps + self.steps,
                 "--lr": 3e-4,
                 "--threads": self.threads,
                 "--device": self.cluster.device,
@@ -105,30 +134,35 @@ class Trial:
                 "--out": folder,
             }
             program: list[object] = ["env", f"OMP_NUM_THREADS={self.threads}", *environment]
-            if system in ("tandem", "plain"):
+            if system in OURS:
                 # A fallback to libtorch's kernels is then an error, and not a slower Tandem.
                 program += ["TANDEM_KERNELS=tandem"] if on_gpus else []
-                program += [BIN / "tandem-lm", "--no-shuffle", "--no-save", "--token-dtype", "u16"]
+                program += [BIN / "tandem-lm", "--no-shuffle", "--no-save"]
                 program += ["--plain-layers"] if system == "plain" else []
                 flags |= {"--schedule": "constant", "--warmup": 0, "--val-fraction": 0}
             else:
                 program += KEEP_FREED_MEMORY if self.peers_keep_memory else ()
-                program += [sys.executable, HERE / "peer.py", system]
+                program += [sys.executable, self.peer(), system]
             program += [word for flag in flags.items() for word in flag]
             self.cluster.run(system, self.ranks, [*program, *more_flags])
             metrics = (Path(folder) / "metrics.jsonl").read_text()
+        return [json.loads(line) for line in metrics.splitlines()]
 
-        all_lines = [json.loads(line) for line in metrics.splitlines()]
+    def run(self, system: str, *more_flags: object, environment: Sequence[str] = ()) -> Result:
+        on_gpus = self.cluster.device == "cuda"
+        all_lines = self.metrics_of(system, *more_flags, environment=environment)
         lines = all_lines[self.warm_up_steps :]
         waits = [line["exposed_comm_ms"] for line in lines if "exposed_comm_ms" in line]
+        padding = [line["padding"] for line in lines if "padding" in line]
         return Result(
-            step_ms=statistics.median(line["step_ms"] for line in lines),
+            step_ms=self.typical_ms([line["step_ms"] for line in lines]),
             peak_mib=lines[-1]["peak_device_mib" if on_gpus else "peak_rss_mib"],
             last_loss=lines[-1]["loss"],
             first_loss=all_lines[0]["loss"],
             first_grad_norm=all_lines[0]["grad_norm"],
             second_loss=all_lines[1]["loss"],
             exposed_comm_ms=statistics.median(waits) if waits else None,
+            padding=statistics.mean(padding) if padding else None,
         )
 
     def peak_tensor_mib(self, system: str) -> float:
@@ -139,7 +173,7 @@ class Trial:
             library.symlink_to(BIN / "tensor-bytes.so")
             counter = [f"LD_PRELOAD={library}", f"TANDEM_TENSOR_BYTES={folder}/"]
             # The counter would miss shared buffers; private ones are as large.
-            flags = ["--no-share-buffers"] if system in ("tandem", "plain") else []
+            flags = ["--no-share-buffers"] if system in OURS else []
             replace(self, warm_up_steps=1, steps=1).run(system, *flags, environment=counter)
             peaks = [path.read_bytes() for path in Path(folder).iterdir() if path != library]
         return max(int.from_bytes(peak, sys.byteorder) for peak in peaks) / 2**20

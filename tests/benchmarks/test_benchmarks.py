@@ -76,6 +76,9 @@ def test_bus_bandwidth_counts_what_a_rank_sends(tmp_path):
         ("scaling --json /dev/null/figures", "cannot write '/dev/null/figures'"),
         ("compare --cases 7b:1x8", "cannot read"),
         ("compare --systems liger", "needs --device cuda"),
+        ("compare --systems padded", "padded needs --fine-tuning"),
+        ("compare --fine-tuning --systems ddp", "ddp is no peer in --fine-tuning"),
+        ("padding --batch 8", "such as 4x256"),
         ("collectives --mpirun='", "--mpirun: No closing quotation"),
         ("overlap --share 0", "--share is 0"),
         ("link fast true", "the rate is 'fast'"),
@@ -103,6 +106,37 @@ def test_tandem_and_fsdp2_do_the_same_work_in_bf16(tmp_path, model, tied):
     (ours,), (theirs,) = figures["tandem"], figures["fsdp2"]
     assert ours["first_grad_norm"] == pytest.approx(theirs["first_grad_norm"], rel=2**-6)
     assert ours["first_grad_norm"] != theirs["first_grad_norm"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("dtype", "peers", "tolerance"),
+    [("fp32", ["padded", "padding-free", "compiled"], 1e-4), ("bf16", ["padding-free"], 2**-5)],
+)
+def test_tandem_and_peft_tune_alike(tmp_path, model, dtype, peers, tolerance):
+    pytest.importorskip("peft")
+    model.write_text(json.dumps(CONFIG | {"tie_word_embeddings": True, "num_key_value_heads": 1}))
+    flags = ("--model", model, "--cases", "3x12", "--rounds", 1, "--steps", 2, "--dtype", dtype)
+    figures = figures_of("compare", tmp_path, "--fine-tuning", *flags, "--systems", *peers)["3x12"]
+    (ours,) = figures["tandem"]
+    for peer, verdict in zip(peers, figures["targets"], strict=True):
+        (theirs,) = figures[peer]
+        for figure in ("first_loss", "first_grad_norm", "last_loss"):
+            assert ours[figure] == pytest.approx(theirs[figure], rel=tolerance), (peer, figure)
+        speed = theirs["step_ms"] / ours["step_ms"]
+        assert (verdict["value"], verdict["met"]) == (pytest.approx(speed), speed >= 1.3)
+
+
+@pytest.mark.full
+def test_padding_counts_only_the_conversations_own_tokens(tmp_path, model):
+    flags = ("--model", model, "--batch", "4x40", "--rounds", 1, "--steps", 3)
+    figures = figures_of("padding", tmp_path, *flags)
+    runs = {name: each["runs"][0] for name, each in figures.items()}
+    tokens = {name: figures[name]["tokens_per_s"] * runs[name]["step_ms"] / 1000 for name in runs}
+    assert tokens["full rows"] == pytest.approx(2 * 4 * 40)
+    assert tokens["packed"] == pytest.approx(tokens["padded"])
+    assert tokens["packed"] == pytest.approx(tokens["full rows"], rel=0.25)
+    assert runs["packed"]["padding"] < 0.05 < 0.3 < runs["padded"]["padding"]
 
 
 class FakeGpu:
