@@ -41,6 +41,11 @@ void add_checkpoint_command(CLI::App& app, int& status) {
   to_export->add_option("--dtype", request->dtype, "Of the weights (default: fp32)")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
   to_export->add_option("--engine", request->engine, "Which model, if it holds several");
+  to_export->add_option(
+      "--base", request->base,
+      "The folder or file of the frozen weights, if it is no longer where the run read it");
+  to_export->add_flag("--best", request->best,
+                      "Export the run's best checkpoint (see --keep-best) in place of the newest");
   to_export->callback([path, request] { tool::export_checkpoint(*path, *request); });
 }
 

@@ -43,6 +43,11 @@ struct PlanRequest {
   std::optional<double> latency;
 
   bool json = false;
+
+  /// 0 for none.
+  std::int64_t lora_rank = 0;
+  std::vector<std::string> lora_targets;
+  std::vector<std::string> freeze;
 };
 
 /// `tandem plan`. Throws if the settings contradict each other.
@@ -60,6 +65,10 @@ struct ExportRequest {
   std::string dtype = "fp32";
   /// Empty for the only one.
   std::string engine;
+  /// Where the frozen weights are; empty for where the run read them.
+  std::string base;
+  /// The run's best checkpoint, in place of its newest.
+  bool best = false;
 };
 
 void inspect_checkpoint(const std::string& path);
