@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,11 @@ class Batch {
   const at::Tensor& operator[](std::string_view field) const;
   /// Each sample's own first dimension in a field that has padding; int64.
   const at::Tensor& lengths(std::string_view field) const;
+  /// How many elements of an int64 field differ from its padding, such as the targets that count.
+  /// It waits for no device. Nothing for other fields, and after `set` outside `collate`.
+  std::optional<std::int64_t> count_unpadded(std::string_view field) const {
+    return find(field).unpadded;
+  }
   std::int64_t size() const { return weights_.size(0); }
   /// For each sample 1, or 0 if it only fills the last batch or stands in for a bad sample; fp32.
   const at::Tensor& weights() const { return weights_; }
@@ -37,6 +43,7 @@ class Batch {
     std::string name;
     at::Tensor tensor;
     at::Tensor lengths;
+    std::optional<std::int64_t> unpadded;
   };
 
   const Entry& find(std::string_view field) const;

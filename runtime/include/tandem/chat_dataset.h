@@ -57,6 +57,7 @@ class ChatDataset final : public Dataset {
 
   std::filesystem::path path_;
   TokenOptions options_;
+  std::int64_t limit_;
   bool has_validation_ = false;
   std::shared_ptr<const detail::ChatShards> shards_;
   Overlong overlong_;

@@ -88,6 +88,8 @@ struct LoaderOptions {
   /// Every field needs padding that the loss ignores. That stands in for bad samples, fills the row
   /// of a rank that has no sample, and rounds a row up by less than 1/32, so that sizes recur.
   bool pack = false;
+  /// With `pack`, a step still has as many micro-batches as without.
+  bool keep_micro_batches = false;
 };
 
 /// The tokens of a step, over all ranks. A token is one index of the fields' first dimension.
@@ -97,7 +99,10 @@ struct StepTokens {
   /// With padding, and with samples that only fill a batch.
   std::int64_t computed = 0;
 
-  double padding() const { return 1 - (static_cast<double>(real) / static_cast<double>(computed)); }
+  /// The share of the computed tokens that are not real.
+  double padding() const {
+    return computed > 0 ? static_cast<double>(computed - real) / static_cast<double>(computed) : 0;
+  }
 };
 
 /// This rank's micro-batches of one step, to loop over once. All ranks get equally many.

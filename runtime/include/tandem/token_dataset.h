@@ -31,6 +31,9 @@ class TokenDataset final : public Dataset {
   std::optional<TokenDataset> validation() const;
   /// Two parts, of which the second is the last `fraction` of the samples. Each gets at least one.
   std::pair<TokenDataset, TokenDataset> split(double fraction) const;
+  /// The same windows as documents that each end with `end_token`, for `LoaderOptions::pack`. That
+  /// token's target, which is the next document's first token, becomes -100.
+  TokenDataset with_boundaries(std::int64_t end_token) const;
   bool is_text() const;
 
   std::int64_t size() const override { return size_; }
@@ -47,6 +50,7 @@ class TokenDataset final : public Dataset {
   std::shared_ptr<const detail::TokenWindows> windows_;
   std::int64_t first_ = 0;
   std::int64_t size_ = 0;
+  std::optional<std::int64_t> end_token_;
 };
 
 }  // namespace tandem

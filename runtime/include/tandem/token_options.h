@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <limits>
-#include <optional>
 
 #include "tandem/held_out.h"
 #include "tandem/storage_options.h"
@@ -23,9 +22,6 @@ struct TokenOptions {
   std::int64_t shuffle_window = 0;
   StorageOptions storage;
   HeldOut held_out = HeldOut::kLeaveOut;
-  /// The token that ends each document of a `TokenDataset`, for `LoaderOptions::pack`. A document
-  /// starts after it, and its target, which is the next document's first token, becomes -100.
-  std::optional<std::int64_t> end_token;
 };
 
 }  // namespace tandem

@@ -10,12 +10,12 @@ tandem_sources(
   tokens/token_files.cpp tokens/token_names.cpp)
 # Ordering and reading samples.
 tandem_sources(
-  tandem_plain chat/chat_shards.cpp order.cpp sampler.cpp storage/blob.cpp storage/cache.cpp
+  tandem_plain chat/chat_shards.cpp order.cpp packing.cpp sampler.cpp storage/blob.cpp storage/cache.cpp
   storage/gzip.cpp storage/local.cpp tar/tar_index.cpp tar/tar_reader.cpp tar/tar_sample.cpp
   tar/tar_shards.cpp tokens/token_format.cpp tokens/token_windows.cpp weighted_orders.cpp window_order.cpp)
 tandem_sources(
   tandem_runtime batch.cpp batch_writer.cpp chat/chat_dataset.cpp data_loader.cpp fields.cpp mixture.cpp
-  prefetcher.cpp sample.cpp slot.cpp subset.cpp tar/tar_dataset.cpp tokens/token_dataset.cpp)
+  packed_writer.cpp prefetcher.cpp sample.cpp slot.cpp subset.cpp tar/tar_dataset.cpp tokens/token_dataset.cpp)
 
 if(TANDEM_REMOTE)
   find_package(CURL 7.75 QUIET)

@@ -32,6 +32,7 @@ void Batch::set(std::string_view field, at::Tensor tensor) {
     entries_.push_back({.name = std::string(field), .tensor = std::move(tensor)});
   } else {
     entry->tensor = std::move(tensor);
+    entry->unpadded.reset();
   }
 }
 

@@ -57,10 +57,10 @@ BatchWriter::BatchWriter(std::shared_ptr<const Dataset> dataset, Sampler sampler
 }
 
 void BatchWriter::read(Sampler::Place place, std::int64_t begin, std::int64_t end,
-                       const std::vector<at::Tensor>& memory,
-                       std::vector<std::string>& sample_errors,
+                       const std::vector<at::Tensor>& memory, std::vector<SampleReport>& reports,
                        const std::function<bool()>& stop) const {
   const at::NoGradGuard no_grad;
+  if (sampler_.packer) return read_packed(place, begin, end, memory, reports, stop);
   Sample sample(fields_);
   // A field that is delivered in another dtype is read into one row of its own dtype first.
   std::vector<at::Tensor> unconverted(fields_.size());
@@ -79,7 +79,7 @@ void BatchWriter::read(Sampler::Place place, std::int64_t begin, std::int64_t en
     const auto sample_error = read_sample(pick, sample);
     if (!sample_error.empty()) {
       read_substitute(pick.position, sample_error, sample);
-      if (!pick.filler) sample_errors[row] = sample_error;
+      if (!pick.filler) reports[row].error = sample_error;
     }
     for (std::size_t i = 0, lengths = fields_.size(); i < fields_.size(); ++i) {
       if (unconverted[i].defined()) memory[i][row].copy_(unconverted[i]);
@@ -92,6 +92,7 @@ void BatchWriter::read(Sampler::Place place, std::int64_t begin, std::int64_t en
 
 std::string BatchWriter::read_sample(const Sampler::Pick& pick, Sample& sample) const {
   sample.seed_ = pick.seed;
+  sample.document_starts_.clear();
   for (std::size_t i = 0; i < fields_.size(); ++i) {
     sample.targets_[i].length = full_length(fields_[i]);
     sample.targets_[i].tensor.reset();
@@ -122,9 +123,7 @@ void BatchWriter::read_substitute(std::int64_t position, const std::string& samp
   throw Error("[DataLoader] no good sample was found to stand in for ", sample_error);
 }
 
-Batch BatchWriter::finish(const std::vector<at::Tensor>& memory, std::int64_t rows) const {
-  const c10::InferenceMode ordinary_tensors(false);
-  const at::NoGradGuard no_grad;
+Batch BatchWriter::stack(const std::vector<at::Tensor>& memory, std::int64_t rows) const {
   const auto first_rows = [&](std::size_t i) {
     return memory[i].narrow(0, 0, rows).variable_data();
   };
@@ -140,10 +139,25 @@ Batch BatchWriter::finish(const std::vector<at::Tensor>& memory, std::int64_t ro
       entry.tensor = first_rows(i);
     }
   }
+  return batch;
+}
+
+Batch BatchWriter::finish(Sampler::Place place, const std::vector<at::Tensor>& memory,
+                          const std::vector<SampleReport>& reports) const {
+  const c10::InferenceMode ordinary_tensors(false);
+  const at::NoGradGuard no_grad;
+  auto batch = sampler_.packer ? join(place, memory, reports) : stack(memory, std::ssize(reports));
   try {
     if (collate_) collate_(batch);
   } catch (...) {
     std::throw_with_nested(Error("[DataLoader] collate: ", cause_of(std::current_exception())));
+  }
+  for (auto& entry : batch.entries_) {
+    const auto field = std::ranges::find(fields_, entry.name, &Field::name);
+    if (field == fields_.end() || entry.tensor.scalar_type() != at::kLong) continue;
+    if (const auto padding = field->padding)
+      entry.unpadded =
+          entry.tensor.ne(static_cast<std::int64_t>(*padding)).count_nonzero().item<std::int64_t>();
   }
   return batch;
 }

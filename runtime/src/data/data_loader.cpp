@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "data/checks.h"
@@ -24,7 +25,9 @@ std::vector<std::string> describe_setup(const Dataset& dataset, const LoaderOpti
                                     concat("shuffle ", options.shuffle),
                                     concat("seed ", options.seed),
                                     concat("steps ", options.steps),
-                                    concat("last_batch ", static_cast<int>(options.last_batch))};
+                                    concat("last_batch ", static_cast<int>(options.last_batch)),
+                                    concat("pack ", options.pack),
+                                    concat("keep_micro_batches ", options.keep_micro_batches)};
   for (const auto& field : dataset.fields()) lines.push_back(describe(field));
   lines.push_back(concat("the data '", dataset.fingerprint(), "'"));
   lines.push_back(concat("the order '", order.describe(), "'"));
@@ -44,6 +47,20 @@ std::map<std::string, std::string> describe_order(const Dataset& dataset,
           {"last batch", kLastBatches[static_cast<int>(options.last_batch)]}};
 }
 
+void check_can_pack(const Dataset& dataset) {
+  const auto fields = dataset.fields();
+  if (fields.empty()) throw Error("[DataLoader] there is no field to pack");
+  for (const auto& field : fields) {
+    if (field.padding && full_length(field) > 0 && full_length(field) == full_length(fields[0]))
+      continue;
+    throw Error("[DataLoader] ", describe(field),
+                " cannot be packed; all fields need padding, and ",
+                "one limit above 0 as their first dimension");
+  }
+  if (!dataset.sample_length(0))
+    throw Error("[DataLoader] packing needs the samples' lengths; override Dataset::sample_length");
+}
+
 void check_options(const Dataset& dataset, const LoaderOptions& options, int ranks) {
   const auto batch = options.global_batch;
   check_range("[DataLoader] global_batch", batch, 1, 1 << 30);
@@ -53,7 +70,8 @@ void check_options(const Dataset& dataset, const LoaderOptions& options, int ran
   check_range("[DataLoader] steps", options.steps, 0, std::int64_t{1} << 50);
   check_range("[DataLoader] max_bad_samples", options.max_bad_samples, 0,
               std::numeric_limits<std::int64_t>::max());
-  if (const auto below = batch - (batch % ranks); below != batch && !options.uneven_shares) {
+  if (const auto below = batch - (batch % ranks);
+      below != batch && !options.uneven_shares && !options.pack) {
     throw Error("[DataLoader] global_batch ", batch, " is not a multiple of ", ranks,
                 " ranks; use ", below > 0 ? concat(below, " or ") : "", below + ranks);
   }
@@ -68,6 +86,21 @@ void check_options(const Dataset& dataset, const LoaderOptions& options, int ran
                 ", so all would be dropped; lower that, or set last_batch to kFill or kWrap");
   }
   check_fields(dataset.fields());
+  if (options.pack) check_can_pack(dataset);
+}
+
+// A source of a mixture that does not know its lengths counts as full, unless rows depend on them.
+std::function<std::int64_t(std::int64_t)> lengths_of(const Dataset& dataset, bool packs) {
+  const auto fields = dataset.fields();
+  if (fields.empty() || !dataset.sample_length(0)) return {};
+  return [&dataset, packs, limit = full_length(fields[0])](std::int64_t index) {
+    const auto length = dataset.sample_length(index);
+    if (packs && (!length || *length < 0 || *length > limit)) {
+      throw Error("[DataLoader] sample ", index, " has ", length ? concat(*length) : "nothing",
+                  " as its sample_length; packing needs 0 to ", limit);
+    }
+    return length.value_or(limit);
+  };
 }
 
 std::shared_ptr<const Order> make_order(const Dataset& dataset, const LoaderOptions& options) {
@@ -101,15 +134,26 @@ Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOpti
                      " samples"));
   }
   const auto share = (options.global_batch + world.size() - 1) / world.size();
+  const auto micro_batch = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share;
+  std::shared_ptr<Packer> packer;
+  if (options.pack) {
+    packer =
+        std::make_shared<Packer>(PackingRule{.ranks = world.size(),
+                                             .micro_batch = micro_batch,
+                                             .limit = full_length(dataset->fields()[0]),
+                                             .keeps_micro_batches = options.keep_micro_batches});
+  }
   return {.size = dataset->size(),
           .global_batch = options.global_batch,
-          .micro_batch = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share,
+          .micro_batch = micro_batch,
           .shuffle = options.shuffle,
           .seed = options.seed,
           .last_batch = options.last_batch,
           .rank = world.rank(),
           .ranks = world.size(),
-          .order = std::move(order)};
+          .order = std::move(order),
+          .length_of = lengths_of(*dataset, options.pack),
+          .packer = std::move(packer)};
 }
 
 }  // namespace
@@ -160,10 +204,17 @@ class LoaderState {
       timeline.add({"data-wait", "for a batch", timeline.lane_of_this_loader(),
                     [start] { return start; }, Timeline::now()});
     waited_ += Clock::now() - start;
-    count_skipped(delivery.sample_errors);
+    count_skipped(delivery.reports);
     batch_ = std::move(delivery.batch);
     ++place_.number;
     return &batch_;
+  }
+
+  std::optional<StepTokens> step_tokens() const {
+    if (!sampler_.length_of) return std::nullopt;
+    const auto lengths = sampler_.lengths(place_.step);
+    return StepTokens{.real = std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0}),
+                      .computed = sampler_.computed_tokens(place_.step, lengths)};
   }
 
   void seek(std::int64_t position) {
@@ -191,9 +242,10 @@ class LoaderState {
   std::int64_t skipped() const { return skipped_; }
 
  private:
-  void count_skipped(const std::vector<std::string>& sample_errors) {
+  void count_skipped(const std::vector<SampleReport>& reports) {
     if (std::exchange(counted_epoch_, step_.epoch_) != step_.epoch_) skipped_in_epoch_ = 0;
-    for (const auto& sample_error : sample_errors) {
+    for (const auto& report : reports) {
+      const auto& sample_error = report.error;
       if (sample_error.empty()) continue;
       if (++skipped_in_epoch_ > max_bad_samples_) {
         throw Error("[DataLoader] epoch ", step_.epoch_, " has more bad samples than the ",
@@ -228,6 +280,7 @@ class LoaderState {
 }  // namespace detail
 
 Batch* Step::advance() { return loader_->next_batch(); }
+std::optional<StepTokens> Step::tokens() const { return loader_->step_tokens(); }
 
 DataLoader::DataLoader(World& world, std::shared_ptr<const Dataset> dataset,
                        const LoaderOptions& options)

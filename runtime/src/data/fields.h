@@ -8,6 +8,9 @@
 
 namespace tandem::detail {
 
+/// The target of a token that has no loss, as in libtorch.
+inline constexpr std::int64_t kIgnoredTarget = -100;
+
 /// A field's first dimension, or 1 for a scalar.
 inline std::int64_t full_length(const Field& field) {
   return field.shape.empty() ? 1 : field.shape.front();

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
+#include <ranges>
 
 #include "data/checks.h"
 #include "data/fields.h"
@@ -11,6 +13,17 @@
 
 namespace tandem {
 namespace {
+
+// Gives a field that one source pads that padding in the sources where its length is fixed.
+void share_paddings(std::vector<std::vector<Field>>& fields_by_source) {
+  std::map<std::string, double> paddings;
+  for (const auto& field : std::views::join(fields_by_source)) {
+    if (field.padding) paddings.emplace(field.name, *field.padding);
+  }
+  for (auto& field : std::views::join(fields_by_source)) {
+    if (!field.padding && paddings.contains(field.name)) field.padding = paddings.at(field.name);
+  }
+}
 
 // Widens `fields` to take the samples of source `number` too.
 void merge(std::vector<Field>& fields, const std::vector<Field>& others, std::size_t number) {
@@ -48,9 +61,10 @@ Mixture::Mixture(std::vector<std::shared_ptr<const Dataset>> sources,
       throw Error("[Mixture] source ", i, " is null or empty");
     starts_.push_back(starts_.back() + sources_[i]->size());
     fields_by_source_.push_back(sources_[i]->fields());
-    if (i == 0) fields_ = fields_by_source_[0];
-    merge(fields_, fields_by_source_[i], i);
   }
+  share_paddings(fields_by_source_);
+  fields_ = fields_by_source_[0];
+  for (std::size_t i = 1; i < sources_.size(); ++i) merge(fields_, fields_by_source_[i], i);
 }
 
 std::pair<std::size_t, std::int64_t> Mixture::locate(std::int64_t index) const {
@@ -70,6 +84,11 @@ void Mixture::read(std::int64_t index, const Sample& sample) const {
 std::optional<std::int64_t> Mixture::label(std::int64_t index) const {
   const auto [source, within] = locate(index);
   return sources_[source]->label(within);
+}
+
+std::optional<std::int64_t> Mixture::sample_length(std::int64_t index) const {
+  const auto [source, within] = locate(index);
+  return sources_[source]->sample_length(within);
 }
 
 std::string Mixture::fingerprint() const {

@@ -89,7 +89,7 @@ void Prefetcher::await_first_job(std::unique_lock<std::mutex>& lock) {
 void Prefetcher::fill_queue() {
   while (jobs_.size() < depth_) {  // only this thread adds and removes jobs
     Job job{.place = next_place_, .rows = sampler_.rows(next_place_), .slot = free_slot()};
-    job.delivery.sample_errors.resize(job.rows);
+    job.delivery.reports.resize(job.rows);
     next_place_ = sampler_.next(next_place_);
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(std::move(job));
@@ -166,12 +166,13 @@ bool Prefetcher::read_some(std::unique_lock<std::mutex>& lock) {
     // Polled, so that a device that is stuck cannot keep the loader from stopping.
     while (!stopping_ && !job->slot->is_writable())
       std::this_thread::sleep_for(std::chrono::microseconds(200));
-    writer_.read(job->place, begin, end, job->slot->host(), job->delivery.sample_errors,
+    writer_.read(job->place, begin, end, job->slot->host(), job->delivery.reports,
                  [this] { return stopping_.load(); });
   });
   if (job->done + end - begin == job->rows && job->wanted && !job->error && !stopping_) {
-    run_unlocked(
-        [&, rows = job->rows] { job->delivery.batch = writer_.finish(job->slot->host(), rows); });
+    run_unlocked([&] {
+      job->delivery.batch = writer_.finish(job->place, job->slot->host(), job->delivery.reports);
+    });
   }
   job->done += end - begin;
   if (job->done == job->rows) progressed_.notify_all();

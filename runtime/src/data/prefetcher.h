@@ -7,7 +7,6 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <thread>
 #include <vector>
 
@@ -23,8 +22,7 @@ class Prefetcher {
  public:
   struct Delivery {
     Batch batch;
-    /// By row, what was wrong with a sample that was skipped.
-    std::vector<std::string> sample_errors;
+    std::vector<SampleReport> reports;
   };
 
   Prefetcher(WorldState& world, std::shared_ptr<const Dataset> dataset, const Sampler& sampler,

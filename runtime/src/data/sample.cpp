@@ -76,6 +76,14 @@ void Sample::set_length(std::string_view field, std::int64_t length) const {
   }
 }
 
+void Sample::start_document(std::int64_t position) const {
+  if (const auto last = document_starts_.empty() ? 0 : document_starts_.back(); position <= last) {
+    throw Error("[Sample] a document cannot start at ", position,
+                ", since the one before starts at ", last);
+  }
+  document_starts_.push_back(position);
+}
+
 std::int64_t Sample::length(std::string_view field) const {
   return targets_[index_of(fields_, field)].length;
 }

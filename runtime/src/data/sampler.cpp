@@ -45,6 +45,7 @@ std::int64_t Sampler::next_step(std::int64_t step) const {
 }
 
 std::int64_t Sampler::micro_batches(std::int64_t step) const {
+  if (packer) return std::ssize(*packed_rows(step)) / ranks;
   return divide_up(samples(step), micro_batch * ranks);
 }
 
@@ -54,6 +55,7 @@ Sampler::Place Sampler::next(Place place) const {
 }
 
 std::int64_t Sampler::rows(Place place) const {
+  if (packer) return std::max<std::int64_t>(1, std::ssize(packed_row(place)->parts));
   return std::min(micro_batch, divide_up(global_batch, ranks) - (place.number * micro_batch));
 }
 
@@ -63,6 +65,42 @@ Sampler::Pick Sampler::pick(Place place, std::int64_t row) const {
   auto picked = at(place.step + (offset % real));
   picked.filler = offset >= real;
   return picked;
+}
+
+Packer::Rows Sampler::packed_rows(std::int64_t step) const {
+  return packer->rows(step, [&] { return lengths(step); });
+}
+
+std::shared_ptr<const PackedRow> Sampler::packed_row(Place place) const {
+  const auto all = packed_rows(place.step);
+  return {all, &all->at((place.number * ranks) + rank)};
+}
+
+std::vector<std::int64_t> Sampler::lengths(std::int64_t step) const {
+  std::vector<std::int64_t> each(samples(step));
+  for (std::int64_t i = 0; i < std::ssize(each); ++i)
+    each[i] = length_of(order->at(step + i, order_seed()));
+  return each;
+}
+
+std::int64_t Sampler::computed_tokens(std::int64_t step,
+                                      const std::vector<std::int64_t>& each) const {
+  std::int64_t tokens = 0;
+  if (packer) {
+    const auto all = packed_rows(step);
+    for (const auto& row : *all) tokens += row.length;
+    return tokens;
+  }
+  // Micro-batch after micro-batch and rank after rank, as `pick` deals them.
+  std::int64_t offset = 0;
+  for (std::int64_t batch = 0; batch < micro_batches(step) * ranks; ++batch) {
+    const auto count = rows({step, batch / ranks});
+    std::int64_t longest = 0;
+    for (const auto end = offset + count; offset < end; ++offset)
+      longest = std::max(longest, each[offset % std::ssize(each)]);
+    tokens += count * longest;
+  }
+  return tokens;
 }
 
 Sampler::Pick Sampler::at(std::int64_t position) const {

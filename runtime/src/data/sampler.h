@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "data/order.h"
+#include "data/packing.h"
 #include "tandem/last_batch.h"
 
 namespace tandem::detail {
@@ -31,12 +34,19 @@ struct Sampler {
   std::int64_t next_step(std::int64_t step) const;
   std::int64_t micro_batches(std::int64_t step) const;
   Place next(Place place) const;
-  /// The samples in a micro-batch, the same on all ranks.
+  /// The samples in a micro-batch, the same on all ranks. If it is packed they are its parts, or 1
+  /// where it has none.
   std::int64_t rows(Place place) const;
+  /// Of a micro-batch that is not packed.
   Pick pick(Place place, std::int64_t row) const;
+  std::shared_ptr<const PackedRow> packed_row(Place place) const;
   Pick at(std::int64_t position) const;
   /// Lets a source that streams fetch what comes from `place` on.
   void read_ahead(Place place) const;
+  /// The lengths of a step's samples, without filler.
+  std::vector<std::int64_t> lengths(std::int64_t step) const;
+  /// The tokens in all ranks' micro-batches of a step whose samples have `each` length.
+  std::int64_t computed_tokens(std::int64_t step, const std::vector<std::int64_t>& each) const;
 
   std::int64_t size;
   std::int64_t global_batch;
@@ -47,8 +57,13 @@ struct Sampler {
   int rank;
   int ranks;
   std::shared_ptr<const Order> order = order_or_plain(nullptr, size);
+  /// By a sample's index. Empty if lengths are unknown.
+  std::function<std::int64_t(std::int64_t)> length_of;
+  /// Null unless micro-batches are packed.
+  std::shared_ptr<Packer> packer;
 
  private:
+  Packer::Rows packed_rows(std::int64_t step) const;
   Order::Seed order_seed() const { return shuffle ? Order::Seed(seed) : std::nullopt; }
   /// The samples of a step that are no filler.
   std::int64_t samples(std::int64_t step) const;

@@ -51,6 +51,10 @@ std::optional<std::int64_t> Subset::label(std::int64_t index) const {
   return dataset_->label(original(index));
 }
 
+std::optional<std::int64_t> Subset::sample_length(std::int64_t index) const {
+  return dataset_->sample_length(original(index));
+}
+
 std::string Subset::fingerprint() const {
   std::uint64_t hash = 0;
   for (const auto index : indices_) hash = detail::combine(hash, index);

@@ -12,6 +12,16 @@
 
 namespace tandem::models {
 
+MicroBatch micro_batch_of(const Batch& batch) {
+  const auto& documents = batch.documents();
+  // In a packed row, whatever is not to count has targets of -100.
+  return {.tokens = batch["tokens"],
+          .targets = batch["targets"],
+          .weights =
+              documents.empty() ? batch.weights() : batch.weights().expand({std::ssize(documents)}),
+          .documents = documents};
+}
+
 void accumulate(Engine& engine, Decoder& model, const std::vector<MicroBatch>& batches) {
   nn::DeferredLoss loss;
   const auto count = model->add_losses(loss, batches);
@@ -21,7 +31,7 @@ void accumulate(Engine& engine, Decoder& model, const std::vector<MicroBatch>& b
 void accumulate(Engine& engine, Decoder& model, Step& step, bool by_layer) {
   std::vector<MicroBatch> together;
   for (auto& batch : step) {
-    together.push_back({batch["tokens"], batch["targets"], batch.weights()});
+    together.push_back(micro_batch_of(batch));
     if (!by_layer || std::ssize(together) == step.size())
       accumulate(engine, model, std::exchange(together, {}));
   }
@@ -34,8 +44,8 @@ double validation_loss(World& world, Decoder& model, DataLoader& loader) {
   for (auto& step : loader) {
     for (auto& batch : step) {
       const auto& targets = batch["targets"];
-      const auto losses =
-          model->losses(model->hidden({batch["tokens"]})[0], targets).sum(1, false, torch::kDouble);
+      const auto losses = model->losses(model->packed_hidden(micro_batch_of(batch)), targets)
+                              .sum(1, false, torch::kDouble);
       sums[0] += (losses * batch.weights()).sum();
       sums[1] += ((targets >= 0).sum(1) * batch.weights().to(torch::kDouble)).sum();
     }

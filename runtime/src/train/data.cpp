@@ -22,6 +22,13 @@ std::int64_t global_batch_of(World& world, const Flags& flags) {
   return std::stoll(world.state()->host().broadcast("make_loaders", std::to_string(batch)));
 }
 
+// Samples of one length have no padding to save.
+bool packs(const Data& data, const Dataset& dataset) {
+  return data.loader.pack && std::ranges::any_of(dataset.fields(), [](const Field& field) {
+           return field.padding.has_value();
+         });
+}
+
 }  // namespace
 
 Loaders make_loaders(World& world, const Flags& flags, const Data& data) {
@@ -42,10 +49,15 @@ Loaders make_loaders(World& world, const Flags& flags, const Data& data) {
       flags.epochs ? batches_in(*flags.epochs * data.training->size(), batch) : flags.steps;
   options.last_batch = LastBatch::kWrap;
   options.uneven_shares = options.uneven_shares || flags.resumes();
+  options.pack = packs(data, *data.training);
+  // Layer by layer all micro-batches are held at once, so fewer would save little, and a step with
+  // more of them than the first could break a memory budget.
+  options.keep_micro_batches = options.keep_micro_batches || flags.accumulate_by == "layer";
   using Pointer = std::shared_ptr<const Dataset>;
   Loaders loaders{options.steps, batch, DataLoader(world, Pointer(data.training), options)};
   if (!data.validation) return loaders;
 
+  options.pack = packs(data, *data.validation);
   options.shuffle = false;
   options.sample_weights.clear();
   options.steps = std::min(flags.eval_batches, batches_in(data.validation->size(), batch));

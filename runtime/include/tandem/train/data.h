@@ -30,7 +30,7 @@ struct Data {
   /// Null for none.
   SharedDataset validation;
   /// For what no flag decides: `workers`, `prefetch`, `float_dtype`, `collate`, `max_bad_samples`,
-  /// and in training `sample_weights`.
+  /// `pack` for a data set whose fields have padding, and in training `sample_weights`.
   LoaderOptions loader;
 };
 

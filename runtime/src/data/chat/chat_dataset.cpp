@@ -5,13 +5,12 @@
 #include "data/chat/chat_files.h"
 #include "data/chat/chat_shards.h"
 #include "data/checks.h"
+#include "data/fields.h"
 #include "data/split.h"
 #include "tandem/error.h"
 
 namespace tandem {
 namespace {
-
-constexpr std::int64_t kIgnored = -100;
 
 std::string no_target_message(const std::string& part, const std::filesystem::path& path,
                               const ChatDataset& chats, std::int64_t seq_len) {
@@ -29,15 +28,16 @@ std::string no_target_message(const std::string& part, const std::filesystem::pa
 bool ChatDataset::is_at(const std::filesystem::path& path) { return detail::has_chat_files(path); }
 
 ChatDataset::ChatDataset(const std::filesystem::path& path, const TokenOptions& options)
-    : path_(path), options_(options) {
+    : path_(path), options_(options), limit_(options.seq_len) {
   if (options.seq_len < 1)
     throw Error("[ChatDataset] seq_len is ", options.seq_len, "; use 1 or more");
   const auto files = detail::find_chat_files(path, options);
   has_validation_ = files.has_validation;
-  shards_ = std::make_shared<detail::ChatShards>(files.paths, [&](std::int64_t tokens) {
+  shards_ = std::make_shared<detail::ChatShards>(files.paths);
+  for (const std::int64_t tokens : shards_->lengths()) {
     overlong_.longest = std::max(overlong_.longest, tokens - 1);
     if (tokens - 1 > options.seq_len) ++overlong_.count;
-  });
+  }
   size_ = shards_->size();
   if (size_ == 0) throw Error("[ChatDataset] '", path.string(), "' has no conversations");
   shards_->read(0, options.seq_len + 1, options.vocab_size);  // another vocabulary fails at once
@@ -77,9 +77,15 @@ std::pair<ChatDataset, ChatDataset> ChatDataset::split(double fraction) const {
               "validate on other data (--val-data), or do without (--val-fraction 0)");
 }
 
+ChatDataset ChatDataset::trimmed() const {
+  auto same = *this;
+  same.limit_ = std::min(limit_, overlong_.longest);
+  return same;
+}
+
 std::vector<Field> ChatDataset::fields() const {
-  return {{"tokens", {options_.seq_len}, at::kLong, 0},
-          {"targets", {options_.seq_len}, at::kLong, kIgnored}};
+  return {{"tokens", {limit_}, at::kLong, 0},
+          {"targets", {limit_}, at::kLong, detail::kIgnoredTarget}};
 }
 
 void ChatDataset::read(std::int64_t index, const Sample& sample) const {
@@ -92,8 +98,13 @@ void ChatDataset::read(std::int64_t index, const Sample& sample) const {
   const auto targets = sample.values<std::int64_t>("targets");
   for (std::int64_t i = 0; i < length; ++i) {
     tokens[i] = ids[i];
-    targets[i] = mask[i + 1] != 0 ? ids[i + 1] : kIgnored;
+    targets[i] = mask[i + 1] != 0 ? ids[i + 1] : detail::kIgnoredTarget;
   }
+}
+
+std::optional<std::int64_t> ChatDataset::sample_length(std::int64_t index) const {
+  detail::check_index("ChatDataset", index, size_);
+  return std::min<std::int64_t>(shards_->lengths()[first_ + index] - 1, options_.seq_len);
 }
 
 std::string ChatDataset::fingerprint() const {

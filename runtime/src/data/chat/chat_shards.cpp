@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <set>
+#include <utility>
 
 #include "data/storage/local.h"
 #include "io/checksum.h"
@@ -25,12 +27,11 @@ StoredTensor vector_in(const StoredTensors& tensors, const std::string& name,
 
 }  // namespace
 
-ChatShards::ChatShards(const std::vector<fs::path>& paths,
-                       const std::function<void(std::int64_t)>& on_length) {
-  for (const auto& path : paths) add(path, on_length);
+ChatShards::ChatShards(const std::vector<fs::path>& paths) {
+  for (const auto& path : paths) add(path);
 }
 
-void ChatShards::add(const fs::path& path, const std::function<void(std::int64_t)>& on_length) try {
+void ChatShards::add(const fs::path& path) try {
   constexpr std::int64_t kChunk = 1 << 16;
   data_files_.push_back(open_local(path)->data_file());
   const auto tensors = open_safetensors(path);
@@ -45,7 +46,9 @@ void ChatShards::add(const fs::path& path, const std::function<void(std::int64_t
     for (std::size_t i = done == 0 ? 1 : 0; i < ends.size(); start = ends[i++], ++size_) {
       if (ends[i] < start || ends[i] - start < 2)
         throw Error("conversation ", size_ - shard.first, " has fewer than two tokens");
-      on_length(ends[i] - start);
+      if (!std::in_range<std::int32_t>(ends[i] - start))
+        throw Error("conversation ", size_ - shard.first, " has over two billion tokens");
+      lengths_.push_back(static_cast<std::int32_t>(ends[i] - start));
       hash_of_lengths_ = combine(hash_of_lengths_, ends[i] - start);
     }
   }

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -20,11 +19,12 @@ class ChatShards {
     std::vector<std::uint8_t> mask;
   };
 
-  /// Checks all offsets, and passes each conversation's length to `on_length`.
-  ChatShards(const std::vector<std::filesystem::path>& paths,
-             const std::function<void(std::int64_t)>& on_length);
+  /// Checks all offsets.
+  explicit ChatShards(const std::vector<std::filesystem::path>& paths);
 
   std::int64_t size() const { return size_; }
+  /// The tokens of each conversation.
+  const std::vector<std::int32_t>& lengths() const { return lengths_; }
   /// Up to `most` tokens. Throws, with the file and offset, on one that is not below `vocab_size`.
   Conversation read(std::int64_t index, std::int64_t most, std::int64_t vocab_size) const;
   /// Covers all lengths, and the tokens and masks of some conversations.
@@ -44,10 +44,11 @@ class ChatShards {
     StoredTensor offsets;
   };
 
-  void add(const std::filesystem::path& path, const std::function<void(std::int64_t)>& on_length);
+  void add(const std::filesystem::path& path);
 
   std::vector<Shard> shards_;
   std::vector<DataFile> data_files_;
+  std::vector<std::int32_t> lengths_;
   std::int64_t size_ = 0;
   std::uint64_t hash_of_lengths_ = 0;
 };
