@@ -12,7 +12,7 @@ endif()
 add_library(tandem_train_plain STATIC)
 tandem_own_target(tandem_train_plain)
 tandem_sources(tandem_train_plain console.cpp event_file.cpp flag_parser.cpp flags.cpp learning_rate.cpp
-               metrics_file.cpp report.cpp saved_run.cpp terminal.cpp toml_settings.cpp)
+               metrics_file.cpp model_context.cpp report.cpp saved_run.cpp terminal.cpp toml_settings.cpp)
 # Nothing here is hot, and most of the time to compile it goes into the two libraries.
 target_compile_options(tandem_train_plain PRIVATE $<$<CONFIG:Release>:-Og>)
 target_include_directories(tandem_train_plain PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" PRIVATE src)
@@ -25,7 +25,7 @@ add_library(tandem_train STATIC)
 add_library(tandem::train ALIAS tandem_train)
 tandem_torch_target(tandem_train)
 tandem_sources(tandem_train data.cpp ema.cpp evaluation.cpp loss.cpp meter.cpp outputs.cpp run.cpp setup.cpp
-               step_log.cpp step_probes.cpp token_data.cpp trainer.cpp)
+               step_log.cpp step_probes.cpp token_data.cpp token_flags.cpp token_opener.cpp trainer.cpp)
 target_include_directories(tandem_train PRIVATE src)
 target_link_libraries(tandem_train PUBLIC tandem_train_plain tandem_models tandem_runtime PRIVATE tandem_collectives_internal)
 
