@@ -2,6 +2,7 @@
 
 include("${CMAKE_CURRENT_LIST_DIR}/Libtorch.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/Spdlog.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/WebP.cmake")
 
 # tests/package/test_matrix.py builds against both.
 set(oldest_torch 2.10)

@@ -54,7 +54,7 @@ configure_file(cmake/TandemConfig.cmake.in package-files/TandemConfig.cmake @ONL
 write_basic_package_version_file(package-files/TandemConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/package-files/TandemConfig.cmake"
               "${PROJECT_BINARY_DIR}/package-files/TandemConfigVersion.cmake" cmake/Libtorch.cmake
-              cmake/Spdlog.cmake DESTINATION "${package_folder}")
+              cmake/Spdlog.cmake cmake/WebP.cmake DESTINATION "${package_folder}")
 
 if(PROJECT_IS_TOP_LEVEL)
   set(flavour cpu)

@@ -41,6 +41,7 @@ list_packages() {
   need libcurl4-openssl-dev libcurl has_header curl/curl.h
   need libjpeg-dev libjpeg-turbo has_header jpeglib.h
   need libpng-dev libpng has_header png.h
+  need libwebp-dev libwebp-base has_header webp/decode.h
   need libpugixml-dev pugixml has_header pugixml.hpp
   if [[ -n ${MPI_HOME:-} ]]; then
     [[ -x $MPI_HOME/bin/mpirun ]] || fail "MPI_HOME is '$MPI_HOME', which has no bin/mpirun"

@@ -127,6 +127,9 @@ def test_each_mistake_is_named_and_can_be_mended_in_the_same_build_folder(prefix
     no_png = "set(CMAKE_DISABLE_FIND_PACKAGE_PNG ON)"
     message = "tandem::vision needs PNG" if HAS_VISION else "built without tandem::vision"
     assert message in error(before=no_png, arguments="REQUIRED COMPONENTS vision")
+    if HAS_VISION and 'if("ON")\n    tandem_find_webp()' in CONFIG:
+        no_webp = "set(CMAKE_DISABLE_FIND_PACKAGE_WebP ON)"
+        assert "needs libwebp" in error(before=no_webp, arguments="REQUIRED COMPONENTS vision")
     outcome = find_tandem(
         tmp_path,
         [prefix],

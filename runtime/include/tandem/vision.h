@@ -33,9 +33,11 @@ struct ImageOptions {
   /// landmarks is taken as it was annotated, and is a bad sample if that cannot be told; the others
   /// are taken as stored.
   std::optional<bool> apply_exif;
-  /// Refuses class folders with BMP, PGM, PPM, TIFF or WebP files at once, and not only when such
-  /// a file is read. For a loader that may skip no bad samples.
+  /// Refuses class folders with BMP, PGM, PPM or TIFF files at once, and not only when such a file
+  /// is read. For a loader that may skip no bad samples.
   bool refuse_undecodable = false;
+  /// Gives a grey set such as MNIST three equal channels, for a model that was trained on colour.
+  bool as_rgb = false;
 };
 
 /// An image data set as torchvision leaves it on disk, detected from its files; or WebDataset
@@ -90,9 +92,9 @@ std::vector<std::string> image_splits(const std::filesystem::path& path,
 /// to 32.
 int default_workers(const World& world);
 
-/// For a data set of your own: decodes a JPEG or PNG file and transforms it into `to`, a contiguous
-/// fp32 CPU tensor of 3 × height × width. `seed` decides the random transforms. Boxes or points
-/// of your own are not moved, and EXIF orientation is not applied.
+/// For a data set of your own: decodes a JPEG, PNG or WebP file and transforms it into `to`, a
+/// contiguous fp32 CPU tensor of 3 × height × width. `seed` decides the random transforms. Boxes or
+/// points of your own are not moved, and EXIF orientation is not applied.
 void load_image(const std::filesystem::path& file, const std::vector<Transform>& transforms,
                 std::uint64_t seed, const at::Tensor& to);
 

@@ -32,6 +32,15 @@ add_library(tandem_vision_plain STATIC)
 tandem_sources(
   tandem_vision_plain catalog.cpp exif.cpp formats/coco.cpp formats/table.cpp image.cpp jpeg.cpp kernels.cpp
   plan.cpp png.cpp render.cpp)
+tandem_find_webp()
+if(TARGET tandem::webp)
+  tandem_sources(tandem_vision_plain webp.cpp)
+  target_link_libraries(tandem_vision_libraries INTERFACE tandem::webp)
+  set(TANDEM_HAS_WEBP ON PARENT_SCOPE)
+else()
+  message(STATUS "Tandem: WebP images cannot be read; that needs libwebp")
+  tandem_sources(tandem_vision_plain webp_absent.cpp)
+endif()
 add_library(tandem_vision_cold OBJECT)
 tandem_sources(
   tandem_vision_cold formats/bytes.cpp formats/idx.cpp formats/mat.cpp formats/pickle.cpp formats/voc.cpp

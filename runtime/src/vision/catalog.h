@@ -63,7 +63,7 @@ struct Catalog {
   // The images are either files in a folder, or arrays.
   std::filesystem::path folder;
   Names files;
-  /// One of them whose name already tells that it is neither JPEG nor PNG; empty if none does.
+  /// One of them whose name already tells that it is not decoded; empty if none does.
   std::filesystem::path undecodable;
   std::vector<ImageArray> arrays;
   PlaneLayout layout;

@@ -26,11 +26,11 @@ std::vector<std::int64_t> spread_over(std::int64_t files) {
 
 class CatalogSource final : public Source {
  public:
-  CatalogSource(Catalog catalog, std::optional<bool> apply_exif)
-      : catalog_(std::move(catalog)), apply_exif_(apply_exif) {
+  CatalogSource(Catalog catalog, const ImageOptions& options)
+      : catalog_(std::move(catalog)), apply_exif_(options.apply_exif) {
     format = catalog_.format;
     classes = catalog_.classes;
-    channels = catalog_.layout.channels;
+    channels = options.as_rgb ? 3 : catalog_.layout.channels;
     fingerprint = tandem::detail::concat("images ", std::hex, catalog_.fingerprint());
     if (!catalog_.labels.empty()) fields.push_back({"label", {}, at::kLong});
     if (!catalog_.annotations.empty()) add_box_fields();
@@ -155,7 +155,7 @@ class CatalogSource final : public Source {
 }  // namespace
 
 std::shared_ptr<const Source> catalog_source(Catalog catalog, const ImageOptions& options) {
-  return std::make_shared<CatalogSource>(std::move(catalog), options.apply_exif);
+  return std::make_shared<CatalogSource>(std::move(catalog), options);
 }
 
 }  // namespace tandem::vision::detail

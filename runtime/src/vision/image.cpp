@@ -45,9 +45,10 @@ std::unique_ptr<Image> open_image(std::string_view bytes) {
   const auto format = image_format(bytes);
   if (format == "JPEG") return open_jpeg(bytes);
   if (format == "PNG") return open_png(bytes);
+  if (format == "WebP") return open_webp(bytes);
   if (bytes.empty()) throw Error("it is empty");
-  if (format.empty()) throw Error("it is neither a JPEG nor a PNG file");
-  throw Error("it is a ", format, " file; convert it to JPEG or PNG");
+  if (format.empty()) throw Error("it is not a JPEG, PNG or WebP file");
+  throw Error("it is a ", format, " file; convert it to JPEG, PNG or WebP");
 }
 
 void check_extent(std::int64_t width, std::int64_t height) {

@@ -69,12 +69,15 @@ class Image {
 
 /// The name of the image format that starts with these bytes; empty if none does.
 std::string_view image_format(std::string_view bytes);
-inline bool is_decoded(std::string_view format) { return format == "JPEG" || format == "PNG"; }
+inline bool is_decoded(std::string_view format) {
+  return format == "JPEG" || format == "PNG" || format == "WebP";
+}
 
 /// Chooses the decoder from the first bytes. `bytes` must outlive the result.
 std::unique_ptr<Image> open_image(std::string_view bytes);
 std::unique_ptr<Image> open_jpeg(std::string_view bytes);
 std::unique_ptr<Image> open_png(std::string_view bytes);
+std::unique_ptr<Image> open_webp(std::string_view bytes);
 
 /// Throws unless an image of this size is within the limits.
 void check_extent(std::int64_t width, std::int64_t height);

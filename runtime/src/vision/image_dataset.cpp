@@ -68,10 +68,10 @@ std::shared_ptr<const detail::Source> open_source(const std::filesystem::path& p
     const auto file = catalog.undecodable.string();
     if (options.refuse_undecodable) {
       throw Error("'", file,
-                  "' is neither a JPEG nor a PNG file; convert or remove all such files, "
+                  "' is not a JPEG, PNG or WebP file; convert or remove all such files, "
                   "or let bad samples be skipped");
     }
-    log::warning("[ImageDataset] only JPEG and PNG are decoded, so files such as '" + file +
+    log::warning("[ImageDataset] only JPEG, PNG and WebP are decoded, so files such as '" + file +
                  "' will be bad samples");
   }
   return detail::catalog_source(std::move(catalog), options);

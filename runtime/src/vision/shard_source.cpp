@@ -22,7 +22,7 @@ constexpr std::int64_t kMostClasses = 1 << 20;
 // A plain "jpg" comes before the likes of "input.jpg", of which there may be only one.
 std::string_view image_in(const TarSample& sample) {
   std::vector<std::string_view> prefixed;
-  for (const std::string ending : {"jpg", "jpeg", "png"}) {
+  for (const std::string ending : {"jpg", "jpeg", "png", "webp"}) {
     if (const auto bytes = sample.find(ending)) return *bytes;
     for (const auto& member : sample.members()) {
       if (member.field.ends_with("." + ending)) prefixed.push_back(member.bytes);
@@ -30,7 +30,8 @@ std::string_view image_in(const TarSample& sample) {
   }
   if (prefixed.size() == 1) return prefixed[0];
   if (!prefixed.empty()) throw Error("it has several images; choose one in a TarDataset's decoder");
-  throw Error("it has no member jpg, jpeg or png; if this is not a WebDataset shard, unpack it");
+  throw Error(
+      "it has no member jpg, jpeg, png or webp; if this is not a WebDataset shard, unpack it");
 }
 
 class ShardSource final : public Source {

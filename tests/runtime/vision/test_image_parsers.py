@@ -18,6 +18,8 @@ def write_corpus(root):
     contents += [b"d" + sets.encode(image.convert("CMYK"))]
     contents += [b"d" + sets.encode(image, kind, exif=sets.exif(7)) for kind in ("JPEG", "PNG")]
     contents += [b"d" + sets.encode(each, "PNG") for each in (image, image.quantize(9))]
+    for lossless in (False, True):
+        contents += [b"d" + sets.encode(image, "WEBP", lossless=lossless, exif=sets.exif(7))]
     contents += [b"i" + array, b"i" + gzip.compress(array, mtime=0), b"t/a/b.jpg 1\r\n\nc  22\n"]
     labels = [[1, 300, 2**40], np.arange(3), list(np.arange(3))]
     for protocol in ("python2", 2, 4, 5):

@@ -73,6 +73,14 @@ def kinds_of_file():
         "two bits": png(84, 61, 2, 0, deep[:, :21]),
         "16-bit grey and alpha": png(83, 61, 16, 4, deep[:, : 83 * 4]),
         "16-bit colour": png(83, 61, 16, 2, deep[:, : 83 * 6]),
+        "WebP": sets.encode(rgb, "WEBP"),
+        "coarse WebP": sets.encode(rgb, "WEBP", quality=5),
+        "WebP with alpha": sets.encode(rgba, "WEBP", alpha_quality=50),
+        "lossless WebP": sets.encode(rgb, "WEBP", lossless=True),
+        "lossless WebP with alpha": sets.encode(rgba, "WEBP", lossless=True, exact=True),
+        "WebP with a palette": sets.encode(rgb.quantize(3), "WEBP", lossless=True),
+        "WebP rotated by EXIF": sets.encode(rgb, "WEBP", exif=rotated),
+        "WebP with trailing bytes": sets.encode(rgb, "WEBP") + b"more",
     }
 
 
@@ -126,12 +134,19 @@ def test_debians_images_decode_as_in_pillow(tmp_path, file):
         assert_decodes_as_pillow(tmp_path, file.read_bytes(), {13: 200 if width < 500 else 2})
 
 
-@pytest.mark.parametrize("kind", ["4:2:0", "progressive", "restarts", "PNG"])
+@pytest.mark.parametrize(
+    "kind", ["4:2:0", "progressive", "restarts", "PNG", "WebP", "lossless WebP"]
+)
 @pytest.mark.parametrize("kept", [0.01, 0.1, 0.9])
 def test_a_file_that_is_cut_off_fails_whichever_part_is_wanted(tmp_path, kind, kept):
     one_file(tmp_path, FILES[kind][: int(kept * len(FILES[kind]))])
     with pytest.raises(Refused, match=r"class/image\.jpg.*cut off"):
         read(tmp_path, transform("CenterCrop", 2))
+
+
+def webp_with(at, content):
+    whole = FILES["lossless WebP"]
+    return whole[:at] + content + whole[at + len(content) :]
 
 
 def huge_jpeg():
@@ -143,13 +158,22 @@ def huge_jpeg():
     ("content", "words"),
     [
         (b"", "it is empty"),
-        (b"<html>", "neither a JPEG nor a PNG"),
-        (sets.encode(sets.picture(), "WEBP"), "WebP file; convert it"),
+        (b"<html>", "not a JPEG, PNG or WebP file"),
+        (sets.encode(sets.picture(), "BMP"), "BMP file; convert it"),
+        (
+            sets.encode(
+                sets.picture(), "WEBP", save_all=True, append_images=[sets.picture(seed=1)]
+            ),
+            "animated WebP file; save one of its frames",
+        ),
+        (webp_with(20, b"?"), "bad WebP: it is damaged"),
+        (webp_with(25, b"\xff" * 200), "bad WebP: it is damaged"),
+        (webp_with(21, struct.pack("<I", 2**28 - 1)), "outside the limit"),
         (huge_jpeg(), "outside the limit"),
         (png(60000, 60000, 8, 2, []), "outside the limit"),
         (png(10000, 10000, 8, 2, []), "too short for"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_what_is_no_image_is_refused_by_name(tmp_path, content, words):
     with pytest.raises(Refused, match=rf"class/image\.jpg.*{words}"):

@@ -222,7 +222,7 @@ def test_the_litter_of_other_programs_is_passed_over(tmp_path):
         ("2.HEIC", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", r"\(HEIF\); convert it"),
         ("2", sets.encode(sets.picture()), r"\(JPEG\); end its name in"),
         ("2.png?raw=1", sets.encode(sets.picture(), "PNG"), r"\(PNG\); end its name in"),
-        ("2.webp", sets.encode(sets.picture(), "WEBP"), "WebP file; convert it"),
+        ("2.webp!small", sets.encode(sets.picture(), "WEBP"), r"\(WebP\); end its name in"),
         ("2.bmp", sets.encode(sets.picture(), "BMP"), "BMP file; convert it"),
     ],
     ids=range(6),
@@ -312,7 +312,7 @@ def test_shards_give_what_their_folder_gives_and_keep_validation_apart(tmp_path,
     root = tmp_path / "test {shards}"
     for split, count in {"train": 4, "val": 2}.items():
         sets.files(tmp_path / split, [f"{i % 2}/{i}.jpg" for i in range(count)])
-        for label, field in enumerate(["jpg", "input.png"]):
+        for label, field in enumerate(["webp" if split == "val" else "jpg", "input.png"]):
             members = {}
             for file in sorted((tmp_path / split / str(label)).iterdir()):
                 members[f"{file.stem}.cls"] = str(label).encode()

@@ -74,7 +74,7 @@ def assert_reads_like(root, image, **options):
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize(
     ("layout", "kind", "endian"),
-    [("COCO", "JPEG", ">"), ("VOC", "JPEG", "<"), ("COCO", "PNG", ">")],
+    [("COCO", "JPEG", ">"), ("VOC", "JPEG", "<"), ("COCO", "PNG", ">"), ("COCO", "WEBP", "<")],
 )
 def test_the_noted_size_tells_how_a_photograph_was_annotated(
     tmp_path, orientation, layout, kind, endian

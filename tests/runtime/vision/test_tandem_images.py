@@ -162,10 +162,11 @@ def test_one_class_is_refused(refusal, tmp_path):
 
 def test_a_format_that_is_not_decoded_is_refused_at_the_start(refusal, run, tmp_path):
     data = colours(tmp_path / "data", 6)
-    sets.write(data / "b/converted.webp", sets.encode(sets.picture(16, 16)))
-    sets.write(data / "r/web.webp", sets.encode(sets.picture(16, 16), "WEBP"))
+    sets.write(data / "b/converted.bmp", sets.encode(sets.picture(16, 16)))
+    sets.write(data / "g/web.webp", sets.encode(sets.picture(16, 16), "WEBP"))
+    sets.write(data / "r/scan.bmp", sets.encode(sets.picture(16, 16), "BMP"))
     flags = ["--data", data, "--global-batch", 1, "--no-shuffle", "--val-fraction", 0]
-    assert "r/web.webp' is neither a JPEG nor a PNG" in refusal(*flags)
+    assert "r/scan.bmp' is not a JPEG, PNG or WebP" in refusal(*flags)
     assert len(run(1, *flags, "--steps", 1, "--max-bad-samples", 1)) == 1
 
 

@@ -16,10 +16,10 @@
 namespace tandem::vision::detail {
 namespace {
 
-constexpr std::array<std::string_view, 5> kDecoded = {".jpg", ".jpeg", ".jpe", ".jfif", ".png"};
+constexpr std::array<std::string_view, 6> kDecoded = {".jpg",  ".jpeg", ".jpe",
+                                                      ".jfif", ".png",  ".webp"};
 // torchvision takes these too. Skipping them would silently train on less.
-constexpr std::array<std::string_view, 6> kNotDecoded = {".ppm", ".bmp",  ".pgm",
-                                                         ".tif", ".tiff", ".webp"};
+constexpr std::array<std::string_view, 5> kNotDecoded = {".ppm", ".bmp", ".pgm", ".tif", ".tiff"};
 // Of macOS, Python, Linux, Windows, and Synology's and QNAP's file servers.
 constexpr std::array<std::string_view, 11> kSystemFolders = {
     "__macosx",     "__pycache__",       "lost+found",
@@ -52,7 +52,8 @@ void refuse_other_images(const fs::path& folder, const std::vector<std::string>&
     if (format.empty()) continue;
     throw Error("'", (folder / name).string(), "' would be left out, though it is an image (",
                 format, "); ",
-                is_decoded(format) ? "end its name in .jpg or .png" : "convert it to JPEG or PNG",
+                is_decoded(format) ? "end its name in .jpg, .png or .webp"
+                                   : "convert it to JPEG, PNG or WebP",
                 ", or remove it");
   }
 }

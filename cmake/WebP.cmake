@@ -1,0 +1,13 @@
+# Declares tandem::webp if libwebp is there. Debian's build of it has no CMake package.
+function(tandem_find_webp)
+  if(TARGET tandem::webp OR CMAKE_DISABLE_FIND_PACKAGE_WebP)
+    return()
+  endif()
+  find_path(TANDEM_WEBP_INCLUDE webp/decode.h)
+  find_library(TANDEM_WEBP_LIBRARY webp)
+  if(TANDEM_WEBP_INCLUDE AND TANDEM_WEBP_LIBRARY)
+    add_library(tandem::webp INTERFACE IMPORTED GLOBAL)
+    target_include_directories(tandem::webp INTERFACE "${TANDEM_WEBP_INCLUDE}")
+    target_link_libraries(tandem::webp INTERFACE "${TANDEM_WEBP_LIBRARY}")
+  endif()
+endfunction()
