@@ -1,6 +1,7 @@
 // tandem-lm: trains a decoder on text, tokens or conversations.
 #include <dlfcn.h>
 #include <link.h>
+#include <tandem/models/adapter.h>
 #include <tandem/models/costs.h>
 #include <tandem/models/decoder.h>
 #include <tandem/train.h>
@@ -8,6 +9,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,7 +21,7 @@ namespace train = tandem::train;
 
 struct Settings {
   train::Flags run{.default_batch = 24, .eval_batches = 8};
-  train::TokenFlags tokens;
+  train::TokenFlags tokens{.can_pack = true};
   std::string model = "tiny";
   bool plain_layers = false;
 
@@ -43,18 +45,20 @@ std::string libtorch_headers() {
 }
 
 void add_flags(train::FlagParser& parser, Settings& settings) {
-  parser.path("--model", settings.model,
-              "A preset (" + models::preset_names() +
-                  "), a config.json, or a folder with that and model.safetensors");
-  parser.path("--data", settings.tokens.data,
-              "Text, tokens, or what launch/tokenize wrote: a file, folder, pattern or URL "
-              "(default: libtorch's headers)");
+  parser.path(
+      "--model", settings.model,
+      "A preset (" + models::preset_names() +
+          "), a config.json, a folder with that and model.safetensors, or a name at Hugging Face");
+  train::add_data_flag(parser, settings.tokens, "libtorch's headers");
   train::add_flags(parser, settings.tokens);
+  train::add_lora_flags(parser, settings.run);
+  train::add_freeze_flag(parser, settings.run);
   train::add_accumulation_flag(parser, settings.run);
   parser.toggle("--plain-layers", settings.plain_layers,
                 "Use libtorch's own operations in place of the fused ones");
   parser.real("--lr", settings.run.lr,
-              "The peak learning rate (default: 0.4 / width, at most 0.003)");
+              "The peak learning rate (default: 2e-5 for pretrained weights, 2e-4 with LoRA; "
+              "from scratch 0.4 / width, at most 0.003)");
   parser.check([&settings] {
     auto& [run, tokens, model, plain_layers] = settings;
     if (std::error_code absent; std::filesystem::equivalent(model, run.export_to, absent)) {
@@ -66,23 +70,26 @@ void add_flags(train::FlagParser& parser, Settings& settings) {
   });
 }
 
-train::TrainerOptions trainer_options(const models::ModelSource& source, const Settings& settings) {
-  const auto seq_len = settings.tokens.seq_len;
+train::TrainerOptions trainer_options(const models::ModelSource& source, const Settings& settings,
+                                      std::int64_t seq_len) {
+  const auto tuning = train::tuning(settings.run);
+  auto inputs = settings.tokens.paths();
+  inputs.push_back(source.weights.value_or(settings.model));
   auto identity = source.identity();
   if (!settings.run.eval_only) identity["sequence length"] = std::to_string(seq_len);
   return {.items = "tokens",
-          .flops_per_item = models::flops_per_token(source.config, seq_len),
+          .flops_per_item = models::flops_per_token(source.config, seq_len, tuning),
           .settings = identity,
           .files = source.files,
-          .inputs = {settings.model, settings.tokens.data, settings.tokens.val_data},
-          .costs = models::decoder_costs(source.config, seq_len, settings.layers())};
+          .inputs = inputs,
+          .costs = models::decoder_costs(source.config, seq_len, settings.layers(), tuning),
+          .adapter = models::adapter_options(source, settings.model)};
 }
 
 train::Loss next_token_loss(models::Decoder& model, const std::vector<tandem::Batch>& batches) {
   std::vector<models::MicroBatch> parts;
   parts.reserve(batches.size());
-  for (const auto& batch : batches)
-    parts.push_back({batch["tokens"], batch["targets"], batch.weights()});
+  for (const auto& batch : batches) parts.push_back(models::micro_batch_of(batch));
   tandem::nn::DeferredLoss sum;
   const auto count = model->add_losses(sum, parts);
   return {std::move(sum), count};
@@ -92,14 +99,17 @@ int train_decoder(tandem::World& world, Settings& settings) {
   auto& flags = settings.run;
   auto source = models::find_model(settings.model);
   const auto data = train::open_token_data(world, flags, settings.tokens, source);
-  if (!flags.lr) flags.lr = std::min(3e-3, 0.4 / static_cast<double>(source.config.hidden_size));
+  const double scratch_lr = std::min(3e-3, 0.4 / static_cast<double>(source.config.hidden_size));
+  const double tuning_lr = flags.lora_rank > 0 ? 2e-4 : 2e-5;
+  train::set_default_lr(world, flags, scratch_lr,
+                        source.weights ? std::optional(tuning_lr) : std::nullopt);
 
-  train::Trainer trainer(world, flags, data, trainer_options(source, settings));
+  train::Trainer trainer(world, flags, data, trainer_options(source, settings, data.seq_len));
   auto model = trainer.build([&] {
-    return models::Decoder(source.config, trainer.engine(), settings.layers(), flags.recompute);
+    return models::Decoder(source.config, trainer.engine(), settings.layers(), flags.recompute,
+                           train::tuning(flags));
   });
-  const auto on_start = [&](bool resumed) {
-    if (!resumed) models::load_weights(trainer.engine(), source);
+  const auto on_start = [&](bool /*resumed*/) {
     if (settings.plain_layers && !flags.eval_only)
       trainer.say(
           "with --plain-layers that holds for the update; the layers run libtorch's kernels");
@@ -108,14 +118,14 @@ int train_decoder(tandem::World& world, Settings& settings) {
     return train::Metrics{{"loss", models::validation_loss(world, model, loader)}};
   };
   const auto loss = [&](const auto& batches) { return next_token_loss(model, batches); };
-  const int status =
-      trainer.fit_by_layer(*model, loss, {.on_start = on_start, .validate = validate});
+  const auto load = [&](tandem::Engine& engine) { models::load_weights(engine, source); };
+  const int status = trainer.fit_by_layer(
+      *model, loss, {.on_start = on_start, .validate = validate, .load_weights = load});
 
   if (status == 0 && data.is_text && !flags.eval_only) {
     const auto device = trainer.engine().device();
-    trainer.evaluate([&] {
-      trainer.say("sample:\n" + models::generate(model, device, settings.tokens.seq_len, 240));
-    });
+    trainer.evaluate(
+        [&] { trainer.say("sample:\n" + models::generate(model, device, data.seq_len, 240)); });
   }
   return status;
 }
@@ -125,7 +135,7 @@ int train_decoder(tandem::World& world, Settings& settings) {
 int main(int argc, char** argv) {
   Settings settings;
   train::FlagParser parser(
-      "tandem-lm", "Trains a Llama, Mistral or Qwen2, sharded over the ranks of an MPI job.");
+      "tandem-lm", "Trains or fine-tunes a language model, sharded over the ranks of an MPI job.");
   add_flags(parser, settings);
   return train::start(argc, argv, parser, settings.run,
                       [&](tandem::World& world) { return train_decoder(world, settings); });

@@ -33,16 +33,20 @@ class StrictToml final : public CLI::ConfigTOML {
 
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
     std::vector<CLI::ConfigItem> settings;
-    detail::read_toml_settings(input, [&](const std::string& key, const std::string& value) {
-      CLI::ConfigItem item{.name = key, .inputs = {value}};
+    detail::read_toml_settings(input, [&](const detail::TomlSetting& setting) {
+      const auto& key = setting.key;
+      CLI::ConfigItem item{.name = key, .inputs = setting.values};
       std::ranges::replace(item.name, '_', '-');
       const auto* option = app_.get_option_no_throw("--" + item.name);
       if (option == nullptr || !option->get_configurable())
         throw Error("there is no setting ", detail::excerpt(key));
       if (std::ranges::count(settings, item.name, &CLI::ConfigItem::name) > 0)
         throw Error("'", key, "' is set twice");
+      if (setting.is_list && option->get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll)
+        throw Error("write name = value, since '", key, "' takes no list");
       settings.push_back(item);
     });
+    std::erase_if(settings, [](const CLI::ConfigItem& item) { return item.inputs.empty(); });
     return settings;
   }
 
@@ -126,6 +130,30 @@ void FlagParser::add(const std::string& flag, const Store& store, const std::str
   state_->app.add_option_function<std::string>(flag, store, help)
       ->type_name(kind)
       ->default_str(shown_default);
+}
+
+void FlagParser::add_repeated(const std::string& flag, const Store& store, const std::string& kind,
+                              const std::string& help, const std::string& shown_default) {
+  if (!state_->takes(flag)) return;
+  const CLI::callback_t store_each = [store](const CLI::results_t& values) {
+    for (const auto& value : values) store(value);
+    return true;
+  };
+  state_->app.add_option(flag, store_each, help, /*defaulted=*/false)
+      ->type_name(kind)
+      ->default_str(shown_default)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+void FlagParser::texts(const std::string& flag, std::vector<std::string>& target,
+                       const std::string& kind, const std::string& help) {
+  const auto store = [flag, &target,
+                      has_default = std::make_shared<bool>(true)](const std::string& text) {
+    if (text.empty()) throw Error(flag, " is empty; give it a value, or leave it out");
+    if (std::exchange(*has_default, false)) target.clear();
+    target.push_back(text);
+  };
+  add_repeated(flag, store, kind, help);
 }
 
 void FlagParser::toggle(const std::string& flag, bool& target, const std::string& help) {

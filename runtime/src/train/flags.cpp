@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <iostream>
 #include <limits>
+#include <string>
+#include <vector>
 
 #include "io/text.h"
 
@@ -13,17 +15,15 @@ namespace tandem::train {
 namespace {
 
 void add_length_flags(FlagParser& parser, Flags& flags) {
-  if (!flags.epochs) {
-    parser.count("--steps", flags.steps, 1, "The step to end at");
-    return;
-  }
-  parser.number("--epochs", flags.epochs, 1, 1'000'000, "Passes over the data");
   const auto steps = [&](const std::string& text) {
     flags.steps = parse_number("--steps", text, std::int64_t{1}, std::int64_t{1'000'000'000});
   };
-  parser.add("--steps", steps, "N", "The step to end at, in place of --epochs");
+  parser.add("--steps", steps, "N", "The step to end at",
+             flags.epochs ? "" : std::to_string(flags.steps));
+  parser.number("--epochs", flags.epochs, 1, 1'000'000,
+                "Passes over the data, in place of --steps");
   parser.check([&] {
-    if (!parser.was_given("--steps")) return;
+    if (!flags.epochs || !parser.was_given("--steps")) return;
     if (parser.was_given("--epochs")) throw Error("give --epochs or --steps, not both");
     flags.epochs.reset();
   });
@@ -38,8 +38,15 @@ void add_training_flags(FlagParser& parser, Flags& flags) {
                "Samples that a rank runs at once; 0 for its whole share");
   parser.real("--lr", flags.lr,
               flags.lr ? "The peak learning rate" : "The peak learning rate (default: 0.001)");
-  parser.real("--min-lr", flags.min_lr, "Where the cosine ends (default: a tenth of --lr)");
-  parser.choice("--schedule", flags.schedule, {"cosine", "constant"}, "What follows the warm-up");
+  parser.real("--min-lr", flags.min_lr, "Where the decay ends (default: a tenth of --lr)");
+  parser.choice("--schedule", flags.schedule, {"cosine", "linear", "wsd", "constant"},
+                "What follows the warm-up; wsd is constant until a linear decay");
+  parser.count("--decay-steps", flags.decay_steps, 1,
+               "Steps of that decay, at the end (default: a fifth of all)");
+  parser.check([&] {
+    if (flags.decay_steps && flags.schedule != "wsd" && parser.was_given("--decay-steps"))
+      throw Error("--decay-steps needs --schedule wsd, but that is ", flags.schedule);
+  });
   parser.count("--warmup", flags.warmup, 0,
                "Steps of linear warm-up (default: a twentieth of all)");
   parser.real("--weight-decay", flags.weight_decay, "For parameters of two or more dimensions");
@@ -63,7 +70,7 @@ void add_training_flags(FlagParser& parser, Flags& flags) {
   parser.toggle("--deterministic", flags.deterministic,
                 "The same bits in every run on the same ranks and hardware; slower on GPUs");
   parser.count("--eval-every", flags.eval_every, 0,
-               "Steps between validations; 0 for one at the end");
+               "Steps between validations; 0 for one at the end, or ten with --keep-best");
   parser.count("--eval-batches", flags.eval_batches, 0,
                "Global batches in a validation; 0 for all");
   parser.toggle("--eval-only", flags.eval_only,
@@ -124,6 +131,9 @@ void add_output_flags(FlagParser& parser, Flags& flags) {
   };
   parser.add("--keep", keep, "N|all",
              "The newest checkpoints to keep (default: 2, or more if the run kept more before)");
+  parser.toggle("--keep-best", flags.keep_best,
+                "Also keep the checkpoint with the best validation; exports and --eval-only then "
+                "take that one");
   parser.toggle("--no-save", flags.no_save, "Write no checkpoints");
   parser.toggle("--allow-changes", flags.allow_changes,
                 "Resume although the model, data, seed or batches have changed");
@@ -138,6 +148,17 @@ void add_output_flags(FlagParser& parser, Flags& flags) {
   parser.path("--profile", flags.profile, "Measure one step, for tandem plan --model FILE");
   parser.choice("--progress", flags.progress, {"auto", "bar", "lines"},
                 "auto is a bar on a terminal, and else a line every few seconds");
+}
+
+std::vector<std::string> split_at_commas(const char* flag, const std::vector<std::string>& lists) {
+  std::vector<std::string> items;
+  for (const auto& list : lists) {
+    for (const auto item : detail::split_text(list, ',')) {
+      if (items.emplace_back(detail::trimmed(item)).empty())
+        throw Error(flag, " is '", list, "'; put a pattern on each side of a comma");
+    }
+  }
+  return items;
 }
 
 }  // namespace
@@ -166,6 +187,29 @@ void add_accumulation_flag(FlagParser& parser, Flags& flags) {
   parser.choice("--accumulate-by", flags.accumulate_by, {"batch", "layer"},
                 "layer runs all micro-batches through a layer before the next: less traffic, more "
                 "activations");
+}
+
+void add_freeze_flag(FlagParser& parser, Flags& flags) {
+  parser.texts("--freeze", flags.freeze, "PATTERN",
+               "Parameters that do not train, and are stored once; it may be repeated");
+}
+
+void add_lora_flags(FlagParser& parser, Flags& flags) {
+  parser.number("--lora-rank", flags.lora_rank, 0, 65536,
+                "Train LoRA adapters of this rank, and freeze all else; 0 for none");
+  parser.number("--lora-alpha", flags.lora_alpha, 1e-6, 1e6,
+                "Adapters are scaled by this over the rank (default: twice the rank)");
+  parser.texts("--lora-targets", flags.lora_targets, "PATTERN,...",
+               "The linear layers that get an adapter (default: the blocks' *_proj)");
+  parser.path("--export-adapter", flags.export_adapter,
+              "A folder for the adapters alone, as peft lays them out");
+  parser.check([&] {
+    for (const char* flag : {"--lora-alpha", "--lora-targets", "--export-adapter"}) {
+      if (flags.lora_rank == 0 && parser.was_given(flag))
+        throw Error(flag, " needs --lora-rank, the rank of the adapters, such as 16");
+    }
+    flags.lora_targets = split_at_commas("--lora-targets", flags.lora_targets);
+  });
 }
 
 // The flags are read first, since --timeout also limits the start of MPI. Help and errors wait

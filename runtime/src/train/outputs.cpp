@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "tandem/models/adapter.h"
 #include "tandem/planning.h"
 #include "tandem/trace.h"
 #include "tandem/train/setup.h"
@@ -32,6 +33,12 @@ std::vector<RunOutput> outputs_in_folders(const Flags& flags,
   if (!flags.out.empty()) {
     for (const char* name : {"metrics.jsonl", "timeline.json", "tensorboard"})
       outputs.push_back({"--out", fs::path(flags.out) / name});
+  }
+  if (const fs::path folder = flags.export_adapter; !folder.empty()) {
+    for (const auto& [name, content] : exported)
+      outputs.push_back({"--export-adapter", folder / name});
+    for (const char* name : {"adapter_config.json", "adapter_model.safetensors"})
+      outputs.push_back({"--export-adapter", folder / name});
   }
   if (flags.export_to.empty()) return outputs;
   const fs::path folder = flags.export_to;
@@ -82,8 +89,19 @@ void check_earlier_file(const char* flag, const fs::path& path,
   throw Error(flag, ": ", error.what());
 }
 
+// An export replaces the earlier one in its folder, and transformers would add an adapter that it
+// finds there to the weights that hold it already.
+void check_exports_are_apart(const Flags& flags) {
+  if (flags.export_to.empty()) return;
+  if (!flags.export_adapter.empty() && is_same_place(flags.export_to, flags.export_adapter))
+    throw Error("--export and --export-adapter are one folder; give each its own");
+  if (std::error_code absent; fs::exists(fs::path(flags.export_to) / "adapter_config.json", absent))
+    throw Error("--export '", flags.export_to, "' holds an adapter; use another folder");
+}
+
 void check_output_files(const Flags& flags, const std::vector<std::string>& inputs,
                         const std::map<std::string, std::string>& exported) {
+  check_exports_are_apart(flags);
   auto outputs = outputs_in_folders(flags, exported);
   add_named_file(outputs, "--trace", flags.trace);
   add_named_file(outputs, "--profile", flags.profile);
@@ -110,6 +128,8 @@ void check_output_files(const Flags& flags, const std::vector<std::string>& inpu
 void check_outputs(World& world, const Flags& flags, const std::vector<std::string>& inputs,
                    const std::map<std::string, std::string>& exported) {
   if (!flags.export_to.empty()) prepare_export(world, flags.export_to, {.files = exported});
+  if (!flags.export_adapter.empty())
+    models::prepare_adapter_export(world, flags.export_adapter, {.files = exported});
   const auto problem = world.state()->host().first_failure("check_outputs", [&] {
     if (world.rank() == 0) check_output_files(flags, inputs, exported);
   });

@@ -46,6 +46,9 @@ Metrics line_of(const StepMetrics& metrics, const std::string& items) {
                   {"peak_rss_mib", metrics.peak_rss_mib}};
   if (metrics.peak_device_mib) line.emplace_back("peak_device_mib", *metrics.peak_device_mib);
   if (metrics.mfu) line.emplace_back("mfu", *metrics.mfu);
+  if (metrics.padding &&
+      std::ranges::count(metrics.own, "padding", &Metrics::value_type::first) == 0)
+    line.emplace_back("padding", *metrics.padding);
   for (const auto& [key, value] : metrics.own) {
     // The last two would otherwise be refused only once the program runs on a GPU.
     if (key.starts_with("val_") || key == "peak_device_mib" || key == "mfu") {

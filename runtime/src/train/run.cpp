@@ -7,25 +7,31 @@
 #include <filesystem>
 #include <utility>
 
-#include "checkpoint/folder.h"
-#include "checkpoint/health.h"
-#include "engine/state_dict.h"
-#include "io/output_folder.h"
 #include "io/text.h"
 #include "tandem/log.h"
 #include "tandem/train/setup.h"
-#include "tandem/weights.h"
 #include "train/evaluation.h"
+#include "train/saved_run.h"
+#include "train/tuning.h"
 #include "world_state.h"
 
 namespace tandem::detail {
 namespace {
 
-constexpr const char* kEmaEntry = "ema";
-
 train::Flags with_steps(train::Flags flags, std::int64_t steps) {
   flags.steps = steps;
+  if (flags.keep_best && flags.eval_every == 0) flags.eval_every = (steps + 9) / 10;
   return flags;
+}
+
+std::string validation_basis(const train::Flags& flags, const train::Loaders& loaders) {
+  return concat(loaders.validation ? loaders.validation->mark().order["data set"] : "", ' ',
+                flags.eval_batches * loaders.global_batch, ' ', flags.ema > 0);
+}
+
+bool has_saved_best(World& world, const std::string& out) {
+  const auto kind = world.rank() == 0 ? saved_kind(out, BestValidation::kEntry) : "";
+  return !world.state()->host().broadcast("resume", kind).empty();
 }
 
 train::ReportOptions report_options(const train::Flags& flags, const std::string& items) {
@@ -73,6 +79,7 @@ TrainingRun::TrainingRun(World& world, const train::Flags& flags, const train::D
       flags_(with_steps(flags, loaders_.steps)),
       options_(std::move(options)),
       learning_rate_(flags_),
+      best_(options_.best, validation_basis(flags_, loaders_)),
       checkpoints_(claim_outputs()),
       report_(world.rank(), report_options(flags_, options_.items)),
       engine_(world, train::engine_options(world, flags_)),
@@ -82,8 +89,16 @@ TrainingRun::TrainingRun(World& world, const train::Flags& flags, const train::D
 }
 
 std::unique_ptr<Checkpoints> TrainingRun::claim_outputs() {
+  if (flags_.keep_best && (flags_.out.empty() || (flags_.no_save && !flags_.eval_only)))
+    throw Error("--keep-best needs checkpoints; give --out, and leave out --no-save");
+  if (!flags_.export_adapter.empty() && options_.adapter.base_model.empty()) {
+    throw Error(
+        "--export-adapter needs a base with pretrained weights, for peft to load (base_model in "
+        "TrainerOptions::adapter); with random ones, use --export");
+  }
   std::unique_ptr<Checkpoints> checkpoints;
   if (!flags_.out.empty()) {
+    options_.settings.merge(tuning_settings(world_, flags_));
     checkpoints = std::make_unique<Checkpoints>(
         world_, std::filesystem::path(flags_.out) / "checkpoints",
         CheckpointOptions{.keep = flags_.keep,
@@ -118,11 +133,14 @@ int TrainingRun::fit(torch::nn::Module& model, Task task) {
   }
   model_ = &model;
   task_ = std::move(task);
-  if (flags_.eval_only && !can_validate() && flags_.export_to.empty())
+  if (flags_.eval_only && !can_validate() && !exports())
     throw Error("--eval-only has no data to validate on");
+  if (flags_.keep_best && !can_validate() && !flags_.eval_only)
+    throw Error("--keep-best has no data to validate on; give --val-data or --val-fraction");
   if (!engine_.is_attached()) engine_.attach(model);
+  check_tuning(flags_, engine_, model);
   set_up_updates();
-  const bool resumed = resume();
+  const bool resumed = load_and_resume();
   if (task_.callbacks.on_start) task_.callbacks.on_start(resumed);
 
   const auto share = (loaders_.global_batch + world_.size() - 1) / world_.size();
@@ -162,6 +180,16 @@ void TrainingRun::set_up_updates() {
                      flags_.ema, " and ", format_bytes(bytes), " per rank"));
 }
 
+// A resume compares the frozen weights with those that the run had, so they come first.
+bool TrainingRun::load_and_resume() {
+  const auto& load = task_.callbacks.load_weights;
+  const bool has_frozen = !engine_.frozen_parameters().empty();
+  if (load && has_frozen) load(engine_);
+  const bool resumed = resume();
+  if (load && !has_frozen && !resumed) load(engine_);
+  return resumed;
+}
+
 bool TrainingRun::resume() {
   const auto schedule =
       task_.callbacks.learning_rate ? "the program's own" : learning_rate_.describe();
@@ -172,12 +200,18 @@ bool TrainingRun::resume() {
   checkpoints_->track("loader", loaders_.training);
   checkpoints_->track("schedule", schedule_);
   if (ema_) ema_->track(*checkpoints_, kEmaEntry);
+  // A job without --keep-best hands the record on, for a later one that has it again.
+  if (flags_.keep_best || has_saved_best(world_, flags_.out))
+    checkpoints_->track(BestValidation::kEntry, best_.record());
   if (task_.callbacks.track) task_.callbacks.track(*checkpoints_);
+  const bool takes_best = flags_.keep_best && flags_.eval_only;
   const auto saved = checkpoints_->resume({.weights_only = flags_.eval_only,
                                            .allow_changes = flags_.allow_changes,
                                            .rollback = flags_.rollback,
-                                           .optional = {kEmaEntry}});
+                                           .optional = {kEmaEntry, BestValidation::kEntry},
+                                           .best = takes_best});
   step_ = saved.value_or(0);
+  if (takes_best) earlier_step_ = saved;
   if (!flags_.eval_only) {
     report_.start_after(step_, checkpoints_->rolled_back());
     announce_resume(saved.has_value(), std::exchange(schedule_, schedule));
@@ -186,7 +220,7 @@ bool TrainingRun::resume() {
     options_.files = checkpoints_->resumed_files();
   } else {
     const auto problem = "--out '" + flags_.out + "' has no checkpoint";
-    if (!flags_.export_to.empty()) throw Error(problem, " to export");
+    if (exports()) throw Error(problem, " to export");
     if (world_.rank() == 0) log::warning(problem + ", so this is the model as it starts");
   }
   if (saved && ema_ && ema_->updates() == 0 && world_.rank() == 0) {
@@ -198,12 +232,15 @@ bool TrainingRun::resume() {
 
 void TrainingRun::announce_resume(bool resumed, const std::string& earlier_schedule) {
   if (step_ >= flags_.steps) {
-    report_.say(concat("the run is at step ", step_, " already; raise --steps to go on"));
+    report_.say(concat("the run is at step ", step_, " already; raise ",
+                       flags_.epochs ? "--epochs" : "--steps", " to go on"));
   } else if (resumed) {
     report_.say(concat("resuming after step ", step_));
     if (earlier_schedule != schedule_)
       report_.say("the learning rate was " + earlier_schedule + "; it is now " + schedule_);
   }
+  if (flags_.keep_best && best_.forget_if_incomparable())
+    report_.say("the validation has changed, so the next one counts as the best so far");
 }
 
 bool TrainingRun::take_steps(StepProbes& probes) {
@@ -253,6 +290,10 @@ void TrainingRun::take_step(Step& step, StepLog& steps, StepProbes& probes) {
 
   train::StepMetrics known{.step = step_, .lr = rate};
   known.data_wait_ms = 1000 * (loaders_.training.wait_seconds() - waited);
+  const auto tokens = step.tokens();
+  if (tokens) known.padding = tokens->padding();
+  // The loss's weight leaves out prompts, which take as long as answers.
+  if (tokens && options_.items == "tokens") steps.count_items(tokens->real);
   const auto own = step_meter_.take();
   is_stopping_ = compare_ranks(world_, known, wants_stop_);
   auto& metrics = steps.end_step(std::move(known), stats, own);
@@ -260,6 +301,7 @@ void TrainingRun::take_step(Step& step, StepLog& steps, StepProbes& probes) {
   const bool validates = can_validate() && is_due(flags_.eval_every);
   if (validates) {
     metrics.validation = validate();
+    is_best_ = flags_.keep_best && best_.improves(world_, step_, metrics.validation);
     is_stopping_ = max_over_ranks(world_, {wants_stop_ ? 1.0 : 0.0})[0] > 0;
   }
   if (has_waited || validates || world_.device_kind() == DeviceKind::kCpu) steps.flush();
@@ -270,9 +312,10 @@ bool TrainingRun::save_as_due(StepLog& steps) {
   const auto save = [&] {
     steps.flush();
     report_.sync();  // or a crash could keep the checkpoint and lose lines before it
+    if (std::exchange(is_best_, false)) return checkpoints_->save_best(step_);
     checkpoints_->save(step_);
   };
-  const bool saved = is_due(flags_.save_every);
+  const bool saved = is_best_ || is_due(flags_.save_every);
   if (saved) save();
   if (!checkpoints_->stop_requested() || is_due(0)) return true;
   if (!saved) save();
@@ -315,46 +358,6 @@ void TrainingRun::evaluate(const std::function<void()>& function) {
   const auto run_it = [&] { run_evaluation(world_, *model_, flags_.seed, function); };
   if (ema_) return ema_->with_average(run_it);
   run_it();
-}
-
-void TrainingRun::finish() {
-  if (checkpoints_) checkpoints_->wait();
-  if (!flags_.eval_only) check_weights(engine_);
-  // A single one may be an ordinary overflow, in a job that resumed just before the end.
-  if (updates_ == 0 && skipped_ > 1) {
-    throw Error("all ", skipped_, " steps since resuming were skipped, so this job has ",
-                "trained nothing. If the run has diverged, resume with --rollback");
-  }
-  if (flags_.export_to.empty()) return;
-  const bool spares_earlier = would_ruin_an_export();
-  auto folder = flags_.export_to;
-  if (spares_earlier) folder = std::filesystem::weakly_canonical(folder).string() + ".diverged";
-  const auto write = [&] {
-    export_weights(engine_, folder,
-                   {.dtype = train::dtype_named(flags_.export_dtype), .files = options_.files});
-  };
-  if (ema_) {
-    evaluate(write);
-  } else {
-    write();
-  }
-  if (spares_earlier) {
-    throw Error("the run has diverged, so the export in '", flags_.export_to, "' stays, and these ",
-                "weights are in '", folder, "'");
-  }
-  if (!flags_.eval_only) report_.say("exported to " + flags_.export_to);
-}
-
-bool TrainingRun::would_ruin_an_export() {
-  bool ruins = false;
-  world_.state()->host().all_or_none("export", [&] {
-    if (world_.rank() != 0 || !holds_export(flags_.export_to)) return;
-    ruins = StateDict(engine_).update_state().history.has_diverged();
-    // The checkpoints also show a ruinous last update, if the newest is of these weights.
-    if (ruins || !checkpoints_ || flags_.no_save || flags_.rollback) return;
-    ruins = !Health::of(find_checkpoints(flags_.out)).divergence.empty();
-  });
-  return max_over_ranks(world_, {ruins ? 1.0 : 0.0})[0] > 0;
 }
 
 }  // namespace tandem::detail

@@ -10,6 +10,7 @@
 #include "tandem/train/learning_rate.h"
 #include "tandem/train/meter.h"
 #include "tandem/train/trainer.h"
+#include "train/best_validation.h"
 #include "train/step_log.h"
 #include "train/step_probes.h"
 
@@ -44,9 +45,12 @@ class TrainingRun {
   RunSettings settings() const;
 
  private:
+  static constexpr const char* kEmaEntry = "ema";
+
   std::unique_ptr<Checkpoints> claim_outputs();
   void set_up_updates();
-  /// Goes on from the newest checkpoint in --out, and says whether there was one.
+  /// These go on from the newest checkpoint in --out, and say whether there was one.
+  bool load_and_resume();
   bool resume();
   void announce_resume(bool resumed, const std::string& earlier_schedule);
 
@@ -60,8 +64,15 @@ class TrainingRun {
   train::Metrics validate();
   /// Waits for the last checkpoint, refuses weights that are of no use, and exports.
   void finish();
-  /// Whether --export holds weights that those of a diverged run would replace.
-  bool would_ruin_an_export();
+  bool exports() const;
+  /// Names the best checkpoint, and loads it if there will be an export.
+  void turn_to_best();
+  /// Has `write` fill `folder`, if that is set. Where that would ruin an earlier export, it writes
+  /// beside it, and says so in `spared`.
+  void write_export(const std::string& folder, const char* what, std::vector<std::string>& spared,
+                    const std::function<void(const std::string&)>& write);
+  /// Whether `folder` holds weights that those of a diverged run would replace.
+  bool would_ruin_an_export(const std::string& folder);
 
   World& world_;
   train::Loaders loaders_;
@@ -69,6 +80,7 @@ class TrainingRun {
   train::TrainerOptions options_;
   train::LearningRate learning_rate_;
   std::string schedule_;
+  BestValidation best_;
   /// Null without --out.
   std::unique_ptr<Checkpoints> checkpoints_;
   train::Report report_;
@@ -83,6 +95,10 @@ class TrainingRun {
   std::vector<double> rate_factors_;
   std::optional<train::Ema> ema_;
   std::int64_t step_ = 0;
+  /// That of the weights, once the best checkpoint has been loaded.
+  std::optional<std::int64_t> earlier_step_;
+  /// Whether this step is the best so far, and has yet to be saved.
+  bool is_best_ = false;
   /// Of this job's steps that have been reported.
   std::int64_t skipped_ = 0;
   std::int64_t updates_ = 0;

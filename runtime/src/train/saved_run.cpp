@@ -4,8 +4,10 @@
 
 #include "checkpoint/folder.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/stored.h"
 #include "io/file.h"
 #include "io/json.h"
+#include "io/safetensors.h"
 #include "io/text.h"
 
 namespace tandem::detail {
@@ -22,7 +24,46 @@ Json saved_value(const std::string& out, const char* file, const char* pointer) 
   return {};
 }
 
+// Like a resume, it passes over checkpoints that `ask` finds damaged.
+template <typename Ask>
+std::string ask_newest(const std::string& out, const Ask& ask) try {
+  if (out.empty()) return "";
+  for (const auto& path : find_checkpoints(out + "/checkpoints")) try {
+      StoredCheckpoint stored(path);
+      return ask(stored);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  return "";
+} catch (const Error&) {
+  return "";
+}
+
+std::string text_or_empty(const Texts& texts, const std::string& name) {
+  return texts.contains(name) ? texts.at(name) : "";
+}
+
 }  // namespace
+
+std::string saved_setting(const std::string& out, const std::string& name) {
+  return ask_newest(out, [&](StoredCheckpoint& stored) {
+    return text_or_empty(stored.manifest().settings, name);
+  });
+}
+
+std::string saved_kind(const std::string& out, const std::string& entry) {
+  return ask_newest(out, [&](StoredCheckpoint& stored) {
+    return text_or_empty(stored.manifest().entries, entry);
+  });
+}
+
+std::string saved_text(const std::string& out, const std::string& entry) {
+  return ask_newest(out, [&](StoredCheckpoint& stored) {
+    const auto& tensor = stored.part(entry + "/value", 0);
+    std::string text(tensor.bytes(), '\0');
+    tensor.read(0, tensor.count(), text.data());
+    return text;
+  });
+}
 
 std::optional<std::int64_t> saved_global_batch(const std::string& out) {
   const auto saved = saved_value(out, Manifest::kName, "/values/loader~1order~1global batch");

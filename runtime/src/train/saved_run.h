@@ -11,6 +11,13 @@ namespace tandem::detail {
 
 std::optional<std::int64_t> saved_global_batch(const std::string& out);
 
+// These are empty if it has no such thing.
+std::string saved_setting(const std::string& out, const std::string& name);
+/// Of what was tracked as `entry`.
+std::string saved_kind(const std::string& out, const std::string& entry);
+/// Rank 0's value of the string that was tracked as `entry`.
+std::string saved_text(const std::string& out, const std::string& entry);
+
 // --eval-only loads just the weights, so nothing else compares its data with what they learnt from.
 
 /// Throws unless the weights number their classes like `classes`.

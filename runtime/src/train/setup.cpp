@@ -45,20 +45,30 @@ AdamW make_optimizer(const Engine& engine, double weight_decay) {
 std::string describe_run(World& world, const Engine& engine, int moments) {
   const auto hosts = torch::tensor({world.local_rank() == 0 ? 1 : 0});
   all_reduce(world, hosts);
-  double count = 0;
-  for (const auto& parameter : engine.named_parameters()) {
-    count += static_cast<double>(c10::multiply_integers(parameter.shape));
-  }
+  const auto count = [](const auto& parameters) {
+    std::int64_t sum = 0;
+    for (const auto& parameter : parameters) sum += c10::multiply_integers(parameter.shape);
+    return sum;
+  };
+  const auto trained = count(engine.named_parameters());
+  const auto frozen = count(engine.frozen_parameters());
+  const auto all = static_cast<double>(trained + frozen);
+  const auto share =
+      detail::concat(trained, " parameters train, which is ",
+                     detail::format_fixed(100 * static_cast<double>(trained) / all, 2),
+                     "%; the others are frozen\n");
   const auto memory = engine.memory();
   const auto mib = [](std::int64_t bytes) {
     return detail::format_fixed(static_cast<double>(bytes) / (1 << 20), 1);
   };
   const auto state = moments > 0 ? ", optimizer state " + mib(moments * memory.gradients) : "";
-  return detail::concat(detail::format_fixed(count / 1e6, 1), " M parameters in ",
+  return detail::concat(detail::format_fixed(all / 1e6, 1), " M parameters in ",
                         c10::getDtypeNames(engine.compute_dtype()).first, " on ", world.size(),
                         " rank(s) of ", hosts.item<int>(), " host(s), each with ",
                         world.device_name(), " and ", world.threads(), " thread(s)\n",
-                        engine.kernels(), "\nMiB per rank before activations: weights ",
+                        frozen > 0 ? share : "", engine.kernels(),
+                        "\nMiB per rank before activations: ",
+                        frozen > 0 ? "frozen weights " + mib(memory.frozen) + ", " : "", "weights ",
                         mib(memory.shards), ", gradients ", mib(memory.gradients), state,
                         ", root buffers ", mib(memory.root_buffers), ", buffers ",
                         mib(memory.buffers), " (sized by ", memory.largest_unit, ")");

@@ -55,20 +55,21 @@ train::StepMetrics& StepLog::end_step(train::StepMetrics known, const StepStats&
   }
   const Timestamp end(world_);
   flush();
-  return pending_.emplace(Pending{std::move(known), stats, std::move(own), step_start_, end})
+  return pending_
+      .emplace(Pending{std::move(known), stats, std::move(own), step_start_, end, items_.per_step})
       .metrics;
 }
 
 void StepLog::flush() {
   auto pending = std::exchange(pending_, std::nullopt);
   if (!pending) return;
-  auto& [metrics, stats, own, start, end] = *pending;
+  auto& [metrics, stats, own, start, end, counted] = *pending;
   metrics.loss = stats.loss();
   metrics.grad_norm = stats.grad_norm();
   metrics.skipped = stats.skipped();
   metrics.step_ms = 1000 * end.seconds_since(start);
-  const bool is_fixed = items_.per_step > 0 && stats.weight() > 0;
-  const double items = is_fixed ? static_cast<double>(items_.per_step) : stats.weight();
+  const bool is_fixed = counted > 0 && stats.weight() > 0;
+  const double items = is_fixed ? static_cast<double>(counted) : stats.weight();
   metrics.items_per_s = 1000 * items / metrics.step_ms;
   const auto peak = tandem::peak_flops(world_, engine_.compute_dtype());
   if (peak && items_.flops > 0)

@@ -30,6 +30,8 @@ class StepLog {
           Publish publish);
 
   void begin_step();
+  /// Says how many items the step under way has, in place of `Items::per_step`.
+  void count_items(std::int64_t count) { items_.per_step = count; }
   /// Publishes the step before, and makes this one pending. `known` has what the host knows without
   /// waiting, and `own` gives the program's metrics later. Local.
   train::StepMetrics& end_step(train::StepMetrics known, const StepStats& stats,
@@ -44,6 +46,7 @@ class StepLog {
     std::function<train::Metrics()> own;
     Timestamp start;
     Timestamp end;
+    std::int64_t items;
   };
 
   World& world_;

@@ -28,6 +28,14 @@ std::string flag_text(const toml::node& value) {
   throw Error(kSettingRule);
 }
 
+TomlSetting setting_of(const std::string& key, const toml::node& value) {
+  const auto* list = value.as_array();
+  if (list == nullptr) return {key, {flag_text(value)}};
+  TomlSetting setting{.key = key, .is_list = true};
+  for (const auto& item : *list) setting.values.push_back(flag_text(item));
+  return setting;
+}
+
 toml::table parse_toml(std::string_view text) {
   const auto lines = split_text(text, '\n');
   for (std::size_t i = 0; i < lines.size(); ++i) {
@@ -49,9 +57,7 @@ toml::table parse_toml(std::string_view text) {
 
 }  // namespace
 
-void read_toml_settings(
-    std::istream& input,
-    const std::function<void(const std::string& key, const std::string& value)>& take) {
+void read_toml_settings(std::istream& input, const std::function<void(const TomlSetting&)>& take) {
   std::string bytes(kLargestTomlFile + 1, '\0');
   bytes.resize(input.read(bytes.data(), std::ssize(bytes)).gcount());
   if (bytes.size() > kLargestTomlFile) throw Error("--config: the file is over 1 MiB");
@@ -67,7 +73,7 @@ void read_toml_settings(
   for (const auto& [key, value] : table) keys_by_line.emplace(key.source().begin.line, key.str());
   for (const auto& [number, key] : keys_by_line) {
     try {
-      take(key, flag_text(*table.get(key)));
+      take(setting_of(key, *table.get(key)));
     } catch (const Error& error) {
       throw Error("--config, line ", number, ": ", error.what());
     }

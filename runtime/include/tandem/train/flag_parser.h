@@ -53,6 +53,13 @@ class FlagParser {
   /// A flag whose text `store` reads. `kind` stands for the value in the help.
   void add(const std::string& flag, const Store& store, const std::string& kind,
            const std::string& help, const std::string& shown_default = "");
+  /// The same for a flag that may be repeated, or be a list in the file. `store` gets each value in
+  /// turn. Values on the command line replace all of the file's.
+  void add_repeated(const std::string& flag, const Store& store, const std::string& kind,
+                    const std::string& help, const std::string& shown_default = "");
+  /// Such a flag whose values, none of them empty, replace those in `target`.
+  void texts(const std::string& flag, std::vector<std::string>& target, const std::string& kind,
+             const std::string& help);
   /// A flag without a value; `true` or `false` in the file.
   void toggle(const std::string& flag, bool& target, const std::string& help);
   void toggle(const std::string& flag, const std::function<void()>& turn_on,

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tandem/train/flag_parser.h"
 #include "tandem/world.h"
@@ -14,7 +15,7 @@ namespace tandem::train {
 /// before it reads the command line is its default.
 struct Flags {
   std::int64_t steps = 200;
-  /// If set, it takes the place of `steps`. A program that sets it gets the flag --epochs.
+  /// If set, it takes the place of `steps`.
   std::optional<std::int64_t> epochs;
   std::optional<std::int64_t> global_batch;
   /// Without `global_batch`, a step has this many samples, rounded up to a multiple of the ranks;
@@ -69,6 +70,17 @@ struct Flags {
   /// "auto", "bar" or "lines".
   std::string progress = "auto";
 
+  /// Of the schedule "wsd". Unset, it is a fifth of all steps.
+  std::optional<std::int64_t> decay_steps;
+  bool keep_best = false;
+  /// See `add_freeze_flag`.
+  std::vector<std::string> freeze;
+  /// See `add_lora_flags`. 0 for no adapters.
+  std::int64_t lora_rank = 0;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets;
+  std::string export_adapter;
+
   /// Whether --out holds a checkpoint. Local.
   bool resumes() const;
 };
@@ -78,6 +90,13 @@ void add_flags(FlagParser& parser, Flags& flags);
 
 /// Adds --accumulate-by, for a program that calls `Trainer::fit_by_layer`. Local.
 void add_accumulation_flag(FlagParser& parser, Flags& flags);
+
+/// Adds --freeze, for a program that builds its model with `flags.freeze`. Local.
+void add_freeze_flag(FlagParser& parser, Flags& flags);
+
+/// Adds --lora-rank, --lora-alpha, --lora-targets and --export-adapter, for a program that builds
+/// its model with `tuning(flags)` or `lora_options(flags)` of setup.h. Local.
+void add_lora_flags(FlagParser& parser, Flags& flags);
 
 /// A trainer's `main`: adds `flags` to the program's own in `parser`, reads the command line, and
 /// runs `body` in a world of all ranks, as `tandem::run` does. Help and errors are printed once.

@@ -34,6 +34,8 @@ struct StepMetrics {
   Metrics own;
   /// If the step ends with a validation. A key is written after "val_", unless it starts with that.
   Metrics validation;
+  /// The share of the computed tokens that are padding, if the data has tokens.
+  std::optional<double> padding;
 };
 
 struct ReportOptions {

@@ -15,6 +15,7 @@
 #include "tandem/data_loader.h"
 #include "tandem/engine.h"
 #include "tandem/model_costs.h"
+#include "tandem/models/adapter.h"
 #include "tandem/train/data.h"
 #include "tandem/train/ema.h"
 #include "tandem/train/flags.h"
@@ -23,8 +24,17 @@
 
 namespace tandem::train {
 
+/// The validation metric by which --keep-best compares checkpoints.
+struct BestMetric {
+  /// With or without "val_".
+  std::string metric = "loss";
+  /// Whether higher is better.
+  bool highest = false;
+};
+
 struct TrainerOptions {
-  /// What the throughput counts. Any name but "samples", such as "tokens", means the loss's weight.
+  /// What the throughput counts. Any name but "samples" means the loss's weight, except that
+  /// "tokens" are those of `Step::tokens`, prompts included, if the data has that.
   std::string items = "samples";
   /// Of forward and backward, for the MFU; 0 if unknown.
   double flops_per_item = 0;
@@ -38,6 +48,9 @@ struct TrainerOptions {
   ModelCosts costs;
   /// For --ema. The flags decide `decay` and `warmup`.
   EmaOptions ema;
+  BestMetric best;
+  /// For --export-adapter. The flags decide `dtype`, and the above `files`.
+  models::AdapterOptions adapter;
 };
 
 /// A program's own code in a run; each may be empty. All ranks call them, in this order.
@@ -49,7 +62,7 @@ struct Callbacks {
   std::function<double(std::int64_t step)> learning_rate;
   /// With --out, adds the program's own state to what is saved and resumed.
   std::function<void(Checkpoints&)> track;
-  /// Before the first step or --eval-only. Load pretrained weights here, unless it has `resumed`.
+  /// Before the first step or --eval-only, with the weights that the run starts or goes on from.
   std::function<void(bool resumed)> on_start;
 
   std::function<void(std::int64_t step)> before_step;
@@ -67,6 +80,10 @@ struct Callbacks {
   /// With each step's line of metrics.jsonl; on a GPU, once the next step is queued. It also runs
   /// while an error ends the job, so it must not communicate.
   std::function<void(const StepMetrics&)> on_report;
+
+  /// Out of that order, it comes before `on_start`. It loads pretrained weights, and is left out if
+  /// a checkpoint has them all. Frozen weights are in none, so with those it also runs on a resume.
+  std::function<void(Engine&)> load_weights;
 };
 
 /// All that surrounds the steps of training: loaders, the engine and the optimizer, learning rates,
@@ -99,8 +116,9 @@ class Trainer {
   }
 
   /// Attaches `model` unless it is attached, resumes from --out, takes the remaining steps and
-  /// exports; with --eval-only it validates in place of the steps. `loss` runs forward on one
-  /// micro-batch. Returns the status to exit with: 0, or `kPreemptedStatus`.
+  /// exports; with --eval-only it validates in place of the steps. With --keep-best, an export and
+  /// --eval-only take the best checkpoint, whose weights then stay in the model. `loss` runs
+  /// forward on one micro-batch. Returns the status to exit with: 0, or `kPreemptedStatus`.
   int fit(torch::nn::Module& model, const std::function<Loss(const Batch&)>& loss,
           const Callbacks& callbacks = {});
   /// The same for a `loss` that runs several micro-batches through each layer before the next, as
