@@ -11,7 +11,10 @@
 #include <utility>
 
 #include "models/block_placement.h"
+#include "models/resnet_tensors.h"
 #include "tandem/error.h"
+#include "tandem/freeze.h"
+#include "tandem/weights.h"
 
 namespace tandem::models {
 namespace {
@@ -66,29 +69,11 @@ class ResidualBlock : public torch::nn::Module {
 
 }  // namespace
 
-ResNetConfig find_resnet(std::string name, int image_size, std::int64_t channels,
-                         std::int64_t classes) {
-  const bool is_small = image_size <= 64;
-  if (name == "auto") name = is_small ? "resnet8" : "resnet18";
-  for (auto config : std::vector<ResNetConfig>{{"resnet8", {1, 1, 1}, 16},
-                                               {"resnet20", {3, 3, 3}, 16},
-                                               {"resnet18", {2, 2, 2, 2}},
-                                               {"resnet34", {3, 4, 6, 3}},
-                                               {"resnet50", {3, 4, 6, 3}, 64, true}}) {
-    if (config.name != name) continue;
-    config.is_for_small_images = is_small;
-    config.channels = channels;
-    config.classes = classes;
-    return config;
-  }
-  throw Error("there is no model '", name,
-              "'; use auto, resnet8, resnet20, resnet18, resnet34 or resnet50");
-}
-
 struct ResNetImpl::Parts {
   using BlockCall = at::Tensor(const at::Tensor&);
 
-  Parts(Module& model, const ResNetConfig& config, const BlockPlacement& placement)
+  Parts(Module& model, const ResNetConfig& config, const BlockPlacement& placement,
+        NamePatterns frozen = {})
       : pools(!config.is_for_small_images) {
     if (config.width < 1 || config.channels < 1 || config.classes < 1) {
       throw Error("[ResNet] width, channels and classes are ", config.width, ", ", config.channels,
@@ -105,10 +90,20 @@ struct ResNetImpl::Parts {
         auto block = std::make_shared<ResidualBlock>(
             channels, config.width << stage, stage > 0 && i == 0 ? 2 : 1, config.has_bottlenecks);
         channels = block->out_channels();
+        tandem::freeze(*block, frozen, detail::concat(name, ".", i, "."));
         blocks.push_back(placement.add<BlockCall>(*list, std::move(block), std::ssize(blocks)));
       }
     }
     head = model.register_module("fc", torch::nn::Linear(channels, config.classes));
+    tandem::freeze(model, frozen);
+    frozen.check_all_matched();
+    if (!config.freezes_statistics) return;
+    for (const auto& module : model.modules(/*include_self=*/false)) {
+      auto* each = module->as<BatchNorm2d>();
+      if (each == nullptr || !is_frozen(each->weight)) continue;
+      each->eval();
+      frozen_norms.push_back(module);
+    }
   }
 
   bool pools;
@@ -116,13 +111,21 @@ struct ResNetImpl::Parts {
   BatchNorm2d norm{nullptr};
   std::vector<std::function<BlockCall>> blocks;
   torch::nn::Linear head{nullptr};
+  std::vector<std::shared_ptr<Module>> frozen_norms;
 };
 
 ResNetImpl::ResNetImpl(const ResNetConfig& config)
     : parts_(std::make_shared<Parts>(*this, config, BlockPlacement())) {}
 
-ResNetImpl::ResNetImpl(const ResNetConfig& config, Engine& engine, std::int64_t recompute)
-    : parts_(std::make_shared<Parts>(*this, config, BlockPlacement{&engine, recompute})) {}
+ResNetImpl::ResNetImpl(const ResNetConfig& config, Engine& engine, std::int64_t recompute,
+                       const std::vector<std::string>& freeze)
+    : parts_(std::make_shared<Parts>(*this, config, BlockPlacement{&engine, recompute},
+                                     NamePatterns("--freeze", freeze))) {}
+
+void ResNetImpl::train(bool on) {
+  Module::train(on);
+  for (const auto& norm : parts_->frozen_norms) norm->eval();
+}
 
 at::Tensor ResNetImpl::forward(const at::Tensor& images) {
   // Convolutions are faster with the channels last, and keep that layout whatever their weights'.
@@ -136,9 +139,16 @@ at::Tensor ResNetImpl::forward(const at::Tensor& images) {
 
 ResNet build_resnet(Engine& engine, const ResNetConfig& config, const ResNetOptions& options) {
   torch::manual_seed(options.seed);
-  ResNet model(config, engine, options.recompute);
+  ResNet model(config, engine, options.recompute, options.freeze);
   engine.attach(*model);
   return model;
+}
+
+void load_weights(Engine& engine, const PretrainedResNet& pretrained, bool with_head) {
+  const auto is_new = [&](const std::string& name) {
+    return !with_head && name.starts_with("fc.");
+  };
+  import_weights(engine, pretrained.weights, {.rename = torchvision_name, .keep = is_new});
 }
 
 }  // namespace tandem::models

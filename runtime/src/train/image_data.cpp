@@ -21,6 +21,7 @@ constexpr std::int64_t kSmall = 128;
 struct ImageRequest : ImageFlags {
   bool eval_only = false;
   std::string out;
+  bool as_rgb = false;
 };
 
 StorageOptions storage_options(const ImageRequest& flags) {
@@ -32,7 +33,8 @@ ImageDataset open_labelled(const std::string& path, const std::string& split,
   ImageDataset images(path, {.split = split,
                              .label = flags.label,
                              .shards = {.storage = storage_options(flags)},
-                             .refuse_undecodable = flags.max_bad_samples == 0});
+                             .refuse_undecodable = flags.max_bad_samples == 0,
+                             .as_rgb = flags.as_rgb});
   for (std::int64_t i = 0; i < images.size(); ++i) {
     if (images.label(i).value_or(-1) >= 0) continue;
     throw Error("image ", i, " in the split '", split, "' of this ", images.format(),
@@ -135,6 +137,11 @@ std::optional<ImageDataset> open_validation(const World& world, ImageDataset& tr
   return images;
 }
 
+bool are_small(const ImageDataset& images) {
+  const auto shape = images.fields()[0].shape;
+  return std::min(shape[1], shape[2]) <= kSmall;
+}
+
 /// All but the data sets and the summary.
 ImageData describe_task(const ImageDataset& images, const ImageRequest& flags) {
   const auto shape = images.fields()[0].shape;
@@ -143,10 +150,24 @@ ImageData describe_task(const ImageDataset& images, const ImageRequest& flags) {
   task.classes = images.classes();
   task.channels = shape[0];
   task.image_size =
-      flags.image_size.value_or(side <= kSmall ? std::max(8, static_cast<int>(side)) : 224);
-  task.resize = side <= kSmall ? task.image_size : task.image_size * 8 / 7;
+      flags.image_size.value_or(are_small(images) ? std::max(8, static_cast<int>(side)) : 224);
+  task.resize = are_small(images) ? task.image_size : task.image_size * 8 / 7;
   task.normalize = {{0.5}, {0.5}};
   if (task.channels == 3) task.normalize = {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
+  return task;
+}
+
+ImageData describe_task(const ImageDataset& images, const ImageRequest& flags,
+                        const models::PretrainedResNet& pretrained) {
+  auto task = describe_task(images, flags);
+  if (task.channels != pretrained.config.channels) {
+    throw Error("--model takes images of ", pretrained.config.channels,
+                " channel(s), but those of --data have ", task.channels, "; use another model");
+  }
+  const auto& theirs = pretrained.preprocessing;
+  task.image_size = flags.image_size.value_or(theirs.crop);
+  task.resize = are_small(images) ? task.image_size : task.image_size * theirs.resize / theirs.crop;
+  task.normalize = {theirs.mean, theirs.std};
   return task;
 }
 
@@ -154,12 +175,14 @@ std::vector<vision::Transform> plain_transforms(const ImageData& task) {
   return {vision::Resize{task.resize}, vision::CenterCrop{task.image_size}, task.normalize};
 }
 
-std::vector<vision::Transform> random_transforms(const ImageData& task, const std::string& format) {
+std::vector<vision::Transform> random_transforms(const ImageData& task,
+                                                 const ImageDataset& images) {
+  const auto& format = images.format();
   const int side = task.image_size;
   std::vector<vision::Transform> transforms = {vision::RandomResizedCrop{side}};
-  if (task.resize == side) {
+  if (are_small(images)) {
     // Grey sets are centred with care, and need less of a shift.
-    const int padding = side / (task.channels == 1 ? 16 : 8);
+    const int padding = side / (format == "MNIST" ? 16 : 8);
     transforms = {vision::Resize{side}, vision::RandomCrop{side, padding}};
   }
   if (format != "MNIST" && format != "SVHN") transforms.emplace_back(vision::RandomFlip{});
@@ -181,7 +204,8 @@ void add_image_flags(FlagParser& parser, ImageFlags& flags) {
   parser.toggle("--allow-missing-shards", flags.allow_missing_shards,
                 "Take numbered shards although some are missing");
   parser.number("--image-size", flags.image_size, 8, 4096,
-                "The side of the model's input (default: that of small images, else 224)");
+                "The side of the model's input (default: a pretrained model's, else that of small "
+                "images, else 224)");
   parser.toggle("--no-augment", flags.no_augment, "Train without random crops and flips");
   parser.number("--workers", flags.workers, 0, 1024,
                 "Threads of each rank that decode images (default: the cores that training leaves "
@@ -201,17 +225,20 @@ void add_flags(FlagParser& parser, ImageFlags& flags) {
   parser.add_missing([&] { add_image_flags(parser, flags); });
 }
 
-ImageData open_image_data(const World& world, const Flags& flags, const ImageFlags& images) {
-  const auto request = with_available_split({images, flags.eval_only, flags.out});
+ImageData open_image_data(const World& world, const Flags& flags, const ImageFlags& images,
+                          const std::optional<models::PretrainedResNet>& pretrained) {
+  const bool as_rgb = pretrained && pretrained->config.channels == 3;
+  const auto request = with_available_split({images, flags.eval_only, flags.out, as_rgb});
   auto training = open_labelled(request.data, request.split, request);
   require_two_classes(training, request);
   if (flags.eval_only && !flags.allow_changes)
     detail::check_saved_classes(flags.out, training.classes());
   const auto validation = open_validation(world, training, request);
 
-  auto data = describe_task(training, request);
-  data.training = training.with(images.no_augment ? plain_transforms(data)
-                                                  : random_transforms(data, training.format()));
+  auto data =
+      pretrained ? describe_task(training, request, *pretrained) : describe_task(training, request);
+  data.training =
+      training.with(images.no_augment ? plain_transforms(data) : random_transforms(data, training));
   if (validation) data.validation = validation->with(plain_transforms(data));
   data.loader.workers = images.workers.value_or(vision::default_workers(world));
   data.loader.max_bad_samples = images.max_bad_samples;

@@ -44,5 +44,21 @@ TEST(ResNet, EveryConvolutionIsChannelsLastInForwardAndBackward) {
   }
 }
 
+TEST(ResNet, AFrozenBatchNormKeepsItsStatisticsIfTheyArePretrained) {
+  for (const bool is_pretrained : {false, true}) {
+    auto config = models::find_resnet("resnet8", 32, 3, 5);
+    config.freezes_statistics = is_pretrained;
+    Engine engine(world());
+    auto model = models::build_resnet(engine, config, {.freeze = {"layer2"}});
+    model->train();
+    engine.backward(model(torch::randn({2, 3, 8, 8}, engine.device())).square().sum());
+    for (const auto& buffer : model->named_buffers()) {
+      if (!buffer.key().ends_with("running_mean")) continue;
+      const bool stays = is_pretrained && buffer.key().starts_with("layer2.");
+      EXPECT_EQ(buffer.value().eq(0).all().item<bool>(), stays) << buffer.key();
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tandem::test

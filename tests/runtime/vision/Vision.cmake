@@ -13,6 +13,10 @@ test_objects(image_probe TORCH runtime/vision/probe.cpp)
 target_link_libraries(image_probe PUBLIC tandem::vision nlohmann_json::nlohmann_json)
 test_program(image-probe image_probe)
 
+test_objects(resnet_job TORCH runtime/vision/resnet_job.cpp)
+target_link_libraries(resnet_job PUBLIC tandem::models)
+test_program(resnet-job resnet_job)
+
 # The parsers once more, under sanitizers.
 get_target_property(sources tandem_vision_plain SOURCES)
 get_target_property(cold_sources tandem_vision_cold SOURCES)
@@ -32,3 +36,4 @@ python_test(runtime/vision/test_image_pixels FULL)
 python_test(runtime/vision/test_image_targets)
 python_test(runtime/vision/test_image_parsers)
 python_test(runtime/vision/test_tandem_images FULL)
+python_test(runtime/vision/test_pretrained_resnet FULL)

@@ -8,6 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "tandem/models/pretrained_resnet.h"
+#include "tandem/models/resnet_config.h"
+
 namespace tandem {
 class Engine;
 }
@@ -16,27 +19,13 @@ class Engine;
 // weights load there.
 namespace tandem::models {
 
-struct ResNetConfig {
-  std::string name;
-  /// Of each stage. A later stage has half the resolution and twice the width.
-  std::vector<int> blocks;
-  std::int64_t width = 64;
-  bool has_bottlenecks = false;
-  /// Whether the stem keeps the resolution, or takes a quarter of it.
-  bool is_for_small_images = false;
-  std::int64_t channels = 3;
-  std::int64_t classes = 1000;
-};
-
-/// `name` is resnet8, resnet20, resnet18, resnet34 or resnet50, or "auto" to go by the size. Local.
-ResNetConfig find_resnet(std::string name, int image_size, std::int64_t channels,
-                         std::int64_t classes);
-
 struct ResNetOptions {
   /// Of the random weights. `build_resnet` gives it to `torch::manual_seed`.
   std::int64_t seed = 0;
   /// How many of the first blocks are recomputed.
   std::int64_t recompute = 0;
+  /// `NamePatterns` of the parameters to freeze. One that matches nothing is an error.
+  std::vector<std::string> freeze;
 };
 
 class ResNetImpl : public torch::nn::Module {
@@ -44,12 +33,15 @@ class ResNetImpl : public torch::nn::Module {
   /// A whole model with random weights, on the CPU. Local.
   explicit ResNetImpl(const ResNetConfig& config);
   /// Makes each block a unit as soon as it is built, and leaves `engine.attach` to the caller. The
-  /// first `recompute` are recomputed. All ranks call it.
-  ResNetImpl(const ResNetConfig& config, Engine& engine, std::int64_t recompute = 0);
+  /// first `recompute` are recomputed, and `freeze` is as in `ResNetOptions`. All ranks call it.
+  ResNetImpl(const ResNetConfig& config, Engine& engine, std::int64_t recompute = 0,
+             const std::vector<std::string>& freeze = {});
 
   /// The logits for images of [batch, channels, height, width]. If it is sharded, all ranks call
   /// it.
   at::Tensor forward(const at::Tensor& images);
+  /// Heeds `ResNetConfig::freezes_statistics`.
+  void train(bool on = true) override;
 
  private:
   struct Parts;
@@ -59,5 +51,9 @@ TORCH_MODULE(ResNet);
 
 /// Seeds libtorch, builds the model a block at a time, and attaches it. All ranks call it.
 ResNet build_resnet(Engine& engine, const ResNetConfig& config, const ResNetOptions& options = {});
+
+/// Loads the weights and BatchNorm's statistics into an attached model of `pretrained.config`. The
+/// model's head stays as it is, unless `with_head`. All ranks call it.
+void load_weights(Engine& engine, const PretrainedResNet& pretrained, bool with_head = false);
 
 }  // namespace tandem::models

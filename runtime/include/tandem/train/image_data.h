@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "tandem/models/pretrained_resnet.h"
 #include "tandem/train/data.h"
 #include "tandem/train/flags.h"
 #include "tandem/transforms.h"
@@ -46,7 +47,10 @@ struct ImageData : Data {
 /// Finds the validation split or sets images aside, and chooses the transforms. Refuses images
 /// without a class, a single class, and validation images that are trained on or numbered
 /// otherwise, with --eval-only also by the checkpoint in --out. Only rank 0 warns.
-ImageData open_image_data(const World& world, const Flags& flags, const ImageFlags& images);
+///
+/// For a `pretrained` model the images get its channels, its normalisation and by default its size.
+ImageData open_image_data(const World& world, const Flags& flags, const ImageFlags& images,
+                          const std::optional<models::PretrainedResNet>& pretrained = {});
 
 /// The content of classifier.json, for `TrainerOptions::files`: the model's name, the preprocessing
 /// and the classes.
