@@ -87,14 +87,14 @@ def test_held_out_files_are_validated_on_and_trained_on_only_by_name(tmp_path, k
         assert validated("--val-data", dev, "--out", out) == line["val_loss"]
 
 
-def test_what_is_no_tokens_and_a_second_input_are_refused(tmp_path):
+def test_what_is_no_tokens_and_a_second_validation_input_are_refused(tmp_path):
     weights = np.random.default_rng(0).uniform(size=999).astype("f4")
     save_file({"w": weights}, tmp_path / "weights")
     assert "is a safetensors file" in refusal("--data", tmp_path / "weights")
     weights.tofile(tmp_path / "weights.bin")
     assert "floating-point" in refusal("--data", tmp_path / "weights.bin")
     first, second = (write_tokens(tmp_path / name, 0) for name in ("a.bin", "b.bin"))
-    assert "--data is given twice" in refusal("--data", first, "--data", second, "--seq-len", 8)
+    assert "--val-data is given twice" in refusal("--val-data", first, "--val-data", second)
 
 
 def copy_stored(kind, folder, **changes):
@@ -180,7 +180,7 @@ def test_a_validation_part_in_which_nothing_counts_gets_remedies_that_work(tmp_p
 
 def test_conversations_are_cut_only_to_a_length_that_was_chosen(tmp_path):
     flags = ("--data", write_chats(tmp_path, 0, [3, 128, 3]), "--steps", 1)
-    assert "Pass --seq-len 129 to keep them whole" in refusal(*flags)
+    assert lm(*flags).err == ""
     assert "1 of 3 conversations" in lm(*flags, "--seq-len", 128).err
 
 
