@@ -72,6 +72,31 @@ def runs(tmp_path):
     return Runs(tmp_path)
 
 
+def test_the_best_checkpoint_is_kept_over_a_resume_on_other_ranks_and_exported(runs, tmp_path):
+    (np.arange(200) * 5 % 23).astype("<u2").tofile(tmp_path / "other.bin")
+    flags = ("--val-data", tmp_path / "other.bin", "--eval-every", 2, "--keep", 1, "--lr", 0.02)
+    runs.run(2, 12, *flags, "--keep-best")
+    outcome = runs.run(3, 16, *flags, "--keep-best", "--export", tmp_path / "best")
+    lines = [line for line in read_metrics(runs.out) if "val_loss" in line]
+    best = min(lines, key=lambda line: line["val_loss"])["step"]
+    assert best < 12
+    assert runs.saved() == [best, 16]
+    assert f"the best checkpoint is that of step {best}," in outcome.out
+    _, saved = read_checkpoint(runs.checkpoint(best))
+    for name, tensor in load_file(tmp_path / "best" / "model.safetensors").items():
+        assert tensor.flatten().tolist() == saved[f"model/weight/{name}"]
+
+
+def test_pretrained_weights_get_a_lower_rate_but_a_run_keeps_the_one_it_had(runs, tmp_path):
+    runs.run(1, 4, "--export", tmp_path / "model")
+    assert read_metrics(runs.out)[-1]["lr"] == 3e-3
+    runs.model, runs.out = tmp_path / "model", tmp_path / "tuned"
+    runs.run(1, 4)
+    runs.run(1, 5, "--lr", 3e-3)
+    assert "keeping the learning rate 0.003" in runs.run(2, 6).err
+    assert [line["lr"] for line in read_metrics(runs.out)[3:]] == [2e-5, 3e-3, 3e-3]
+
+
 def tandem(*arguments, **options):
     return run_alone(BIN / "tandem", "checkpoint", *arguments, **options)
 

@@ -52,10 +52,12 @@ std::vector<Chart> main_charts(const RunMetrics& run) {
 std::vector<Chart> further_charts(const RunMetrics& run) {
   std::set<std::string> shown = {"skipped"};
   for (const auto& chart : main_charts(run)) shown.insert(chart.keys.begin(), chart.keys.end());
-  const std::map<std::string, std::string> titles = {{"grad_norm", "Gradient norm"},
-                                                     {"lr", "Learning rate"},
-                                                     {"mfu", "Share of the device's peak rate"},
-                                                     {"val_accuracy", "Validation accuracy"}};
+  const std::map<std::string, std::string> titles = {
+      {"grad_norm", "Gradient norm"},
+      {"lr", "Learning rate"},
+      {"mfu", "Share of the device's peak rate"},
+      {"padding", "Share of padding among the tokens"},
+      {"val_accuracy", "Validation accuracy"}};
   std::vector<Chart> charts;
   for (const auto& [key, series] : run.by_key) {
     if (!shown.contains(key))

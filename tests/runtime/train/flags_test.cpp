@@ -35,6 +35,8 @@ ProgramFlags flags_of(std::vector<std::string> words) {
   parser.path("--val-data", flags.val_data, "");
   parser.count("--seq-len", flags.seq_len, 1, "");
   parser.number("--val-fraction", flags.val_fraction, 0.0, 0.99, "");
+  train::add_lora_flags(parser, flags);
+  train::add_freeze_flag(parser, flags);
   train::add_flags(parser, flags);
   words.insert(words.begin(), {"--data", "some.txt"});
   parse_words(parser, words);
@@ -92,6 +94,29 @@ TEST(Flags, ASecondPathIsRefusedThoughAFlagOverridesAFileAndANumberAnother) {
   }
 }
 
+TEST(Flags, ARepeatedFlagIsAListInTheFileWhichTheCommandLineReplaces) {
+  using testing::ElementsAre;
+  const Folder folder;
+  const std::string file =
+      folder.write("a.toml", "freeze = ['a', '[0-3]']\nlora_rank = 2\nlora_targets = 'q, k'");
+  EXPECT_THAT(flags_of({"--config", file}).freeze, ElementsAre("a", "[0-3]"));
+  EXPECT_THAT(flags_of({"--config", file}).lora_targets, ElementsAre("q", "k"));
+  EXPECT_THAT(flags_of({"--freeze", "[1,2]", "--config", file, "--freeze=c"}).freeze,
+              ElementsAre("[1,2]", "c"));
+  EXPECT_THAT(flags_of({"--config", folder.write("b.toml", "freeze = []")}).freeze, ElementsAre());
+  EXPECT_TRUE(refuses([&] { flags_of({"--config", folder.write("c.toml", "freeze = [['a']]")}); },
+                      {"line 1"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--freeze", "a", "stray"}); }, {"stray"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--freeze", ""}); }, {"--freeze is empty"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--lora-rank", "1", "--lora-targets", "q,"}); }, {"'q,'"}));
+
+  train::Flags flags{.freeze = {"default"}};
+  train::FlagParser parser("own");
+  train::add_freeze_flag(parser, flags);
+  parse_words(parser, {"--freeze", "a", "--freeze", "b"});
+  EXPECT_THAT(flags.freeze, ElementsAre("a", "b"));
+}
+
 TEST(Flags, ABadFileIsNamedByLine) {
   const Folder folder;
   const auto refused = [&](const char* content, const char* reason) {
@@ -135,7 +160,7 @@ TEST(Flags, ADamagedFileIsReadOrRefusedWithAMessage) {
       text[random() % text.size()] = letters[random() % letters.size()];
     std::istringstream input(text);
     try {
-      detail::read_toml_settings(input, [](const std::string&, const std::string&) {});
+      detail::read_toml_settings(input, [](const detail::TomlSetting&) {});
     } catch (const Error& error) {
       EXPECT_THAT(error.what(), testing::StartsWith("--config, line ")) << text;
       ++refusals;
@@ -187,6 +212,9 @@ TEST(Flags, StepsTakeThePlaceOfAProgramsEpochs) {
   EXPECT_EQ(epochs_after({"--epochs", "2"}), 2);
   EXPECT_EQ(epochs_after({"--steps", "2"}), std::nullopt);
   EXPECT_TRUE(refuses([&] { epochs_after({"--steps", "2", "--epochs", "2"}); }, {"not both"}));
+  EXPECT_EQ(flags_of({}).epochs, std::nullopt);
+  EXPECT_EQ(flags_of({"--epochs", "3"}).epochs, 3);
+  EXPECT_TRUE(refuses([] { flags_of({"--steps", "2", "--epochs", "2"}); }, {"not both"}));
 }
 
 TEST(Flags, ABadValueIsNamedWithItsFlag) {
@@ -204,7 +232,7 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
                                                        {"--memory-budget", "nan"},
                                                        {"--weight-buffers", "1"},
                                                        {"--keep", "0"},
-                                                       {"--ema", "1"},
+                                                       {"--ema", "1"},{"--lora-rank", "-1"},{"--lora-alpha", "0"},{"--epochs", "0"},{"--decay-steps", "0"},
                                                        {"--progress", "dots"},
                                                        {"--bogus", "1"},
                                                        {"--seed", "99999999999999999999"}};
@@ -217,6 +245,9 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
 TEST(Flags, OneThatWouldDoNothingWithoutAnotherIsRefused) {
   EXPECT_TRUE(refuses([] { flags_of({"--no-ema-warmup"}); }, {"needs --ema"}));
   EXPECT_TRUE(refuses([] { flags_of({"--save-every", "5"}); }, {"needs --out"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--decay-steps", "5"}); }, {"needs --schedule wsd"}));
+  for (const std::string flag : {"--lora-alpha", "--lora-targets", "--export-adapter"})
+    EXPECT_TRUE(refuses([&] { flags_of({flag, "1"}); }, {flag + " needs --lora-rank"}));
 }
 
 TEST(Flags, SizesTakeDecimalAndBinaryUnits) {
@@ -240,6 +271,34 @@ TEST(LearningRate, WarmsUpAndThenFollowsTheSchedule) {
   EXPECT_DOUBLE_EQ(constant.at(300), 0.5);
   EXPECT_TRUE(refuses([] { train::LearningRate(flags_of({"--lr", "1", "--min-lr", "2"})); },
                       {"--min-lr 2"}));
+}
+
+TEST(LearningRate, FallsLinearlyAtOnceOrAfterAStablePhase) {
+  const auto rates = [](std::vector<std::string> words) {
+    words.insert(words.begin(), {"--lr", "8", "--min-lr", "0", "--warmup", "2", "--steps", "10"});
+    const train::LearningRate rate(flags_of(words));
+    std::vector<double> all;
+    for (int step = 1; step <= 11; ++step) all.push_back(rate.at(step));
+    return all;
+  };
+  using testing::ElementsAre;
+  EXPECT_THAT(rates({"--schedule", "linear"}), ElementsAre(4, 8, 7, 6, 5, 4, 3, 2, 1, 0, 0));
+  EXPECT_THAT(rates({"--schedule", "wsd"}), ElementsAre(4, 8, 8, 8, 8, 8, 8, 8, 4, 0, 0));
+  EXPECT_THAT(rates({"--schedule", "wsd", "--decay-steps", "4"}),
+              ElementsAre(4, 8, 8, 8, 8, 8, 6, 4, 2, 0, 0));
+  EXPECT_TRUE(refuses([&] { rates({"--schedule", "wsd", "--decay-steps", "9"}); },
+                      {"--decay-steps 9", "10 steps"}));
+}
+
+TEST(LearningRate, EachScheduleHasWordsOfItsOwn) {
+  const auto words = [](const char* schedule) {
+    return train::LearningRate(flags_of({"--steps", "100", "--schedule", schedule})).describe();
+  };
+  const std::string start = "0.001 after a warm-up of 5 steps";
+  EXPECT_EQ(words("constant"), start);
+  EXPECT_EQ(words("cosine"), start + ", falling to 0.0001 at step 100");
+  EXPECT_EQ(words("linear"), start + ", falling linearly from step 5 to 0.0001 at step 100");
+  EXPECT_EQ(words("wsd"), start + ", falling linearly from step 80 to 0.0001 at step 100");
 }
 
 }  // namespace

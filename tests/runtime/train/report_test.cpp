@@ -40,6 +40,23 @@ TEST(Report, AProgramsOwnMetricsReachTheLogTheFileAndTensorBoard) {
   EXPECT_THAT(events, testing::AllOf(HasSubstr("\x02kl"), HasSubstr("val_fid")));
 }
 
+TEST(Report, PaddingIsShownAndWrittenUnlessTheProgramHasItsOwn) {
+  const Folder folder;
+  testing::internal::CaptureStdout();
+  {
+    train::Report report(0, {.folder = folder.path(), .steps = 2, .bar = false});
+    report.start_after(0);
+    report.add({.step = 1, .padding = 0.25});
+    report.add({.step = 2, .own = {{"padding", 7.0}}, .padding = 0});
+  }
+  EXPECT_THAT(testing::internal::GetCapturedStdout(), HasSubstr("left  padding 0.250\n"));
+  EXPECT_THAT(detail::read_file(folder.path() / "metrics.jsonl", 1),
+              testing::AllOf(HasSubstr(R"(0.0,"padding":0.25})"), HasSubstr(R"(0.0,"padding":7.0})")));
+  EXPECT_THAT(
+      detail::read_file(*std::filesystem::directory_iterator(folder.path() / "tensorboard"), 1),
+      HasSubstr("padding"));
+}
+
 TEST(Report, TheBarIsErasedForLinesThatStay) {
   const auto shown = shown_of_three_steps({.steps = 3, .bar = true});
   EXPECT_THAT(shown, testing::StartsWith("\r\x1b[Kstep 1/3 [#######"));
