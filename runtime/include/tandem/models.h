@@ -2,6 +2,7 @@
 
 // All of tandem::models, which is the CMake target of that name.
 
+#include "tandem/models/adapter.h"
 #include "tandem/models/costs.h"
 #include "tandem/models/decoder.h"
 #include "tandem/models/decoder_config.h"

@@ -1,17 +1,25 @@
 #include "tandem/models/decoder.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <torch/types.h>
 #include <torch/utils.h>
 
-#include <array>
 #include <cstddef>
 #include <functional>
+#include <span>
+#include <string_view>
 #include <utility>
 
+#include "device/upload.h"
+#include "io/text.h"
 #include "models/block_placement.h"
 #include "models/decoder_forward.h"
 #include "models/parameter_maker.h"
 #include "models/rotary.h"
+#include "models/tensor_tables.h"
+#include "models/tuned_weights.h"
+#include "tandem/freeze.h"
+#include "tandem/lora.h"
 #include "tandem/nn.h"
 #include "tandem/weights.h"
 
@@ -21,198 +29,230 @@ namespace {
 using at::Tensor;
 using torch::nn::Module;
 
-/// What the two tables share.
-struct TensorTable {
-  using Tensor = at::Tensor;
-  using Affine = nn::Affine;
-
-  /// From [batch, heads, length, size] to [batch, length, channels].
-  static Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                          const Tensor& /*cos*/, std::int64_t window) {
-    return nn::attention(query, key, value, {.window = window}).transpose(1, 2).flatten(2);
-  }
-};
-
-struct LibtorchOperations : TensorTable {
-  static Tensor embedding(const Tensor& weight, const Tensor& ids, std::int64_t padding_idx) {
-    return torch::embedding(weight, ids, padding_idx);
-  }
-  static Tensor linear(const Tensor& x, const Affine& layer) {
-    return torch::linear(x, layer.weight, layer.bias);
-  }
-  static Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
-    return torch::rms_norm(x, {x.size(-1)}, gain, eps);
-  }
-  static Tensor add(const Tensor& a, const Tensor& b) { return a + b; }
-  static Tensor multiply(const Tensor& a, const Tensor& b) { return a * b; }
-  static Tensor silu(const Tensor& x) { return torch::silu(x); }
-  static Tensor split_heads(const Tensor& x, const Tensor& cos) {
-    return x.unflatten(-1, {-1, cos.size(-1)}).transpose(1, 2);
-  }
-  // Pairs element i with element i + half, as Hugging Face does.
-  static Tensor rotary(const Tensor& x, const Tensor& cos, const Tensor& sin) {
-    const auto halves = x.chunk(2, -1);
-    return x * cos + torch::cat({-halves[1], halves[0]}, -1) * sin;
-  }
-  static Tensor linear_cross_entropy(const Tensor& hidden, const Affine& head,
-                                     const Tensor& targets) {
-    const auto scores = linear(hidden, head).flatten(0, 1).log_softmax(-1, torch::kFloat);
-    return torch::nll_loss(scores, targets.flatten(), {}, at::Reduction::None).view_as(targets);
-  }
-  static void add_loss(nn::DeferredLoss& sum, const Tensor& hidden, const Affine& head,
-                       const Tensor& targets, const Tensor& scales) {
-    sum.add((linear_cross_entropy(hidden, head, targets) * scales).sum());
-  }
-};
-
-struct FusedLayers : TensorTable {
-  static Tensor embedding(const Tensor& weight, const Tensor& ids, std::int64_t padding_idx) {
-    return nn::embedding(weight, ids, padding_idx);
-  }
-  static Tensor linear(const Tensor& x, const Affine& layer) {
-    return nn::linear(x, layer.weight, layer.bias);
-  }
-  static Tensor rms_norm(const Tensor& x, const Tensor& gain, double eps) {
-    return nn::rms_norm(x, gain, eps);
-  }
-  static std::array<Tensor, 2> add_norm_linear(const Tensor& x, const Tensor& branch,
-                                               const Tensor& gain, double eps,
-                                               const std::vector<Affine>& layers) {
-    return nn::add_norm_linear(x, branch, gain, eps, layers);
-  }
-  static std::array<Tensor, 3> rotary_heads(const Tensor& joined, const Tensor& cos,
-                                            const Tensor& sin, std::int64_t key_heads) {
-    return nn::rotary_heads(joined, cos, sin, key_heads);
-  }
-  static Tensor swiglu_linear(const Tensor& gate_and_up, const Affine& layer) {
-    return nn::swiglu_linear(gate_and_up, layer.weight, layer.bias);
-  }
-  // In place, unless autocast has made the branch narrower than the stream.
-  static Tensor add(const Tensor& branch, const Tensor& stream) {
-    return branch.dtype() == stream.dtype() ? branch.add_(stream) : branch + stream;
-  }
-  static Tensor linear_cross_entropy(const Tensor& hidden, const Affine& head,
-                                     const Tensor& targets) {
-    return nn::linear_cross_entropy(hidden, head, targets);
-  }
-  static void add_loss(nn::DeferredLoss& sum, const Tensor& hidden, const Affine& head,
-                       const Tensor& targets, const Tensor& scales) {
-    sum.add_cross_entropy(hidden, head, targets, scales);
-  }
-};
-
-// Calls `use` with an object of the table's type.
-template <typename Use>
-auto with_table(Layers layers, const Use& use) {
-  return layers == Layers::kFused ? use(FusedLayers()) : use(PlainLayers<LibtorchOperations>());
-}
-
 class DecoderBlock : public Module {
  public:
-  DecoderBlock(const DecoderConfig& config, at::Device device, Layers layers)
-      : Module("DecoderBlock"), config_(config), layers_(layers) {
+  DecoderBlock(const DecoderConfig& config, std::int64_t number, at::Device device, Layers layers)
+      : Module("DecoderBlock"), config_(config), number_(number), layers_(layers) {
     ParameterMaker make(*this, config, device);
     weights_ = make_block_weights<nn::Affine>(config, make);
   }
 
-  Tensor forward(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  // The engine finds a unit's tensors among its arguments, but not inside a struct.
+  Tensor forward(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                 const std::vector<std::int64_t>& documents) {
     return with_table(layers_, [&]<typename Table>(Table) {
-      return block_forward<Table>(config_, weights_, x, RotaryTables<Tensor>{cos, sin});
+      return block_forward<Table>(config_, number_, weights_, x,
+                                  Positions<Tensor>{cos, sin, documents});
     });
   }
 
  private:
   DecoderConfig config_;
+  std::int64_t number_;
   Layers layers_;
   BlockWeights<nn::Affine> weights_;
 };
 
+/// Adds adapters and freezes weights: in each block before it is sharded, and then in the rest.
+class Tuner {
+ public:
+  Tuner(const DecoderConfig& config, const Tuning& tuning) : tuned_(select_tuned(config, tuning)) {
+    if (tuning.lora_rank == 0) return;
+    const auto seed = at::detail::getDefaultCPUGenerator().current_seed();
+    lora_ = {.rank = tuning.lora_rank,
+             .alpha = tuning.alpha(),
+             .targets = {tuned_.adapted.begin(), tuned_.adapted.end()},
+             .seed = static_cast<std::int64_t>(seed)};
+  }
+
+  void tune_block(Module& block, const std::string& name) const {
+    if (lora_) nn::add_lora_to_unit(block, name, *lora_);
+    freeze_chosen(block, name + ".");
+  }
+  void tune_rest(Module& model) const {
+    if (lora_) nn::add_lora(model, *lora_);
+    freeze_chosen(model, "");
+  }
+
+ private:
+  void freeze_chosen(const Module& module, const std::string& prefix) const {
+    for (const auto& each : module.named_parameters()) {
+      if (tuned_.frozen.contains(prefix + each.key())) freeze(each.value());
+    }
+  }
+
+  TunedWeights tuned_;
+  std::optional<nn::LoraOptions> lora_;
+};
+
+void check_micro_batch_tokens(const MicroBatch& batch) {
+  const auto& tokens = batch.tokens;
+  if (!tokens.defined()) throw Error("[Decoder] the tokens are undefined");
+  if (tokens.dim() != 2)
+    throw Error("[Decoder] the tokens are ", tokens.sizes(), "; they must be [batch, length]");
+  if (batch.documents.empty()) return;
+  std::int64_t filled = 0;
+  bool fits = true;
+  for (const auto length : batch.documents) {
+    fits = fits && length >= 1 && filled < tokens.numel() &&
+           length <= tokens.size(1) - (filled % tokens.size(1));
+    if (fits) filled += length;
+  }
+  if (!fits || filled != tokens.numel()) {
+    throw Error(
+        "[Decoder] documents of ", at::IntArrayRef(batch.documents),
+        " tokens do not fill the rows of ", tokens.sizes(),
+        "; each needs 1 or more and must end in its row, so make any padding a document too");
+  }
+}
+
+void check_micro_batch(const MicroBatch& batch) {
+  const auto& tokens = batch.tokens;
+  const auto& weights = batch.weights;
+  if (!tokens.defined() || !batch.targets.defined() || !weights.defined())
+    throw Error("[Decoder] a micro-batch needs tokens, targets and weights, but one is undefined");
+  const bool is_packed = !batch.documents.empty();
+  if (batch.targets.sizes() != tokens.sizes() || weights.dim() != 1 || tokens.dim() != 2 ||
+      (weights.size(0) != tokens.size(0) &&
+       (!is_packed || weights.size(0) != std::ssize(batch.documents)))) {
+    throw Error("[Decoder] tokens, targets and weights are ", tokens.sizes(), ", ",
+                batch.targets.sizes(), " and ", weights.sizes(),
+                "; they must be [batch, length], the same, and [batch]",
+                is_packed ? " or [documents]" : "");
+  }
+  check_micro_batch_tokens(batch);
+}
+
+// A multimodal checkpoint has the text model below one of these.
+std::string without_language_model(const std::string& stored) {
+  for (const std::string_view outer : {"language_model.", "model.language_model."}) {
+    if (!stored.starts_with(outer)) continue;
+    const auto inner = stored.substr(outer.size());
+    return inner.starts_with("model.") || inner.starts_with("lm_head.") ? inner : "model." + inner;
+  }
+  return stored;
+}
+
+bool is_for_vision(std::string_view stored) {
+  constexpr std::string_view kModel = "model.";
+  if (stored.starts_with(kModel)) stored.remove_prefix(kModel.size());
+  return stored.starts_with("vision_tower.") || stored.starts_with("multi_modal_projector.");
+}
+
 }  // namespace
 
 struct DecoderImpl::Parts {
-  using BlockCall = Tensor(const Tensor& x, const Tensor& cos, const Tensor& sin);
+  using BlockCall = Tensor(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                           const std::vector<std::int64_t>& documents);
 
   Parts(Module& model, const DecoderConfig& description, at::Device device, Layers table,
-        const BlockPlacement& placement)
-      : config(description), layers(table) {
+        const Tuning& choice, const BlockPlacement& placement)
+      : config(description), layers(table), tuning(choice) {
+    const Tuner tuner(config, tuning);
     ParameterMaker make(model, config, device);
     root =
         make_decoder_weights<nn::Affine>(config, make, [&](const char* list, std::int64_t number) {
-          blocks.push_back(placement.add<BlockCall>(
-              make.module(list), std::make_shared<DecoderBlock>(config, device, layers), number));
+          auto block = std::make_shared<DecoderBlock>(config, number, device, layers);
+          tuner.tune_block(*block, detail::concat(list, ".", number));
+          blocks.push_back(placement.add<BlockCall>(make.module(list), std::move(block), number));
         });
-    frequencies = torch::tensor(rotary_frequencies(config)).to(device);
+    tuner.tune_rest(model);
+    rotary.emplace_back(Rope{config.rope_theta, config.rope_scaling}, rotary_size(config), device);
+    if (config.sliding_rope) rotary.emplace_back(*config.sliding_rope, rotary_size(config), device);
   }
+
+  std::vector<Tensor> hidden(const std::vector<MicroBatch>& batches) const {
+    std::vector<Tensor> tokens;
+    for (const auto& batch : batches) {
+      check_micro_batch_tokens(batch);
+      tokens.push_back(batch.tokens);
+    }
+    const auto dtype = root.embedding.scalar_type();
+    const auto positions_for = [&](std::size_t i, const Rope& rope) {
+      const auto& tables = config.sliding_rope == rope ? rotary.back() : rotary.front();
+      return tables.positions(tokens[i], batches[i].documents, dtype);
+    };
+    const auto call_block = [&](std::int64_t number, const Tensor& x,
+                                const Positions<Tensor>& positions) {
+      return blocks[number](x, positions.cos, positions.sin, positions.documents);
+    };
+    // Gemma was trained with its multiplier rounded to the weights' dtype.
+    auto rounded = config;
+    if (config.embedding_multiplier != 1) {
+      rounded.embedding_multiplier =
+          torch::scalar_tensor(config.embedding_multiplier, dtype).item<double>();
+    }
+    return with_table(layers, [&]<typename Table>(Table) {
+      return decoder_forward<Table>(rounded, root, tokens, positions_for, call_block);
+    });
+  }
+
+  double soft_cap() const { return config.final_logit_softcapping.value_or(0); }
 
   DecoderConfig config;
   Layers layers;
+  Tuning tuning;
   RootWeights<nn::Affine> root;
   std::vector<std::function<BlockCall>> blocks;
-  /// No buffer, since it follows from the configuration and belongs in no file.
-  Tensor frequencies;
+  /// The model's, and then those of `sliding_rope`.
+  std::vector<RotaryTables> rotary;
 };
 
-DecoderImpl::DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers)
-    : parts_(std::make_shared<Parts>(*this, config, device, layers, BlockPlacement())) {}
+Tensor target_weights(const MicroBatch& batch) {
+  check_micro_batch(batch);
+  if (batch.weights.size(0) == batch.tokens.size(0)) return batch.weights.unsqueeze(1);
+  const auto lengths =
+      detail::upload(std::as_bytes(std::span(batch.documents)), batch.weights.device());
+  return batch.weights.repeat_interleave(lengths.view(at::kLong), 0, batch.tokens.numel())
+      .view(batch.tokens.sizes());
+}
+
+DecoderImpl::DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers,
+                         const Tuning& tuning)
+    : parts_(std::make_shared<Parts>(*this, config, device, layers, tuning, BlockPlacement())) {}
 
 DecoderImpl::DecoderImpl(const DecoderConfig& config, Engine& engine, Layers layers,
-                         std::int64_t recompute)
-    : parts_(std::make_shared<Parts>(*this, config, engine.device(), layers,
+                         std::int64_t recompute, const Tuning& tuning)
+    : parts_(std::make_shared<Parts>(*this, config, engine.device(), layers, tuning,
                                      BlockPlacement{&engine, recompute})) {}
 
 const DecoderConfig& DecoderImpl::config() const { return parts_->config; }
 
+const Tuning& DecoderImpl::tuning() const { return parts_->tuning; }
+
 Tensor DecoderImpl::forward(const Tensor& tokens) {
-  return LibtorchOperations::linear(hidden({tokens})[0], parts_->root.head);
+  return LibtorchOperations::logits(hidden({tokens})[0], parts_->root.head, parts_->soft_cap());
 }
 
 std::vector<Tensor> DecoderImpl::hidden(const std::vector<Tensor>& batches) {
-  for (const auto& tokens : batches) {
-    if (!tokens.defined()) throw Error("[Decoder] the tokens are undefined");
-    if (tokens.dim() != 2)
-      throw Error("[Decoder] the tokens are ", tokens.sizes(), "; they must be [batch, length]");
-  }
-  const auto rotary_for = [&](const Tensor& tokens) {
-    return rotary_tables(parts_->frequencies.to(tokens.device()), tokens.size(1),
-                         parts_->root.embedding.scalar_type());
-  };
-  const auto call_block = [&](std::int64_t number, const Tensor& x,
-                              const RotaryTables<Tensor>& rotary) {
-    return parts_->blocks[number](x, rotary.cos, rotary.sin);
-  };
-  return with_table(parts_->layers, [&]<typename Table>(Table) {
-    return decoder_forward<Table>(parts_->config, parts_->root, batches, rotary_for, call_block);
-  });
+  std::vector<MicroBatch> whole_rows;
+  whole_rows.reserve(batches.size());
+  for (const auto& tokens : batches) whole_rows.push_back({.tokens = tokens});
+  return parts_->hidden(whole_rows);
 }
+
+Tensor DecoderImpl::packed_hidden(const MicroBatch& batch) { return parts_->hidden({batch})[0]; }
 
 Tensor DecoderImpl::losses(const Tensor& hidden_states, const Tensor& targets) {
   return with_table(parts_->layers, [&]<typename Table>(Table) {
-    return Table::linear_cross_entropy(hidden_states, parts_->root.head, targets);
+    return Table::linear_cross_entropy(hidden_states, parts_->root.head, targets,
+                                       {.soft_cap = parts_->soft_cap()});
   });
 }
 
 Tensor DecoderImpl::add_losses(nn::DeferredLoss& loss, const std::vector<MicroBatch>& batches) {
   if (batches.empty()) throw Error("[Decoder] there are no micro-batches; pass one or more");
-  std::vector<Tensor> states;
-  for (const auto& [tokens, targets, weights] : batches) {
-    if (!tokens.defined() || !targets.defined() || !weights.defined())
-      throw Error(
-          "[Decoder] a micro-batch needs tokens, targets and weights, but one is undefined");
-    if (targets.sizes() != tokens.sizes() || weights.dim() != 1 || tokens.dim() != 2 ||
-        weights.size(0) != tokens.size(0)) {
-      throw Error("[Decoder] tokens, targets and weights are ", tokens.sizes(), ", ",
-                  targets.sizes(), " and ", weights.sizes(),
-                  "; they must be [batch, length], the same, and [batch]");
-    }
-    states.push_back(tokens);
-  }
-  states = hidden(states);
+  for (const auto& batch : batches) check_micro_batch(batch);
+  auto states = parts_->hidden(batches);
   auto count = torch::zeros({}, batches.front().weights.options().dtype(torch::kDouble));
   for (std::size_t i = 0; i < batches.size(); ++i) {
     const auto& targets = batches[i].targets;
-    const auto scales = batches[i].weights.unsqueeze(1);
+    const auto scales = target_weights(batches[i]);
+    const nn::CrossEntropyOptions options = {.soft_cap = parts_->soft_cap(),
+                                             .counted_targets = batches[i].counted_targets};
     with_table(parts_->layers, [&]<typename Table>(Table) {
-      Table::add_loss(loss, std::exchange(states[i], {}), parts_->root.head, targets, scales);
+      Table::add_loss(loss, std::exchange(states[i], {}), parts_->root.head, targets, scales,
+                      options);
     });
     count.add_(((targets >= 0) * scales).sum());
   }
@@ -221,17 +261,20 @@ Tensor DecoderImpl::add_losses(nn::DeferredLoss& loss, const std::vector<MicroBa
 
 Decoder build_decoder(Engine& engine, const DecoderConfig& config, const DecoderOptions& options) {
   torch::manual_seed(options.seed);
-  Decoder model(config, engine, options.layers, options.recompute);
+  Decoder model(config, engine, options.layers, options.recompute, options.tuning);
   engine.attach(*model);
   return model;
 }
 
 void load_weights(Engine& engine, const ModelSource& source) {
-  // Older files store the rotary table, which follows from the configuration.
-  const auto is_table = [](const std::string& name) {
-    return name.ends_with("rotary_emb.inv_freq");
+  if (!source.weights) return;
+  ImportOptions options;
+  options.ignore = [&](const std::string& name) {
+    // Older files store the rotary table, which follows from the configuration.
+    return name.ends_with("rotary_emb.inv_freq") || (source.is_multimodal && is_for_vision(name));
   };
-  if (source.weights) import_weights(engine, *source.weights, {.ignore = is_table});
+  if (source.is_multimodal) options.rename = without_language_model;
+  import_weights(engine, *source.weights, options);
 }
 
 }  // namespace tandem::models

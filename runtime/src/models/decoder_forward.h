@@ -23,7 +23,7 @@ std::int64_t rotary_size(const DecoderConfig& config);
 /// Where a micro-batch's tokens stand.
 template <typename Tensor>
 struct Positions {
-  /// Of [length, rotary size].
+  /// Of [length, rotary size], with the batch in front if its rows have different documents.
   Tensor cos;
   Tensor sin;
   /// As `MicroBatch::documents`.

@@ -20,12 +20,12 @@ inline const Json* find_field(const Json& object, const char* key) {
 
 inline std::int64_t count_field(const Json& object, const char* key,
                                 std::optional<std::int64_t> fallback = {},
-                                std::int64_t most = 1 << 24) {
+                                std::int64_t most = 1 << 24, std::int64_t least = 1) {
   const Json* value = find_field(object, key);
   if (value == nullptr && fallback) return *fallback;
   if (value == nullptr) throw Error(key, " is missing");
-  if (!value->is_number_integer() || *value < 1 || *value > most) {
-    throw Error(key, " is ", dump_json(*value), "; use a whole number from 1 to ", most);
+  if (!value->is_number_integer() || *value < least || *value > most) {
+    throw Error(key, " is ", dump_json(*value), "; use a whole number from ", least, " to ", most);
   }
   return *value;
 }

@@ -31,4 +31,9 @@ inline bool is_tokenizer_file(const std::string& name) {
   return holds_vocabulary(name) || kOthers.contains(name);
 }
 
+/// Whether it has the form "owner/name", with or without "@revision".
+bool is_hub_name(const std::string& name);
+/// The remedy for such a name that is not in Hugging Face's cache, as the end of a message.
+std::string how_to_download(const std::string& name);
+
 }  // namespace tandem::models

@@ -5,6 +5,7 @@
 #include <functional>
 #include <ranges>
 #include <set>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -12,8 +13,10 @@
 #include "io/file.h"
 #include "io/json.h"
 #include "io/text.h"
+#include "models/family_fields.h"
 #include "models/model_files.h"
 #include "tandem/error.h"
+#include "tandem/models/hub_cache.h"
 
 namespace tandem::models {
 namespace {
@@ -137,7 +140,33 @@ Texts read_model_files(const fs::path& config) {
   return files;
 }
 
+// Makes its config.json describe the export, which has the decoder's tensors and no code.
+void describe_export(ModelSource& source) {
+  const auto stored = detail::parse_json(source.files.at(kConfig));
+  source.is_multimodal = is_multimodal(stored);
+  if (source.is_multimodal) source.files[kConfig] = dump_json(text_model(stored), 2) + "\n";
+  edit(source.files, kConfig, [](OrderedJson& json) {
+    if (json["model_type"].is_null()) json["model_type"] = "llama";
+    json.erase("auto_map");
+  });
+}
+
+fs::path place_of(const std::string& name) {
+  if (std::error_code ignored; fs::exists(name, ignored)) return name;
+  if (auto folder = find_in_hub_cache(name)) return *std::move(folder);
+  throw Error("--model '", name, "' is neither a file, a folder nor a preset (", preset_names(),
+              ")",
+              is_hub_name(name) ? ", and " + how_to_download(name)
+                                : "; a name at Hugging Face has the form owner/name");
+}
+
 }  // namespace
+
+std::string ModelSource::name_in_transformers(const std::string& own) const {
+  constexpr std::string_view kModel = "model.";
+  if (!is_multimodal || !own.starts_with(kModel)) return own;
+  return "model.language_model." + own.substr(kModel.size());
+}
 
 bool ModelSource::has_own_tokens() const {
   if (parse_ordered_json(files.at(kConfig)).contains(kByteLevel)) return false;
@@ -214,16 +243,13 @@ std::string preset_names() {
 
 ModelSource find_model(const std::string& name) {
   for (const auto& [preset, config] : presets()) {
-    if (preset == name) return {.config = config, .files = {{kConfig, config_text(config)}}};
+    if (preset == name)
+      return {.config = config, .files = {{kConfig, config_text(config)}}, .name = name};
   }
-  std::error_code ignored;
-  if (!fs::exists(name, ignored)) {
-    throw Error("--model '", name, "' is neither a file, a folder nor a preset (", preset_names(),
-                "); download a model of Hugging Face's into a folder first");
-  }
-  ModelSource source;
-  if (fs::is_directory(name)) source.weights = name;
-  const fs::path path = source.weights ? *source.weights / kConfig : fs::path(name);
+  const auto place = place_of(name);
+  ModelSource source{.name = name};
+  if (fs::is_directory(place)) source.weights = place;
+  const fs::path path = source.weights ? place / kConfig : place;
   try {
     source.files = read_model_files(path);
   } catch (const std::exception& error) {
@@ -234,14 +260,12 @@ ModelSource find_model(const std::string& name) {
   } catch (const std::exception& error) {
     throw Error("--model: '", path.string(), "': ", error.what());
   }
-  if (auto json = parse_ordered_json(source.files[kConfig]); json["model_type"].is_null()) {
-    json["model_type"] = "llama";  // transformers needs it in an export
-    source.files[kConfig] = dump_json(json, 2);
-  }
-  if (source.weights && !fs::exists(*source.weights / "model.safetensors") &&
-      !fs::exists(*source.weights / "model.safetensors.index.json")) {
-    throw Error("--model: '", name,
-                "' has no model.safetensors; for random weights, pass its config.json");
+  describe_export(source);
+  if (source.weights && !fs::exists(place / "model.safetensors") &&
+      !fs::exists(place / "model.safetensors.index.json")) {
+    throw Error("--model: '", name, "' has no model.safetensors",
+                place == name ? "; for random weights, pass its config.json"
+                              : " in Hugging Face's cache; fetch it with launch/download " + name);
   }
   return source;
 }

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "io/text.h"
+#include "tandem/lora.h"
 #include "tandem/models/decoder_config.h"
 #include "tandem/nn.h"
 
@@ -20,7 +21,10 @@ namespace tandem::models {
 class ParameterMaker {
  public:
   ParameterMaker(torch::nn::Module& root, const DecoderConfig& config, at::Device device)
-      : root_(root), deviation_(config.initializer_range), device_(device) {}
+      : root_(root),
+        deviation_(config.initializer_range),
+        first_gain_(1 - config.gain_offset),
+        device_(device) {}
 
   /// Makes it, and those above it, if need be.
   torch::nn::Module& module(std::string_view path) {
@@ -38,14 +42,14 @@ class ParameterMaker {
   }
 
   nn::Affine linear(const char* name, std::int64_t in, std::int64_t out, bool has_bias) {
-    auto layer = tied(name, random_matrix(out, in));
-    if (has_bias)
-      layer.bias = module(name).register_parameter("bias", torch::zeros({out}, device_));
-    return layer;
+    return add_linear(name, random_matrix(out, in),
+                      has_bias ? torch::zeros({out}, device_) : at::Tensor());
   }
-  nn::Affine tied(const char* name, const at::Tensor& matrix) { return {weight(name, matrix)}; }
+  nn::Affine tied(const char* name, const at::Tensor& matrix) {
+    return add_linear(name, matrix, {});
+  }
   at::Tensor gain(const char* name, std::int64_t width) {
-    return weight(name, torch::ones({width}, device_));
+    return weight(name, torch::full({width}, first_gain_, device_));
   }
   at::Tensor embedding(const char* name, std::int64_t rows, std::int64_t width,
                        std::optional<std::int64_t> padding) {
@@ -58,12 +62,21 @@ class ParameterMaker {
   at::Tensor random_matrix(std::int64_t rows, std::int64_t columns) const {
     return torch::empty({rows, columns}, device_).normal_(0, deviation_);
   }
+  nn::Affine add_linear(std::string_view path, const at::Tensor& matrix, const at::Tensor& bias) {
+    const auto dot = path.rfind('.');
+    const bool is_nested = dot != std::string_view::npos;
+    auto& parent = is_nested ? module(path.substr(0, dot)) : root_;
+    const auto layer = parent.register_module(std::string(path.substr(is_nested ? dot + 1 : 0)),
+                                              std::make_shared<nn::LinearWeights>(matrix, bias));
+    return {layer->weight, layer->bias};
+  }
   at::Tensor weight(const char* name, const at::Tensor& values) {
     return module(name).register_parameter("weight", values);
   }
 
   torch::nn::Module& root_;
   double deviation_;
+  double first_gain_;
   at::Device device_;
 };
 

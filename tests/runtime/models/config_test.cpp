@@ -34,7 +34,8 @@ TEST(Config, RefusesByNameWhatWouldChangeTheResult) {
     const auto text = detail::concat(", \"", field, "\": ", value);
     EXPECT_TRUE(refuses([&] { config_with(text); }, {field}));
   }
-  EXPECT_TRUE(refuses([] { config_with(R"(, "rope_scaling": {"type": "yarn"})"); }, {"yarn"}));
+  EXPECT_TRUE(
+      refuses([] { config_with(R"(, "rope_scaling": {"type": "dynamic"})"); }, {"dynamic"}));
   EXPECT_TRUE(refuses([] { models::find_model("llama-9"); }, {"llama-9", "llama3-8b"}));
 }
 

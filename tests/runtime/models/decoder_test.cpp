@@ -81,12 +81,12 @@ TEST(Decoder, EveryGradientAndWeightMatchesOnePlainProcess) {
 }
 
 TEST(Decoder, RotaryAnglesStayExactInBf16At8192Positions) {
-  const models::DecoderConfig config{.head_dim = 16, .rope_theta = 5e5};
-  const auto frequencies = torch::tensor(models::rotary_frequencies(config)).to(device(world()));
+  const models::RotaryTables tables({.theta = 5e5}, 16, device(world()));
   const auto exponents = torch::arange(0, 16, 2, torch::kDouble) / -16;
   const auto angles =
       torch::arange(8192, torch::kDouble).outer(torch::pow(5e5, exponents)).repeat({1, 2});
-  const auto [cos, sin] = models::rotary_tables(frequencies, 8192, torch::kBFloat16);
+  const auto [cos, sin, documents] =
+      tables.positions(torch::empty({1, 8192}, device(world())), {}, torch::kBFloat16);
   // Half a bf16 step below 1, and the rounding of an fp32 angle of 8192.
   const double limit = 0x1p-9 + 0x1p-10;
   EXPECT_LE((cos.cpu() - angles.cos()).abs().max().item<double>(), limit);

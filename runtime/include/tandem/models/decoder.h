@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "tandem/models/model_source.h"
 
 namespace tandem {
+class Batch;
 class DataLoader;
 class Engine;
 class Step;
@@ -38,12 +40,18 @@ struct DecoderOptions {
 struct MicroBatch {
   at::Tensor tokens;
   at::Tensor targets;
-  /// Of each row, or of each document if there are `documents`.
+  /// Of each row, or of each of the `documents`.
   at::Tensor weights;
   /// The lengths of the documents that fill the rows, row after row. Each gives the results that it
   /// would give alone: its positions start at 0, and it sees no other. Empty makes each row one.
   std::vector<std::int64_t> documents;
+  /// At least the number of targets that are not -100, if the host knows it. A GPU then makes
+  /// logits for only so many tokens.
+  std::optional<std::int64_t> counted_targets;
 };
+
+/// The fields "tokens" and "targets" of a loader's batch, packed or not. Local.
+MicroBatch micro_batch_of(const Batch& batch);
 
 /// The weight of each target of `batch`, as [batch, length] or [batch, 1]. Local.
 at::Tensor target_weights(const MicroBatch& batch);

@@ -92,6 +92,8 @@ struct DecoderConfig {
   double residual_multiplier = 1;
   /// Divides the logits.
   double logits_scaling = 1;
+  /// The logits then become `cap * tanh(logits / cap)`.
+  std::optional<double> final_logit_softcapping;
 
   bool operator==(const DecoderConfig&) const = default;
 };
@@ -105,7 +107,8 @@ struct Tuning {
   std::optional<double> lora_alpha;
   /// Patterns for the layers that get adapters. Empty means all of the blocks' `*_proj`.
   std::vector<std::string> lora_targets;
-  /// Patterns for the parameters to freeze.
+  /// Patterns for the parameters to freeze. With LoRA, a layer whose weight matches gets no
+  /// adapter.
   std::vector<std::string> freeze;
 
   /// `lora_alpha`, or its default.

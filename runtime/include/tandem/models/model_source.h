@@ -22,10 +22,12 @@ struct ModelSource {
   /// Whether `weights` also holds a vision tower. Only the text model is loaded, and `files`
   /// describe that alone.
   bool is_multimodal = false;
+  /// What `find_model` was given.
+  std::string name;
 
-  /// What transformers calls the decoder's module or parameter `name`, once it has loaded
+  /// What transformers calls the decoder's module or parameter `own`, once it has loaded
   /// `weights`.
-  std::string name_in_transformers(const std::string& name) const;
+  std::string name_in_transformers(const std::string& own) const;
   /// Whether it was made for tokens that are not bytes.
   bool has_own_tokens() const;
   /// Says in its files that its tokens are bytes, with a tokenizer for transformers.

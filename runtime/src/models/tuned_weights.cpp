@@ -1,0 +1,121 @@
+#include "models/tuned_weights.h"
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "io/text.h"
+#include "models/decoder_weights.h"
+#include "tandem/error.h"
+#include "tandem/name_patterns.h"
+
+namespace tandem::models {
+namespace {
+
+constexpr std::int64_t kMostLoraRank = 1 << 16;
+
+/// Lists a decoder's full names, in place of making its weights.
+struct NameMaker {
+  struct Layer {
+    std::string weight;
+  };
+
+  Layer linear(const char* name, std::int64_t /*in*/, std::int64_t /*out*/, bool has_bias) {
+    layers.push_back(prefix + name);
+    if (has_bias) parameters.push_back(layers.back() + ".bias");
+    return {weight(name)};
+  }
+  Layer tied(const char* name, const std::string& matrix) {
+    tied_layer = prefix + name;
+    tied_to = matrix;
+    return {matrix};
+  }
+  std::string gain(const char* name, std::int64_t /*width*/) { return weight(name); }
+  std::string embedding(const char* name, std::int64_t /*rows*/, std::int64_t /*width*/,
+                        std::optional<std::int64_t> /*padding*/) {
+    return weight(name);
+  }
+  std::string weight(const char* name) {
+    return parameters.emplace_back(prefix + name + ".weight");
+  }
+
+  std::string prefix;
+  std::vector<std::string> parameters;
+  /// The linear ones that own their weights.
+  std::vector<std::string> layers;
+  /// A tied head, and the weight that it shares.
+  std::string tied_layer;
+  std::string tied_to;
+};
+
+NameMaker list_names(const DecoderConfig& config) {
+  NameMaker names;
+  make_decoder_weights<NameMaker::Layer>(config, names, [&](const char* list, std::int64_t number) {
+    names.prefix = detail::concat(list, ".", number, ".");
+    make_block_weights<NameMaker::Layer>(config, names);
+    names.prefix.clear();
+  });
+  return names;
+}
+
+void check_tuning(const Tuning& tuning) {
+  if (tuning.lora_rank < 0 || tuning.lora_rank > kMostLoraRank) {
+    throw Error("--lora-rank is ", tuning.lora_rank, "; use 1 to ", kMostLoraRank,
+                ", or 0 for no LoRA");
+  }
+  if (tuning.lora_rank == 0) {
+    if (!tuning.lora_alpha && tuning.lora_targets.empty()) return;
+    throw Error(tuning.lora_alpha ? "--lora-alpha" : "--lora-targets", " needs --lora-rank");
+  }
+  if (!(tuning.alpha() > 0) || std::isinf(tuning.alpha()))
+    throw Error("--lora-alpha is ", tuning.alpha(), "; use a positive number");
+}
+
+std::vector<std::string> lora_targets(const NameMaker& names, const Tuning& tuning) {
+  if (tuning.lora_rank == 0) return {};
+  NamePatterns targets("--lora-targets", tuning.lora_targets.empty()
+                                             ? std::vector<std::string>{"*_proj"}
+                                             : tuning.lora_targets);
+  if (!names.tied_layer.empty() && targets.match(names.tied_layer)) {
+    throw Error("--lora-targets matches '", names.tied_layer, "', whose weight is also '",
+                names.tied_to, "', so its adapter could not be merged; leave it out");
+  }
+  std::vector<std::string> layers;
+  for (const auto& layer : names.layers) {
+    if (targets.match(layer)) layers.push_back(layer);
+  }
+  targets.check_all_matched();
+  return layers;
+}
+
+}  // namespace
+
+TunedWeights select_tuned(const DecoderConfig& config, const Tuning& tuning) {
+  check_tuning(tuning);
+  const auto names = list_names(config);
+  TunedWeights tuned;
+  NamePatterns patterns("--freeze", tuning.freeze);
+  for (const auto& name : names.parameters) {
+    if (patterns.match(name)) tuned.frozen.insert(name);
+  }
+  if (!names.tied_layer.empty() && patterns.match(names.tied_layer + ".weight"))
+    tuned.frozen.insert(names.tied_to);
+  bool trains = tuning.lora_rank == 0 && tuned.frozen.size() < names.parameters.size();
+
+  for (const auto& layer : lora_targets(names, tuning)) {
+    const bool holds_a = patterns.match(layer + ".lora_A.weight");
+    // With B held at 0, an adapter could never add anything.
+    if (patterns.match(layer + ".lora_B.weight") || tuned.frozen.contains(layer + ".weight"))
+      continue;
+    tuned.adapted.insert(layer);
+    if (holds_a) tuned.frozen.insert(layer + ".lora_A.weight");
+    trains = true;
+  }
+  patterns.check_all_matched();
+  if (!trains) throw Error("--freeze leaves nothing to train; use narrower patterns");
+  if (tuning.lora_rank > 0) tuned.frozen.insert(names.parameters.begin(), names.parameters.end());
+  return tuned;
+}
+
+}  // namespace tandem::models
