@@ -11,7 +11,8 @@ namespace tandem {
 /// A pattern matches a name if it matches one or more whole parts of it, between dots. It may hold
 /// the shell's wildcards: `*`, which also spans dots, `?` and `[0-7]`. So "q_proj", "*_proj",
 /// "layers.1" and "layers.*.weight" all match "model.layers.1.self_attn.q_proj.weight", while
-/// "proj" does not, and "layers.1" does not match layer 12. All calls are local.
+/// "proj" does not, and "layers.1" does not match layer 12. After a leading `^`, a pattern must
+/// match from the name's start. All calls are local.
 class NamePatterns {
  public:
   /// Matches nothing.

@@ -8,7 +8,7 @@ target_link_libraries(tandem_cold PRIVATE tandem_collectives_internal nlohmann_j
 target_compile_options(tandem_cold PRIVATE $<$<CONFIG:Release>:-O1>)
 target_sources(tandem_plain PRIVATE $<TARGET_OBJECTS:tandem_cold>)
 
-tandem_sources(tandem_cold json.cpp output_file.cpp safetensors.cpp sha256.cpp)
+tandem_sources(tandem_cold json.cpp name_patterns.cpp output_file.cpp safetensors.cpp sha256.cpp)
 tandem_sources(tandem_plain checksum.cpp file.cpp)
 find_path(TANDEM_XXHASH_INCLUDE xxhash.h REQUIRED)
 target_include_directories(tandem_plain PRIVATE "${TANDEM_XXHASH_INCLUDE}")
