@@ -7,6 +7,7 @@
 
 #include "support/job.h"
 #include "tandem/collectives.h"
+#include "tandem/freeze.h"
 
 namespace tandem::test {
 
@@ -36,6 +37,19 @@ Layer dense_layer(LayerImpl::Forward function) {
   layer->add("weight", {kWidth, kWidth});
   layer->add("bias", {kWidth});
   layer->add("gain", {kWidth});
+  return layer;
+}
+
+Layer adapted_layer() {
+  auto layer = dense_layer([](LayerImpl& self, const Tensors& in) {
+    const auto added = torch::linear(torch::linear(in[0], self["a"]), self["b"]) * kAdapterScale;
+    const auto sum = torch::linear(in[0], self["weight"], self["bias"]) + added;
+    return Tensors{in[0] + (sum.tanh() * self["gain"])};
+  });
+  freeze(*layer);
+  const auto a = layer->add("a", {3, kWidth});
+  const auto b = layer->add("b", {kWidth, 3});
+  declare_adapter((*layer)["weight"], a, b, kAdapterScale);
   return layer;
 }
 

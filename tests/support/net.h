@@ -37,6 +37,9 @@ Layer make_layer(LayerImpl::Forward function);
 Tensor dense(LayerImpl& layer, const Tensor& x);
 /// A layer with those parameters. By default its forward is `dense`.
 Layer dense_layer(LayerImpl::Forward function = {});
+/// A dense layer whose weight is `weight` + kAdapterScale · `b` · `a`. Only `a` and `b` train.
+Layer adapted_layer();
+constexpr double kAdapterScale = 0.5;
 
 /// Layers, which are units if there is an engine, and parameters of its own in the root.
 class Net : public LayerImpl {

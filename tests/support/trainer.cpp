@@ -34,6 +34,15 @@ std::shared_ptr<Net> build(Engine& engine, const TrainerOptions& options) {
   net->push(frozen);
   net->push(make_layer([](LayerImpl&, const Tensors& in) { return Tensors{in[0].tanh()}; }));
   net->fill(5);
+  if (options.adapts) {
+    const auto adapted = adapted_layer();
+    // Random values could differ between processors, and with them the stored fingerprints.
+    for (const auto* name : {"weight", "bias", "gain"}) {
+      const auto frozen_values = (*adapted)[name].view({-1});
+      frozen_values.copy_((torch::arange(frozen_values.numel()) % 13 - 6) * 0x1p-4);
+    }
+    net->push(adapted);
+  }
   if (options.change_model) options.change_model(*net);
   engine.attach(*net);
   return net;

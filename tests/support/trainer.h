@@ -28,6 +28,8 @@ struct TrainerOptions {
   LoaderOptions loader = {
       .global_batch = 12, .micro_batch = 2, .steps = 8, .last_batch = LastBatch::kWrap};
   CheckpointOptions checkpoints;
+  /// Adds a last layer that is frozen for good, with an adapter, as format 2 needs.
+  bool adapts = false;
 };
 
 /// A small run with one of everything that a checkpoint holds. The stored checkpoint of each format

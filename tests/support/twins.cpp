@@ -97,6 +97,10 @@ Twins::Twins(const Build& build, TwinOptions options)
         tensor.detach().to(engine.device(), torch::kFloat, false, true);
     tensor.set_data(parameter.slice.to((*sharded)[parameter.name].scalar_type(), false, true));
   }
+  for (const auto& [name, shape] : engine.frozen_parameters()) {
+    const auto tensor = (*plain)[name];
+    tensor.set_data(tensor.to(engine.device(), (*sharded)[name].scalar_type()));
+  }
   buffers_by_rank_.resize(world().size());
   for (const auto& buffer : plain->buffers()) {
     buffer.set_data(buffer.to(engine.device()));

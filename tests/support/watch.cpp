@@ -58,14 +58,25 @@ void Watch::observe(const Operation& operation) {
     return single_rank ? executor.unit(operation.unit).gradients().grad_shard()
                        : executor.gradient_buffer(operation.buffer);
   };
+  const auto before_frozen = [&] {
+    const auto start = frozen_starts_.find(operation.buffer);
+    return start == frozen_starts_.end() ? weights() : weights().slice(0, 0, start->second);
+  };
 
   switch (operation.kind) {
     case Kind::kRecord:
       if (operation.signal == detail::Signal::kFree && engine_.compute_dtype() == at::kFloat &&
           !engine_.state().options().register_buffers)
-        weights().fill_(0xff);
+        before_frozen().fill_(0xff);
       break;
-    case Kind::kCast: touch(weights().fill_(0xff), true, "a cast"); break;
+    case Kind::kCast:
+      touch((operation.keeps_frozen ? before_frozen() : weights()).fill_(0xff), true, "a cast");
+      break;
+    case Kind::kGather:
+      frozen_starts_.erase(operation.buffer);
+      if (const auto& unit = executor.unit(operation.unit); !unit.frozen().empty())
+        frozen_starts_[operation.buffer] = unit.layout().bytes;
+      break;
     case Kind::kBind:
     case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;
     case Kind::kOpen:
@@ -89,6 +100,8 @@ void Watch::observe(const Operation& operation) {
       for (auto* unit : engine_.state().model().scheduled_units()) {
         touch(unit->shard(), true, "an update");
         touch(unit->gradients().grad_shard(), true, "an update's gradient");
+        if (!operation.keeps_frozen)
+          touch(unit->frozen().shard(), true, "an edit of frozen weights");
       }
       break;
     default: break;

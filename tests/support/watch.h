@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "schedule/operation.h"
@@ -8,8 +10,8 @@
 
 namespace tandem::test {
 
-/// Follows an attached engine's operations. It fills buffers with NaN as they become free, and
-/// tells the CUDA doubles what compute touches.
+/// Follows an attached engine's operations. It fills buffers with NaN as they become free, but for
+/// frozen weights that may stay there, and tells the CUDA doubles what compute touches.
 class Watch {
  public:
   using Operation = detail::Operation;
@@ -33,6 +35,8 @@ class Watch {
 
   Engine& engine_;
   std::vector<Operation> seen_;
+  /// By weight buffer, where the frozen weights of its last gather start.
+  std::map<int, std::int64_t> frozen_starts_;
 };
 
 }  // namespace tandem::test

@@ -10,6 +10,9 @@ tandem_sources(
   engine.cpp
   engine_state.cpp
   executor.cpp
+  fingerprint.cpp
+  freeze.cpp
+  frozen_shard.cpp
   gate.cpp
   gradients.cpp
   graph.cpp
@@ -19,6 +22,7 @@ tandem_sources(
   module_tree.cpp
   optimizers.cpp
   original_storage.cpp
+  parameter.cpp
   pass_driver.cpp
   random_state.cpp
   recomputation.cpp

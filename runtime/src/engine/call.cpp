@@ -115,14 +115,14 @@ void Call::finish(const std::vector<at::Tensor*>& outputs) {
     driver.notify({PassEvent::Kind::kReturn, &unit, returned});
   }
   // Unbinding checks this too, but may defer the result to the step, and an evaluation has none.
-  if (!at::GradMode::is_enabled() && unit.binding().takes_checksums()) {
+  if (!at::GradMode::is_enabled() && unit.checksums_bound_weights()) {
     driver.guarded([&] {
       unit.check_parameters();
       unit.check_bound_weights(true);
     });
   }
   for (auto* output : outputs) {
-    if (unit.binding().shares_memory_with(*output)) *output = output->clone();
+    if (unit.shares_memory_with(*output)) *output = output->clone();
   }
   const bool gated = at::GradMode::is_enabled() && std::ranges::any_of(outputs, [](auto* output) {
                        return output->requires_grad();

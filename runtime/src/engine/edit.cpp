@@ -7,6 +7,7 @@
 #include <set>
 
 #include "device/inline_collective.h"
+#include "engine/fingerprint.h"
 #include "engine/hooks.h"
 #include "engine/module_tree.h"
 
@@ -29,35 +30,86 @@ at::Tensor gather_copy(const PassDriver& passes, const Unit& unit) {
   return whole;
 }
 
+at::Tensor gather_frozen_bytes(const PassDriver& passes, const Unit& unit) {
+  const auto& frozen = unit.frozen();
+  if (frozen.buffer_bytes() == 0) return frozen.shard();
+  auto whole = at::empty({frozen.buffer_bytes()}, frozen.shard().options());
+  for (const auto& segment : frozen.layout().segments) {
+    const auto part = frozen.part_of(segment);
+    inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
+                      [&](Communicator& communicator) {
+                        communicator.all_gather(
+                            part.const_data_ptr(), whole.slice(0, segment.byte_start).data_ptr(),
+                            part.nbytes(), DType::kUInt8, unit.sharding().group);
+                      });
+  }
+  return whole;
+}
+
 void make_whole(const PassDriver& passes, Unit& unit) {
   const auto whole = gather_copy(passes, unit);
   for (const auto& parameter : unit.parameters()) {
     const auto& slot = parameter.slot;
     parameter.tensor.set_data(whole.narrow(0, slot.start, slot.count).view(parameter.shape));
   }
+  const auto bytes = gather_frozen_bytes(passes, unit);
+  for (const auto& parameter : unit.frozen_parameters()) {
+    const auto& slot = parameter.slot;
+    auto copy = at::empty(parameter.shape, bytes.options().dtype(at::kFloat));
+    if (slot.count > 0) {
+      const auto stored =
+          bytes.narrow(0, slot.byte_start, slot.count * parameter.slice.element_size());
+      copy.view({-1}).copy_(stored.view(parameter.dtype));
+    }
+    parameter.tensor.set_data(copy);
+  }
 }
 
-// Copies the first replica's shard to the others, which may have written other values, such as
+// Copies the first replica's `values` to the others, which may have written other values, such as
 // random ones.
-void align_replicas(const PassDriver& passes, const Unit& unit) {
+void align_replicas(const PassDriver& passes, const Unit& unit, const at::Tensor& values) {
   const auto& sharding = unit.sharding();
   if (!sharding.is_replicated()) return;
-  if (!sharding.is_first_replica) unit.shard().zero_();
+  if (!sharding.is_first_replica) values.zero_();
   inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
                     [&](Communicator& communicator) {
-                      communicator.sum(unit.shard().data_ptr<float>(), unit.shard().numel(),
-                                       sharding.replicas);
+                      communicator.sum(values.data_ptr<float>(), values.numel(), sharding.replicas);
                     });
+}
+
+at::Tensor edited_part(const Parameter& parameter) {
+  return parameter.tensor.reshape({-1})
+      .slice(0, parameter.slot.begin, parameter.slot.end)
+      .to(parameter.slice.device(), at::kFloat);
 }
 
 // Copies this rank's part of an edited parameter into the shard. Returns whether that changed it.
 bool store_edited(const Unit& unit, const Parameter& parameter) {
-  const auto part = parameter.tensor.reshape({-1})
-                        .slice(0, parameter.slot.begin, parameter.slot.end)
-                        .to(parameter.slice.device(), parameter.slice.scalar_type());
+  const auto part = edited_part(parameter);
   if (part.equal(parameter.slice)) return false;
   unit.shard().narrow(0, parameter.slot.shard_start, part.numel()).copy_(part);
   return true;
+}
+
+// Stores the frozen parameters that any rank has changed, and returns whether there are any. The
+// others keep their origin, and with it the precision of their files.
+bool store_edited_frozen(const PassDriver& passes, Unit& unit) {
+  auto& parameters = unit.frozen_parameters();
+  if (parameters.empty()) return false;
+  std::vector<std::uint8_t> changed;
+  changed.reserve(parameters.size());
+  for (const auto& parameter : parameters)
+    changed.push_back(edited_part(parameter).equal(parameter.slice.to(at::kFloat)) ? 0 : 1);
+  passes.world().host().merge_flags(passes.model().label("editing " + unit.name()), changed);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (changed[i] == 0) continue;
+    auto& parameter = parameters[i];
+    const auto part = edited_part(parameter).clone(at::MemoryFormat::Contiguous);
+    align_replicas(passes, unit, part);
+    parameter.slice.copy_(part);
+    parameter.origin = {.fingerprint = fingerprint_of(part, parameter.slot.begin)};
+  }
+  return std::ranges::count(changed, 1) > 0;
 }
 
 }  // namespace
@@ -81,7 +133,7 @@ void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
                 const std::function<void()>& function) {
   passes.change_weights("engine.edit", [&] {
     const auto restore = c10::make_scope_exit([&] {
-      for (auto* unit : units) unit->binding().restore();
+      for (auto* unit : units) unit->restore_views();
     });
     for (auto* unit : units) make_whole(passes, *unit);
     function();
@@ -93,16 +145,17 @@ void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
     passes.check_untracked_writes("engine.edit");
 
     for (auto* unit : units) {
-      for (const auto& parameter : unit->parameters()) {
-        if (parameter.tensor.sizes() == parameter.shape) continue;
-        throw Error("[edit] parameter '", parameter.name(), "' was given shape ",
-                    parameter.tensor.sizes(), " in place of ", at::IntArrayRef(parameter.shape));
+      for (const auto* parameter : unit->all_parameters()) {
+        if (parameter->tensor.sizes() == parameter->shape) continue;
+        throw Error("[edit] parameter '", parameter->name(), "' was given shape ",
+                    parameter->tensor.sizes(), " in place of ", at::IntArrayRef(parameter->shape));
       }
     }
     std::uint8_t changed = 0;
     for (auto* unit : units) {
       for (const auto& parameter : unit->parameters())
         changed |= store_edited(*unit, parameter) ? 1 : 0;
+      changed |= store_edited_frozen(passes, *unit) ? 1 : 0;
     }
     // Loading replaces buffers with tensors that may be on another device.
     const auto device = passes.model().device();
@@ -110,7 +163,8 @@ void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
       if (tensor.device() != device) tensor.set_data(tensor.to(device));
     }
     passes.world().host().merge_flags("the end of engine.edit", {&changed, 1});
-    for (auto* unit : changed != 0 ? units : std::vector<Unit*>()) align_replicas(passes, *unit);
+    for (auto* unit : changed != 0 ? units : std::vector<Unit*>())
+      align_replicas(passes, *unit, unit->shard());
     return changed != 0;
   });
 }
@@ -121,7 +175,8 @@ void edit_slices(PassDriver& passes, const std::function<void()>& function) {
     passes.model().root().check_parameters();
     // If the root is bound to its shard, its checksum has rightly changed too.
     if (!passes.binds_shards()) passes.check_untracked_writes("the end of engine.edit_slices");
-    for (const auto* unit : passes.model().scheduled_units()) align_replicas(passes, *unit);
+    for (const auto* unit : passes.model().scheduled_units())
+      align_replicas(passes, *unit, unit->shard());
   });
 }
 

@@ -138,7 +138,8 @@ void Engine::edit(torch::nn::Module& module,
   const auto wanted = module.parameters();
   for (auto* unit : detail::units_under(module, state_->model())) {
     detail::edit_units(state_->passes(), {unit}, [&] {
-      for (const auto& parameter : unit->parameters()) {
+      for (const auto* each : unit->all_parameters()) {
+        const auto& parameter = *each;
         const auto is_this = [&](const at::Tensor& tensor) {
           return tensor.is_same(parameter.tensor);
         };
@@ -178,6 +179,14 @@ std::vector<NamedParameter> Engine::named_parameters() const {
   return named;
 }
 
+std::vector<FrozenParameter> Engine::frozen_parameters() const {
+  if (!is_attached()) throw Error("[frozen_parameters] call engine.attach(model) first");
+  std::vector<FrozenParameter> frozen;
+  for (const auto* parameter : state_->model().frozen_parameters())
+    frozen.push_back({parameter->name(), parameter->shape});
+  return frozen;
+}
+
 at::ScalarType Engine::compute_dtype() const { return state_->options().compute_dtype; }
 
 at::Device Engine::device() const { return state_->model().device(); }
@@ -191,8 +200,10 @@ EngineMemory Engine::memory() const {
   for (auto* unit : state_->model().scheduled_units()) {
     memory.shards += bytes_of(unit->shard());
     memory.gradients += bytes_of(unit->gradients().grad_shard());
-    if (unit == &state_->model().root() || unit->layout().length <= largest) continue;
-    largest = unit->layout().length;
+    memory.frozen += bytes_of(unit->frozen().shard());
+    const auto length = unit->layout().length + unit->frozen().layout().length;
+    if (unit == &state_->model().root() || length <= largest) continue;
+    largest = length;
     memory.largest_unit = unit->name();
   }
   memory.root_buffers = state_->passes().executor().buffer_bytes(true);

@@ -19,6 +19,7 @@ Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& 
       compute_dtype_(options.compute_dtype),
       packs_(schedule.options().packs),
       gathers_in_place_(schedule.gathers_in_place()),
+      gathers_frozen_in_place_(schedule.options().in_place),
       registers_(world.device_kind() == DeviceKind::kCpu ? options.share_buffers
                                                          : options.register_buffers),
       single_rank_(schedule.options().single_rank),
@@ -30,7 +31,7 @@ Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& 
   for (int buffer = 0; buffer < schedule.weight_buffers(); ++buffer) {
     std::int64_t bytes = 0;
     for (const Unit* unit : units_) {
-      if (schedule.may_use(unit->index(), buffer)) bytes = std::max(bytes, unit->layout().bytes);
+      if (schedule.may_use(unit->index(), buffer)) bytes = std::max(bytes, unit->buffer_bytes());
     }
     weights_.push_back(allocate(bytes, at::kByte));
   }
@@ -113,18 +114,25 @@ void Executor::run(const Operation& operation, Stream stream) {
   const auto gradients = [&]() -> const at::Tensor& { return gradients_[operation.buffer]; };
 
   switch (operation.kind) {
-    case Kind::kCast: unit().cast(weights(), compute_dtype_); break;
-    case Kind::kGather: unit().gather(world_, weights(), gathers_in_place_); break;
+    case Kind::kCast:
+      unit().cast(weights(), compute_dtype_);
+      if (gathers_frozen_in_place_ && !operation.keeps_frozen) unit().copy_frozen(weights());
+      break;
+    case Kind::kGather:
+      unit().gather(world_, weights(), gathers_in_place_);
+      if (!operation.keeps_frozen)
+        unit().gather_frozen(world_, weights(), gathers_frozen_in_place_);
+      break;
     // Binding and unbinding reset the versions that would show a write by the program.
     case Kind::kBind:
       unit().check_parameters();
-      unit().binding().bind(weights());
+      unit().bind(weights());
       break;
     case Kind::kUnbind:
       unit().check_parameters();
       // The step checks the root's.
       if (&unit() != units_.back()) unit().check_bound_weights(false);
-      unit().binding().unbind();
+      unit().unbind();
       break;
     case Kind::kOpen:
       if (single_rank_) {

@@ -56,6 +56,7 @@ class Executor {
   at::ScalarType compute_dtype_;
   bool packs_;
   bool gathers_in_place_;
+  bool gathers_frozen_in_place_;
   bool registers_;
   bool single_rank_;
   bool binds_shards_;

@@ -1,11 +1,11 @@
 #include "engine/hooks.h"
 
 #include <ATen/core/grad_mode.h>
-#include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <utility>
 
+#include "engine/declaration.h"
 #include "engine/pass_driver.h"
 #include "engine/tensor_uses.h"
 #include "engine/unit.h"
@@ -14,10 +14,12 @@ namespace tandem::detail {
 namespace {
 
 // Moves a parameter's gradient into the open buffer as soon as autograd has made it.
-class GradientHook final : public torch::autograd::PostAccumulateGradHook {
+class GradientHook final : public Declaration {
  public:
-  GradientHook(std::weak_ptr<Unit> unit, std::weak_ptr<PassDriver> driver, std::size_t index)
-      : unit_(std::move(unit)), driver_(std::move(driver)), index_(index) {}
+  GradientHook(std::weak_ptr<Unit> unit, std::weak_ptr<PassDriver> driver, Parameter& parameter)
+      : unit_(std::move(unit)), driver_(std::move(driver)), parameter_(parameter) {
+    frozen = parameter.frozen;
+  }
 
   UnitHandle handle() const { return {unit_.lock(), driver_}; }
 
@@ -27,17 +29,16 @@ class GradientHook final : public torch::autograd::PostAccumulateGradHook {
     const auto owner = handle();
     if (!owner) throw Error("[backward] a parameter got a gradient after its Engine was destroyed");
     auto& unit = *owner.unit();
-    auto& parameter = unit.parameters()[index_];
     const auto& driver = owner.driver();
-    driver.check_gradient_is_expected(unit, parameter);
+    driver.check_gradient_is_expected(unit, parameter_);
     driver.notify({PassEvent::Kind::kGradient, &unit, gradient});
-    unit.gradients().add(parameter, gradient);
+    unit.gradients().add(parameter_, gradient);
   }
 
  private:
   std::weak_ptr<Unit> unit_;
   std::weak_ptr<PassDriver> driver_;
-  std::size_t index_;
+  Parameter& parameter_;  // of the unit
 };
 
 // Between backward and step the gradient is in the engine's buffers, and `grad()` is undefined.
@@ -77,25 +78,24 @@ void check_slice_use(const PassDriver& driver, const Parameter& parameter, Tenso
 
 void install_hooks(const std::shared_ptr<Unit>& unit, const std::weak_ptr<PassDriver>& driver) {
   const std::weak_ptr<Unit> weak_unit = unit;
-  for (std::size_t i = 0; i < unit->parameters().size(); ++i) {
+  for (auto* each : unit->all_parameters()) {
     // A live driver implies a live model, which owns the unit and so `parameter`.
-    const auto& parameter = unit->parameters()[i];
+    auto& parameter = *each;
     observe_uses(parameter.tensor, [weak_unit, driver, &parameter](TensorUse use) {
       if (const auto live = driver.lock())
         check_parameter_use(*live, *weak_unit.lock(), parameter, use);
     });
+    torch::autograd::impl::set_post_acc_grad_hooks(
+        parameter.tensor, std::make_unique<GradientHook>(weak_unit, driver, parameter));
+    if (parameter.frozen) continue;
     observe_uses(parameter.slice, [driver, &parameter](TensorUse use) {
       if (const auto live = driver.lock()) check_slice_use(*live, parameter, use);
     });
-    torch::autograd::impl::set_post_acc_grad_hooks(
-        parameter.tensor, std::make_unique<GradientHook>(weak_unit, driver, i));
   }
 }
 
 UnitHandle handle_of(const at::Tensor& tensor) {
-  if (torch::autograd::impl::get_autograd_meta(tensor) == nullptr) return {};
-  const auto& hook = torch::autograd::impl::post_acc_grad_hooks(tensor);
-  const auto* ours = dynamic_cast<const GradientHook*>(hook.get());
+  const auto* ours = dynamic_cast<const GradientHook*>(declaration_of(tensor));
   return ours != nullptr ? ours->handle() : UnitHandle();
 }
 

@@ -42,9 +42,8 @@ std::shared_ptr<Unit> Model::add_unit(torch::nn::Module& module,
   auto parameters = unowned_parameters(module, compute_dtype_);
   // A view of weights that are already sharded cannot be read. `attach` refuses it by name.
   std::erase_if(parameters, [&](const Parameter& parameter) {
-    return std::ranges::any_of(units_, [&](const auto& other) {
-      return other->binding().shares_memory_with(parameter.tensor);
-    });
+    return std::ranges::any_of(
+        units_, [&](const auto& other) { return other->shares_memory_with(parameter.tensor); });
   });
   auto unit = make_unit(std::move(parameters), options);
   move_unsharded(module, device());
@@ -74,7 +73,8 @@ void Model::attach(torch::nn::Module& model) {
   move_unsharded(model, device());
   sharing_ = {};
   name_tensors(model);
-  original_storage_.set_names(parameters_);
+  name_adapters();
+  original_storage_.set_names(all_parameters());
   module_ = model.weak_from_this();
 }
 
@@ -99,7 +99,7 @@ void Model::check_unmodified() const {
 // The root is always bound, so a write to it through data() throws nothing and changes no version.
 at::Tensor Model::untracked_write_flag() const {
   auto any = at::zeros({}, at::dtype(at::kBool).device(device()));
-  if (const auto changed = root().binding().changed(); changed.defined()) any |= changed;
+  if (const auto changed = root().bound_weights_changed(); changed.defined()) any |= changed;
   for (const auto& unit : units_) {
     if (unit->pending_write_flag().defined()) any |= unit->pending_write_flag();
   }
@@ -125,7 +125,8 @@ void Model::order_units(const torch::nn::Module& model) {
       throw Error("[attach] unit '", name,
                   "' was sharded by another Engine; each has its own model");
     }
-    visit.unit->set_name(name, visit.unit->parameters().empty() ? -1 : scheduled++, label_suffix_);
+    visit.unit->set_name(name, visit.unit->all_parameters().empty() ? -1 : scheduled++,
+                         label_suffix_);
     ordered.push_back(visit.unit);
   });
   for (std::size_t i = 0; i < units_.size(); ++i) {
@@ -140,8 +141,8 @@ void Model::order_units(const torch::nn::Module& model) {
 void Model::name_tensors(const torch::nn::Module& model) {
   std::unordered_map<const void*, Parameter*> by_tensor;
   for (const auto& unit : units_) {
-    for (auto& parameter : unit->parameters()) {
-      by_tensor[parameter.tensor.unsafeGetTensorImpl()] = &parameter;
+    for (auto* parameter : unit->all_parameters()) {
+      by_tensor[parameter->tensor.unsafeGetTensorImpl()] = parameter;
     }
   }
   walk_tensors(model, [&](const TensorVisit& member) {
@@ -150,12 +151,13 @@ void Model::name_tensors(const torch::nn::Module& model) {
       return;
     }
     auto* parameter = by_tensor.at(member.tensor.unsafeGetTensorImpl());
-    if (parameter->names.empty()) parameters_.push_back(parameter);
+    if (parameter->names.empty())
+      (parameter->frozen ? frozen_parameters_ : parameters_).push_back(parameter);
     parameter->names.push_back(member.name);
   });
   for (const auto& unit : units_) {
-    for (const auto& parameter : unit->parameters()) {
-      if (!parameter.names.empty()) continue;
+    for (const auto* parameter : unit->all_parameters()) {
+      if (!parameter->names.empty()) continue;
       throw Error("[attach] a part of unit '", unit->name(),
                   "' was removed or replaced after it was "
                   "sharded; complete a module before engine.shard");
@@ -163,22 +165,54 @@ void Model::name_tensors(const torch::nn::Module& model) {
   }
 }
 
+void Model::name_adapters() {
+  const auto all = all_parameters();
+  for (const auto* weight : all) {
+    const auto& adapter = weight->adapter;
+    if (!adapter) continue;
+    const auto name_of = [&](const at::Tensor& tensor) {
+      const auto found = std::ranges::find_if(
+          all, [&](const Parameter* each) { return each->tensor.is_same(tensor); });
+      if (found == all.end()) {
+        throw Error("[attach] the adapter of '", weight->name(),
+                    "' is not in the model; register both its matrices as parameters");
+      }
+      if ((*found)->names.size() < weight->names.size()) {
+        throw Error("[attach] '", weight->names[0], "' and '", weight->names[1],
+                    "' are tied, but only one has an adapter, which no export could merge; give it "
+                    "none, or untie them");
+      }
+      return (*found)->name();
+    };
+    adapters_.push_back({weight->name(), name_of(adapter->a), name_of(adapter->b), adapter->scale});
+  }
+}
+
+std::vector<Parameter*> Model::all_parameters() const {
+  auto all = parameters_;
+  all.insert(all.end(), frozen_parameters_.begin(), frozen_parameters_.end());
+  return all;
+}
+
 std::vector<std::string> Model::describe() const {
   std::vector<std::string> lines;
   for (const auto& unit : units_) {
     lines.push_back(
         concat("unit '", unit->name(), "'", unit->options().recompute ? " (recomputed)" : ""));
-    for (const auto& parameter : unit->parameters()) {
-      lines.push_back(concat(parameter.tensor.requires_grad() ? "" : "frozen ", "parameter '",
-                             parameter.name(), "' of shape ", at::IntArrayRef(parameter.shape),
-                             " in ", parameter.dtype));
+    for (const auto* parameter : unit->all_parameters()) {
+      lines.push_back(concat(parameter->tensor.requires_grad() ? "" : "frozen ", "parameter '",
+                             parameter->name(), "' of shape ", at::IntArrayRef(parameter->shape),
+                             " in ", parameter->dtype,
+                             parameter->frozen ? ", by tandem::freeze" : ""));
     }
   }
+  for (const auto& adapter : adapters_)
+    lines.push_back(concat("an adapter of '", adapter.weight, "' with scale ", adapter.scale));
   for (const auto& [name, tensor] : unsharded_) {
     lines.push_back(
         concat("buffer '", name, "' of shape ", tensor.sizes(), " in ", tensor.scalar_type()));
   }
-  for (const auto* parameter : parameters_) {
+  for (const auto* parameter : all_parameters()) {
     lines.push_back(concat("starting values with hash ", parameter->initial_hash, " in '",
                            parameter->name(), "' (initialise it from the same seed on all ranks)"));
   }

@@ -43,8 +43,13 @@ class Model {
   bool contains(const Unit& unit) const;
   /// The units that take part in the schedule, by their index.
   std::vector<Unit*> scheduled_units() const;
-  /// In the order of the model's `named_parameters()`.
+  /// Those that have fp32 slices, in the order of the model's `named_parameters()`.
   const std::vector<Parameter*>& parameters() const { return parameters_; }
+  /// The others, which are frozen for good.
+  const std::vector<Parameter*>& frozen_parameters() const { return frozen_parameters_; }
+  /// Both, the frozen ones last.
+  std::vector<Parameter*> all_parameters() const;
+  const std::vector<NamedAdapter>& adapters() const { return adapters_; }
   /// Buffers and integer parameters.
   const std::vector<NamedTensor>& unsharded() const { return unsharded_; }
   OriginalStorage& original_storage() { return original_storage_; }
@@ -62,6 +67,7 @@ class Model {
   std::shared_ptr<Unit> make_unit(std::vector<Parameter> parameters, const UnitOptions& options);
   void order_units(const torch::nn::Module& model);
   void name_tensors(const torch::nn::Module& model);
+  void name_adapters();
 
   ShardSpec spec_;
   at::ScalarType compute_dtype_;
@@ -72,6 +78,8 @@ class Model {
   SharingCheck sharing_;
   OriginalStorage original_storage_;
   std::vector<Parameter*> parameters_;
+  std::vector<Parameter*> frozen_parameters_;
+  std::vector<NamedAdapter> adapters_;
   std::vector<NamedTensor> unsharded_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "engine/declaration.h"
 #include "engine/hooks.h"
 #include "engine/unit.h"
 
@@ -66,6 +67,11 @@ std::vector<Parameter> unowned_parameters(const torch::nn::Module& module,
     const auto [place, is_new] =
         places.emplace(member.tensor.unsafeGetTensorImpl(), parameters.size());
     if (is_new) parameters.push_back({.tensor = member.tensor, .dtype = compute_dtype});
+    if (const auto* declaration = declaration_of(member.tensor)) {
+      if (declaration->frozen && member.tensor.requires_grad()) throw_unfrozen(member.name);
+      parameters[place->second].frozen = declaration->frozen;
+      parameters[place->second].adapter = declaration->adapter;
+    }
     // Normalisation kernels want parameters in the dtype of the running statistics.
     if (member.owner.module.named_buffers(false).contains("running_mean")) {
       parameters[place->second].dtype = at::kFloat;

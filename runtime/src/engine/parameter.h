@@ -3,12 +3,43 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "io/safetensors.h"
 #include "schedule/layout.h"
 
 namespace tandem::detail {
+
+struct Sharding;
+
+/// What a model adds to a weight: `scale` · `b` · `a`.
+struct Adapter {
+  at::Tensor a;
+  at::Tensor b;
+  double scale = 1;
+};
+
+/// The same, by the parameters' names.
+struct NamedAdapter {
+  std::string weight;
+  std::string a;
+  std::string b;
+  double scale = 1;
+};
+
+/// Where a frozen parameter's values came from.
+struct Origin {
+  /// Of this rank's part of them, before they were rounded.
+  std::uint64_t fingerprint = 0;
+  /// The file or folder that they were imported from, and their name there; empty if they were not.
+  std::filesystem::path path;
+  std::string name;
+  /// Only if the import may have rounded them. It keeps the file open.
+  std::optional<StoredTensor> exact;
+};
 
 /// A floating-point parameter of a unit.
 struct Parameter {
@@ -36,8 +67,17 @@ struct Parameter {
   /// Whether it got a gradient in this step: on this rank, and after `finish_gradients` on any.
   bool used = false;
 
+  /// Whether it is frozen for good. Its slice is then in `dtype`, and no program sees that.
+  bool frozen = false;
+  Origin origin;
+  std::optional<Adapter> adapter;
+
   const std::string& name() const { return names.front(); }
 };
+
+Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding);
+/// Records the parameter's slot, shape and hash. Returns this rank's part of its values.
+at::Tensor take_slot(Parameter& parameter, const Layout::Slot& slot);
 
 /// A buffer or an integer parameter, which is not sharded.
 struct NamedTensor {

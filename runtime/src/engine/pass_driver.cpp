@@ -64,7 +64,7 @@ void PassDriver::start(const Sharding& sharding, const EngineOptions& options) {
   --engines_.unattached;
   model_.check_unmodified();
   follow_requires_grad();
-  publish_weights();
+  publish_weights(true);
   budget_.start(model_.units());
   // Another engine's model, yet to be built, must still come out the same on all ranks.
   engines_.needs_random_split = true;
@@ -350,7 +350,7 @@ Stalls PassDriver::end_step() {
   backward_calls_ = 0;
   schedule_->end_step();
   model_.original_storage().invalidate(OriginalStorage::kTrained);
-  publish_weights();
+  publish_weights(false);
   return executor_->recorder().end_step(executor_->compute());
 }
 
@@ -364,7 +364,7 @@ void PassDriver::change_weights(const char* call, const std::function<bool()>& c
   const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
   if (!change()) return;
   model_.original_storage().invalidate(OriginalStorage::kAll);
-  publish_weights();
+  publish_weights(true);
 }
 
 void PassDriver::write_slices(const char* call, const std::function<void()>& write) {
@@ -384,13 +384,13 @@ void PassDriver::check_untracked_writes(const char* call) {
   if (written != 0) throw_untracked_write();
 }
 
-void PassDriver::publish_weights() {
+void PassDriver::publish_weights(bool frozen_too) {
   ++weights_version_;
   last_called_ = std::numeric_limits<int>::max();
   call_spans_.clear();
   at::autocast::clear_cache();
   for (const auto& unit : model_.units()) unit->weights_changed();
-  schedule_->weights_changed();
+  schedule_->weights_changed(frozen_too);
   execute();
 }
 

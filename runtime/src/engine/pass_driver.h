@@ -134,8 +134,8 @@ class PassDriver {
   void follow_requires_grad();
   void begin_backward(const std::vector<PlannedGate>& gates, Phase phase);
   void end_backward();
-  /// Has forward use the shards' present values.
-  void publish_weights();
+  /// Has forward use the shards' present values; with `frozen_too`, also the frozen shards'.
+  void publish_weights(bool frozen_too);
 
   WorldState& world_;
   WorldEngines& engines_;

@@ -25,9 +25,12 @@ void SharingCheck::add(const torch::nn::Module& module,
     const auto [begin, end] = extent(tensor);
 
     for (const auto& unit : units) {  // a view taken after its base was sharded
-      if (!unit->binding().shares_memory_with(tensor)) continue;
-      for (const auto& parameter : unit->parameters()) {
-        if (extent(parameter.tensor).first <= begin) overlap_.emplace(parameter.tensor, tensor);
+      if (!unit->shares_memory_with(tensor)) continue;
+      for (const auto* parameter : unit->all_parameters()) {
+        const auto& base = parameter->tensor;
+        if (base.storage().unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl() &&
+            extent(base).first <= begin)
+          overlap_.emplace(base, tensor);
       }
     }
 

@@ -8,13 +8,26 @@
 namespace tandem::detail {
 namespace {
 
-NamedSlice named_slice(const Unit& unit, const Parameter& parameter) {
+NamedSlice named_slice(const Unit& unit, Parameter& parameter) {
   return {.names = parameter.names,
           .shape = parameter.shape,
           .begin = parameter.slot.begin,
           .values = parameter.slice,
           .requires_grad = parameter.tensor.requires_grad(),
-          .is_first_replica = unit.sharding().is_first_replica};
+          .is_first_replica = unit.sharding().is_first_replica,
+          .origin = parameter.frozen ? &parameter.origin : nullptr};
+}
+
+std::vector<NamedSlice> named_slices(const Model& model,
+                                     const std::vector<Parameter*>& parameters) {
+  std::unordered_map<const Parameter*, const Unit*> owners;
+  for (const auto& unit : model.units()) {
+    for (const auto* parameter : unit->all_parameters()) owners[parameter] = unit.get();
+  }
+  std::vector<NamedSlice> all;
+  all.reserve(parameters.size());
+  for (auto* parameter : parameters) all.push_back(named_slice(*owners.at(parameter), *parameter));
+  return all;
 }
 
 }  // namespace
@@ -30,19 +43,22 @@ bool StateDict::is_sharded() const { return engine_->is_sharding_enabled(); }
 void StateDict::check_idle(const char* call) const { engine_->passes().check_idle(call); }
 
 std::vector<NamedSlice> StateDict::slices() const {
-  std::unordered_map<const Parameter*, const Unit*> owners;
-  for (const auto& unit : engine_->model().units()) {
-    for (const auto& parameter : unit->parameters()) owners[&parameter] = unit.get();
-  }
-  std::vector<NamedSlice> all;
-  for (const auto* parameter : engine_->model().parameters())
-    all.push_back(named_slice(*owners.at(parameter), *parameter));
-  return all;
+  return named_slices(engine_->model(), engine_->model().parameters());
 }
+
+std::vector<NamedSlice> StateDict::frozen_slices() const {
+  return named_slices(engine_->model(), engine_->model().frozen_parameters());
+}
+
+std::vector<NamedSlice> StateDict::all_slices() const {
+  return named_slices(engine_->model(), engine_->model().all_parameters());
+}
+
+const std::vector<NamedAdapter>& StateDict::adapters() const { return engine_->model().adapters(); }
 
 std::optional<NamedSlice> StateDict::find(const at::Tensor& values) const {
   for (const auto& unit : engine_->model().units()) {
-    for (const auto& parameter : unit->parameters()) {
+    for (auto& parameter : unit->parameters()) {
       if (parameter.slice.is_same(values)) return named_slice(*unit, parameter);
     }
   }

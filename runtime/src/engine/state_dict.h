@@ -27,6 +27,8 @@ struct NamedSlice {
   bool requires_grad = false;
   /// Of the ranks that hold the same slice, only the first writes it to files.
   bool is_first_replica = true;
+  /// Null unless the parameter is frozen for good. Whoever writes `values` must update it.
+  Origin* origin = nullptr;
 
   const std::string& name() const { return names.front(); }
 };
@@ -46,8 +48,13 @@ class StateDict {
   /// Throws unless the engine is attached, has not failed, and is in no call, backward or edit.
   void check_idle(const char* call) const;
 
-  /// In the order of the model's `named_parameters()`.
+  /// The fp32 ones, in the order of the model's `named_parameters()`.
   std::vector<NamedSlice> slices() const;
+  /// Those of the parameters that are frozen for good, in the dtypes that they compute in.
+  std::vector<NamedSlice> frozen_slices() const;
+  /// Both, the frozen ones last.
+  std::vector<NamedSlice> all_slices() const;
+  const std::vector<NamedAdapter>& adapters() const;
   /// The one whose `values` are this very tensor, if any.
   std::optional<NamedSlice> find(const at::Tensor& values) const;
   /// Buffers and integer parameters, of which each rank has its own.

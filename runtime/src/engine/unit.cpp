@@ -6,26 +6,13 @@
 #include <utility>
 
 #include "engine/slice.h"
-#include "hash.h"
 
 namespace tandem::detail {
 namespace {
 
-Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding) {
-  std::vector<Layout::Request> requests;
-  requests.reserve(parameters.size());
-  for (const auto& parameter : parameters) {
-    requests.push_back(
-        {parameter.tensor.numel(), static_cast<int>(c10::elementSize(parameter.dtype))});
-  }
-  return {requests, sharding.index, sharding.group.size};
-}
-
-std::uint64_t sample_hash(const at::Tensor& flat) {
-  constexpr std::int64_t kSamples = 256;
-  const auto step = (flat.numel() / kSamples) | 1;
-  const auto samples = flat.slice(0, 0, flat.numel(), step).to(at::kCPU, at::kFloat).contiguous();
-  return hash_bytes({static_cast<const char*>(samples.const_data_ptr()), samples.nbytes()});
+std::vector<Parameter> those_with(std::vector<Parameter> parameters, bool frozen) {
+  std::erase_if(parameters, [&](const Parameter& each) { return each.frozen != frozen; });
+  return parameters;
 }
 
 [[noreturn]] void throw_parameter_write(const Parameter& parameter) {
@@ -53,27 +40,25 @@ void throw_untracked_write() {
 Unit::Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitOptions& options)
     : spec_(spec),
       options_(options),
-      parameters_(std::move(parameters)),
+      parameters_(those_with(parameters, false)),
       layout_(lay_out(parameters_, spec.sharding)),
       shard_(at::zeros({layout_.shard_length}, at::dtype(spec.dtype).device(spec.device))),
       slices_(spec.device, static_cast<std::int64_t>(shard_.nbytes())),
       binding_(spec.device, layout_.bytes),
-      gradients_(parameters_, layout_, spec.sharding, spec.device) {
+      gradients_(parameters_, layout_, spec.sharding, spec.device),
+      frozen_(those_with(std::move(parameters), true), spec.sharding, spec.device) {
   const at::NoGradGuard no_grad;
   slices_.point_to(shard_);
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     auto& parameter = parameters_[i];
-    const auto& slot = parameter.slot = layout_.slots[i];
-    const auto flat = parameter.tensor.reshape({-1});
-    parameter.shape = parameter.tensor.sizes().vec();
-    parameter.initial_hash = sample_hash(flat);
+    const auto& slot = layout_.slots[i];
     parameter.slice =
         make_slice(slices_.storage(), shard_, slot.shard_start, slot.end - slot.begin);
-    parameter.slice.copy_(flat.slice(0, slot.begin, slot.end));
+    parameter.slice.copy_(take_slot(parameter, slot));
     parameter.slice_version = parameter.slice._version();
     binding_.adopt(parameter.tensor, parameter.dtype, slot.byte_start);
   }
-  binding_.set_unbound_error(
+  set_unbound_error(
       "[Engine] these weights have been sharded and are not here. Initialise a module before "
       "engine.shard, and use it only after engine.attach, through the Sharded module");
 }
@@ -86,7 +71,7 @@ void Unit::set_name(const std::string& name, int index, const std::string& label
              .gate = label("backward through "),
              .gather = label("the gather of "),
              .reduce = label("the reduction of ")};
-  binding_.set_unbound_error(concat(
+  set_unbound_error(concat(
       "[Engine] the weights of unit '", name,
       "' are not here: they exist only inside its forward. "
       "Call the Sharded module itself, not a part of it or its plain type; clone a view of weights "
@@ -94,6 +79,19 @@ void Unit::set_name(const std::string& name, int index, const std::string& label
       "penalty on them in forward, or from engine.parameters() after finish_gradients; and leave "
       "the "
       "device and dtype to the engine"));
+}
+
+void Unit::set_unbound_error(const std::string& message) {
+  binding_.set_unbound_error(message);
+  frozen_.binding().set_unbound_error(message);
+}
+
+std::vector<Parameter*> Unit::all_parameters() {
+  std::vector<Parameter*> all;
+  all.reserve(parameters_.size() + frozen_.parameters().size());
+  for (auto& parameter : parameters_) all.push_back(&parameter);
+  for (auto& parameter : frozen_.parameters()) all.push_back(&parameter);
+  return all;
 }
 
 void Unit::cast(const at::Tensor& buffer, at::ScalarType dtype) const {
@@ -117,8 +115,47 @@ void Unit::gather(WorldState& world, const at::Tensor& buffer, bool in_place) co
   }
 }
 
+void Unit::copy_frozen(const at::Tensor& buffer) const { frozen_.copy_to(frozen_part(buffer)); }
+
+void Unit::gather_frozen(WorldState& world, const at::Tensor& buffer, bool in_place) const {
+  frozen_.gather(world, labels_.gather, frozen_part(buffer), in_place);
+}
+
+at::Tensor Unit::frozen_part(const at::Tensor& buffer) const {
+  const auto bytes = frozen_.buffer_bytes();
+  return bytes > 0 ? buffer.narrow(0, layout_.bytes, bytes) : at::Tensor();
+}
+
+void Unit::bind(const at::Tensor& buffer) {
+  binding_.bind(buffer);
+  if (!frozen_.empty()) frozen_.bind(frozen_part(buffer));
+}
+
+void Unit::unbind() {
+  binding_.unbind();
+  if (!frozen_.empty()) frozen_.binding().unbind();
+}
+
+void Unit::restore_views() {
+  binding_.restore();
+  frozen_.binding().restore();
+}
+
+bool Unit::shares_memory_with(const at::Tensor& tensor) const {
+  return binding_.shares_memory_with(tensor) || frozen_.binding().shares_memory_with(tensor);
+}
+
+at::Tensor Unit::bound_weights_changed() const {
+  auto own = binding_.changed();
+  auto frozen = frozen_.binding().changed();
+  if (own.defined() && frozen.defined()) return own | frozen;
+  return own.defined() ? std::move(own) : std::move(frozen);
+}
+
 void Unit::check_parameters() const {
   if (const auto index = binding_.first_modified()) throw_parameter_write(parameters_[*index]);
+  if (const auto index = frozen_.binding().first_modified())
+    throw_parameter_write(frozen_.parameters()[*index]);
 }
 
 bool Unit::read_flag(const at::Tensor& changed, bool may_wait) {
@@ -131,13 +168,14 @@ bool Unit::read_flag(const at::Tensor& changed, bool may_wait) {
 }
 
 void Unit::check_bound_weights(bool may_wait) {
-  if (!read_flag(binding_.changed(), may_wait)) return;
+  if (!read_flag(bound_weights_changed(), may_wait)) return;
   throw Error("[forward] unit '", name_,
               "' changed its weights through data() or a pointer, and the change would be lost. "
               "Compute with a changed copy, or change them inside engine.edit");
 }
 
 void Unit::check_slices(bool may_wait) {
+  frozen_.check_still_frozen();
   for (const auto& parameter : parameters_) {
     const auto& slice = parameter.slice;
     const bool moved =
@@ -155,6 +193,7 @@ void Unit::weights_changed() {
   for (auto& parameter : parameters_) parameter.slice_version = parameter.slice._version();
   slices_.watch();
   binding_.invalidate_graphs();
+  frozen_.binding().invalidate_graphs();
 }
 
 }  // namespace tandem::detail

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/binding.h"
+#include "engine/frozen_shard.h"
 #include "engine/gradients.h"
 #include "engine/parameter.h"
 #include "engine/sharding.h"
@@ -27,6 +28,9 @@ struct ShardSpec {
 
 /// A sharded module's weights: their layout, this rank's shard, and the parameters that view a
 /// gathered copy. A unit is passive: it knows neither its engine nor the schedule.
+///
+/// Its layout, parameters, shard, binding and gradients leave out the parameters that are frozen
+/// for good. In a weight buffer those come after the others.
 class Unit {
  public:
   /// The names of the unit's operations in the journal.
@@ -54,11 +58,30 @@ class Unit {
   const at::Tensor& shard() const { return shard_; }
   Binding& binding() { return binding_; }
   Gradients& gradients() { return gradients_; }
+  const FrozenShard& frozen() const { return frozen_; }
+  std::vector<Parameter>& frozen_parameters() { return frozen_.parameters(); }
+  /// The frozen ones last.
+  std::vector<Parameter*> all_parameters();
+  /// The size of the weight buffer that it needs.
+  std::int64_t buffer_bytes() const { return layout_.bytes + frozen_.buffer_bytes(); }
 
   /// Converts the shard into this rank's parts of a weight buffer.
   void cast(const at::Tensor& buffer, at::ScalarType dtype) const;
   /// Queues the all-gather, from those parts if `in_place` and otherwise from the shard.
   void gather(WorldState& world, const at::Tensor& buffer, bool in_place) const;
+  /// The same two for the frozen parameters, which need no conversion.
+  void copy_frozen(const at::Tensor& buffer) const;
+  void gather_frozen(WorldState& world, const at::Tensor& buffer, bool in_place) const;
+
+  // These cover all parameters; see Binding.
+  void bind(const at::Tensor& buffer);
+  void unbind();
+  void restore_views();
+  bool shares_memory_with(const at::Tensor& tensor) const;
+  at::Tensor bound_weights_changed() const;
+  bool checksums_bound_weights() const {
+    return binding_.takes_checksums() || frozen_.binding().takes_checksums();
+  }
 
   // These throw if the program has written to weights in a way that would be lost. Reading a
   // checksum waits for a GPU, so without `may_wait` the result may go to `pending_write_flag`.
@@ -66,10 +89,11 @@ class Unit {
   void check_parameters() const;
   /// Checks the gathered weights, since they were bound.
   void check_bound_weights(bool may_wait);
+  /// Also checks that frozen parameters still require no gradient.
   void check_slices(bool may_wait);
   /// A flag on the device, or undefined: whether a checksum that the host has not read differs.
   const at::Tensor& pending_write_flag() const { return pending_write_flag_; }
-  bool takes_checksums() const { return slices_.is_exposed() || binding_.takes_checksums(); }
+  bool takes_checksums() const { return slices_.is_exposed() || checksums_bound_weights(); }
 
   /// Lets the slices be written, until `weights_changed`.
   void allow_slice_writes() { slices_.stop_watching(); }
@@ -79,6 +103,9 @@ class Unit {
  private:
   /// Reads a checksum's flag, or defers that. In training a unit waits for a GPU only once.
   bool read_flag(const at::Tensor& changed, bool may_wait);
+  void set_unbound_error(const std::string& message);
+  /// Undefined if they need no room there.
+  at::Tensor frozen_part(const at::Tensor& buffer) const;
 
   ShardSpec spec_;
   UnitOptions options_;
@@ -91,6 +118,7 @@ class Unit {
   WatchedStorage slices_;
   Binding binding_;
   Gradients gradients_;
+  FrozenShard frozen_;
   bool has_waited_ = false;
   at::Tensor pending_write_flag_;
 };

@@ -10,6 +10,7 @@
 
 #include "engine/engine_state.h"
 #include "engine/hooks.h"
+#include "tandem/freeze.h"
 
 namespace tandem::detail {
 
@@ -17,7 +18,8 @@ WeightGradient::WeightGradient(const at::Tensor& weight, bool sums) : dtype_(wei
   // torch::autograd::grad and the user's hooks must get the gradient itself.
   const auto* wanted = torch::autograd::get_current_graph_task_exec_info();
   const auto owner = handle_of(weight);
-  is_buffer_ = owner && weight.requires_grad() && (wanted == nullptr || wanted->empty()) &&
+  is_buffer_ = owner && weight.requires_grad() && !is_frozen(weight) &&
+               (wanted == nullptr || wanted->empty()) &&
                torch::autograd::impl::hooks(weight).empty();
   if (!is_buffer_) {
     place =

@@ -45,6 +45,9 @@ struct Operation {
   int unit = -1;
   int buffer = -1;
   Signal signal{};
+  /// Of a cast or gather: the buffer still holds this unit's frozen weights, which are left as they
+  /// are. Of an update: it has written no frozen weight.
+  bool keeps_frozen = false;
 
   bool operator==(const Operation&) const = default;
 };

@@ -14,7 +14,8 @@ Schedule::Schedule(int units, const ScheduleOptions& options)
       has_gradient_(units + 1),
       training_order_(units, false),
       evaluation_order_(units, true),
-      weights_(1 + options.unit_buffers(units)) {}
+      weights_(1 + options.unit_buffers(units)),
+      frozen_in_(weights_.size()) {}
 
 bool Schedule::may_use(int unit, int buffer) const {
   if (options_.binds_shards()) return false;
@@ -100,10 +101,11 @@ void Schedule::sum_replicas() {
   emit(Kind::kWait, Signal::kReduced, kRootBuffer, Lane::kCompute);
 }
 
-void Schedule::weights_changed() {
+void Schedule::weights_changed(bool frozen_too) {
   const Place root_place{root(), kRootBuffer};
   if (weights_[kRootBuffer].unit) emit(Kind::kUnbind, root_place);
-  operations_.push_back({.kind = Kind::kUpdate});
+  operations_.push_back({.kind = Kind::kUpdate, .keeps_frozen = !frozen_too});
+  if (frozen_too) std::ranges::fill(frozen_in_, std::nullopt);
   for (auto& buffer : weights_) buffer = {};
   training_order_.end_pass();
 
@@ -150,13 +152,16 @@ void Schedule::gather(Place place) {
     weights_[place.buffer] = {.unit = place.unit, .used_at = ++clock_};
     return;
   }
+  const bool keeps_frozen = std::exchange(frozen_in_[place.buffer], place.unit) == place.unit;
   if (gathers_in_place()) {
     await_weights(place.buffer);  // a wrong prefetch may still be running
     emit(Kind::kCast, place);
+    operations_.back().keeps_frozen = keeps_frozen;
   }
   emit(Kind::kRecord, Signal::kFree, place.buffer, Lane::kCompute);
   emit(Kind::kWait, Signal::kFree, place.buffer, Lane::kCommunication);
   emit(Kind::kGather, place, Lane::kCommunication);
+  operations_.back().keeps_frozen = keeps_frozen;
   emit(Kind::kRecord, Signal::kReady, place.buffer, Lane::kCommunication);
   weights_[place.buffer] = {.unit = place.unit, .in_flight = true, .used_at = ++clock_};
   if (!options_.overlaps) await_weights(place.buffer);

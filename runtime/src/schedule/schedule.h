@@ -83,7 +83,8 @@ class Schedule {
   /// Follows the drain after `reduce_root`, once in a step.
   void sum_replicas();
   /// Follows a drain and the first or any later write to the shards. Gathers the root.
-  void weights_changed();
+  /// `frozen_too` says whether weights that are frozen for good may have been written.
+  void weights_changed(bool frozen_too = false);
   /// Forgets the step's gradients.
   void end_step();
 
@@ -131,6 +132,8 @@ class Schedule {
   CallOrder evaluation_order_;
 
   std::vector<WeightBuffer> weights_;
+  /// For each of those, the unit whose frozen weights it holds. They outlast an update.
+  std::vector<std::optional<int>> frozen_in_;
   std::array<GradientBuffer, kGradientBuffers> gradients_;
   std::uint64_t clock_ = 0;
   int last_gradient_buffer_ = 2;

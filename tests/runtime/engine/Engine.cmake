@@ -5,6 +5,7 @@ tandem_sources(
   buffers_test.cpp
   calls_test.cpp
   edit_test.cpp
+  frozen_test.cpp
   interface_test.cpp
   parameters_test.cpp
   parts_test.cpp

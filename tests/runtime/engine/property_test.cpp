@@ -7,6 +7,7 @@
 
 #include "support/twins.h"
 #include "tandem/collectives.h"
+#include "tandem/freeze.h"
 
 namespace tandem::test {
 namespace {
@@ -46,10 +47,20 @@ Layer random_layer(Dice& dice) {
 void freeze_at_random(Net& net, Dice dice) {
   for (int i = 0; i < net.size(); ++i) {
     const int mode = dice.below(5);
-    for (const auto& parameter : net.layer(i).parameters())
-      parameter.set_requires_grad(mode > 1 || (mode == 1 && dice.one_in(2)));
+    for (const auto& parameter : net.layer(i).parameters()) {
+      const bool trains = mode > 1 || (mode == 1 && dice.one_in(2));
+      parameter.set_requires_grad(trains && !is_frozen(parameter));
+    }
   }
-  net["entry"].set_requires_grad(dice.one_in(2));
+  net["entry"].set_requires_grad(dice.one_in(2) && !is_frozen(net["entry"]));
+}
+
+// None, some or all of a layer's parameters.
+void freeze_for_good(const LayerImpl& layer, Dice& dice) {
+  const int mode = dice.below(3);
+  for (const auto& parameter : layer.parameters()) {
+    if (mode == 2 || (mode == 1 && dice.one_in(2))) freeze(parameter);
+  }
 }
 
 // `shared` decides what all ranks must do alike, and `own` the rest.
@@ -95,10 +106,14 @@ void random_pass(const Pass& pass, std::uint64_t seed) {
 void run_case(std::uint64_t seed) {
   const auto build = [&](Net& net) {
     Dice dice(seed + 1);
+    Dice frost(~(seed + 1));
+    const bool freezes = frost.one_in(2);
     net.add("entry", {kWidth, kWidth});
+    if (freezes) freeze_for_good(net, frost);
     net.add("exit", {kWidth, 1 + dice.below(9)});
     for (int count = 1 + dice.below(7); count > 0; --count) {
       const auto layer = random_layer(dice);
+      if (freezes) freeze_for_good(*layer, frost);
       net.push(layer, dice.one_in(2));
     }
   };

@@ -16,7 +16,7 @@ using detail::concat;
 using detail::Operation;
 using Kind = Operation::Kind;
 
-enum Memory : std::uint8_t { kWeights, kGradients, kPacked, kShard, kGradShard };
+enum Memory : std::uint8_t { kWeights, kGradients, kPacked, kShard, kGradShard, kFrozenShard };
 
 class Checker {
  public:
@@ -26,21 +26,24 @@ class Checker {
   // Throws the fault.
   void run(const Operation& operation) {
     now_ = operation;
-    const auto [kind, lane, unit, buffer, signal] = operation;
+    const auto [kind, lane, unit, buffer, signal, keeps_frozen] = operation;
     if (options_.single_rank && run_single_rank()) return;
     switch (kind) {
       case Kind::kCast:
         touch(kShard, unit, false);
+        if (options_.in_place && !options_.single_rank) read_frozen();
         fill_weights();
         break;
       case Kind::kGather:
         if (options_.casts || options_.in_place) expect_weights();
         if (!options_.casts && !options_.in_place) touch(kShard, unit, false);
+        if (!options_.in_place) read_frozen();
         fill_weights();
         break;
       case Kind::kBind:
       case Kind::kUnbind:
         expect_weights();
+        if (!options_.single_rank) expect_frozen();
         bound_[buffer] = kind == Kind::kBind;
         touch(kWeights, buffer, false);
         break;
@@ -154,6 +157,19 @@ class Checker {
         "finds other weights than its latest");
   }
 
+  // Every unit is taken to have frozen weights.
+  void read_frozen() {
+    if (now_.keeps_frozen) return;
+    touch(kFrozenShard, now_.unit, false);
+    frozen_contents_[now_.buffer] = {now_.unit, frozen_version_};
+  }
+
+  void expect_frozen() {
+    require(frozen_contents_.contains(now_.buffer) &&
+                frozen_contents_[now_.buffer] == std::pair(now_.unit, frozen_version_),
+            "finds other frozen weights than its latest");
+  }
+
   void use_gradients(bool writes) {
     require(holder_[now_.buffer] == now_.unit, "uses another unit's gradient buffer");
     touch(kGradients, now_.buffer, writes);
@@ -168,7 +184,9 @@ class Checker {
               "comes before all gradients are in their shards");
       touch(kGradShard, unit, true);
       touch(kShard, unit, true);
+      if (!now_.keeps_frozen) touch(kFrozenShard, unit, true);
     }
+    if (!now_.keeps_frozen) ++frozen_version_;
     ++version_;
   }
 
@@ -178,8 +196,10 @@ class Checker {
   std::map<std::pair<detail::Signal, int>, VectorClock> events_;
   AccessLog log_;
   int version_ = 0;
+  int frozen_version_ = 0;
   int bound_shards_ = 0;
   std::map<int, std::pair<int, int>> contents_;
+  std::map<int, std::pair<int, int>> frozen_contents_;
   std::map<int, bool> bound_;
   std::array<std::optional<int>, detail::kGradientBuffers> holder_;
   std::array<bool, detail::kGradientBuffers> packed_{};

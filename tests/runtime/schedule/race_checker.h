@@ -11,9 +11,9 @@ namespace tandem::test {
 using Operations = std::vector<detail::Operation>;
 
 /// The first fault in one rank's operations, for `units` units and the root: an unordered access,
-/// a wait that precedes its record, a unit bound to other weights than its latest, or a gradient
-/// that does not reach its shard exactly once, and then the other groups, before the update. In a
-/// group of one rank, so is any transfer or event but those of the sum across groups.
+/// a wait that precedes its record, a unit bound to other weights than its latest, frozen ones too,
+/// or a gradient that does not reach its shard exactly once, and then the other groups, before the
+/// update. In a group of one rank, so is any transfer or event but those of the sum across groups.
 ///
 /// A wait refers to an earlier record, so without a fault one rank's streams form no cycle.
 std::optional<std::string> find_fault(const Operations& operations, int units,

@@ -95,7 +95,7 @@ Program random_program(unsigned seed) {
       schedule.set_trained(unit, static_cast<Trained>(std::min(2, below(5))));
     if (below(4) == 0) {  // an edit
       schedule.drain();
-      schedule.weights_changed();
+      schedule.weights_changed(/*frozen_too=*/steps % 2 == 0);
     }
     std::vector<int> waiting;
     for (int actions = below(10); actions > 0; --actions) {
@@ -120,6 +120,48 @@ TEST(Schedule, OneMicroBatchThroughLUnitsMakes2LMinus2Gathers) {
     const auto operations = steady_step(units, calls);
     EXPECT_EQ(listed(operations, Kind::kGather).size(), (2 * units) - 2);
     EXPECT_EQ(listed(operations, Kind::kReduceToShard).size(), units);
+  }
+}
+
+// The units whose frozen weights are gathered, the root among them.
+std::vector<int> frozen_gathers(const Operations& operations) {
+  std::vector<int> units;
+  for (const auto& operation : operations) {
+    if (operation.kind == Kind::kGather && !operation.keeps_frozen) units.push_back(operation.unit);
+  }
+  return units;
+}
+
+TEST(Schedule, FrozenWeightsStayInTheirBufferUntilAnotherUnitOrAnEditComes) {
+  EXPECT_THAT(frozen_gathers(steady_step(4, {0, 1, 2, 3}, 3, {.weight_buffers = 4})),
+              ElementsAre());
+  EXPECT_THAT(frozen_gathers(steady_step(4, {0, 1, 2, 3}, 3)), testing::Not(testing::Contains(4)));
+
+  Schedule schedule(2, {});
+  schedule.weights_changed();
+  forward(schedule, {0, 1});
+  schedule.drain();
+  schedule.take();
+  schedule.weights_changed(/*frozen_too=*/true);
+  forward(schedule, {0, 1});
+  EXPECT_THAT(frozen_gathers(schedule.take()), ElementsAre(2, 0, 1));
+}
+
+TEST(RaceChecker, SeesFrozenWeightsThatAreStaleOrAnotherUnits) {
+  for (const bool is_edited : {false, true}) {
+    Schedule schedule(3, {});
+    schedule.weights_changed();
+    forward(schedule, {0, 1, 2});
+    schedule.drain();
+    schedule.weights_changed(is_edited);
+    auto operations = schedule.take();
+    EXPECT_EQ(find_fault(operations, 3, {}), std::nullopt);
+    // The root's second gather, or that of unit 2, which takes the buffer of unit 0.
+    std::find_if(operations.rbegin(), operations.rend(), [&](const Operation& each) {
+      return each.kind == Kind::kGather && each.unit == (is_edited ? 3 : 2);
+    })->keeps_frozen = true;
+    EXPECT_THAT(find_fault(operations, 3, {}),
+                testing::Optional(testing::HasSubstr("other frozen weights")));
   }
 }
 

@@ -1,0 +1,80 @@
+#include "engine/frozen_shard.h"
+
+#include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/fingerprint.h"
+
+namespace tandem::detail {
+
+void throw_unfrozen(const std::string& name) {
+  throw Error("[Engine] requires_grad was turned on for '", name,
+              "', which is frozen for good and has no fp32 copy to train. Leave it off; or, to "
+              "train it later, call requires_grad_(false) in place of tandem::freeze");
+}
+
+FrozenShard::FrozenShard(std::vector<Parameter> parameters, const Sharding& sharding,
+                         at::Device device)
+    : parameters_(std::move(parameters)),
+      sharding_(sharding),
+      layout_(lay_out(parameters_, sharding)),
+      shard_(at::zeros({layout_.bytes / sharding.group.size}, at::dtype(at::kByte).device(device))),
+      binding_(device, layout_.bytes) {
+  const at::NoGradGuard no_grad;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    auto& parameter = parameters_[i];
+    const auto& slot = layout_.slots[i];
+    const auto values = take_slot(parameter, slot);
+    const auto segment =
+        std::ranges::find(layout_.segments, static_cast<int>(c10::elementSize(parameter.dtype)),
+                          &Layout::Segment::width);
+    parameter.slice = segment == layout_.segments.end()  // all of this width are empty
+                          ? at::empty({0}, shard_.options().dtype(parameter.dtype))
+                          : part_of(*segment)
+                                .view(parameter.dtype)
+                                .narrow(0, slot.shard_start - segment->shard_start, values.numel());
+    parameter.slice.copy_(values);
+    parameter.origin.fingerprint = fingerprint_of(values, slot.begin);
+    binding_.adopt(parameter.tensor, parameter.dtype, slot.byte_start);
+  }
+}
+
+at::Tensor FrozenShard::part_of(const Layout::Segment& segment) const {
+  return shard_.narrow(0, segment.byte_start / sharding_.group.size, segment.part * segment.width);
+}
+
+void FrozenShard::copy_to(const at::Tensor& buffer) const {
+  if (buffer_bytes() == 0) return;
+  for (const auto& segment : layout_.segments) {
+    const auto part = part_of(segment);
+    buffer.narrow(0, segment.byte_start + (sharding_.index * part.numel()), part.numel())
+        .copy_(part);
+  }
+}
+
+void FrozenShard::gather(WorldState& world, const std::string& label, const at::Tensor& buffer,
+                         bool in_place) const {
+  if (buffer_bytes() == 0) return;
+  for (const auto& segment : layout_.segments) {
+    auto* whole = buffer.data_ptr<std::uint8_t>() + segment.byte_start;
+    const auto bytes = segment.part * segment.width;
+    const void* part =
+        in_place ? whole + (sharding_.index * bytes) : part_of(segment).const_data_ptr();
+    world.collective(label).all_gather(part, whole, bytes, DType::kUInt8, sharding_.group);
+  }
+}
+
+void FrozenShard::bind(const at::Tensor& buffer) {
+  binding_.bind(buffer_bytes() == 0 ? shard_ : buffer);
+}
+
+void FrozenShard::check_still_frozen() const {
+  for (const auto& parameter : parameters_) {
+    if (parameter.tensor.requires_grad()) throw_unfrozen(parameter.name());
+  }
+}
+
+}  // namespace tandem::detail
