@@ -13,10 +13,12 @@ tandem_sources(
   writer.cpp)
 tandem_sources(
   tandem_runtime
+  base.cpp
   checkpoints.cpp
   engine_record.cpp
   entries.cpp
   export.cpp
+  exported.cpp
   import.cpp
   loader_entry.cpp
   optimizer_entry.cpp

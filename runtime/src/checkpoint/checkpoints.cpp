@@ -10,6 +10,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/base.h"
 #include "checkpoint/engine_record.h"
 #include "checkpoint/entries.h"
 #include "checkpoint/finder.h"
@@ -103,7 +104,13 @@ class CheckpointsState {
   CheckpointsState& operator=(const CheckpointsState&) = delete;
 
   NamedEngines& engines() { return engines_; }
-  void wait() { writer_->wait(); }
+  void wait() try {
+    writer_->wait();
+    best_before_save_ = best_;
+  } catch (...) {
+    best_ = best_before_save_;  // a checkpoint that was not saved cannot be the best
+    throw;
+  }
 
   void add(const std::string& name, Entry entry) {
     if (name.empty() || name.find('/') != std::string::npos)
@@ -120,7 +127,7 @@ class CheckpointsState {
     if (pins_ahead_) staging_->pin_ahead(expected_bytes_);
   }
 
-  void save(std::int64_t step) {
+  void save(std::int64_t step, bool is_best) {
     for (const auto& [name, engine] : engines_) engine.check_between_steps("Checkpoints::save");
     wait();
     if (must_resume_) {
@@ -135,6 +142,9 @@ class CheckpointsState {
         .step = step, .ranks = world_->size(), .settings = settings_, .keep = retention_.keep()};
     for (const auto& [name, engine] : engines_)
       manifest.engines[name] = record_engine(engine).texts();
+    manifest.best = is_best ? std::optional(step) : best_;
+    manifest.bases = describe_bases("Checkpoints::save");
+    if (!manifest.bases.empty()) manifest.version = Manifest::kVersion;
     for (const auto& [name, entry] : entries_) manifest.entries[name] = entry.kind;
     Snapshot snapshot(*world_, std::move(manifest));
     world_->host().all_or_none("Checkpoints::save", [&] {
@@ -145,28 +155,36 @@ class CheckpointsState {
     world_->host().all_or_none("Checkpoints::save",
                                [&] { part = std::move(snapshot).take(staging_); });
     writer_->start(std::move(part));
+    if (is_best) best_ = step;
     newest_ = step;
   }
 
   std::optional<std::int64_t> resume(ResumeOptions options) {
     for (const auto& [name, engine] : engines_) engine.check_between_steps("resume");
     wait();
+    if (options.best && !options.weights_only)
+      throw Error(
+          "[resume] best needs weights_only, since a run goes on from its newest checkpoint");
     rolled_back_ = false;
     auto paths = own_checkpoints();
     const bool is_own = !paths.empty();
     if (!is_own && !options.from.empty())
       paths = finder_.list([&] { return find_checkpoints(fs::absolute(options.from)); });
+    if (paths.empty() && options.best)
+      throw Error("[resume] '", folder_.path().string(), "' has no checkpoint, so no best one");
     if (paths.empty()) return std::nullopt;
     // A run that began with another's weights is, once it has saved, resumed like any other.
-    if (is_own && !options.from.empty()) options.weights_only = false;
+    if (is_own && !options.from.empty() && !options.best) options.weights_only = false;
     const bool is_new_run = !is_own && options.weights_only;
 
     auto found = finder_.choose(paths, options.rollback);
+    if (options.best) take_best(found);
     const auto& manifest = found.stored->manifest();
+    const auto bases = describe_bases("resume");
     Restore restore(*world_, *found.stored, options);
     finder_.on_disk("resume", [&] {
       if (!is_new_run) compare_settings(restore);
-      plan(restore, found.stored->path().string(), options.optional);
+      plan(restore, found.stored->path().string(), options.optional, bases);
       if (is_new_run) return;
       for (const auto& [name, engine] : engines_) {
         if (manifest.entries.contains(name)) plan_engine_record(restore, name, engine);
@@ -175,18 +193,20 @@ class CheckpointsState {
     finder_.on_first_rank("resume", [&] {
       resumed_files_ = found.stored->attached_files();
       if (is_own) retention_.inherit(paths);
-      found.skip_damaged(is_own);
+      found.skip_damaged(is_own && !options.best);
     });
     restore.apply();
     rolled_back_ = !found.unhealthy.empty();
     const bool moves = is_own && !options.weights_only;
     finder_.on_first_rank("resume", [&] { found.skip_unhealthy(moves); });
     // While the later checkpoints keep their names, a new one would be pruned as older than them.
-    must_resume_ = is_own && rolled_back_ && !moves;
+    must_resume_ = is_own && (options.best || (rolled_back_ && !moves));
     newest_ = is_own ? manifest.step : 0;
+    best_before_save_ = best_ = is_own ? manifest.best : std::nullopt;
     return is_new_run ? 0 : manifest.step;
   }
   bool rolled_back() const { return rolled_back_; }
+  std::optional<std::int64_t> best_step() const { return best_; }
   const Texts& resumed_files() const { return resumed_files_; }
 
   bool stop_requested() {
@@ -205,12 +225,32 @@ class CheckpointsState {
     return finder_.list([&] { return paths_of(folder_.list()); });
   }
 
+  using Bases = std::map<std::string, Manifest::Base>;
+
+  Bases describe_bases(const char* call) const {
+    Bases bases;
+    for (const auto& [name, engine] : engines_) {
+      if (auto base = describe_base(engine, call); !base.empty()) bases[name] = std::move(base);
+    }
+    return bases;
+  }
+
+  void take_best(FoundCheckpoint& found) {
+    const auto best = finder_.list([&] { return Paths{find_best(*found.stored)}; }).front();
+    finder_.on_disk("resume", [&] {
+      if (best == found.stored->path()) return;
+      found.stored = std::make_unique<StoredCheckpoint>(best);
+      found.stored->verify(world_->rank(), world_->size());
+    });
+  }
+
   void compare_settings(Restore& restore) const {
     auto saved = restore.manifest().settings;
     for (const auto& [name, now] : settings_) restore.compare(name, saved[name], now);
   }
 
-  void plan(Restore& restore, const std::string& path, const std::vector<std::string>& optional) {
+  void plan(Restore& restore, const std::string& path, const std::vector<std::string>& optional,
+            Bases bases) {
     const auto& manifest = restore.manifest();
     std::vector<const Entry*> wanted;
     for (const auto& [name, entry] : entries_) {
@@ -238,7 +278,11 @@ class CheckpointsState {
           "', which is not tracked; track it, or set weights_only to load the weights alone");
     }
     for (const auto* entry : wanted) entry->compare(restore);
+    for (const auto& [name, base] : bases) compare_adapters(restore, name, base);
     restore.check_changes();
+    for (const auto& [name, engine] : engines_) {
+      if (manifest.entries.contains(name)) check_base(restore, name, bases[name]);
+    }
     for (const auto* entry : wanted) entry->restore(restore);
   }
 
@@ -256,6 +300,9 @@ class CheckpointsState {
   bool rolled_back_ = false;
   Texts resumed_files_;
   std::int64_t newest_ = 0;
+  std::optional<std::int64_t> best_;
+  /// What that was before the save under way.
+  std::optional<std::int64_t> best_before_save_;
   bool expects_saves_ = false;
   std::int64_t expected_bytes_ = kSmallEntries;
   std::shared_ptr<Staging> staging_ = std::make_shared<Staging>(world_->backend());
@@ -330,7 +377,9 @@ bool Checkpoints::rolled_back() const { return state_->rolled_back(); }
 const std::map<std::string, std::string>& Checkpoints::resumed_files() const {
   return state_->resumed_files();
 }
-void Checkpoints::save(std::int64_t step) { state_->save(step); }
+void Checkpoints::save(std::int64_t step) { state_->save(step, false); }
+void Checkpoints::save_best(std::int64_t step) { state_->save(step, true); }
+std::optional<std::int64_t> Checkpoints::best_step() const { return state_->best_step(); }
 void Checkpoints::wait() { state_->wait(); }
 bool Checkpoints::stop_requested() { return state_->stop_requested(); }
 

@@ -20,9 +20,9 @@ namespace {
 
 double weight_norm(const StateDict& engine) {
   std::vector<at::Tensor> norms;
-  for (const auto& slice : engine.slices()) {
+  for (const auto& slice : engine.all_slices()) {
     if (slice.is_first_replica && slice.values.numel() > 0)
-      norms.push_back(at::linalg_vector_norm(slice.values.detach()));
+      norms.push_back(at::linalg_vector_norm(slice.values.detach()).to(at::kFloat));
   }
   const double own = norms.empty() ? 0 : at::linalg_vector_norm(at::stack(norms)).item<double>();
   double norm = 0;

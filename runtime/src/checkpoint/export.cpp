@@ -3,11 +3,13 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cmath>
+#include <map>
 #include <sstream>
 #include <utility>
 
+#include "checkpoint/base.h"
 #include "checkpoint/entries.h"
+#include "checkpoint/exported.h"
 #include "checkpoint/health.h"
 #include "checkpoint/tensors.h"
 #include "checkpoint/weight_files.h"
@@ -18,40 +20,16 @@ namespace tandem {
 namespace detail {
 namespace {
 
-constexpr const char* kRollbackRemedy =
-    "go back to a healthy checkpoint, which `tandem checkpoint inspect` names";
-
-using PieceSink = std::function<void(const at::Tensor&)>;
-
-/// A tensor to export. `stream` passes its elements on, in order and in pieces.
-struct ExportedTensor {
-  TensorSpec spec;
-  std::function<void(const PieceSink&)> stream;
-  bool is_parameter = true;
-};
-
-/// Runs work on the files, in the process that writes them.
-using OnDisk = std::function<void(const std::function<void()>&)>;
-
 void check_export_options(const ExportOptions& options) {
   if (options.dtype != at::kFloat && options.dtype != at::kBFloat16 && options.dtype != at::kHalf)
     throw Error("[export_weights] dtype is ", options.dtype,
                 "; use kFloat32, kBFloat16 or kFloat16");
   if (options.file_bytes < 1)
     throw Error("[export_weights] file_bytes is ", options.file_bytes, "; use 1 or more");
-}
-
-/// Buffers, such as masks, may hold infinities. It allocates nothing of the tensor's size.
-bool has_valid_values(const at::Tensor& values, bool is_parameter) {
-  if (!values.is_floating_point() || values.element_size() == 1 || values.numel() == 0) return true;
-  const auto largest = values.max().item<double>();  // NaN if any element is
-  if (!is_parameter) return !std::isnan(largest);
-  return std::isfinite(largest) && std::isfinite(values.min().item<double>());
-}
-
-void check_values(const std::string& name, const at::Tensor& values, bool is_parameter) {
-  if (has_valid_values(values, is_parameter)) return;
-  throw Error("'", name, "' has values that are not finite; ", kRollbackRemedy);
+  if (!options.file_name.empty() && !options.file_name.ends_with(".safetensors")) {
+    throw Error("[export_weights] file_name is '", options.file_name,
+                "'; use a name that ends in .safetensors");
+  }
 }
 
 void check_trained(const LossHistory& history) {
@@ -59,42 +37,6 @@ void check_trained(const LossHistory& history) {
   throw Error(
       "every step was skipped, so the model has learned nothing: its losses or gradients were not "
       "finite, or no sample counted. Check the data, the starting weights and the dtype");
-}
-
-at::Tensor convert_piece(const at::Tensor& piece, const ExportedTensor& exported) {
-  const auto on_host = piece.to(at::kCPU);
-  auto result = on_host.to(dtype_of(exported.spec)).contiguous();
-  if (has_valid_values(result, exported.is_parameter)) return result;
-  check_values(exported.spec.name, on_host, exported.is_parameter);
-  throw Error("'", exported.spec.name, "' has values too large for ",
-              result.scalar_type() == at::kHalf ? "fp16; export in bf16 or" : "bf16; export in",
-              " fp32");
-}
-
-void write_tensors(std::vector<ExportedTensor> tensors, const std::filesystem::path& folder,
-                   const ExportOptions& options, const OnDisk& on_disk) {
-  std::ranges::sort(tensors, {}, [](const ExportedTensor& exported) {
-    return std::pair(-exported.spec.width(), std::string_view(exported.spec.name));
-  });
-  std::vector<TensorSpec> specs;
-  specs.reserve(tensors.size());
-  for (const auto& exported : tensors) specs.push_back(exported.spec);
-
-  std::unique_ptr<WeightFiles> files;
-  on_disk([&] {
-    files = std::make_unique<WeightFiles>(folder, specs, options.file_bytes, options.files);
-  });
-  for (const auto& exported : tensors) {
-    exported.stream([&](const at::Tensor& piece) {
-      on_disk([&] {
-        const auto bytes = convert_piece(piece, exported);
-        files->append({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
-      });
-    });
-  }
-  on_disk([&] {
-    std::exchange(files, nullptr)->commit(std::string(c10::getDtypeNames(options.dtype).first));
-  });
 }
 
 OnDisk on_first_rank(WorldState& world, const char* call) {
@@ -131,21 +73,58 @@ void stream_slices(WorldState& world, const at::Tensor& slice,
       inline_collective(world, "export_weights", [&](Communicator& communicator) {
         communicator.broadcast(piece.data_ptr(), piece.nbytes(), owner);
       });
-      sink(piece);
+      sink([&] { return at::Tensor(piece); });
     }
   }
+}
+
+// The frozen parameters of a checkpoint, from the files in `instead`, or else where its run read
+// them.
+std::vector<ExportedTensor> frozen_tensors(const Manifest::Base& base,
+                                           const std::filesystem::path& instead,
+                                           at::ScalarType dtype) {
+  const std::string remedy = "pass the weights that the run started from as --base";
+  std::map<std::string, StoredTensors> opened;
+  std::vector<ExportedTensor> tensors;
+  for (const auto& [name, frozen] : base.frozen) {
+    const auto path = instead.empty() ? frozen.path : instead.string();
+    if (path.empty()) {
+      throw Error("the checkpoint does not hold '", name,
+                  "', which was frozen and came from no file. Export with the program that trained "
+                  "it: the same command, with --eval-only --export FOLDER");
+    }
+    if (!opened.contains(path)) try {
+        opened.emplace(path, open_safetensors(path));
+      } catch (const Error& error) {
+        throw Error("the checkpoint does not hold the frozen weights, and their files cannot be ",
+                    "read: ", error.what(), "; ", remedy);
+      }
+    const auto& stored = opened.at(path);
+    const auto found = stored.find(stored.contains(frozen.name) ? frozen.name : name);
+    if (found == stored.end())
+      throw Error("'", path, "' lacks the frozen weight '", name, "'; ", remedy);
+    check_fits(found->second, path, at::kFloat, frozen.shape);
+    tensors.push_back({spec_of(name, dtype, frozen.shape),
+                       stream_from_base(found->second, frozen.fingerprint, remedy)});
+  }
+  return tensors;
 }
 
 }  // namespace
 
 void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
-                       const std::filesystem::path& folder, ExportOptions options) {
+                       const std::filesystem::path& folder, ExportOptions options,
+                       const std::filesystem::path& base_path) {
   check_export_options(options);
   check_trained(EngineRecord::of(checkpoint.manifest(), entry).history);
   options.files = checkpoint.attached_files();
   const auto weights = weight_key(entry, "");
   const auto buffers = buffer_key(entry, "");
-  std::vector<ExportedTensor> tensors;
+  auto base = checkpoint.manifest().base_of(entry);
+  auto tensors = frozen_tensors(base, base_path, options.dtype);
+  if (!base_path.empty()) {
+    for (auto& [name, frozen] : base.frozen) frozen.path = std::filesystem::absolute(base_path);
+  }
   for (const auto& item : checkpoint.manifest().tensors) {
     const auto& tensor = item.second;
     if (tensor.name.starts_with(weights) && !tensor.per_rank) {
@@ -154,7 +133,7 @@ void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
           const auto piece =
               at::empty({std::min(kStagedElements, tensor.count() - done)}, dtype_of(tensor));
           checkpoint.read(tensor, done, piece.numel(), piece.data_ptr());
-          sink(piece);
+          sink([&] { return at::Tensor(piece); });
         }
       };
       tensors.push_back(
@@ -164,13 +143,13 @@ void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
       const auto stream = [stored](const PieceSink& sink) {
         const auto whole = at::empty({stored.count()}, dtype_of(stored));
         fill(whole, stored);
-        sink(whole);
+        sink([&] { return at::Tensor(whole); });
       };
       tensors.push_back(
           {{tensor.name.substr(buffers.size()), stored.dtype, stored.shape}, stream, false});
     }
   }
-  write_tensors(std::move(tensors), folder, options, [](const auto& work) { work(); });
+  write_export(std::move(tensors), base, folder, options, [](const auto& work) { work(); });
 }
 
 }  // namespace detail
@@ -184,21 +163,29 @@ void export_weights(Engine& engine, const std::filesystem::path& folder,
   detail::check_export_options(options);
   state.read(kCall, [&] {
     world.host().all_or_none(kCall, [&] { detail::check_trained(state.update_state().history); });
-    const auto slices = state.slices();
+    const auto base = detail::describe_base(state, kCall);
+    const auto slices = state.all_slices();
     const auto lengths = detail::slice_lengths(world, slices);
     std::vector<detail::ExportedTensor> tensors;
     tensors.reserve(slices.size());
     for (std::size_t i = 0; i < slices.size(); ++i) {
-      tensors.push_back(
-          {detail::spec_of(slices[i].name(), options.dtype, slices[i].shape),
-           std::bind_front(detail::stream_slices, std::ref(world), slices[i].values, lengths[i])});
+      const auto& slice = slices[i];
+      detail::PieceStream stream =
+          std::bind_front(detail::stream_slices, std::ref(world), slice.values, lengths[i]);
+      if (const auto* origin = slice.origin; origin != nullptr && origin->exact) {
+        stream = detail::stream_from_base(
+            *origin->exact, base.frozen.at(slice.name()).fingerprint,
+            "put that file back as it was, and export from the run's checkpoint");
+      }
+      tensors.push_back({detail::spec_of(slice.name(), options.dtype, slice.shape), stream});
     }
     for (const auto& buffer : state.buffers()) {
       tensors.push_back(
           {detail::spec_of(buffer.name, buffer.tensor.scalar_type(), buffer.tensor.sizes()),
-           [&](const detail::PieceSink& sink) { sink(buffer.tensor); }, false});
+           [&](const detail::PieceSink& sink) { sink([&] { return buffer.tensor; }); }, false});
     }
-    detail::write_tensors(std::move(tensors), folder, options, detail::on_first_rank(world, kCall));
+    detail::write_export(std::move(tensors), base, folder, options,
+                         detail::on_first_rank(world, kCall));
   });
 }
 
@@ -209,7 +196,7 @@ void check_weights(Engine& engine) {
   state.read(kCall, [&] {
     state.world().host().all_or_none(kCall, [&] {
       detail::check_trained(state.update_state().history);
-      for (const auto& slice : state.slices())
+      for (const auto& slice : state.all_slices())
         detail::check_values(slice.name(), slice.values, true);
       for (const auto& [name, tensor] : state.buffers()) detail::check_values(name, tensor, false);
     });
@@ -220,7 +207,7 @@ void prepare_export(World& world, const std::filesystem::path& folder,
                     const ExportOptions& options) {
   detail::check_export_options(options);
   detail::on_first_rank(*world.state(), "prepare_export")(
-      [&] { detail::WeightFiles::check_folder(folder, options.files); });
+      [&] { detail::WeightFiles::check_folder(folder, options.files, options.file_name); });
 }
 
 }  // namespace tandem

@@ -77,6 +77,27 @@ std::unique_ptr<StoredCheckpoint> open_unless_damaged(const std::filesystem::pat
   return nullptr;
 }
 
+std::optional<std::int64_t> best_step_of(const std::filesystem::path& path) try {
+  return StoredCheckpoint(path).manifest().best;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+std::filesystem::path find_best(const StoredCheckpoint& latest) {
+  const auto best = latest.manifest().best;
+  if (!best) {
+    throw Error("the run of '", latest.path().string(),
+                "' has no best checkpoint; train with --keep-best (or call save_best)");
+  }
+  if (*best == latest.manifest().step) return latest.path();
+  const CheckpointFolder folder(std::filesystem::canonical(latest.path()).parent_path());
+  for (const auto& item : folder.list()) {
+    if (item.step == *best) return item.path;
+  }
+  throw Error("the best checkpoint, of step ", *best, ", is no longer in '", folder.path().string(),
+              "'");
+}
+
 EngineRecord EngineRecord::of(const Manifest& manifest, const std::string& entry) {
   const auto text_in = [](const Texts& texts, const std::string& name) {
     const auto found = texts.find(name);

@@ -21,6 +21,11 @@ Paths paths_of(const std::vector<CheckpointFolder::Item>& items);
 /// Reads the manifest. Null if that is damaged; throws if it cannot be read.
 std::unique_ptr<StoredCheckpoint> open_unless_damaged(const std::filesystem::path& path);
 
+/// The step of the run's best checkpoint when the one at `path` was saved, if it says so.
+std::optional<std::int64_t> best_step_of(const std::filesystem::path& path);
+/// The best checkpoint as of `latest`: that one, or another in its folder. Throws if there is none.
+std::filesystem::path find_best(const StoredCheckpoint& latest);
+
 /// What a checkpoint says of one engine's training.
 struct EngineRecord {
   LossHistory history;

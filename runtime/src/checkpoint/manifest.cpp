@@ -4,6 +4,7 @@
 
 #include "io/checksum.h"
 #include "io/json.h"
+#include "io/text.h"
 
 namespace tandem::detail {
 namespace {
@@ -44,6 +45,50 @@ Manifest::Tensor tensor_of(const std::string& name, const Json& json) {
   return tensor;
 }
 
+// The keys of "frozen" and "adapters" are ENTRY/PARAMETER, and an entry's name has no slash.
+std::string bases_text(const std::map<std::string, Manifest::Base>& bases) {
+  if (bases.empty()) return "";
+  Json all_frozen = Json::object();
+  Json all_adapters = Json::object();
+  for (const auto& [entry, base] : bases) {
+    for (const auto& [name, frozen] : base.frozen) {
+      auto& json = all_frozen[concat(entry, "/", name)] = {
+          {"shape", frozen.shape},
+          {"fingerprint", concat(std::hex, std::setfill('0'), std::setw(16), frozen.fingerprint)}};
+      if (frozen.path.empty()) continue;
+      json["path"] = parse_json(dump_json(Json(frozen.path)));  // it need not be UTF-8
+      json["name"] = frozen.name;
+    }
+    for (const auto& [name, adapter] : base.adapters) {
+      all_adapters[concat(entry, "/", name)] = {
+          {"a", adapter.a}, {"b", adapter.b}, {"scale", adapter.scale}};
+    }
+  }
+  return concat(",\n \"frozen\": ", by_lines(all_frozen),
+                ",\n \"adapters\": ", by_lines(all_adapters));
+}
+
+std::map<std::string, Manifest::Base> bases_of(const Json& json) {
+  std::map<std::string, Manifest::Base> bases;
+  if (!json.contains("frozen")) return bases;
+  const auto entry_of = [](const std::string& key) { return key.substr(0, key.find('/')); };
+  const auto name_of = [](const std::string& key) { return key.substr(key.find('/') + 1); };
+  for (const auto& [key, frozen] : object_at(json, "frozen")) {
+    const auto fingerprint =
+        to_number<std::uint64_t>(frozen.at("fingerprint").get<std::string>(), 16);
+    if (!fingerprint) throw Error("the fingerprint of '", key, "' is not a number");
+    bases[entry_of(key)].frozen[name_of(key)] = {shape_of(frozen.at("shape")), *fingerprint,
+                                                 frozen.value("path", ""),
+                                                 frozen.value("name", "")};
+  }
+  for (const auto& [key, adapter] : object_at(json, "adapters")) {
+    bases[entry_of(key)].adapters[name_of(key)] = {adapter.at("a").get<std::string>(),
+                                                   adapter.at("b").get<std::string>(),
+                                                   adapter.at("scale").get<double>()};
+  }
+  return bases;
+}
+
 }  // namespace
 
 void check_file_name(const std::string& name) {
@@ -55,6 +100,12 @@ void check_file_name(const std::string& name) {
 
 std::string Manifest::part_name(int rank) {
   return concat("rank-", std::setfill('0'), std::setw(5), rank, ".safetensors");
+}
+
+const Manifest::Base& Manifest::base_of(const std::string& entry) const {
+  static const Base kNoBase;
+  const auto found = bases.find(entry);
+  return found != bases.end() ? found->second : kNoBase;
 }
 
 std::string Manifest::text() const {
@@ -71,12 +122,13 @@ std::string Manifest::text() const {
     auto& ranges = json["ranges"] = Json::array();
     for (const auto& range : tensor.ranges) ranges.push_back({range.rank, range.begin, range.end});
   }
-  const auto rest =
-      concat(" \"version\": ", version, ",\n \"step\": ", step, ",\n \"ranks\": ", ranks,
-             ",\n \"entries\": ", by_lines(entries), ",\n \"settings\": ", by_lines(settings),
-             keep ? concat(",\n \"keep\": ", *keep) : "", ",\n \"engines\": ", by_lines(engines),
-             ",\n \"files\": ", by_lines(all_files), ",\n \"values\": ", by_lines(values),
-             ",\n \"tensors\": ", by_lines(all_tensors), "\n}\n");
+  const auto rest = concat(
+      " \"version\": ", version, ",\n \"step\": ", step, ",\n \"ranks\": ", ranks,
+      ",\n \"entries\": ", by_lines(entries), ",\n \"settings\": ", by_lines(settings),
+      keep ? concat(",\n \"keep\": ", *keep) : "", best ? concat(",\n \"best\": ", *best) : "",
+      ",\n \"engines\": ", by_lines(engines), bases_text(bases),
+      ",\n \"files\": ", by_lines(all_files), ",\n \"values\": ", by_lines(values),
+      ",\n \"tensors\": ", by_lines(all_tensors), "\n}\n");
   return first_line(rest) + rest;
 }
 
@@ -97,6 +149,8 @@ Manifest Manifest::parse(std::string_view text) {
                     .settings = json.at("settings"),
                     .values = json.at("values")};
   if (json.contains("keep")) manifest.keep = count_of(json.at("keep"));
+  if (json.contains("best")) manifest.best = count_of(json.at("best"));
+  manifest.bases = bases_of(json);
   if (json.contains("engines")) json.at("engines").get_to(manifest.engines);
   for (const auto& [name, tensor] : object_at(json, "tensors"))
     manifest.tensors.emplace(name, tensor_of(name, tensor));

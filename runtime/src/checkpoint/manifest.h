@@ -22,7 +22,8 @@ class NewerFormat : public CannotRead {
 
 /// What a checkpoint holds, and where. docs/checkpoint-format.md describes the file.
 struct Manifest {
-  static constexpr int kVersion = 1;
+  /// The latest format. It adds `bases` to the first, in which a checkpoint without any is written.
+  static constexpr int kVersion = 2;
   static constexpr const char* kName = "manifest.json";
   static constexpr std::int64_t kLargest = 128 << 20;
   /// The folder of the files that go with the weights.
@@ -44,7 +45,29 @@ struct Manifest {
     std::string checksum;
   };
 
-  std::int64_t version = kVersion;
+  /// A parameter that is frozen for good, and so is not among `tensors`.
+  struct Frozen {
+    std::vector<std::int64_t> shape;
+    std::uint64_t fingerprint = 0;
+    /// The file or folder that it was imported from, and its name there; empty if it was not.
+    std::string path;
+    std::string name;
+  };
+  /// The names of the matrices in `scale` · `b` · `a`.
+  struct Adapter {
+    std::string a;
+    std::string b;
+    double scale = 1;
+  };
+  /// What a model needs beside its saved weights. Both maps go by the weight's name.
+  struct Base {
+    std::map<std::string, Frozen> frozen;
+    std::map<std::string, Adapter> adapters;
+
+    bool empty() const { return frozen.empty() && adapters.empty(); }
+  };
+
+  std::int64_t version = 1;
   std::int64_t step = 0;
   int ranks = 0;
   /// The kind of each thing that was tracked, by its name.
@@ -58,8 +81,14 @@ struct Manifest {
   std::optional<std::int64_t> keep;
   /// What is known of each engine's training, by the name of its entry.
   std::map<std::string, Texts> engines;
+  /// The step of the run's best checkpoint when this one was saved.
+  std::optional<std::int64_t> best;
+  /// Of the engines that have frozen parameters or adapters, by the name of the entry.
+  std::map<std::string, Base> bases;
 
   static std::string part_name(int rank);
+  /// Empty if that engine has none.
+  const Base& base_of(const std::string& entry) const;
 
   /// With a checksum of itself on the first line.
   std::string text() const;

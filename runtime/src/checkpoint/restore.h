@@ -26,6 +26,7 @@ class Restore {
       : world_(world), stored_(stored), options_(options) {}
 
   const Manifest& manifest() const { return stored_.manifest(); }
+  const std::filesystem::path& path() const { return stored_.path(); }
   bool weights_only() const { return options_.weights_only; }
   bool same_ranks() const { return manifest().ranks == world_.size(); }
   int rank() const { return world_.rank(); }

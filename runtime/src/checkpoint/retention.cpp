@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <exception>
 #include <iterator>
+#include <set>
 
 #include "io/file.h"
 #include "tandem/error.h"
@@ -44,14 +45,21 @@ void Retention::prune() try {
   }
 
   Paths surplus;
+  // A resume may fall back to any checkpoint that stays, and then needs the best as of that one.
+  std::set<std::int64_t> best_steps;
   std::int64_t steps = 0;
   std::int64_t last_step = -1;
   for (const auto& item : items) {
     const bool is_superseded = std::exchange(last_step, item.step) == item.step;
     const bool is_old = !is_superseded && keep_ > 0 && ++steps > keep_ &&
                         std::ranges::count(inherited_, item.path) == 0;
-    if ((is_superseded || is_old) && std::ranges::count(health.fallbacks, item.path) == 0)
+    const bool is_best = !is_superseded && best_steps.contains(item.step);
+    if ((is_superseded || is_old) && !is_best &&
+        std::ranges::count(health.fallbacks, item.path) == 0) {
       surplus.push_back(item.path);
+    } else if (keep_ > 0) {
+      if (const auto best = best_step_of(item.path)) best_steps.insert(*best);
+    }
   }
   folder_.remove(surplus);
 } catch (const std::exception& error) {

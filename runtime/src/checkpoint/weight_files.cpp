@@ -47,14 +47,16 @@ std::string with_dtype(const std::string& config, const std::string& dtype) {
 
 }  // namespace
 
-void WeightFiles::check_folder(const fs::path& folder, const Texts& attached) {
+void WeightFiles::check_folder(const fs::path& folder, const Texts& attached,
+                               const std::string& file_name) {
+  if (!file_name.empty()) check_file_name(file_name);
   for (const auto& [name, content] : attached) check_file_name(name);
   check_outside_checkpoints(folder);
   make_folder(folder);
   const auto ours = recorded_in(folder);
   for (const auto& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    if (!is_name_of_weights(name) && !attached.contains(name)) continue;
+    if (!is_name_of_weights(name) && !attached.contains(name) && name != file_name) continue;
     // Another program may since have saved under the same name.
     if (ours.contains(name) && (!name.ends_with(".safetensors") || has_our_header(entry))) continue;
     throw Error("'", folder.string(), "' holds ", name,
@@ -66,13 +68,14 @@ void WeightFiles::check_folder(const fs::path& folder, const Texts& attached) {
 }
 
 WeightFiles::WeightFiles(fs::path folder, const std::vector<TensorSpec>& tensors,
-                         std::int64_t file_bytes, Texts attached)
+                         std::int64_t file_bytes, Texts attached, const std::string& file_name)
     : folder_(std::move(folder)),
       draft_(folder_ / kExportDraft),
       attached_(std::move(attached)),
       files_(1) {
   for (const auto& tensor : tensors) {
-    if (files_.back().bytes > 0 && files_.back().bytes + tensor.bytes() > file_bytes)
+    if (file_name.empty() && files_.back().bytes > 0 &&
+        files_.back().bytes + tensor.bytes() > file_bytes)
       files_.emplace_back();
     files_.back().tensors.push_back(tensor);
     files_.back().bytes += tensor.bytes();
@@ -83,7 +86,8 @@ WeightFiles::WeightFiles(fs::path folder, const std::vector<TensorSpec>& tensors
                          : concat("model-", std::setfill('0'), std::setw(5), i + 1, "-of-",
                                   std::setw(5), files_.size(), ".safetensors");
   }
-  check_folder(folder_, attached_);
+  if (!file_name.empty()) files_.front().name = file_name;
+  check_folder(folder_, attached_, file_name);
   make_folder(draft_);
 }
 

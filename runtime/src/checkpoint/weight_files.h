@@ -18,10 +18,12 @@ class WeightFiles {
  public:
   /// Makes `folder`. Throws if that cannot be written to, or if the weights or `attached` would
   /// replace a file that is from no earlier export.
-  static void check_folder(const std::filesystem::path& folder, const Texts& attached);
+  static void check_folder(const std::filesystem::path& folder, const Texts& attached,
+                           const std::string& file_name);
 
+  /// With a `file_name`, all tensors go into that file.
   WeightFiles(std::filesystem::path folder, const std::vector<TensorSpec>& tensors,
-              std::int64_t file_bytes, Texts attached);
+              std::int64_t file_bytes, Texts attached, const std::string& file_name);
   /// Deletes what was not committed.
   ~WeightFiles();
   WeightFiles(const WeightFiles&) = delete;

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <iostream>
 #include <map>
+#include <set>
 
 #include "checkpoint/entries.h"
 #include "checkpoint/export.h"
@@ -58,6 +59,21 @@ void print_health(const detail::Manifest& manifest, const detail::Paths& paths) 
     print("  ", entry, ": ", history.skipped_all() ? "every step was skipped" : history.describe());
   }
   if (manifest.keep) print("keep     ", manifest.keep == 0 ? "all" : concat(*manifest.keep));
+  if (manifest.best) print("best     step ", *manifest.best);
+}
+
+void print_base(const detail::Manifest::Base& base) {
+  std::set<std::string> paths;
+  for (const auto& [name, frozen] : base.frozen) {
+    print("  frozen/", name, ": ", at::IntArrayRef(frozen.shape));
+    paths.insert(frozen.path);
+  }
+  for (const auto& [name, adapter] : base.adapters)
+    print("  adapter/", name, ": scale ", adapter.scale);
+  for (const auto& path : paths) {
+    print("  frozen weights are not held here; they came from ",
+          path.empty() ? "the program" : "'" + path + "'");
+  }
 }
 
 std::string choose_engine(const detail::Manifest& manifest, const std::string& wanted) {
@@ -98,6 +114,7 @@ void inspect_checkpoint(const std::string& path) {
         print("  ", name.substr(entry.size() + 1), ": ", tensor.dtype, " ",
               at::IntArrayRef(tensor.shape));
     }
+    print_base(manifest.base_of(entry));
   }
   for (const auto& other : paths) {
     if (other != stored.path()) print("also here: ", other.string());
@@ -118,7 +135,8 @@ int verify_checkpoints(const std::string& path) {
 }
 
 void export_checkpoint(const std::string& path, const ExportRequest& request) {
-  const auto paths = detail::find_checkpoints(path);
+  auto paths = detail::find_checkpoints(path);
+  if (request.best) paths = {detail::find_best(open_first_usable(paths, false))};
   auto stored = open_first_usable(paths, true);
   const auto divergence = describe_divergence(paths);
   if (!divergence.empty()) log::warning(divergence);
@@ -131,7 +149,7 @@ void export_checkpoint(const std::string& path, const ExportRequest& request) {
   const std::map<std::string, at::ScalarType> dtypes = {
       {"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
   detail::export_checkpoint(stored, choose_engine(stored.manifest(), request.engine), folder,
-                            {.dtype = dtypes.at(request.dtype)});
+                            {.dtype = dtypes.at(request.dtype)}, request.base);
   print("exported step ", step, " to ", folder);
 }
 

@@ -20,6 +20,7 @@ int train(const std::filesystem::path& folder, std::int64_t steps, const std::st
   TrainerOptions options{.dropout = fault == "dropout" ? 0.3 : 0,
                          .checkpoints = {.keep = 0, .stop_on_signal = fault != "no-handler"}};
   options.loader.steps = steps;
+  options.adapts = fault == "adapter";
   if (fault == "own-optimizer") {
     options.optimizer = [](const Tensors& slices) {
       return std::make_unique<OwnAdam>(slices, torch::optim::AdamOptions(0.01).eps(1e-4));

@@ -58,6 +58,26 @@ TEST_F(Import, LoadsByNameAndTheNextForwardSeesIt) {
   EXPECT_EQ((*twins.sharded)["count"].item<int>(), 41);
 }
 
+TEST_F(Import, RenamesTensorsAndLeavesThoseThatAreToBeKept) {
+  Named prefixed;
+  for (const auto& [name, tensor] : stored) prefixed["text." + name] = tensor;
+  prefixed["text.tied"] = torch::ones({3});  // a head of another shape
+  const auto head = twins.slice("head").clone();
+  ImportOptions options{
+      .rename = [](const std::string& name) { return name.substr(name.find('.') + 1); },
+      .keep = [](const std::string& name) { return name == "head" || name == "count"; }};
+  load(prefixed, options);
+  EXPECT_TRUE(twins.slice("head").equal(head));
+  EXPECT_EQ((*twins.sharded)["count"].item<int>(), 0);
+  twins.engine.edit(twins.sharded->layer(2), [&](const std::string& name, Tensor& whole) {
+    EXPECT_TRUE(whole.cpu().equal(stored.at(name).to(torch::kFloat))) << name;
+  });
+
+  prefixed["image.count"] = stored["count"];
+  EXPECT_TRUE(refuses([&] { load(prefixed, options); },
+                      {"'image.count' and 'text.count'", "both be loaded as 'count'"}));
+}
+
 TEST_F(Import, NamesWhatDoesNotFitAndChangesNothing) {
   const auto with = [&](const std::string& name, const Tensor& tensor) {
     auto changed = stored;

@@ -23,7 +23,11 @@ Manifest example() {
                       {"model/b", {{"model/b", "U8", {}}, true}}},
           .files = {{Manifest::part_name(0), {10, "0"}},
                     {Manifest::part_name(1), {10, "0"}},
-                    {"files/c", {1, "0"}}}};
+                    {"files/c", {1, "0"}}},
+          .best = 2,
+          .bases = {{"model",
+                     {.frozen = {{"w", {{2, 3}, 0xfedcba9876543210, "/base", "stored.w"}}},
+                      .adapters = {{"w", {"a", "b", 0.1}}}}}}};
 }
 
 std::string mutated(std::string text, std::mt19937& random) {
@@ -43,6 +47,7 @@ std::string mutated(std::string text, std::mt19937& random) {
 TEST(Manifest, ComesBackAndNoticesAnyChangedByte) {
   const auto text = example().text();
   EXPECT_EQ(Manifest::parse(text).settings, example().settings);
+  EXPECT_EQ(Manifest::parse(text).text(), text);
   EXPECT_EQ(detail::Checksum().digits(),
             "2d06800538d394c2");  // XXH3's published value for no input
   for (std::size_t i = 0; i < text.size(); ++i) {

@@ -160,8 +160,8 @@ TEST_F(Resume, NeverStartsAnewOverDamagedCheckpoints) {
 
 TEST_F(Resume, DoesNotTakeALaterFormatForDamage) {
   run_first();
-  edit_manifest([](auto& manifest) { ++manifest.version; });
-  EXPECT_TRUE(is_refused({}, {"format 2", "later release"}));
+  edit_manifest([](auto& manifest) { manifest.version = detail::Manifest::kVersion + 1; });
+  EXPECT_TRUE(is_refused({}, {"format 3", "later release"}));
   EXPECT_THAT(folder.names(), ElementsAre("lock", "step-00000002", "step-00000004"));
 }
 

@@ -151,3 +151,26 @@ def test_the_stored_checkpoint_of_format_1_opens_whole(tmp_path):
         # What the run that wrote it did next.
         assert sums[6] == pytest.approx(64.4283985, rel=1e-5)
         assert " ".join(ids[6]) == "13 16 22 23 29 31 36 4 41 42 5 6"
+
+
+def test_the_stored_checkpoint_of_format_2_opens_on_other_ranks_without_its_base(tmp_path):
+    stored = STORED / "format-2" / "step-00000005"
+    manifest = read_checkpoint(stored)[0]
+    assert (manifest["version"], manifest["ranks"]) == (2, 2)
+    assert {name for name in sharded(stored) if name.startswith("model/weight/layer5")} == {
+        "model/weight/layer5.a",
+        "model/weight/layer5.b",
+    }
+    for ranks in (1, 3):
+        folder = tmp_path / str(ranks)
+        shutil.copytree(stored, folder / stored.name)
+        sums, _ = history(run(ranks, folder, 6, "adapter"))
+        again = folder / "step-00000005.2"
+        assert sharded(again) == sharded(stored)
+        assert read_checkpoint(again)[0]["frozen"] == manifest["frozen"]
+        # What the run that wrote it did next.
+        assert sums[6] == pytest.approx(0.0, rel=1e-5)
+
+    shown = run_alone(BIN / "tandem", "checkpoint", "inspect", stored).out
+    assert "frozen/layer5.weight: [17, 17]" in shown
+    assert "adapter/layer5.weight: scale 0.5" in shown
