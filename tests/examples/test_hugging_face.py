@@ -176,7 +176,7 @@ def test_a_model_goes_in_is_trained_and_comes_out(
     assert line == {"step": 0, "val_loss": pytest.approx(loss_on(model, windows), abs=1e-5)}
     assert torch.equal(load(tmp_path / "same")(windows).logits, model(windows).logits)
 
-    run("--steps", 3, "--out", tmp_path / "run", "--export", tmp_path / "tuned")
+    run("--steps", 3, "--lr", LR, "--out", tmp_path / "run", "--export", tmp_path / "tuned")
     tuned = load(tmp_path / "tuned")
     last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["val_loss"] == pytest.approx(loss_on(tuned, windows), abs=1e-5)
