@@ -59,6 +59,26 @@ TEST(Launches, ABlockAddsOnlyProductsAttentionAndOurKernels) {
                           {"tandem_swiglu_backward_Fp32", 1}}));
 }
 
+TEST(Launches, NormsOfHeadsAddNoneButTheSumsOfTheirGainsGradients) {
+  const auto x = torch::ones({1, 3, 6 * 64}, device(world())).requires_grad_();
+  const auto table = torch::ones({3, 64});
+  for (const std::int64_t heads : {1, 4}) {
+    for (const bool trains : {false, true}) {
+      const nn::HeadOptions options{.query_gain = torch::ones({heads * 64}).requires_grad_(trains),
+                                    .key_gain = torch::ones({64}).requires_grad_(trains)};
+      kernels::table_for(x);
+      emulator::tallies().clear();
+      torch::cat(nn::rotary_heads(x, table, table, 1, options), 1).sum().backward();
+      Counts counts;
+      for (const auto& [symbol, tally] : emulator::tallies())
+        counts[symbol] = static_cast<int>(tally.launches);
+      Counts expected = {{"tandem_qk_norm_Fp32", 1}, {"tandem_qk_norm_backward_Fp32", 1}};
+      if (trains) expected["tandem_column_sums_Fp32"] = 2;
+      EXPECT_EQ(counts, expected);
+    }
+  }
+}
+
 TEST(Launches, AnOddVocabularyGivesProductsOfMultiplesOfEight) {
   static std::vector<std::int64_t> extents;
   const auto note = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
@@ -174,8 +194,8 @@ TEST_F(HugeTensors, TheLayersKernelsReachTheirEnd) {
   const auto targets = torch::full({kRows}, 7), scales = torch::ones({kRows}),
              losses = torch::zeros({kRows});
   const auto loss = torch::empty({1});
-  ours.cross_entropy(x, targets, -100, scales, losses);
-  ours.cross_entropy(row, last(targets), -100, last(scales), loss);
+  ours.cross_entropy(x, targets, -100, scales, losses, {});
+  ours.cross_entropy(row, last(targets), -100, last(scales), loss, {});
   EXPECT_TRUE(last(x).equal(row) && last(losses).equal(loss));
 }
 

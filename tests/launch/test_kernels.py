@@ -6,7 +6,8 @@ import re
 import pytest
 from conftest import BIN, ROOT, run_alone
 
-LAYERS = ["norm", "norm_backward", "swiglu", "swiglu_backward", "rotary", "cross_entropy"]
+LAYERS = ["norm", "norm_backward", "swiglu", "swiglu_backward", "geglu", "geglu_backward"]
+LAYERS += ["rotary", "qk_norm", "qk_norm_backward", "cross_entropy"]
 UPDATE = ["squared_norm", "adamw", "sgd"]
 
 

@@ -1,6 +1,7 @@
 # The kernels, and the choice among them. The CPU's loops and the GPU's compiler need no libtorch.
 target_sources(tandem_runtime PRIVATE src/kernels/choice.cpp src/kernels/cpu/kernels.cpp src/kernels/cuda/kernels.cpp
-                                      src/kernels/libtorch/kernels.cpp src/kernels/trials.cpp)
+                                      src/kernels/cuda/heads.cpp src/kernels/libtorch/kernels.cpp
+                                      src/kernels/qk_norm.cpp src/kernels/trials.cpp)
 
 # Adds loops for the CPU to tandem_plain.
 function(tandem_cpu_loops source)
@@ -24,7 +25,7 @@ endif()
 
 # The GPU's kernels go into the library as text.
 set(sources "")
-foreach(name arguments.h prelude.cu cross_entropy.cu norm.cu rotary.cu swiglu.cu update.cu)
+foreach(name arguments.h prelude.cu cross_entropy.cu gate.cu norm.cu qk_norm.cu rotary.cu update.cu)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/cuda/${name}")
   file(READ "${CMAKE_CURRENT_LIST_DIR}/cuda/${name}" text)
   string(APPEND sources "{\"${name}\", R\"source(${text})source\"},\n")

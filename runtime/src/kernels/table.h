@@ -17,6 +17,30 @@ struct NormOperands {
   at::Tensor x;
   at::Tensor gain;
   double eps;
+  /// What is added to the gain.
+  double gain_offset = 0;
+};
+
+struct QkNormOperands {
+  /// [batch, length, channels]: the heads of query, key and value.
+  at::Tensor joined;
+  std::int64_t size;
+  std::int64_t key_heads;
+  /// Of query and key: both [size], or as wide as those are.
+  std::array<at::Tensor, 2> gains;
+  double eps;
+  double gain_offset;
+  /// As for `rotary`.
+  at::Tensor cos;
+  at::Tensor sin;
+};
+
+/// Logits are multiplied by `scale`, and then become cap * tanh(logit / cap) unless `cap` is 0.
+struct LogitTransform {
+  bool is_identity() const { return scale == 1 && cap == 0; }
+
+  double scale = 1;
+  double cap = 0;
 };
 
 /// Where a gradient is written or added: contiguous, and fp32 or wider. Undefined if none is
@@ -70,15 +94,24 @@ struct Table {
                                  bool recomputes);
   at::Tensor (*swiglu)(const at::Tensor& x);
   InputGradient (*swiglu_backward)(const at::Tensor& x, const at::Tensor& dy, bool recomputes);
+  at::Tensor (*geglu)(const at::Tensor& x);
+  InputGradient (*geglu_backward)(const at::Tensor& x, const at::Tensor& dy, bool recomputes);
   /// Up to three tensors of [batch, heads, length, size], of which a third is only copied. The last
-  /// strides of `to` are 1. With `backward` it applies the rotation's transpose.
+  /// strides of `to` are 1. With `backward` it applies the rotation's transpose. The tables
+  /// are [length, width] or [batch, length, width]. What a head has past that width is copied, and
+  /// all of it if they are undefined.
   void (*rotary)(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
                  at::TensorList to);
+  /// Query, key and value as from `empty_heads`, the first two normalised and then rotated.
+  Tensors (*qk_norm)(const QkNormOperands& in);
+  /// From the gradients of those three to that of the joined tensor.
+  at::Tensor (*qk_norm_backward)(const QkNormOperands& in, at::TensorList gradients,
+                                 const std::array<Destination, 2>& d_gains);
   /// Writes each row's loss. If there are `scales`, the logits are replaced by their gradient times
   /// those. The logits' rows may lie apart, and all else is contiguous.
   void (*cross_entropy)(const at::Tensor& logits, const at::Tensor& targets,
                         std::int64_t ignore_index, const at::Tensor& scales,
-                        const at::Tensor& losses);
+                        const at::Tensor& losses, const LogitTransform& transform);
   /// The sum of the squares of one or more flat fp32 tensors, none empty, as an fp64 scalar.
   at::Tensor (*squared_norm)(at::TensorList gradients);
   /// These may overwrite the gradients.
@@ -97,5 +130,16 @@ Table table_for(const at::Tensor& like);
 
 /// Writes or adds `gradient`, if it is wanted.
 void deliver(const at::Tensor& gradient, const Destination& to);
+
+/// Views of query, key and value, each as [batch, heads, length, size].
+Tensors split_heads(const at::Tensor& joined, std::int64_t size, std::int64_t key_heads);
+/// Laid out token by token, which is how attention then lays out its result.
+Tensors empty_heads(const Tensors& like);
+
+/// The two operations of these names, from the table's norm and rotary.
+Tensors qk_norm_in_steps(const Table& table, const QkNormOperands& in);
+at::Tensor qk_norm_backward_in_steps(const Table& table, const QkNormOperands& in,
+                                     at::TensorList gradients,
+                                     const std::array<Destination, 2>& d_gains);
 
 }  // namespace tandem::detail::kernels

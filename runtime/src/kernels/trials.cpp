@@ -57,7 +57,8 @@ namespace {
 bool is_odd(const Problem& problem) { return problem.variant % 2 == 1; }
 
 NormOperands norm_operands(Operands& make, const Problem& problem) {
-  return {make.elements({problem.rows, problem.width}), make.elements({problem.width}), 0.01};
+  return {make.elements({problem.rows, problem.width}), make.elements({problem.width}), 0.01,
+          problem.variant > 1 ? 1.0 : 0.0};
 }
 
 Trial try_norm(Operands& make, const Problem& problem) {
@@ -82,21 +83,24 @@ Trial try_norm_backward(Operands& make, const Problem& problem) {
       };
 }
 
-Trial try_swiglu(Operands& make, const Problem& problem) {
+template <auto kEntry>
+Trial try_gate(Operands& make, const Problem& problem) {
   return [x = make.elements({problem.rows, 2 * problem.width}, is_odd(problem) ? 40 : 2)](
-             const Table& table) { return Tensors{table.swiglu(x)}; };
+             const Table& table) { return Tensors{(table.*kEntry)(x)}; };
 }
 
-Trial try_swiglu_backward(Operands& make, const Problem& problem) {
+template <auto kEntry>
+Trial try_gate_backward(Operands& make, const Problem& problem) {
   return [x = make.elements({problem.rows, 2 * problem.width}, problem.variant > 1 ? 40 : 2),
           dy = make.elements({problem.rows, problem.width}),
           recomputes = !is_odd(problem)](const Table& table) {
-    const auto [dx, y] = table.swiglu_backward(x, dy, recomputes);
+    const auto [dx, y] = (table.*kEntry)(x, dy, recomputes);
     return Tensors{dx, recomputes ? y : dy};
   };
 }
 
-// Heads of 128 if they fill the width, and otherwise six of about a sixth of it.
+// Heads of 128 if they fill the width, and otherwise six of about a sixth of it. Variants 1
+// and 2 rotate only a part of each, and 1 has tables for each token.
 Trial try_rotary(Operands& make, const Problem& problem) {
   const bool many = problem.width % (6 * 128) == 0;
   const auto multiple = problem.width % 8 == 0 ? 16 : 2;
@@ -110,10 +114,58 @@ Trial try_rotary(Operands& make, const Problem& problem) {
     parts.resize(problem.variant == 3 ? 1 : 3);
     return parts;
   };
-  return [from = heads(), to = heads(), tables = make.elements({2, problem.rows, size}),
-          backward = is_odd(problem)](const Table& table) {
-    table.rotary(from, tables[0], tables[1], backward, to);
-    return to;
+  const bool is_partial = (problem.variant == 1 || problem.variant == 2) && size > multiple;
+  const auto tables = make.elements({2, batch, problem.rows, size - (is_partial ? multiple : 0)});
+  return
+      [from = heads(), to = heads(), tables = problem.variant == 1 ? tables : tables.select(1, 0),
+       backward = is_odd(problem)](const Table& table) {
+        table.rotary(from, tables[0], tables[1], backward, to);
+        return to;
+      };
+}
+
+// Only sizes that the kernel takes, since it leaves others to norm and rotary. By variant: heads of
+// 128; a partial rotation with tables for each token; whole projections; and no rotation.
+QkNormOperands qk_norm_operands(Operands& make, const Problem& problem) {
+  constexpr std::int64_t kSizes[] = {128, 64, 48, 16};
+  constexpr std::int64_t kRotated[] = {128, 32, 48, 0};
+  const auto [rows, width, variant, offset] = problem;
+  const auto size = kSizes[variant];
+  const auto group = std::clamp<std::int64_t>(width / size / 6, 1, 21);
+  const auto batch = variant == 0 ? 1 : 2;
+  const auto gain = [&](std::int64_t heads) {
+    return make.elements({variant == 2 ? heads * size : size});
+  };
+  const auto table = [&] {
+    if (variant == 3) return at::Tensor();
+    const auto all = make.elements({batch, rows, kRotated[variant]});
+    return variant == 1 ? all : all[0];
+  };
+  return {.joined = make.elements({batch, rows, 6 * group * size}),
+          .size = size,
+          .key_heads = group,
+          .gains = {gain(4 * group), gain(group)},
+          .eps = 0.01,
+          .gain_offset = is_odd(problem) ? 1.0 : 0.0,
+          .cos = table(),
+          .sin = table()};
+}
+
+Trial try_qk_norm(Operands& make, const Problem& problem) {
+  return [in = qk_norm_operands(make, problem)](const Table& table) { return table.qk_norm(in); };
+}
+
+Trial try_qk_norm_backward(Operands& make, const Problem& problem) {
+  const auto in = qk_norm_operands(make, problem);
+  Tensors gradients;
+  for (const auto& part : split_heads(in.joined, in.size, in.key_heads))
+    gradients.push_back(make.elements(part.sizes()));
+  const std::array<Destination, 2> d_gains = {
+      {{problem.variant == 3 ? at::Tensor() : make.wide(in.gains[0].sizes()), problem.variant == 2},
+       {make.wide(in.gains[1].sizes()), problem.variant == 1}}};
+  return [=](const Table& table) {
+    return Tensors{table.qk_norm_backward(in, gradients, d_gains), d_gains[0].place,
+                   d_gains[1].place};
   };
 }
 
@@ -124,10 +176,11 @@ Trial try_cross_entropy(Operands& make, const Problem& problem) {
   const auto targets = make.below(width, rows);
   targets.slice(0, 0, 1).fill_(width - 1);
   if (variant > 0) targets.slice(0, 1, rows, 3).fill_(kIgnored);
-  return [targets, classes = width, losses = make.wide({rows}),
+  constexpr LogitTransform kTransforms[] = {{}, {.scale = 0.75}, {.scale = 1.5, .cap = 6}, {}};
+  return [targets, classes = width, transform = kTransforms[variant], losses = make.wide({rows}),
           logits = make.elements({rows, (width + 7) / 8 * 8}, variant == 1 ? 30 : 3),
           scales = variant == 3 ? at::Tensor() : make.wide({rows})](const Table& table) {
-    table.cross_entropy(logits.narrow(1, 0, classes), targets, kIgnored, scales, losses);
+    table.cross_entropy(logits.narrow(1, 0, classes), targets, kIgnored, scales, losses, transform);
     return Tensors{losses, logits};
   };
 }
@@ -225,10 +278,11 @@ void Operation::check(const Problem& problem, c10::Device device, at::ScalarType
 }
 
 void Operation::check(c10::Device device, at::ScalarType dtype) const {
-  // Each of that kernel's blocks takes several rows only once they fill the GPU.
-  const std::int64_t many = std::string_view(name) == "norm_backward"
-                                ? (4 * cuda::Gpu::at(gpu_index(device)).multiprocessors()) + 1
-                                : 5;
+  // The blocks of these kernels take several rows each only once they fill the GPU.
+  const std::string_view own(name);
+  const auto per_multiprocessor = own == "norm_backward" ? 4 : own.starts_with("qk_norm") ? 1 : 0;
+  const auto many = std::max<std::int64_t>(
+      5, (per_multiprocessor * cuda::Gpu::at(gpu_index(device)).multiprocessors()) + 1);
   for (const auto& problem : {Problem{3, 77, 1, 1}, Problem{5, 264, 3}, Problem{2, 8208, 2},
                               Problem{many, 2047, 0}, Problem{many, 4096, 0}})
     check(problem, device, dtype);
@@ -238,9 +292,15 @@ std::span<const Operation> operations() {
   static constexpr Operation kAll[] = {
       {"norm", true, copy<&Table::norm>, try_norm, 4, 4096},
       {"norm_backward", true, copy<&Table::norm_backward>, try_norm_backward, 5, 4096},
-      {"swiglu", true, copy<&Table::swiglu>, try_swiglu, 3, 14336},
-      {"swiglu_backward", true, copy<&Table::swiglu_backward>, try_swiglu_backward, 6, 14336},
+      {"swiglu", true, copy<&Table::swiglu>, try_gate<&Table::swiglu>, 3, 14336},
+      {"swiglu_backward", true, copy<&Table::swiglu_backward>,
+       try_gate_backward<&Table::swiglu_backward>, 6, 14336},
+      {"geglu", true, copy<&Table::geglu>, try_gate<&Table::geglu>, 3, 14336},
+      {"geglu_backward", true, copy<&Table::geglu_backward>,
+       try_gate_backward<&Table::geglu_backward>, 6, 14336},
       {"rotary", true, copy<&Table::rotary>, try_rotary, 2, 6144},
+      {"qk_norm", true, copy<&Table::qk_norm>, try_qk_norm, 2, 6144},
+      {"qk_norm_backward", true, copy<&Table::qk_norm_backward>, try_qk_norm_backward, 3, 6144},
       {"cross_entropy", true, copy<&Table::cross_entropy>, try_cross_entropy, 2, 128256},
       {"squared_norm", false, copy<&Table::squared_norm>, try_squared_norm, 1, 16384},
       {"adamw", false, copy<&Table::adamw>, try_adamw, 7, 16384},

@@ -34,7 +34,7 @@ TEST_F(Emulated, KernelsMatchLibtorchInBothOrders) {
 
 TEST_F(Emulated, KernelsCoverMoreRowsThanAGridCanHaveBlocks) {
   emulator::settings().most_blocks = 1;
-  for (const auto* name : {"norm", "swiglu", "swiglu_backward", "rotary", "cross_entropy"}) {
+  for (const auto* name : {"norm", "swiglu", "geglu_backward", "rotary", "cross_entropy"}) {
     for (const int width : {2051, 4096})
       EXPECT_NO_THROW(operation(name).check({3, width, 2}, gpu, at::kFloat)) << name;
   }
@@ -62,7 +62,7 @@ TEST_F(Emulated, ATargetInThePaddingOrBelowZeroStopsTheKernel) {
   for (const int stray : {13, -1}) {
     const auto run = [&] {
       kernels::cuda_table().cross_entropy(logits, at::full({1}, stray, at::kLong), -100, {},
-                                          at::empty({1}));
+                                          at::empty({1}), {});
     };
     EXPECT_TRUE(refuses(run, {"cudaLaunchKernel"}));
     EXPECT_THAT(take_violations(), testing::Contains(testing::HasSubstr("a target is neither")));
@@ -78,8 +78,11 @@ TEST_F(Emulated, KernelsMoveTheBytesThatTheyState) {
     double bytes = 0;
     for (const auto& [symbol, tally] : emulator::tallies())
       bytes += static_cast<double>(tally.bytes);
-    // Beside rotary's tables, which a batch shares, only gains and partial sums are left out.
-    const double tables = each.name == std::string("rotary") ? 2.0 / 6 : 0;
+    // Beside the rotary tables, which a batch shares, only gains and partial sums are left out. The
+    // backward of qk-norm does not read the value.
+    const std::map<std::string, double> shares = {
+        {"rotary", 2.0 / 6}, {"qk_norm", 2.0 / 6}, {"qk_norm_backward", 1.0 / 6}};
+    const double tables = shares.contains(each.name) ? shares.at(each.name) : 0;
     EXPECT_NEAR(bytes / (kRows * kWidth * sizeof(float)), each.tensors_moved + tables, 0.1)
         << each.name;
   }

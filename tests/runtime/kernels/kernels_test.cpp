@@ -56,7 +56,7 @@ TEST_F(Kernels, CrossEntropyTakesClassesThatAreRuledOut) {
   logits.slice(1, 290, 294).fill_(-1000);
   const auto loss = at::empty({1}, on_gpu());
   kernels::cuda_table().cross_entropy(logits, at::full({1}, 291, on_gpu(at::kLong)), -100,
-                                      at::ones({1}, on_gpu()), loss);
+                                      at::ones({1}, on_gpu()), loss, {});
   EXPECT_NEAR(loss.item<double>(), std::log(4), 1e-6);
   EXPECT_NEAR(logits[0][291].item<double>(), -0.75, 1e-6);
   EXPECT_NEAR(logits.abs().sum().item<double>(), 1.5, 1e-6);

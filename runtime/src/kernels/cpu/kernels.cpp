@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/parallel.h"
@@ -49,7 +50,8 @@ at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tens
   const auto gain = in.gain.contiguous();
   const Rows from(x), to(at::empty(x.sizes(), x.options()));
   in_parallel(count_rows(x), x.size(-1), [&, row = row_of(x)](Index i) {
-    loops::norm(row, from[i], gain.const_data_ptr(), static_cast<float>(in.eps), to[i]);
+    loops::norm(row, from[i], {gain.const_data_ptr(), static_cast<float>(in.gain_offset)},
+                static_cast<float>(in.eps), to[i]);
   });
   return to.tensor();
 }
@@ -67,8 +69,10 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
   const Rows sums(at::zeros({blocks, x.size(-1)}, at::kFloat));
   in_parallel(blocks, kBlock * x.size(-1), [&, row = row_of(x)](Index block) {
     for (Index i = block * kBlock; i < std::min(count, (block + 1) * kBlock); ++i) {
-      loops::norm_backward(row, from[i], gain.const_data_ptr(), static_cast<float>(in.eps),
-                           gradient[i], recomputes, dx[i], static_cast<float*>(sums[block]));
+      loops::norm_backward(row, from[i],
+                           {gain.const_data_ptr(), static_cast<float>(in.gain_offset)},
+                           static_cast<float>(in.eps), gradient[i], recomputes, dx[i],
+                           static_cast<float*>(sums[block]));
     }
   });
   deliver(sums.tensor().sum(0), d_gain);
@@ -76,18 +80,20 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
   return {dx.tensor(), recomputes ? gradient.tensor() : at::Tensor()};
 }
 
-at::Tensor swiglu(const at::Tensor& x) {
+template <loops::Activation kActivation>
+at::Tensor gate(const at::Tensor& x) {
   const auto half = x.tensor_split(2, -1)[0];
   const Rows from(x), to(at::empty(half.sizes(), x.options()));
   in_parallel(count_rows(x), x.size(-1),
-              [&, row = row_of(half)](Index i) { loops::swiglu(row, from[i], to[i]); });
+              [&, row = row_of(half)](Index i) { loops::gate(row, kActivation, from[i], to[i]); });
   return to.tensor();
 }
 
-InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+template <loops::Activation kActivation>
+InputGradient gate_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
   const Rows from(x), gradient(dy), dx(at::empty(x.sizes(), x.options()));
   in_parallel(count_rows(x), x.size(-1), [&, row = row_of(dy)](Index i) {
-    loops::swiglu_backward(row, from[i], gradient[i], recomputes, dx[i]);
+    loops::gate_backward(row, kActivation, from[i], gradient[i], recomputes, dx[i]);
   });
   return {dx.tensor(), recomputes ? gradient.tensor() : at::Tensor()};
 }
@@ -106,35 +112,54 @@ void rotate(const at::Tensor& x, const Rows& cosines, const Rows& sines, bool ba
   const auto to = heads_of(y);
   const Index heads = x.size(1);
   const Index length = x.size(2);
-  in_parallel(x.size(0) * length, heads * x.size(3), [&, row = row_of(x)](Index token) {
+  const auto& table = cosines.tensor();
+  const Index table_rows = count_rows(table);
+  const Index turned = table.size(-1) * x.element_size();
+  const Index rest = (x.size(3) * x.element_size()) - turned;
+  in_parallel(x.size(0) * length, heads * x.size(3), [&, row = row_of(table)](Index token) {
     const Index batch = token / length;
     const Index position = token % length;
+    const Index entry = token % table_rows;
     for (Index head = 0; head < heads; ++head) {
-      loops::rotate(row, from(batch, head, position), cosines[position], sines[position], backward,
-                    to(batch, head, position));
+      const auto* source = from(batch, head, position);
+      auto* result = to(batch, head, position);
+      loops::rotate(row, source, cosines[entry], sines[entry], backward, result);
+      if (rest > 0) std::memcpy(result + turned, source + turned, rest);
     }
   });
 }
 
 void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
             at::TensorList to) {
-  const Rows cosines(cos), sines(sin);
-  for (std::size_t part = 0; part < std::min<std::size_t>(from.size(), 2); ++part)
-    rotate(from[part], cosines, sines, backward, to[part]);
-  if (from.size() > 2) to[2].copy_(from[2]);
+  for (std::size_t part = 0; part < from.size(); ++part) {
+    if (part < 2 && cos.defined()) {
+      rotate(from[part], Rows(cos), Rows(sin), backward, to[part]);
+    } else {
+      to[part].copy_(from[part]);
+    }
+  }
+}
+
+Tensors qk_norm(const QkNormOperands& in) { return qk_norm_in_steps(cpu_table(), in); }
+
+at::Tensor qk_norm_backward(const QkNormOperands& in, at::TensorList gradients,
+                            const std::array<Destination, 2>& d_gains) {
+  return qk_norm_backward_in_steps(cpu_table(), in, gradients, d_gains);
 }
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, Index ignore_index,
-                   const at::Tensor& scales, const at::Tensor& losses) {
+                   const at::Tensor& scales, const at::Tensor& losses,
+                   const LogitTransform& transform) {
   auto* first = static_cast<std::byte*>(logits.data_ptr());
   const Index stride = logits.stride(0) * logits.element_size();
   auto* loss = losses.data_ptr<float>();
   const auto* target = targets.const_data_ptr<Index>();
   const float* scale = scales.defined() ? scales.const_data_ptr<float>() : nullptr;
   in_parallel(logits.size(0), logits.size(1), [&, row = row_of(logits)](Index i) {
-    loss[i] =
-        loops::cross_entropy(row, first + (i * stride), target[i] == ignore_index ? -1 : target[i],
-                             scale != nullptr ? scale + i : nullptr);
+    loss[i] = loops::cross_entropy(
+        row, first + (i * stride), target[i] == ignore_index ? -1 : target[i],
+        scale != nullptr ? scale + i : nullptr,
+        {static_cast<float>(transform.scale), static_cast<float>(transform.cap)});
   });
 }
 
@@ -142,11 +167,21 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, Index ig
 }  // namespace cpu
 
 const Table& cpu_table() {
+  using enum loops::Activation;
   const auto& stock = libtorch_table();
-  static const Table table = {
-      cpu::norm,   cpu::norm_backward, cpu::swiglu,        cpu::swiglu_backward,
-      cpu::rotary, cpu::cross_entropy, stock.squared_norm, stock.adamw,
-      stock.sgd};
+  static const Table table = {cpu::norm,
+                              cpu::norm_backward,
+                              cpu::gate<kSilu>,
+                              cpu::gate_backward<kSilu>,
+                              cpu::gate<kGelu>,
+                              cpu::gate_backward<kGelu>,
+                              cpu::rotary,
+                              cpu::qk_norm,
+                              cpu::qk_norm_backward,
+                              cpu::cross_entropy,
+                              stock.squared_norm,
+                              stock.adamw,
+                              stock.sgd};
   return table;
 }
 

@@ -56,6 +56,30 @@ float exponential(float x) {
 
 float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
+// An activation is x * sigmoid(inner(x)), and `slope` is the derivative of `inner`.
+struct Silu {
+  static float inner(float x) { return x; }
+  static float slope(float /*x*/) { return 1; }
+};
+
+// 2 sqrt(2 / pi) (x + 0.044715 x^3), since (1 + tanh(u)) / 2 is sigmoid(2 u).
+struct Gelu {
+  static float inner(float x) { return x * (1.5957691216F + (0.0713548163F * x * x)); }
+  static float slope(float x) { return 1.5957691216F + (0.2140644488F * x * x); }
+};
+
+template <typename Loop>
+void in_format(Row row, Activation activation, const Loop& loop) {
+  in_format(row, [&](auto format) {
+    activation == Activation::kSilu ? loop(format, Silu()) : loop(format, Gelu());
+  });
+}
+
+template <typename F>
+float gain_at(Gain gain, Index i) {
+  return F::get(gain.values, i) + gain.offset;
+}
+
 // Of `term(i)`, in short pieces so that a long row loses no digits.
 template <typename Term>
 float sum_of(Index width, const Term& term) {
@@ -79,54 +103,55 @@ float inverse_rms(Index width, const void* x, float eps) {
 
 }  // namespace
 
-TANDEM_CLONED void norm(Row row, const void* x, const void* gain, float eps, void* y) {
+TANDEM_CLONED void norm(Row row, const void* x, Gain gain, float eps, void* y) {
   in_format(row, [=]<typename F>(F) {
     const float scale = inverse_rms<F>(row.width, x, eps);
 #pragma omp simd
-    for (Index i = 0; i < row.width; ++i) F::put(y, i, F::get(x, i) * scale * F::get(gain, i));
+    for (Index i = 0; i < row.width; ++i) F::put(y, i, F::get(x, i) * scale * gain_at<F>(gain, i));
   });
 }
 
-TANDEM_CLONED void norm_backward(Row row, const void* x, const void* gain, float eps, void* dy,
+TANDEM_CLONED void norm_backward(Row row, const void* x, Gain gain, float eps, void* dy,
                                  bool recomputes, void* dx, float* d_gain) {
   in_format(row, [=]<typename F>(F) {
     const float scale = inverse_rms<F>(row.width, x, eps);
-    const auto term = [=](Index i) { return F::get(dy, i) * F::get(gain, i) * F::get(x, i); };
+    const auto term = [=](Index i) { return F::get(dy, i) * gain_at<F>(gain, i) * F::get(x, i); };
     const float along = sum_of(row.width, term) * scale / static_cast<float>(row.width);
 #pragma omp simd
     for (Index i = 0; i < row.width; ++i) {
       const float unit = F::get(x, i) * scale;
       d_gain[i] += F::get(dy, i) * unit;
-      F::put(dx, i, ((F::get(dy, i) * F::get(gain, i)) - (unit * along)) * scale);
+      F::put(dx, i, ((F::get(dy, i) * gain_at<F>(gain, i)) - (unit * along)) * scale);
     }
     if (!recomputes) return;
 #pragma omp simd
-    for (Index i = 0; i < row.width; ++i) F::put(dy, i, F::get(x, i) * scale * F::get(gain, i));
+    for (Index i = 0; i < row.width; ++i) F::put(dy, i, F::get(x, i) * scale * gain_at<F>(gain, i));
   });
 }
 
-TANDEM_CLONED void swiglu(Row row, const void* x, void* y) {
-  in_format(row, [=]<typename F>(F) {
+TANDEM_CLONED void gate(Row row, Activation activation, const void* x, void* y) {
+  in_format(row, activation, [=]<typename F, typename A>(F, A) {
 #pragma omp simd
     for (Index i = 0; i < row.width; ++i) {
-      const float gate = F::get(x, i);
-      F::put(y, i, gate * sigmoid(gate) * F::get(x, row.width + i));
+      const float input = F::get(x, i);
+      F::put(y, i, input * sigmoid(A::inner(input)) * F::get(x, row.width + i));
     }
   });
 }
 
-TANDEM_CLONED void swiglu_backward(Row row, const void* x, void* dy, bool recomputes, void* dx) {
-  in_format(row, [=]<typename F>(F) {
+TANDEM_CLONED void gate_backward(Row row, Activation activation, const void* x, void* dy,
+                                 bool recomputes, void* dx) {
+  in_format(row, activation, [=]<typename F, typename A>(F, A) {
     const auto loop = [=](auto recomputing) {
 #pragma omp simd
       for (Index i = 0; i < row.width; ++i) {
-        const float gate = F::get(x, i);
+        const float input = F::get(x, i);
         const float up = F::get(x, row.width + i);
-        const float open = sigmoid(gate);
+        const float open = sigmoid(A::inner(input));
         const float gradient = F::get(dy, i);
-        F::put(dx, i, gradient * up * open * (1 + (gate * (1 - open))));
-        F::put(dx, row.width + i, gradient * (gate * open));
-        if (recomputing) F::put(dy, i, gate * open * up);
+        F::put(dx, i, gradient * up * open * (1 + (input * A::slope(input) * (1 - open))));
+        F::put(dx, row.width + i, gradient * (input * open));
+        if (recomputing) F::put(dy, i, input * open * up);
       }
     };
     recomputes ? loop(std::true_type()) : loop(std::false_type());
@@ -150,25 +175,36 @@ TANDEM_CLONED void rotate(Row row, const void* x, const void* cos, const void* s
   });
 }
 
-TANDEM_CLONED float cross_entropy(Row row, void* logits, Index target, const float* scale) {
+TANDEM_CLONED float cross_entropy(Row row, void* logits, Index target, const float* scale,
+                                  Transform transform) {
   if (target < 0) {
     if (scale != nullptr) std::memset(logits, 0, row.width * (row.bf16 ? 2 : 4));
     return 0;
   }
-  return in_format(row, [=]<typename F>(F) {
+  const auto run = [=]<typename F>(F, auto is_capped) {
+    const auto bent = [=](Index i) {
+      return std::tanh(F::get(logits, i) * transform.scale / transform.cap);
+    };
+    const auto logit = [=](Index i) {
+      return is_capped ? transform.cap * bent(i) : F::get(logits, i) * transform.scale;
+    };
+    const auto slope = [=](Index i) { return is_capped ? 1 - (bent(i) * bent(i)) : 1; };
     float top = -std::numeric_limits<float>::infinity();
 #pragma omp simd reduction(max : top)
-    for (Index i = 0; i < row.width; ++i) top = F::get(logits, i) > top ? F::get(logits, i) : top;
-    const auto odds = [=](Index i) { return exponential(F::get(logits, i) - top); };
+    for (Index i = 0; i < row.width; ++i) top = logit(i) > top ? logit(i) : top;
+    const auto odds = [=](Index i) { return exponential(logit(i) - top); };
     const float total = sum_of(row.width, odds);
-    const float loss = std::log(total) - (F::get(logits, target) - top);
+    const float loss = std::log(total) - (logit(target) - top);
     if (scale == nullptr) return loss;
-    const float factor = *scale / total;
-    const float at_target = (odds(target) - total) * factor;
+    const float factor = *scale * transform.scale / total;
+    const float at_target = (odds(target) - total) * factor * slope(target);
 #pragma omp simd
-    for (Index i = 0; i < row.width; ++i) F::put(logits, i, odds(i) * factor);
+    for (Index i = 0; i < row.width; ++i) F::put(logits, i, odds(i) * factor * slope(i));
     F::put(logits, target, at_target);
     return loss;
+  };
+  return in_format(row, [=](auto format) {
+    return transform.cap > 0 ? run(format, std::true_type()) : run(format, std::false_type());
   });
 }
 

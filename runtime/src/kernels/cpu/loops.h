@@ -11,20 +11,35 @@ struct Row {
   std::int64_t width;
 };
 
-void norm(Row row, const void* x, const void* gain, float eps, void* y);
+struct Gain {
+  const void* values;
+  float offset;
+};
+
+void norm(Row row, const void* x, Gain gain, float eps, void* y);
 /// Adds to `d_gain`. With `recomputes` it leaves the norm's result in `dy`.
-void norm_backward(Row row, const void* x, const void* gain, float eps, void* dy, bool recomputes,
+void norm_backward(Row row, const void* x, Gain gain, float eps, void* dy, bool recomputes,
                    void* dx, float* d_gain);
 
+enum class Activation : std::uint8_t { kSilu, kGelu };
+
 /// `x` and `dx` are twice as wide as the row.
-void swiglu(Row row, const void* x, void* y);
-void swiglu_backward(Row row, const void* x, void* dy, bool recomputes, void* dx);
+void gate(Row row, Activation activation, const void* x, void* y);
+void gate_backward(Row row, Activation activation, const void* x, void* dy, bool recomputes,
+                   void* dx);
 
 /// With `backward`, it applies the rotation's transpose.
 void rotate(Row row, const void* x, const void* cos, const void* sin, bool backward, void* y);
 
+/// As `kernels::LogitTransform`.
+struct Transform {
+  float scale;
+  float cap;
+};
+
 /// Returns the loss; 0 for a negative target. Unless `scale` is null, the logits are replaced by
 /// their gradient times that.
-float cross_entropy(Row row, void* logits, std::int64_t target, const float* scale);
+float cross_entropy(Row row, void* logits, std::int64_t target, const float* scale,
+                    Transform transform);
 
 }  // namespace tandem::detail::loops

@@ -25,6 +25,7 @@ struct NormArguments {
   Index width;
   float eps;
   bool aligned;
+  float gain_offset;
 };
 
 struct NormBackwardArguments {
@@ -35,13 +36,14 @@ struct NormBackwardArguments {
   /// Unless it is null, it is added to `dx`.
   const void* d_stream;
   void* dx;
-  /// [blocks, width]: each block's part of the gain's gradient.
+  /// [blocks, width]: each block's part of the gain's gradient. Null if none is wanted.
   float* d_gain_parts;
   Index rows;
   Index width;
   float eps;
   bool recomputes;
   bool aligned;
+  float gain_offset;
 };
 
 struct ColumnSumArguments {
@@ -52,7 +54,7 @@ struct ColumnSumArguments {
   bool adds;
 };
 
-struct SwigluArguments {
+struct GateArguments {
   /// [rows, 2 * width], as is `dx`.
   const void* x;
   /// The result. Backward finds its gradient here, and with `recomputes` leaves the result.
@@ -76,13 +78,53 @@ struct Heads {
 struct RotaryArguments {
   /// The first two are rotated, and the third is copied.
   Heads parts[3];
-  /// [length, 2 * half]
+  /// [length, 2 * half], for each batch entry unless `table_stride` is 0.
   const void* cos;
   const void* sin;
+  Index table_stride;
   Index batch;
   Index length;
   Index half;
+  /// The elements of a head that follow its two halves, and are only copied.
+  Index rest;
   bool backward;
+};
+
+/// The query, the key or the value.
+struct NormedHeads {
+  /// The result, or in backward its gradient.
+  void* heads;
+  /// Between its batch entries, heads and positions.
+  Index strides[3];
+  /// [span], which is how many elements share a norm. Null for the value.
+  const void* gain;
+  /// [blocks along x, width]: their parts of the gain's gradient. Null if none is wanted.
+  float* d_gain_parts;
+  int span;
+  int width;
+  /// In the joined tensor, and along the grid's y.
+  int first_column;
+  int first_piece;
+};
+
+struct QkNormArguments {
+  /// [tokens, channels]
+  const void* joined;
+  void* d_joined;
+  NormedHeads parts[3];
+  /// As in RotaryArguments.
+  const void* cos;
+  const void* sin;
+  Index table_stride;
+  unsigned tokens;
+  unsigned length;
+  int channels;
+  int size;
+  int half;
+  /// The vectors of a span, a power of two within a warp; or 0, and a block covers one span.
+  int lanes;
+  float eps;
+  float gain_offset;
 };
 
 struct CrossEntropyArguments {
@@ -96,6 +138,9 @@ struct CrossEntropyArguments {
   Index row_stride;
   Index ignore_index;
   bool aligned;
+  /// For cross_entropy_transformed, as in LogitTransform.
+  float logit_scale;
+  float cap;
 };
 
 /// The elements of a slice that one block takes.

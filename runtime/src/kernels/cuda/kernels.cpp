@@ -1,6 +1,5 @@
 // From tensors to the launches of the kernels in this folder.
 #include <ATen/ATen.h>
-#include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
 #include <cmath>
@@ -11,60 +10,27 @@
 #include "device/device.h"
 #include "device/upload.h"
 #include "kernels/choice.h"
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/launch.h"
 #include "kernels/table.h"
 
 namespace tandem::detail::kernels {
 namespace gpu {
+
+at::Tensor gain_parts(const Destination& d_gain, Index blocks, Index width) {
+  return d_gain.place.defined() ? at::empty({blocks, width}, d_gain.place.options()) : at::Tensor();
+}
+
+void sum_gain_parts(const at::Tensor& parts, const Destination& d_gain, const at::Tensor& like) {
+  if (!parts.defined()) return;
+  const Index width = d_gain.place.numel();
+  const Index rows = parts.numel() / std::max<Index>(width, 1);
+  launch({"norm", "column_sums"}, like,
+         {divide_up(width, kWarp), 1, threads_for(rows * kWarp / 2, kMostThreads)},
+         cuda::ColumnSumArguments{address<float>(parts), d_gain.place.data_ptr<float>(), rows,
+                                  width, d_gain.adds});
+}
+
 namespace {
-
-using cuda::Grid;
-using cuda::Index;
-using cuda::Kernel;
-using cuda::kMostThreads;
-using cuda::kUsualThreads;
-using cuda::kWarp;
-
-Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
-
-cuda::Gpu& gpu_of(const at::Tensor& x) { return cuda::Gpu::at(gpu_index(x.device())); }
-
-/// In the format of `like`, on the current stream of its device.
-template <typename Arguments>
-void launch(Kernel kernel, const at::Tensor& like, Grid grid, Arguments arguments) {
-  auto format = cuda::Format::kFp32;
-  if (like.scalar_type() == at::kBFloat16) format = cuda::Format::kBf16;
-  if (like.scalar_type() == at::kHalf) format = cuda::Format::kFp16;
-  const c10::DeviceGuard guard(like.device());
-  gpu_of(like).launch(kernel, format, grid, &arguments, compute_stream(like.device()));
-}
-
-at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
-
-template <typename T = void>
-T* address(const at::Tensor& x) {
-  return x.defined() ? static_cast<T*>(x.data_ptr()) : nullptr;
-}
-
-Index count_rows(const at::Tensor& x) { return x.numel() / std::max<Index>(x.size(-1), 1); }
-
-Index vectors_in(Index elements, const at::Tensor& like) {
-  return divide_up(elements * like.element_size(), cuda::kVectorBytes);
-}
-
-/// Whether these addresses, and any steps of `stride` elements from them, are those of vectors.
-bool are_aligned(std::initializer_list<const void*> addresses, Index stride,
-                 const at::Tensor& like) {
-  auto bits = static_cast<std::uintptr_t>(stride * like.element_size());
-  for (const void* each : addresses) bits |= reinterpret_cast<std::uintptr_t>(each);
-  return bits % cuda::kVectorBytes == 0;
-}
-
-/// Whole warps, which get through `items` in as few rounds as `most` threads would.
-int threads_for(Index items, int most) {
-  const Index rounds = std::max<Index>(divide_up(items, most), 1);
-  return static_cast<int>(std::max<Index>(divide_up(items, rounds * kWarp), 1)) * kWarp;
-}
 
 struct NormBlock {
   NormBlock(const at::Tensor& x, bool aligned)
@@ -85,7 +51,8 @@ at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tens
                         .y = address(y),
                         .rows = count_rows(x),
                         .width = x.size(-1),
-                        .eps = static_cast<float>(in.eps)};
+                        .eps = static_cast<float>(in.eps),
+                        .gain_offset = static_cast<float>(in.gain_offset)};
   a.aligned = are_aligned({a.x, a.branch, a.sum, a.gain, a.y}, a.width, x);
   const NormBlock block(x, a.aligned);
   launch({"norm", block.keeps_row ? "norm" : "norm_general"}, x, {a.rows, 1, block.threads}, a);
@@ -105,82 +72,58 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
                                 .rows = count_rows(x),
                                 .width = x.size(-1),
                                 .eps = static_cast<float>(in.eps),
-                                .recomputes = recomputes};
+                                .recomputes = recomputes,
+                                .gain_offset = static_cast<float>(in.gain_offset)};
   a.aligned = are_aligned({a.x, a.gain, a.dy, a.d_stream, a.dx}, a.width, x);
   const NormBlock block(x, a.aligned);
-  // As many as run at once, with up to 64 registers a thread.
-  const Index blocks =
-      std::min<Index>(a.rows, Index{gpu_of(x).multiprocessors()} * (kMostThreads / block.threads));
-  const auto parts = at::empty({blocks, a.width}, x.options().dtype(at::kFloat));
+  const Index blocks = std::min(a.rows, resident_blocks(x, block.threads));
+  const auto parts = gain_parts(d_gain, blocks, a.width);
   a.d_gain_parts = address<float>(parts);
   launch({"norm", block.keeps_row ? "norm_backward" : "norm_backward_general"}, x,
          {blocks, 1, block.threads}, a);
-  if (d_gain.place.defined()) {
-    launch({"norm", "column_sums"}, x,
-           {divide_up(a.width, kWarp), 1, threads_for(blocks * kWarp / 2, kMostThreads)},
-           cuda::ColumnSumArguments{a.d_gain_parts, d_gain.place.data_ptr<float>(), blocks, a.width,
-                                    d_gain.adds});
-  }
+  sum_gain_parts(parts, d_gain, x);
   return {dx, recomputes ? gradient : at::Tensor()};
 }
 
-void launch_swiglu(const char* name, const at::Tensor& x, const at::Tensor& y, const at::Tensor& dx,
-                   bool recomputes) {
-  cuda::SwigluArguments a{address(x),    address(y), address(dx),
-                          count_rows(y), y.size(-1), recomputes};
+void launch_gate(const char* name, const at::Tensor& x, const at::Tensor& y, const at::Tensor& dx,
+                 bool recomputes) {
+  cuda::GateArguments a{address(x), address(y), address(dx), count_rows(y), y.size(-1), recomputes};
   a.aligned = are_aligned({a.x, a.y, a.dx}, a.width, x);
   const Index vectors = vectors_in(a.width, x);
   const int threads = threads_for(vectors, kUsualThreads);
-  launch({"swiglu", name}, x, {a.rows, divide_up(vectors, threads), threads}, a);
+  launch({"gate", name}, x, {a.rows, divide_up(vectors, threads), threads}, a);
 }
 
-at::Tensor swiglu(const at::Tensor& x) {
+at::Tensor gate(const char* name, const at::Tensor& x) {
   auto sizes = x.sizes().vec();
   sizes.back() /= 2;
   auto y = at::empty(sizes, x.options());
-  launch_swiglu("swiglu", dense(x), y, {}, false);
+  launch_gate(name, dense(x), y, {}, false);
   return y;
 }
 
-InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+InputGradient gate_backward(const char* name, const at::Tensor& x, const at::Tensor& dy,
+                            bool recomputes) {
   const auto gradient = dense(dy);
   const auto dx = at::empty(x.sizes(), x.options());
-  launch_swiglu("swiglu_backward", dense(x), gradient, dx, recomputes);
+  launch_gate(name, dense(x), gradient, dx, recomputes);
   return {dx, recomputes ? gradient : at::Tensor()};
 }
 
-void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
-            at::TensorList to) {
-  const auto& like = from[0];
-  const auto cosines = dense(cos), sines = dense(sin);
-  cuda::RotaryArguments a{.cos = address(cosines),
-                          .sin = address(sines),
-                          .batch = like.size(0),
-                          .length = like.size(2),
-                          .half = like.size(3) / 2,
-                          .backward = backward};
-  bool aligned = are_aligned({a.cos, a.sin}, a.half, like);
-  Index heads = 0;
-  Tensors sources;
-  for (std::size_t i = 0; i < from.size(); ++i) {
-    const auto& source = sources.emplace_back(from[i].stride(3) == 1 ? from[i] : dense(from[i]));
-    auto& part =
-        a.parts[i] = {.from = address(source), .to = address(to[i]), .count = source.size(1)};
-    for (int dim = 0; dim < 3; ++dim) {
-      if (source.size(dim) == 1) continue;  // its stride may be anything
-      part.from_strides[dim] = source.stride(dim);
-      part.to_strides[dim] = to[i].stride(dim);
-      aligned = aligned && are_aligned({}, source.stride(dim) | to[i].stride(dim), like);
-    }
-    aligned = aligned && are_aligned({part.from, part.to}, 0, like);
-    heads += part.count;
-  }
-  launch({"rotary", aligned ? "rotary" : "rotary_general"}, like,
-         {a.length, a.batch, threads_for(heads * vectors_in(a.half, like), kUsualThreads)}, a);
+at::Tensor swiglu(const at::Tensor& x) { return gate("swiglu", x); }
+at::Tensor geglu(const at::Tensor& x) { return gate("geglu", x); }
+
+InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+  return gate_backward("swiglu_backward", x, dy, recomputes);
+}
+
+InputGradient geglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+  return gate_backward("geglu_backward", x, dy, recomputes);
 }
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int64_t ignore_index,
-                   const at::Tensor& scales, const at::Tensor& losses) {
+                   const at::Tensor& scales, const at::Tensor& losses,
+                   const LogitTransform& transform) {
   cuda::CrossEntropyArguments a{.logits = address(logits),
                                 .targets = address<Index>(targets),
                                 .scales = address<float>(scales),
@@ -188,9 +131,12 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int
                                 .rows = logits.size(0),
                                 .classes = logits.size(1),
                                 .row_stride = logits.stride(0),
-                                .ignore_index = ignore_index};
+                                .ignore_index = ignore_index,
+                                .logit_scale = static_cast<float>(transform.scale),
+                                .cap = static_cast<float>(transform.cap)};
   a.aligned = are_aligned({a.logits}, a.row_stride, logits);
-  launch({"cross_entropy", "cross_entropy"}, logits,
+  const char* name = transform.is_identity() ? "cross_entropy" : "cross_entropy_transformed";
+  launch({"cross_entropy", name}, logits,
          {a.rows, 1, threads_for(vectors_in(a.classes, logits), kMostThreads)}, a);
 }
 
@@ -300,10 +246,19 @@ void free_slice_tables() {
 }
 
 const Table& cuda_table() {
-  static constexpr Table kTable = {
-      gpu::norm,   gpu::norm_backward, gpu::swiglu,       gpu::swiglu_backward,
-      gpu::rotary, gpu::cross_entropy, gpu::squared_norm, gpu::adamw,
-      gpu::sgd};
+  static constexpr Table kTable = {gpu::norm,
+                                   gpu::norm_backward,
+                                   gpu::swiglu,
+                                   gpu::swiglu_backward,
+                                   gpu::geglu,
+                                   gpu::geglu_backward,
+                                   gpu::rotary,
+                                   gpu::qk_norm,
+                                   gpu::qk_norm_backward,
+                                   gpu::cross_entropy,
+                                   gpu::squared_norm,
+                                   gpu::adamw,
+                                   gpu::sgd};
   return kTable;
 }
 

@@ -4,10 +4,6 @@
 // is read once. The general kernels take all other rows, and read them twice. They are kernels of
 // their own, as a kernel gets the registers that its greediest path needs.
 
-__device__ inline float inverse_rms(float squares, Index width, float eps) {
-  return rsqrtf((squares / static_cast<float>(width)) + eps);
-}
-
 /// Returns what is to be normalised, and adds its squares to `squares`.
 template <bool kWhole>
 __device__ inline Vector take_input(const NormArguments& a, Index start, Index column, bool adds,
@@ -33,7 +29,7 @@ __device__ inline void store_normed(const NormArguments& a, Index start, Index c
                                     float scale) {
   const Vector gain = load<kWhole>(a.gain, column, a.width - column);
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) x.at[i] = x.at[i] * scale * gain.at[i];
+  for (int i = 0; i < kVector; ++i) x.at[i] = x.at[i] * scale * (gain.at[i] + a.gain_offset);
   store<kWhole>(a.y, start + column, a.width - column, x);
 }
 
@@ -90,12 +86,12 @@ __device__ inline NormInputs load_inputs(const NormBackwardArguments& a, Index s
 }
 
 /// Adds to the row's sums of x * x and of dy * gain * x.
-__device__ inline void add_to_sums(const NormInputs& in, float (&sums)[2]) {
+__device__ inline void add_to_sums(const NormInputs& in, float gain_offset, float (&sums)[2]) {
   const Vector x = unpack(in.x), dy = unpack(in.dy), gain = unpack(in.gain);
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
     sums[0] += x.at[i] * x.at[i];
-    sums[1] += dy.at[i] * gain.at[i] * x.at[i];
+    sums[1] += dy.at[i] * (gain.at[i] + gain_offset) * x.at[i];
   }
 }
 
@@ -109,10 +105,10 @@ __device__ inline void store_gradients(const NormBackwardArguments& a, Index sta
   Vector x = unpack(in.x), dx = unpack(in.d_stream);
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
-    const float unit = x.at[i] * scale;
+    const float unit = x.at[i] * scale, factor = gain.at[i] + a.gain_offset;
     d_gain.at[i] += dy.at[i] * unit;
-    dx.at[i] += ((dy.at[i] * gain.at[i]) - (unit * along)) * scale;
-    x.at[i] = unit * gain.at[i];
+    dx.at[i] += ((dy.at[i] * factor) - (unit * along)) * scale;
+    x.at[i] = unit * factor;
   }
   store<kWhole>(a.dx, start + column, a.width - column, dx);
   if (a.recomputes) store<kWhole>(a.dy, start + column, a.width - column, x);
@@ -120,6 +116,7 @@ __device__ inline void store_gradients(const NormBackwardArguments& a, Index sta
 
 __device__ inline void store_gain_part(const NormBackwardArguments& a, Index column,
                                        const Vector& d_gain, bool adds) {
+  if (a.d_gain_parts == nullptr) return;
   const Index first = (blockIdx.x * a.width) + column;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
@@ -138,7 +135,7 @@ TANDEM_KERNEL(norm_backward, kMostThreads, NormBackwardArguments) {
     NormInputs in{};
     if (has_column) in = load_inputs<true>(a, row * a.width, own_column(), a.d_stream != nullptr);
     float sums[2] = {0, 0};
-    add_to_sums(in, sums);
+    add_to_sums(in, a.gain_offset, sums);
     reduce_block<Sum>(sums);
     if (has_column) store_gradients<true>(a, row * a.width, own_column(), in, sums, d_gain);
   }
@@ -151,7 +148,7 @@ __device__ inline void differentiate_row(const NormBackwardArguments& a, Index r
   float sums[2] = {0, 0};
 #pragma unroll 1
   for (Index column = own_column(); column < a.width; column += block_columns())
-    add_to_sums(load_inputs<kWhole>(a, start, column, false), sums);
+    add_to_sums(load_inputs<kWhole>(a, start, column, false), a.gain_offset, sums);
   reduce_block<Sum>(sums);
 #pragma unroll 1
   for (Index column = own_column(); column < a.width; column += block_columns()) {

@@ -155,6 +155,10 @@ __device__ inline void store(void* base, Index first, [[maybe_unused]] Index cou
 __device__ inline Index own_column() { return Index{threadIdx.x} * kVector; }
 __device__ inline Index block_columns() { return Index{blockDim.x} * kVector; }
 
+__device__ inline float inverse_rms(float squares, Index width, float eps) {
+  return rsqrtf((squares / static_cast<float>(width)) + eps);
+}
+
 constexpr float kLowest = -3.402823466e38F;
 
 struct Sum {

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "device/device.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/table.h"
+
+// What the launches of this folder's kernels share.
+namespace tandem::detail::kernels::gpu {
+
+using cuda::Grid;
+using cuda::Index;
+using cuda::Kernel;
+using cuda::kMostThreads;
+using cuda::kUsualThreads;
+using cuda::kWarp;
+
+inline Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+
+inline cuda::Gpu& gpu_of(const at::Tensor& x) { return cuda::Gpu::at(gpu_index(x.device())); }
+
+/// In the format of `like`, on the current stream of its device.
+template <typename Arguments>
+void launch(Kernel kernel, const at::Tensor& like, Grid grid, Arguments arguments) {
+  auto format = cuda::Format::kFp32;
+  if (like.scalar_type() == at::kBFloat16) format = cuda::Format::kBf16;
+  if (like.scalar_type() == at::kHalf) format = cuda::Format::kFp16;
+  const c10::DeviceGuard guard(like.device());
+  gpu_of(like).launch(kernel, format, grid, &arguments, compute_stream(like.device()));
+}
+
+inline at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
+
+template <typename T = void>
+T* address(const at::Tensor& x) {
+  return x.defined() ? static_cast<T*>(x.data_ptr()) : nullptr;
+}
+
+inline Index count_rows(const at::Tensor& x) { return x.numel() / std::max<Index>(x.size(-1), 1); }
+
+inline Index vectors_in(Index elements, const at::Tensor& like) {
+  return divide_up(elements * like.element_size(), cuda::kVectorBytes);
+}
+
+/// Whether these addresses, and any steps of `stride` elements from them, are those of vectors.
+inline bool are_aligned(std::initializer_list<const void*> addresses, Index stride,
+                        const at::Tensor& like) {
+  auto bits = static_cast<std::uintptr_t>(stride * like.element_size());
+  for (const void* each : addresses) bits |= reinterpret_cast<std::uintptr_t>(each);
+  return bits % cuda::kVectorBytes == 0;
+}
+
+/// Whole warps, which get through `items` in as few rounds as `most` threads would.
+inline int threads_for(Index items, int most) {
+  const Index rounds = std::max<Index>(divide_up(items, most), 1);
+  return static_cast<int>(std::max<Index>(divide_up(items, rounds * kWarp), 1)) * kWarp;
+}
+
+/// How many blocks of this size run at once, with up to 64 registers a thread.
+inline Index resident_blocks(const at::Tensor& like, int threads) {
+  return Index{gpu_of(like).multiprocessors()} * (kMostThreads / threads);
+}
+
+/// Room for the blocks' parts of a gain's gradient, if that is wanted.
+at::Tensor gain_parts(const Destination& d_gain, Index blocks, Index width);
+/// Sums them into the gradient, which may be a whole number of times narrower than they are.
+void sum_gain_parts(const at::Tensor& parts, const Destination& d_gain, const at::Tensor& like);
+
+// The table's operations on heads, in heads.cpp.
+void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
+            at::TensorList to);
+Tensors qk_norm(const QkNormOperands& in);
+at::Tensor qk_norm_backward(const QkNormOperands& in, at::TensorList gradients,
+                            const std::array<Destination, 2>& d_gains);
+
+}  // namespace tandem::detail::kernels::gpu
