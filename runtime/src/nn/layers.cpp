@@ -1,23 +1,26 @@
 #include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "engine/weight_gradient.h"
-#include "kernels/choice.h"
 #include "kernels/table.h"
 #include "nn/node.h"
 #include "nn/products.h"
 #include "tandem/error.h"
+#include "tandem/lora.h"
 #include "tandem/nn.h"
 
 namespace tandem::nn {
 namespace {
 
 using detail::as_one_node;
+using detail::checked_layers;
 using detail::needs_plain_operations;
 using detail::Tensors;
+using detail::kernels::Table;
 using detail::kernels::table_for;
 
 /// The gradients of a prologue's inputs, and its result if that was to be recomputed.
@@ -60,10 +63,11 @@ Prologue identity_prologue(const at::Tensor& x) {
           false};
 }
 
-Prologue norm_prologue(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps) {
+Prologue norm_prologue(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps,
+                       double offset) {
   if (const auto width = width_of(call, x); gain.sizes() != at::IntArrayRef{width})
     throw Error("[", call, "] the gain is ", gain.sizes(), "; it must be [", width, "]");
-  const auto backward = [eps](const BackwardRequest& request) {
+  const auto backward = [eps, offset](const BackwardRequest& request) {
     const auto& in = request.saved;
     std::optional<detail::WeightGradient> of_gain;
     detail::kernels::Destination destination;
@@ -72,23 +76,37 @@ Prologue norm_prologue(const char* call, const at::Tensor& x, const at::Tensor& 
       destination = {gradient.place, gradient.adds};
     }
     const auto [dx, y] = table_for(in[0]).norm_backward(
-        {in[0], in[1], eps}, request.dy, request.d_stream, destination, request.recomputes);
+        {in[0], in[1], eps, offset}, request.dy, request.d_stream, destination, request.recomputes);
     return PrologueGradients{{dx, of_gain ? of_gain->for_autograd() : at::Tensor()}, y};
   };
   return {{x, gain},
-          [eps](const Tensors& in) { return table_for(in[0]).norm({in[0], in[1], eps}, {}, {}); },
+          [eps, offset](const Tensors& in) {
+            return table_for(in[0]).norm({in[0], in[1], eps, offset}, {}, {});
+          },
           backward};
 }
 
-Prologue swiglu_prologue(const char* call, const at::Tensor& x) {
+/// activation(gate) * up
+struct Gate {
+  decltype(&Table::swiglu) forward;
+  decltype(&Table::swiglu_backward) backward;
+  at::Tensor (*activation)(const at::Tensor& x);
+};
+
+constexpr Gate kSwiglu = {&Table::swiglu, &Table::swiglu_backward,
+                          [](const at::Tensor& x) { return at::silu(x); }};
+constexpr Gate kGeglu = {&Table::geglu, &Table::geglu_backward,
+                         [](const at::Tensor& x) { return at::gelu(x, "tanh"); }};
+
+Prologue gate_prologue(const char* call, const Gate& gate, const at::Tensor& x) {
   if (width_of(call, x) % 2 != 0)
     throw Error("[", call, "] the input is ", x.sizes(), "; its last dimension must be even");
   return {{x},
-          [](const Tensors& in) { return table_for(in[0]).swiglu(in[0]); },
-          [](const BackwardRequest& request) {
+          [gate](const Tensors& in) { return (table_for(in[0]).*gate.forward)(in[0]); },
+          [gate](const BackwardRequest& request) {
             const auto& both = request.saved[0];
             const auto [dx, y] =
-                table_for(both).swiglu_backward(both, request.dy, request.recomputes);
+                (table_for(both).*gate.backward)(both, request.dy, request.recomputes);
             return PrologueGradients{{dx}, y};
           }};
 }
@@ -104,101 +122,123 @@ at::Tensor as_own_node(const char* call, const Prologue& prologue) {
 }
 
 Tensors with_layers(Tensors inputs, const std::vector<Affine>& layers) {
-  for (const auto& [weight, bias] : layers) inputs.insert(inputs.end(), {weight, bias});
+  for (const auto& layer : layers)
+    inputs.insert(inputs.end(), {layer.weight, layer.bias, layer.lora_a, layer.lora_b});
   return inputs;
 }
 
-/// Backward through a prologue and the layers after it. Its `count` inputs come first among
-/// the saved tensors, and the request's `dy` is the layers'.
-Tensors project_backward(const Prologue& prologue, std::size_t count, BackwardRequest request) {
+/// A prologue's inputs, the layers' tensors, and the inner tensor of their adapters.
+Tensors to_save(const Tensors& own, const std::vector<Affine>& layers, const at::Tensor& inner) {
+  auto all = with_layers(own, layers);
+  all.push_back(inner);
+  return all;
+}
+
+std::vector<double> scales_of(const std::vector<Affine>& layers) {
+  std::vector<double> scales(layers.size());
+  std::ranges::transform(layers, scales.begin(), &Affine::lora_scale);
+  return scales;
+}
+
+/// Backward through a prologue, which has `count` inputs, and the layers after it. The saved
+/// tensors are those of `to_save`, and the request's `dy` is the layers'.
+Tensors project_backward(const Prologue& prologue, std::size_t count,
+                         const std::vector<double>& scales, BackwardRequest request) {
   const auto& saved = request.saved;
   const auto& needed = request.needed;
+  const bool needs_dx = needed[0] || needed[count - 1];
+  bool needs_d_inner = needs_dx;
   std::vector<Affine> layers;
-  for (auto i = count; i < saved.size(); i += 2) {
-    layers.push_back({saved[i], saved[i + 1]});
-    request.recomputes = request.recomputes || needed[i];
+  for (const double scale : scales) {
+    const auto i = count + (layers.size() * detail::kLayerTensors);
+    layers.push_back({saved[i + detail::kLayerWeight], saved[i + detail::kLayerBias],
+                      saved[i + detail::kLayerA], saved[i + detail::kLayerB], scale});
+    needs_d_inner = needs_d_inner || needed[i + detail::kLayerA];
+    request.recomputes =
+        request.recomputes || needed[i + detail::kLayerWeight] || needed[i + detail::kLayerA];
   }
   const detail::Products products(std::move(layers));
   const auto dy = request.dy.contiguous();
+  const auto d_inner = needs_d_inner && !products.adapters().empty()
+                           ? products.adapters().inner_gradient(detail::as_rows(dy))
+                           : at::Tensor();
   PrologueGradients gradients{Tensors(count)};
-  if (needed[0] || needed[count - 1]) {
-    request.dy = products.input_gradient(dy);
+  if (needs_dx) {
+    request.dy = products.input_gradient(dy, d_inner);
     gradients = prologue.backward(request);
     request.dy.reset();
   } else if (request.recomputes) {
     gradients.result = prologue.forward(saved);
   }
-  for (auto& each : products.gradients(gradients.result, dy, needed, count))
+  for (auto& each : products.gradients(gradients.result, saved.back(), dy, d_inner, needed, count))
     gradients.of_inputs.push_back(std::move(each));
   return gradients.of_inputs;
 }
 
 at::Tensor project(const char* call, Prologue prologue, const std::vector<Affine>& layers) {
   const auto own = std::exchange(prologue.inputs, {});
-  const auto inputs = with_layers(own, layers);
-  const auto backward = [prologue, count = own.size()](const Tensors& saved,
-                                                       const Tensors& gradients,
-                                                       const std::vector<bool>& needed) {
-    return project_backward(prologue, count, {saved, needed, gradients[0]});
+  const auto backward = [prologue, count = own.size(), scales = scales_of(layers)](
+                            const Tensors& saved, const Tensors& gradients,
+                            const std::vector<bool>& needed) {
+    return project_backward(prologue, count, scales, {saved, needed, gradients[0]});
   };
   const bool saves_own =
-      prologue.needs_inputs ||
-      std::ranges::any_of(layers, [](const Affine& layer) { return layer.weight.requires_grad(); });
+      prologue.needs_inputs || std::ranges::any_of(layers, [](const Affine& layer) {
+        return layer.weight.requires_grad() || layer.lora_a.requires_grad();
+      });
+  const auto inner = detail::Adapters(layers).make_inner(own[0]);
   return as_one_node(
-      call, inputs, saves_own ? inputs : with_layers(Tensors(own.size()), layers),
-      [&] { return Tensors{detail::Products(layers).forward(prologue.forward(own))}; },
+      call, with_layers(own, layers), to_save(saves_own ? own : Tensors(own.size()), layers, inner),
+      [&] { return Tensors{detail::Products(layers).forward(prologue.forward(own), inner)}; },
       backward)[0];
 }
 
-void check_tables(const char* call, const at::Tensor& cos, const at::Tensor& sin,
-                  std::int64_t length, std::int64_t size) {
-  if (size % 2 != 0 || size == 0 || cos.sizes() != at::IntArrayRef{length, size} ||
-      sin.sizes() != cos.sizes()) {
-    throw Error("[", call, "] the tables are ", cos.sizes(), " and ", sin.sizes(),
-                "; both must be [", length, ", head size], and that even");
-  }
+at::Tensor plain_gate(const Gate& gate, const at::Tensor& gate_and_up) {
+  const auto halves = gate_and_up.tensor_split(2, -1);
+  return gate.activation(halves[0]) * halves[1];
 }
 
-bool needs_plain_rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  if (!cos.requires_grad() && !sin.requires_grad()) return needs_plain_operations({x, cos, sin});
-  detail::kernels::note_fallback(x.device(), "the rotary tables require a gradient");
-  return true;
+at::Tensor gated(const char* call, const Gate& gate, const at::Tensor& gate_and_up) {
+  const auto prologue = gate_prologue(call, gate, gate_and_up);
+  return needs_plain_operations(prologue.inputs) ? plain_gate(gate, gate_and_up)
+                                                 : as_own_node(call, prologue);
 }
 
-/// The heads of the query, the key and the value, each as [batch, heads, length, size].
-Tensors split_heads(const at::Tensor& joined, std::int64_t size, std::int64_t key_heads) {
-  const auto heads = joined.size(2) / size;
-  return joined.unflatten(2, {heads, size})
-      .transpose(1, 2)
-      .split_with_sizes({heads - (2 * key_heads), key_heads, key_heads}, 1);
-}
-
-template <typename Impl, typename Stock>
-std::shared_ptr<torch::nn::Module> as_fused(const Impl& original,
-                                            const std::optional<at::Device>& device) {
-  auto copy = std::make_shared<Impl>(original);
-  static_cast<Stock&>(*copy) = dynamic_cast<Stock&>(*original.Stock::clone(device));
-  return copy;
+at::Tensor gated_linear(const char* call, const Gate& gate, const at::Tensor& gate_and_up,
+                        const Affine& layer) {
+  auto prologue = gate_prologue(call, gate, gate_and_up);
+  const auto layers = checked_layers(call, {layer}, gate_and_up.size(-1) / 2);
+  if (needs_plain_operations(with_layers(prologue.inputs, layers)))
+    return detail::plain_linear(gated(call, gate, gate_and_up), layers[0]);
+  return project(call, std::move(prologue), layers);
 }
 
 }  // namespace
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-  detail::check_layers("linear", {{weight, bias}}, width_of("linear", x));
-  if (needs_plain_operations({x, weight, bias})) return at::linear(x, weight, bias);
-  return project("linear", identity_prologue(x), {{weight, bias}});
+  return linear(x, Affine{weight, bias});
+}
+
+at::Tensor linear(const at::Tensor& x, const Affine& layer) {
+  const auto layers = checked_layers("linear", {layer}, width_of("linear", x));
+  if (needs_plain_operations(with_layers({x}, layers))) return detail::plain_linear(x, layers[0]);
+  return project("linear", identity_prologue(x), layers);
 }
 
 at::Tensor joined_linear(const at::Tensor& x, const std::vector<Affine>& layers) {
-  detail::check_layers("joined_linear", layers, width_of("joined_linear", x));
-  if (!needs_plain_operations(with_layers({x}, layers)))
-    return project("joined_linear", identity_prologue(x), layers);
+  const auto adapted = checked_layers("joined_linear", layers, width_of("joined_linear", x));
+  if (!needs_plain_operations(with_layers({x}, adapted)))
+    return project("joined_linear", identity_prologue(x), adapted);
   Tensors results;
-  for (const auto& [weight, bias] : layers) results.push_back(at::linear(x, weight, bias));
+  for (const auto& layer : adapted) results.push_back(detail::plain_linear(x, layer));
   return at::cat(results, -1);
 }
 
 at::Tensor embedding(const at::Tensor& weight, const at::Tensor& ids, std::int64_t padding_idx) {
+  if (with_adapter({weight}).lora_a.defined()) {
+    throw Error("[embedding] the weight has a LoRA adapter, which only linear layers apply; leave ",
+                "the layer that shares it out of the targets");
+  }
   if (needs_plain_operations({weight})) return at::embedding(weight, ids, padding_idx);
   const auto backward = [padding_idx](const Tensors& saved, const Tensors& gradients, const auto&) {
     detail::WeightGradient gradient(saved[0], true);
@@ -220,176 +260,79 @@ at::Tensor embedding(const at::Tensor& weight, const at::Tensor& ids, std::int64
       [&] { return Tensors{at::embedding(weight, ids).variable_data()}; }, backward)[0];
 }
 
-at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps) {
-  const auto prologue = norm_prologue("rms_norm", x, gain, eps);
-  if (needs_plain_operations(prologue.inputs)) return at::rms_norm(x, {x.size(-1)}, gain, eps);
-  return as_own_node("rms_norm", prologue);
+at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps, double gain_offset) {
+  const auto prologue = norm_prologue("rms_norm", x, gain, eps, gain_offset);
+  if (!needs_plain_operations(prologue.inputs)) return as_own_node("rms_norm", prologue);
+  if (gain_offset == 0) return at::rms_norm(x, {x.size(-1)}, gain, eps);
+  const auto wide = at::toOpMathType(x.scalar_type());
+  return at::rms_norm(x.to(wide), {x.size(-1)}, gain.to(wide) + gain_offset, eps).type_as(x);
 }
 
 at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
-                       const std::vector<Affine>& layers) {
-  auto prologue = norm_prologue("norm_linear", x, gain, eps);
-  detail::check_layers("norm_linear", layers, x.size(-1));
-  if (needs_plain_operations(with_layers(prologue.inputs, layers)))
-    return joined_linear(rms_norm(x, gain, eps), layers);
-  return project("norm_linear", std::move(prologue), layers);
+                       const std::vector<Affine>& layers, double gain_offset) {
+  auto prologue = norm_prologue("norm_linear", x, gain, eps, gain_offset);
+  const auto adapted = checked_layers("norm_linear", layers, x.size(-1));
+  if (needs_plain_operations(with_layers(prologue.inputs, adapted)))
+    return joined_linear(rms_norm(x, gain, eps, gain_offset), adapted);
+  return project("norm_linear", std::move(prologue), adapted);
 }
 
 std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor& branch,
                                           const at::Tensor& gain, double eps,
-                                          const std::vector<Affine>& layers) {
-  auto prologue = norm_prologue("add_norm_linear", x, gain, eps);
-  detail::check_layers("add_norm_linear", layers, x.size(-1));
+                                          const std::vector<Affine>& layers, double gain_offset) {
+  auto prologue = norm_prologue("add_norm_linear", x, gain, eps, gain_offset);
+  const auto adapted = checked_layers("add_norm_linear", layers, x.size(-1));
   if (branch.defined() && branch.sizes() != x.sizes()) {
     throw Error("[add_norm_linear] the branch is ", branch.sizes(), "; it must be ", x.sizes(),
                 ", like the stream");
   }
-  auto inputs = with_layers(std::exchange(prologue.inputs, {}), layers);
+  auto inputs = with_layers(std::exchange(prologue.inputs, {}), adapted);
   inputs.push_back(branch);
   if (needs_plain_operations(inputs)) {
     const auto stream = branch.defined() ? x + branch : x;
-    return {stream, norm_linear(stream, gain, eps, layers)};
+    return {stream, norm_linear(stream, gain, eps, adapted, gain_offset)};
   }
-  const auto backward = [prologue](const Tensors& saved, const Tensors& gradients,
-                                   std::vector<bool> needed) {
+  const auto backward = [prologue, scales = scales_of(adapted)](const Tensors& saved,
+                                                                const Tensors& gradients,
+                                                                std::vector<bool> needed) {
     needed[0] = needed[0] || needed.back();
-    Tensors all(saved.size());
+    Tensors all(needed.size() - 1);
     all[0] = gradients[0];
-    if (gradients[1].defined())
-      all = project_backward(prologue, 2, {saved, needed, gradients[1], false, gradients[0]});
+    if (gradients[1].defined()) {
+      all =
+          project_backward(prologue, 2, scales, {saved, needed, gradients[1], false, gradients[0]});
+    }
     all.push_back(needed.back() ? all[0] : at::Tensor());
     return all;
   };
   // What is saved shares its version with the stream, so that backward refuses an edit of that.
   const auto sum = branch.defined() ? at::empty(x.sizes(), x.options()) : x.detach();
+  const auto inner = detail::Adapters(adapted).make_inner(x);
   const auto forward = [&] {
-    const auto y = table_for(x).norm({x, gain, eps}, branch, branch.defined() ? sum : at::Tensor());
-    return Tensors{sum.detach(), detail::Products(layers).forward(y)};
+    const auto y = table_for(x).norm({x, gain, eps, gain_offset}, branch,
+                                     branch.defined() ? sum : at::Tensor());
+    return Tensors{sum.detach(), detail::Products(adapted).forward(y, inner)};
   };
-  const auto outputs =
-      as_one_node("add_norm_linear", inputs, with_layers({sum, gain}, layers), forward, backward);
+  const auto outputs = as_one_node("add_norm_linear", inputs, to_save({sum, gain}, adapted, inner),
+                                   forward, backward);
   return {outputs[0], outputs[1]};
 }
 
-at::Tensor swiglu(const at::Tensor& gate_and_up) {
-  const auto prologue = swiglu_prologue("swiglu", gate_and_up);
-  if (!needs_plain_operations(prologue.inputs)) return as_own_node("swiglu", prologue);
-  const auto halves = gate_and_up.tensor_split(2, -1);
-  return at::silu(halves[0]) * halves[1];
-}
+at::Tensor swiglu(const at::Tensor& gate_and_up) { return gated("swiglu", kSwiglu, gate_and_up); }
 
 at::Tensor swiglu_linear(const at::Tensor& gate_and_up, const at::Tensor& weight,
                          const at::Tensor& bias) {
-  auto prologue = swiglu_prologue("swiglu_linear", gate_and_up);
-  detail::check_layers("swiglu_linear", {{weight, bias}}, gate_and_up.size(-1) / 2);
-  if (needs_plain_operations({gate_and_up, weight, bias}))
-    return at::linear(swiglu(gate_and_up), weight, bias);
-  return project("swiglu_linear", std::move(prologue), {{weight, bias}});
+  return swiglu_linear(gate_and_up, Affine{weight, bias});
 }
 
-at::Tensor rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  if (x.dim() != 4)
-    throw Error("[rotary] the input is ", x.sizes(), "; it must be [batch, heads, length, size]");
-  check_tables("rotary", cos, sin, x.size(2), x.size(3));
-  if (needs_plain_rotary(x, cos, sin)) {
-    const auto halves = x.tensor_split(2, -1);
-    return x * cos + at::cat({-halves[1], halves[0]}, -1) * sin;
-  }
-  const auto rotate = [](const at::Tensor& from, const Tensors& tables, bool backward) {
-    auto to = at::empty_like(from);
-    if (to.stride(3) != 1) to = at::empty(from.sizes(), from.options());
-    table_for(from).rotary(from, tables[0], tables[1], backward, to);
-    return Tensors{to};
-  };
-  return as_one_node(
-      "rotary", {x}, {cos, sin}, [&] { return rotate(x, {cos, sin}, false); },
-      [rotate](const Tensors& tables, const Tensors& gradients, const auto&) {
-        return rotate(gradients[0], tables, true);
-      })[0];
+at::Tensor swiglu_linear(const at::Tensor& gate_and_up, const Affine& layer) {
+  return gated_linear("swiglu_linear", kSwiglu, gate_and_up, layer);
 }
 
-std::array<at::Tensor, 3> rotary_heads(const at::Tensor& joined, const at::Tensor& cos,
-                                       const at::Tensor& sin, std::int64_t key_heads) {
-  const auto size = width_of("rotary_heads", cos);
-  if (joined.dim() != 3 || size == 0 || joined.size(2) % size != 0 || key_heads < 1 ||
-      joined.size(2) / size <= 2 * key_heads) {
-    throw Error("[rotary_heads] the input is ", joined.sizes(), "; it must be [batch, length, ",
-                "channels], with heads of ", size, " for a query, ", key_heads, " keys and ",
-                key_heads, " values");
-  }
-  check_tables("rotary_heads", cos, sin, joined.size(1), size);
-  if (needs_plain_rotary(joined, cos, sin)) {
-    const auto parts = split_heads(joined, size, key_heads);
-    return {rotary(parts[0], cos, sin), rotary(parts[1], cos, sin), parts[2]};
-  }
-  const auto move = [](const Tensors& from, const Tensors& tables, bool backward,
-                       const Tensors& to) {
-    table_for(to[0]).rotary(from, tables[0], tables[1], backward, to);
-  };
-  const auto forward = [&] {
-    const auto from = split_heads(joined, size, key_heads);
-    Tensors to;
-    // Token by token, which is how attention then lays out its result.
-    for (const auto& part : from)
-      to.push_back(at::empty_permuted(part.sizes(), {0, 2, 1, 3}, part.options()));
-    move(from, {cos, sin}, false, to);
-    return to;
-  };
-  const auto backward = [=, sizes = joined.sizes().vec()](const Tensors& tables,
-                                                          const Tensors& gradients, const auto&) {
-    const auto all = at::empty(sizes, tables[0].options());
-    const auto to = split_heads(all, size, key_heads);
-    auto from = gradients;
-    for (std::size_t part = 0; part < from.size(); ++part) {
-      if (!from[part].defined()) from[part] = at::zeros(to[part].sizes(), all.options());
-    }
-    move(from, tables, true, to);
-    return Tensors{all};
-  };
-  const auto parts = as_one_node("rotary_heads", {joined}, {cos, sin}, forward, backward);
-  return {parts[0], parts[1], parts[2]};
-}
+at::Tensor geglu(const at::Tensor& gate_and_up) { return gated("geglu", kGeglu, gate_and_up); }
 
-std::shared_ptr<torch::nn::Module> LinearImpl::clone(
-    const std::optional<at::Device>& device) const {
-  return as_fused<LinearImpl, torch::nn::LinearImpl>(*this, device);
-}
-
-at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
-  if (options.max_norm() || options.scale_grad_by_freq() || options.sparse())
-    return torch::nn::EmbeddingImpl::forward(ids);
-  return nn::embedding(weight, ids, options.padding_idx().value_or(-1));
-}
-
-std::shared_ptr<torch::nn::Module> EmbeddingImpl::clone(
-    const std::optional<at::Device>& device) const {
-  return as_fused<EmbeddingImpl, torch::nn::EmbeddingImpl>(*this, device);
-}
-
-RMSNormImpl::RMSNormImpl(std::int64_t width, double eps) : width_(width), eps_(eps) {
-  RMSNormImpl::reset();
-}
-
-void RMSNormImpl::reset() { weight = register_parameter("weight", at::ones({width_})); }
-
-SwiGLUImpl::SwiGLUImpl(std::int64_t width, std::int64_t inner_width, bool has_bias)
-    : width_(width), inner_width_(inner_width), has_bias_(has_bias) {
-  SwiGLUImpl::reset();
-}
-
-void SwiGLUImpl::reset() {
-  const auto make = [this](const char* name, std::int64_t in, std::int64_t out) {
-    return register_module(name, Linear(torch::nn::LinearOptions(in, out).bias(has_bias_)));
-  };
-  gate_proj = make("gate_proj", width_, inner_width_);
-  up_proj = make("up_proj", width_, inner_width_);
-  down_proj = make("down_proj", inner_width_, width_);
-}
-
-at::Tensor SwiGLUImpl::forward(const at::Tensor& x) {
-  const auto both =
-      joined_linear(x, {{gate_proj->weight, gate_proj->bias}, {up_proj->weight, up_proj->bias}});
-  return swiglu_linear(both, down_proj->weight, down_proj->bias);
+at::Tensor geglu_linear(const at::Tensor& gate_and_up, const Affine& layer) {
+  return gated_linear("geglu_linear", kGeglu, gate_and_up, layer);
 }
 
 }  // namespace tandem::nn

@@ -2,12 +2,15 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "engine/weight_gradient.h"
 #include "nn/tiles.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
+#include "tandem/lora.h"
 
 namespace tandem::detail {
 namespace {
@@ -52,6 +55,22 @@ at::Tensor with_columns(const at::Tensor& like, std::int64_t columns) {
   return at::empty(sizes, like.options());
 }
 
+void check_adapter(const char* call, const nn::Affine& layer) {
+  const auto& a = layer.lora_a;
+  const auto& b = layer.lora_b;
+  if (!a.defined() && !b.defined()) return;
+  if (!a.defined() || !b.defined())
+    throw Error("[", call, "] only one of lora_a and lora_b is defined; set both or none");
+  if (a.dim() != 2 || a.size(1) != layer.weight.size(1) ||
+      b.sizes() != at::IntArrayRef{layer.weight.size(0), a.size(0)}) {
+    throw Error("[", call, "] an adapter is ", a.sizes(), " and ", b.sizes(),
+                "; it must be [rank, ", layer.weight.size(1), "] and [", layer.weight.size(0),
+                ", rank]");
+  }
+  if (!std::isfinite(layer.lora_scale))
+    throw Error("[", call, "] lora_scale is ", layer.lora_scale, "; use a finite number");
+}
+
 }  // namespace
 
 at::Tensor as_rows(const at::Tensor& x) {
@@ -70,9 +89,13 @@ void multiply_into(at::Tensor to, const at::Tensor& a, const at::Tensor& b, bool
   }
 }
 
-void check_layers(const char* call, const std::vector<nn::Affine>& layers, std::int64_t width) {
+std::vector<nn::Affine> checked_layers(const char* call, std::vector<nn::Affine> layers,
+                                       std::int64_t width) {
   if (layers.empty()) throw Error("[", call, "] there are no layers");
-  for (const auto& [weight, bias] : layers) {
+  for (auto& layer : layers) {
+    layer = nn::with_adapter(std::move(layer));
+    const auto& weight = layer.weight;
+    const auto& bias = layer.bias;
     if (!weight.defined()) throw Error("[", call, "] a weight is undefined");
     if (weight.dim() != 2 || weight.size(1) != width) {
       throw Error("[", call, "] a weight is ", weight.sizes(), "; it must be [outputs, ", width,
@@ -80,13 +103,22 @@ void check_layers(const char* call, const std::vector<nn::Affine>& layers, std::
     }
     if (bias.defined() && bias.sizes() != at::IntArrayRef{weight.size(0)})
       throw Error("[", call, "] a bias is ", bias.sizes(), "; it must be [", weight.size(0), "]");
+    check_adapter(call, layer);
   }
+  return layers;
 }
 
-Products::Products(std::vector<nn::Affine> layers) : layers_(std::move(layers)) {
-  for (const auto& [weight, bias] : layers_) {
-    extend(runs_, {weight, columns_, bias});
-    columns_ += weight.size(0);
+at::Tensor plain_linear(const at::Tensor& x, const nn::Affine& layer) {
+  auto y = at::linear(x, layer.weight, layer.bias);
+  if (!layer.lora_a.defined()) return y;
+  return y + at::linear(at::linear(x, layer.lora_a) * layer.lora_scale, layer.lora_b);
+}
+
+Products::Products(std::vector<nn::Affine> layers)
+    : layers_(std::move(layers)), adapters_(layers_) {
+  for (const auto& layer : layers_) {
+    extend(runs_, {layer.weight, columns_, layer.bias});
+    columns_ += layer.weight.size(0);
   }
 }
 
@@ -105,53 +137,73 @@ void Products::extend(std::vector<Run>& runs, Run next) {
                              {matrix.size(1), 1});
 }
 
-at::Tensor Products::forward(const at::Tensor& x) const {
+at::Tensor Products::forward(const at::Tensor& x, const at::Tensor& inner) const {
   auto y = with_columns(x, columns_);
   const auto rows = as_rows(x);
+  // A thin product costs what moving its result does, while a wide one hides the reading of that.
+  // So the adapters write first where they can, and the weights add.
+  const bool adapters_lead =
+      adapters_.cover_all() && std::ranges::none_of(runs_, &at::Tensor::defined, &Run::bias);
+  if (adapters_lead) adapters_.forward(rows, inner, as_rows(y), false);
   for (const auto& run : runs_) {
     auto part = as_rows(y).narrow(1, run.column, run.matrix.size(0));
     const auto matrix = run.matrix.t();
     if (!run.bias.defined()) {
-      multiply_into(part, rows, matrix, false);
+      multiply_into(part, rows, matrix, adapters_lead);
     } else if (takes_tiles(part, rows, matrix)) {
       tiles::multiply(part.copy_(run.bias), rows, matrix, true);
     } else {
       at::addmm_out(part, run.bias, rows, matrix);
     }
   }
+  if (!adapters_lead) adapters_.forward(rows, inner, as_rows(y), true);
   return y;
 }
 
-at::Tensor Products::input_gradient(const at::Tensor& dy) const {
+at::Tensor Products::input_gradient(const at::Tensor& dy, const at::Tensor& d_inner) const {
   auto dx = with_columns(dy, runs_.front().matrix.size(1));
   const auto rows = as_rows(dy);
+  if (!adapters_.empty()) adapters_.input_gradient(d_inner, as_rows(dx));
   for (const auto& run : runs_) {
     multiply_into(as_rows(dx), rows.narrow(1, run.column, run.matrix.size(0)), run.matrix,
-                  &run != runs_.data());
+                  !adapters_.empty() || &run != runs_.data());
   }
   return dx;
 }
 
-Tensors Products::gradients(const at::Tensor& x, const at::Tensor& dy,
-                            const std::vector<bool>& needed, std::size_t first) const {
+Tensors Products::gradients(const at::Tensor& x, const at::Tensor& inner, const at::Tensor& dy,
+                            const at::Tensor& d_inner, const std::vector<bool>& needed,
+                            std::size_t first) const {
   const auto rows = as_rows(dy);
-  Tensors gradients;
+  Tensors gradients(layers_.size() * kLayerTensors);
   std::vector<Run> places;
+  std::vector<bool> wants_a;
+  std::vector<bool> wants_b;
   std::int64_t column = 0;
-  for (const auto& [weight, bias] : layers_) {
-    auto& of_weight = gradients.emplace_back();
-    if (needed[first++]) {
+  for (std::size_t i = 0; i < layers_.size(); ++i) {
+    const auto& weight = layers_[i].weight;
+    const auto own = i * kLayerTensors;
+    if (needed[first + own + kLayerWeight]) {
       const WeightGradient gradient(weight);
       extend(places, {.matrix = gradient.place, .column = column, .adds = gradient.adds});
-      of_weight = gradient.for_autograd();  // the place itself, which is filled below
+      gradients[own + kLayerWeight] = gradient.for_autograd();  // the place itself, filled below
     }
-    gradients.push_back(needed[first++] ? rows.narrow(1, column, weight.size(0)).sum(0)
-                                        : at::Tensor());
+    if (needed[first + own + kLayerBias])
+      gradients[own + kLayerBias] = rows.narrow(1, column, weight.size(0)).sum(0);
+    wants_a.push_back(needed[first + own + kLayerA]);
+    wants_b.push_back(needed[first + own + kLayerB]);
     column += weight.size(0);
   }
-  const auto inputs = places.empty() ? x : as_rows(x);
+  const bool reads_input = !places.empty() || std::ranges::count(wants_a, true) > 0;
+  const auto inputs = reads_input ? as_rows(x) : x;
   for (const auto& run : places)
     multiply_into(run.matrix, rows.narrow(1, run.column, run.matrix.size(0)).t(), inputs, run.adds);
+  const auto of_b = adapters_.b_gradients(inner, rows, wants_b);
+  const auto of_a = adapters_.a_gradients(inputs, d_inner, wants_a);
+  for (std::size_t i = 0; i < layers_.size(); ++i) {
+    gradients[(i * kLayerTensors) + kLayerA] = of_a[i];
+    gradients[(i * kLayerTensors) + kLayerB] = of_b[i];
+  }
   return gradients;
 }
 

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "nn/adapters.h"
 #include "nn/node.h"
 #include "tandem/nn.h"
 
@@ -16,19 +17,31 @@ at::Tensor as_rows(const at::Tensor& x);
 /// Writes or adds `a` times `b` to `to`, which may be fp32 where they are half precision.
 void multiply_into(at::Tensor to, const at::Tensor& a, const at::Tensor& b, bool adds);
 
-/// Throws unless the layers take rows of `width`.
-void check_layers(const char* call, const std::vector<nn::Affine>& layers, std::int64_t width);
+/// The layers with their adapters. Throws unless they take rows of `width`.
+std::vector<nn::Affine> checked_layers(const char* call, std::vector<nn::Affine> layers,
+                                       std::int64_t width);
+
+/// By libtorch's own operations, with autograd.
+at::Tensor plain_linear(const at::Tensor& x, const nn::Affine& layer);
+
+/// The places of a layer's tensors among a node's inputs, and their number.
+enum LayerTensor : std::uint8_t { kLayerWeight, kLayerBias, kLayerA, kLayerB, kLayerTensors };
 
 /// Linear layers that read one input, and whose results lie side by side.
 class Products {
  public:
   explicit Products(std::vector<nn::Affine> layers);
 
-  at::Tensor forward(const at::Tensor& x) const;
-  at::Tensor input_gradient(const at::Tensor& dy) const;
-  /// Each layer's weight gradient and bias gradient, where `needed`, from `first` on, asks for it.
-  /// `x` may be undefined if no weight needs one.
-  Tensors gradients(const at::Tensor& x, const at::Tensor& dy, const std::vector<bool>& needed,
+  const Adapters& adapters() const { return adapters_; }
+
+  /// It fills `inner`, which comes from the adapters' `make_inner`.
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& inner = {}) const;
+  /// `d_inner` comes from the adapters' `inner_gradient`, if there are any.
+  at::Tensor input_gradient(const at::Tensor& dy, const at::Tensor& d_inner) const;
+  /// The gradients of each layer's tensors, where `needed`, from `first` on, asks for them. `x` may
+  /// be undefined if no weight and no A needs one, and `d_inner` if no A does.
+  Tensors gradients(const at::Tensor& x, const at::Tensor& inner, const at::Tensor& dy,
+                    const at::Tensor& d_inner, const std::vector<bool>& needed,
                     std::size_t first) const;
 
  private:
@@ -43,6 +56,7 @@ class Products {
   static void extend(std::vector<Run>& runs, Run next);
 
   std::vector<nn::Affine> layers_;
+  Adapters adapters_;
   std::vector<Run> runs_;
   std::int64_t columns_ = 0;
 };

@@ -9,6 +9,7 @@
 #include "nn/attention_routes.h"
 #include "nn/plan_policy.h"
 #include "support/libtorch_calls.h"
+#include "support/tensor_memory.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
 #include "tandem/nn.h"
@@ -91,6 +92,21 @@ TEST(Attention, MatchesAMaskForAnyWindowAndDocuments) {
 TEST(Attention, AWindowSpansSeveralBlocksOfQueries) {
   torch::manual_seed(0);
   expect_masked_result(torch::kFloat, 1, 1100, 4, {.window = 37});
+}
+
+TEST(Attention, ARowOfDocumentsCostsInProportionToItsLength) {
+  const auto allocated = [](int repeats, std::int64_t window) {
+    AttentionOptions options{.window = window};
+    for (int i = 0; i < repeats; ++i)
+      options.documents.insert(options.documents.end(), {3, 41, 1, 19});
+    const auto x = torch::ones({1, 64 * repeats, 2, 8}).transpose(1, 2).requires_grad_();
+    const auto run = [&] { nn::attention(x, x, x, options).sum().backward(); };
+    return measure_tensors(run).allocated;
+  };
+  for (const int window : {0, 16}) {
+    allocated(1, window);  // for the route's check
+    EXPECT_LE(allocated(32, window), 9 * allocated(4, window));
+  }
 }
 
 TEST(Attention, OnAGpuMasksAndNewLengthsTakeThePackedForm) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/utils.h>
 
+#include "runtime/nn/fused.h"
 #include "runtime/nn/plain.h"
 #include "support/tensor_memory.h"
 #include "support/twins.h"
@@ -12,51 +13,6 @@
 
 namespace tandem::test {
 namespace {
-
-using Function = std::function<Tensor(const Tensors&)>;
-using Shapes = std::vector<std::vector<std::int64_t>>;
-
-Tensor on_device(const Tensor& tensor) { return tensor.to(device(world())); }
-
-// The result, then each input's gradient. Bit i of `trained` says whether input i gets one.
-Tensors evaluate(const Function& function, Tensors inputs, at::ScalarType dtype, unsigned trained) {
-  for (auto& input : inputs) {
-    input = input.to(dtype, false, true).requires_grad_((trained & 1U) != 0);
-    trained >>= 1U;
-  }
-  Tensors results = {function(inputs)};
-  const auto flat = results[0].flatten();
-  flat.backward((torch::arange(flat.numel(), flat.device()) % 7 - 3).type_as(flat));
-  for (const auto& input : inputs) results.push_back(input.grad());
-  return results;
-}
-
-class Fused : public testing::TestWithParam<at::ScalarType> {
- protected:
-  void SetUp() override { torch::manual_seed(world().rank()); }
-
-  /// Against the plain one in fp64, with all inputs trained, and with each alone.
-  static void expect_same(const Shapes& shapes, const Function& fused, const Function& reference) {
-    const auto dtype = GetParam();
-    // In half precision, four roundings.
-    const double tolerance = dtype == torch::kFloat      ? 2e-6
-                             : dtype == torch::kBFloat16 ? 0x1p-6
-                                                         : 0x1p-9;
-    Tensors inputs;
-    for (const auto& shape : shapes) inputs.push_back(on_device(torch::randn(shape) / 2).to(dtype));
-    for (std::size_t alone = 0; alone <= inputs.size(); ++alone) {
-      const unsigned trained = alone < inputs.size() ? 1U << alone : ~0U;
-      const auto actual = evaluate(fused, inputs, dtype, trained);
-      const auto expected = evaluate(reference, inputs, torch::kDouble, trained);
-      for (std::size_t i = 0; i < actual.size(); ++i) {
-        ASSERT_EQ(actual[i].defined(), expected[i].defined()) << i;
-        if (!actual[i].defined()) continue;
-        ASSERT_EQ(actual[i].sizes(), expected[i].sizes()) << i;
-        EXPECT_LE(relative_error(actual[i], expected[i]), tolerance) << i << " with " << trained;
-      }
-    }
-  }
-};
 
 // On the CPU, fp16 takes libtorch's kernels.
 INSTANTIATE_TEST_SUITE_P(, Fused, testing::Values(torch::kFloat, torch::kBFloat16, torch::kHalf),
@@ -124,6 +80,41 @@ TEST_P(Fused, NormAloneAndBeforeAProduct) {
       [](auto& in) { return plain::joined(plain::norm(in[0], in[1], 0.1), {{in[2]}, {in[3]}}); });
 }
 
+TEST_P(Fused, AGainTakesAnOffset) {
+  for (const std::int64_t width : {37, 40}) {
+    expect_same(
+        {{2, 5, width}, {2, 5, width}, {width}, {6, width}},
+        [](auto& in) {
+          const auto branch = nn::rms_norm(in[1], in[2], 0.1, 1).mul_(2);
+          const auto [stream, y] = nn::add_norm_linear(in[0], branch, in[2], 0.1, {{in[3]}}, 1);
+          return y + nn::norm_linear(stream, in[2], 0.1, {{in[3]}}, 1);
+        },
+        [](auto& in) {
+          const auto stream = in[0] + plain::norm(in[1], in[2] + 1, 0.1) * 2;
+          return torch::linear(plain::norm(stream, in[2] + 1, 0.1), in[3]) * 2;
+        });
+  }
+}
+
+// In bf16 the offset and this gain would sum to 0, where they leave 2^-10.
+TEST(FusedLayers, AGainsOffsetIsAddedInFp32) {
+  if (world().device_kind() == DeviceKind::kCuda && !world().has_fast_bf16()) GTEST_SKIP();
+  const auto x = on_device(torch::ones({1, 8}, torch::kBFloat16));
+  EXPECT_EQ(nn::rms_norm(x, -x[0], 0, 1 + 0x1p-10)[0][0].item<double>(), 0x1p-10);
+}
+
+TEST_P(Fused, GeGluAloneAndBeforeAProduct) {
+  for (const int spread : {4, 128}) {
+    expect_same(
+        {{3, 7, 2 * 37}}, [&](auto& in) { return nn::geglu(in[0] * spread) / spread; },
+        [&](auto& in) { return plain::geglu(in[0] * spread) / spread; });
+  }
+  expect_same(
+      {{3, 7, 2 * 40}, {5, 40}, {5}},
+      [](auto& in) { return nn::geglu_linear(in[0], {in[1], in[2]}); },
+      [](auto& in) { return torch::linear(plain::geglu(in[0]), in[1], in[2]); });
+}
+
 TEST_P(Fused, TheResidualSumJoinsTheNorm) {
   for (const bool has_branch : {true, false}) {
     // Without a branch, that input is used beside the call.
@@ -172,46 +163,6 @@ TEST_P(Fused, SwiGluAloneAndBeforeAProduct) {
       [](auto& in) { return torch::linear(plain::swiglu(in[0]), in[1], in[2]); });
 }
 
-TEST_P(Fused, RotaryAloneAndWhileSplittingHeads) {
-  // Unlike real tables, their halves differ.
-  const auto tables = on_device(torch::randn({2, 5, 22})).to(GetParam());
-  const auto cos = [&](const Tensor& like) { return tables[0].type_as(like); };
-  const auto sin = [&](const Tensor& like) { return tables[1].type_as(like); };
-  expect_same(
-      {{2, 22, 5, 3}},
-      [&](auto& in) { return nn::rotary(in[0].transpose(1, 3), cos(in[0]), sin(in[0])); },
-      [&](auto& in) { return plain::rotary(in[0].transpose(1, 3), cos(in[0]), sin(in[0])); });
-  for (const int used : {1, 3}) {
-    const auto join = [&](const Tensors& parts) {
-      return torch::cat(Tensors(parts.begin(), parts.begin() + used), 1);
-    };
-    expect_same(
-        {{2, 5, 7 * 22}},
-        [&](auto& in) {
-          const auto [query, key, value] = nn::rotary_heads(in[0], cos(in[0]), sin(in[0]), 2);
-          return join({query, key, value});
-        },
-        [&](const Tensors& in) {
-          auto parts = in[0].unflatten(2, {7, 22}).transpose(1, 2).split_with_sizes({3, 2, 2}, 1);
-          for (const int i : {0, 1}) parts[i] = plain::rotary(parts[i], cos(in[0]), sin(in[0]));
-          return join(parts);
-        });
-  }
-}
-
-TEST_P(Fused, CrossEntropyIsTheSameInAnyChunks) {
-  auto targets = on_device(torch::randint(1031, {3, 7}));
-  targets[1].slice(0, 2, 5).fill_(-100);
-  for (const int chunk : {0, 1, 8}) {
-    expect_same(
-        {{3, 7, 9}, {1031, 9}, {1031}},
-        [&](auto& in) {
-          return nn::linear_cross_entropy(in[0], {in[1], in[2]}, targets, {.chunk_tokens = chunk});
-        },
-        [&](auto& in) { return plain::losses(in[0], {in[1], in[2]}, targets); });
-  }
-}
-
 TEST_P(Fused, NoTokensAndAConstantLossGiveGradientsOfZero) {
   const auto weight = on_device(torch::ones({6, 6})).to(GetParam()).requires_grad_();
   const auto none = on_device(torch::zeros({0}, torch::kLong));
@@ -228,6 +179,7 @@ TEST_P(Fused, WhatIsNotFiniteStaysVisible) {
     x[0][3] = bad;
     const auto is_finite = [](const Tensor& y) { return y.isfinite().all().item<bool>(); };
     EXPECT_FALSE(is_finite(nn::swiglu(x)));
+    EXPECT_FALSE(is_finite(nn::geglu(x)));
     EXPECT_FALSE(is_finite(nn::rms_norm(x, ones[0], 1e-5)));
     EXPECT_FALSE(is_finite(
         nn::linear_cross_entropy(ones.slice(1, 0, 1), {x.t()}, on_device(torch::tensor({0})))));
