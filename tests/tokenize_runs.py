@@ -2,22 +2,37 @@
 
 import json
 import runpy
+import shutil
 import sys
 
 import numpy as np
 import pytest
-from conftest import ROOT
+from conftest import BIN, ROOT
+
+
+def run_module(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "launch")
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_module(name, run_name="__main__")
 
 
 def tokenize(folder, *arguments, model="model", out=None):
     """With the tokenizer in `folder` / `model`. Returns a new folder of shards in `folder`."""
     out = out or folder / f"tokens é {len(list(folder.iterdir()))}"
-    flags = ["--model", folder / model, "--out", out, *arguments]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT / "launch")
-        patch.setattr(sys, "argv", ["tokenize", *map(str, flags)])
-        runpy.run_module("tokenizing", run_name="__main__")
+    run_module("tokenizing", "--model", folder / model, "--out", out, *arguments)
     return out
+
+
+def built_checkout(folder):
+    """The launch scripts over this environment and these programs, with nothing left to do."""
+    shutil.copytree(ROOT / "launch", folder / "launch")
+    for name in ("setup", "build"):
+        (folder / "launch" / name).write_text("#!/bin/sh\n")
+    (folder / ".venv").symlink_to(sys.prefix)
+    (folder / "build").mkdir()
+    (folder / "build" / "bin").symlink_to(BIN)
+    return folder / "launch"
 
 
 def refusal(folder, *arguments, **options):

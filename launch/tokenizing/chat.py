@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizing import BadInputError
+from tokenizing.columns import Columns
 from tokenizing.completeness import Completeness
 from tokenizing.conversation import Conversation, read_conversation, texts_in
 from tokenizing.documents import continued, tokenize
@@ -28,16 +29,16 @@ def any_of(texts: Collection[str]) -> re.Pattern[str]:
 class ChatEncoder:
     """Puts before each answer exactly the tokens that precede it at inference."""
 
-    def __init__(self, tokenizer: Any, ignored: Collection[str]) -> None:
+    def __init__(self, tokenizer: Any, columns: Columns) -> None:
         self.tokenizer = tokenizer
-        self.ignored = ignored
+        self.columns = columns
         self.by_template: dict[str, TemplateEncoder] = {}
         self.unread_keys: set[str] = set()
 
     def encode(self, record: Record) -> list[Sample]:
         """Gives several samples if a later prompt does not extend an earlier answer."""
         try:
-            conversation = read_conversation(record, self.ignored)
+            conversation = read_conversation(record, self.columns)
             check_other_keys(conversation)
             source = self.tokenizer.get_chat_template(tools=conversation.options.get("tools"))
             if source not in self.by_template:

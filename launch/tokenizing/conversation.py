@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenizing import BadInputError
-from tokenizing.records import Record, parse_json
+from tokenizing.columns import Columns
+from tokenizing.records import Record
+from tokenizing.values import as_objects, decoded, says_something, without_nulls
 
 Message = dict[str, Any]
 
@@ -29,10 +31,6 @@ class Conversation:
     others: dict[str, Any]
 
 
-def says_something(value: Any) -> bool:
-    return value is not None and value not in ("", [], {})
-
-
 def texts_in(value: Any, with_keys: bool = False) -> Iterator[str]:
     if isinstance(value, dict):
         yield from value if with_keys else ()
@@ -44,21 +42,9 @@ def texts_in(value: Any, with_keys: bool = False) -> Iterator[str]:
         yield str(value)
 
 
-def read_conversation(record: Record, ignored: Collection[str]) -> Conversation:
-    fields = {
-        key: without_nulls(value) if record.has_filled_nulls else value
-        for key, value in (record.fields or {}).items()
-        if key not in ignored and value is not None
-    }
-    if "messages" in fields:
-        messages, first = as_messages(fields.pop("messages"), None, ignored), 0
-    elif "prompt" in fields and "completion" in fields:
-        messages = as_messages(fields.pop("prompt"), "user", ignored)
-        first = len(messages)
-        messages += as_messages(fields.pop("completion"), "assistant", ignored)
-    else:
-        raise BadInputError(f"it has {list(fields)}; use 'messages', or 'prompt' and 'completion'")
-    fields = {key: value for key, value in fields.items() if says_something(value)}
+def read_conversation(record: Record, columns: Columns) -> Conversation:
+    stored, first, fields = columns.place(record.fields or {})
+    messages = [read_message(each, columns.ignored) for each in stored]
     check_counts(fields)
     for key in SYSTEM_KEYS:
         if key in fields:
@@ -83,41 +69,11 @@ def check_counts(fields: dict[str, Any]) -> None:
         else:
             counts = key != "weight" or bool(re.fullmatch(r"1(\.0*)?|True", str(value).strip()))
         if not counts:
+            kind = "" if key == "weight" else ", as in preference data for KTO"
             raise BadInputError(
-                f"its '{key}' is {json.dumps(value, default=str)}, but all records count alike; "
-                f"remove the record, or pass --ignore {key}"
+                f"its '{key}' is {json.dumps(value, default=str)}{kind}, but all records count "
+                f"alike; remove the record, or pass --ignore {key}"
             )
-
-
-def without_nulls(value: Any, but: Collection[str] = ()) -> Any:
-    if isinstance(value, list):
-        return [without_nulls(item, but) for item in value]
-    if isinstance(value, dict):
-        return {k: without_nulls(v, but) for k, v in value.items() if v is not None or k in but}
-    return value
-
-
-def decoded(value: Any) -> Any:
-    """Tables, and OpenAI's API, hold nested values as JSON text."""
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = decoded(value)
-    objects = [decoded(item) for item in value] if isinstance(value, list) else None
-    if objects is None or not all(isinstance(item, dict) for item in objects):
-        raise BadInputError(f"{what} is no list of objects")
-    return objects
-
-
-def as_messages(value: Any, role_of_text: str | None, ignored: Collection[str]) -> list[Message]:
-    if role_of_text and isinstance(value, str):
-        return [{"role": role_of_text, "content": value}]
-    objects = as_objects(value, "what should hold the messages")
-    return [read_message(each, ignored) for each in objects]
 
 
 def read_message(stored: Message, ignored: Collection[str]) -> Message:
@@ -133,17 +89,22 @@ def read_message(stored: Message, ignored: Collection[str]) -> Message:
     if not isinstance(role, str) or not (isinstance(content, str) or has_calls_alone):
         raise BadInputError(
             f"a message has {list(message)}; it needs a 'role', and a text as 'content' or else "
-            "'tool_calls'"
+            "'tool_calls'. For other names pass --column role=NAME and --column content=NAME"
         )
     if role != "assistant" and role.strip().lower() in ("assistant", "gpt", "model", "bot"):
-        raise BadInputError(f"the role '{role}' would not be learnt; call it 'assistant'")
+        raise BadInputError(
+            f"the role '{role}' would not be learnt; call it 'assistant', or pass "
+            f"--role assistant={role}"
+        )
     return message
 
 
 def text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
     said = {k: v for k, v in part.items() if says_something(v)} if isinstance(part, dict) else {}
     kind, text = said.pop("type", "unknown"), said.pop("text", "")
-    if kind != "text" or not isinstance(text, str):
+    if kind not in ("text", "input_text", "output_text") or not isinstance(text, str):
         raise BadInputError(f"a message has a part of the type '{kind}'; only 'text' has tokens")
     if said:
         raise BadInputError(f"a part of a message has {list(said)}; only its 'text' has tokens")

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenizing import BadInputError
+from tokenizing.columns import Columns
 from tokenizing.records import Record
 
 BATCH = 256
+REMEDY = "name the column of the text with --field, or see --chat and --plain"
 
 
 def encode(tokenizer: Any, source: Iterator[Record], field: str) -> Iterator[list[int]]:
@@ -61,8 +63,8 @@ def text_of(record: Record, field: str) -> str:
     fields = record.fields or {}
     text = fields.get(field)
     if not isinstance(text, str):
-        remedy = "--chat" if fields.keys() & {"messages", "prompt"} else "--field"
+        remedy = "see --chat" if Columns().is_conversation(fields) else REMEDY
         raise BadInputError(
-            f"{record.place} has no text in '{field}', but has {list(fields)}; see {remedy}"
+            f"{record.place} has no text in '{field}', but has {list(fields)}; {remedy}"
         )
     return text

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenizing import BadInputError
-from tokenizing.conversation import Conversation, decoded, texts_in
+from tokenizing.conversation import Conversation, texts_in
+from tokenizing.values import decoded
 
 # What data sets call the parts of a conversation. These count however short they are.
 PROMPT_KEYS = {"prompt", "instruction", "input", "context", "question", "passage", "choices"}
@@ -26,6 +27,11 @@ METADATA_KEY = re.compile(
 # Thai, Lao, Japanese and Chinese have no spaces. Three of their letters count as a word.
 UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")
 SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
+# What stands around the messages in a column that has them as one prompt, as Alpaca's "text" does.
+FRAMING = re.compile(
+    r"\s|Below is an instruction that describes a task[^#]{0,150}?completes the request\."
+    r"|<[^<>\s]+>|\[/?INST\]|(### ?)?(?i:system|instruction|input|response|user|human|assistant):?"
+)
 WORD = re.compile(r"[A-Za-z0-9]+|\S")
 
 
@@ -33,8 +39,8 @@ def check_other_keys(conversation: Conversation) -> None:
     for key, value in conversation.others.items():
         if not says_nothing_new(key, value, conversation):
             raise BadInputError(
-                f"its '{key}' would not reach the tokens; put it into the messages, or pass "
-                f"--ignore {key}"
+                f"its '{key}' would not reach the tokens; put it into the messages, name each "
+                f"column of the prompt as in --column prompt={key}, or pass --ignore {key}"
             )
 
 
@@ -45,6 +51,8 @@ def says_nothing_new(key: str, value: Any, conversation: Conversation) -> bool:
         return False
     if isinstance(value := nested(value), list) and all(each in messages for each in value):
         return True
+    if name == "text" and isinstance(value, str) and is_rendering(value, conversation):
+        return True
     places: list[Any] = [
         {field: said for field, said in message.items() if field != "role"}
         for number, message in enumerate(messages)
@@ -54,6 +62,20 @@ def says_nothing_new(key: str, value: Any, conversation: Conversation) -> bool:
         places.append(conversation.options)
     texts = texts_in(value) if name in CONTENT_KEYS else prose_in({key: value})
     return all(any(repeats(text, said) for said in texts_in(places)) for text in texts)
+
+
+def is_rendering(text: str, conversation: Conversation) -> bool:
+    """Whether it has nothing but the messages, in their order, and what frames them."""
+    # A prompt may have been joined from several columns.
+    said = "\n\n".join(message.get("content", "") for message in conversation.messages)
+    place = 0
+    for part in filter(None, map(str.strip, said.split("\n\n"))):
+        while not text.startswith(part, place):
+            if not (frame := FRAMING.match(text, place)):
+                return False
+            place = frame.end()
+        place += len(part)
+    return not FRAMING.sub("", text[place:])
 
 
 def nested(value: Any) -> Any:

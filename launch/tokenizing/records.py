@@ -1,34 +1,28 @@
-"""Streams the records of text, JSON Lines, CSV and Parquet files."""
+"""Streams the records of a file, in whichever format it is.
 
-import codecs
-import gzip
+JSON is parsed by `json` and not by `datasets`, whose loader changes values: it rounds numbers,
+takes texts for dates, and in a column of mixed types turns the text "5" into a number.
+"""
+
 import io
 import itertools
 import json
 import re
-import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizing import BadInputError, tables
+from tokenizing import BadInputError, arrow, tables
+from tokenizing.files import ARROW, DAMAGE, PARQUET, is_saved_state, open_text, suffixes_of
 
 PIECE = 1 << 18
 LONGEST_LINE = 1 << 26
 HEAD = 1 << 12
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-OTHER_FORMATS = {
-    "compressed with zstd": rb"\x28\xb5\x2f\xfd",
-    "compressed with xz": rb"\xfd7zXZ\0",
-    "compressed with bzip2": rb"BZh\d1AY&SY",
-    "a zip archive or an Office file": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
-    "a tar archive": rb"(?s:.{257})ustar[ \0]",
-    "an Arrow file": rb"ARROW1\0|\xff\xff\xff\xff",
-    "a PDF file": rb"%PDF-\d",
-    "an RTF file": rb"\{\\rtf",
-}
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+# An array, or an object that is spread over lines.
+WHOLE_JSON = re.compile(r"\s*(\[|\{[ \t]*\n)")
+SURROGATE = re.compile(r"\\u[dD]")
 
 
 @dataclass
@@ -39,8 +33,6 @@ class Record:
     fields: dict[str, Any] | None = None
     piece: str = ""
     is_last_piece: bool = False
-    # Parquet fills in null for the keys that only other objects have.
-    has_filled_nulls: bool = False
 
 
 @dataclass
@@ -49,20 +41,28 @@ class Reader:
     keys: Collection[str]
     only_fields: bool = False
     only_text: bool = False
+    # What to do about a table that has none of the keys.
+    remedy: str = ""
 
-    def read(self, files: list[Path]) -> Iterator[Record]:
+    def read(self, files: Iterable[Path]) -> Iterator[Record]:
         for path in files:
             try:
                 yield from self.read_file(path)
             except UnicodeError as error:
                 raise BadInputError(f"'{path}' is not UTF-8 text; convert it") from error
-            except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
+            except DAMAGE as error:
+                if isinstance(error, OSError) and error.errno:
+                    raise
                 raise BadInputError(f"'{path}' is damaged: {error}") from error
 
     def read_file(self, path: Path) -> Iterator[Record]:
+        if is_saved_state(path) and not self.only_text:
+            yield from numbered(path.parent, arrow.arrow_rows(path.parent))
+            return
         with path.open("rb") as file:
-            if file.peek(4).startswith(b"PAR1") and not self.only_text:
-                yield from read_parquet(path)
+            if (start := file.peek(8)).startswith((PARQUET, *ARROW)) and not self.only_text:
+                rows_in = arrow.parquet_rows if start.startswith(PARQUET) else arrow.arrow_rows
+                yield from numbered(path, rows_in(path))
                 return
             text = open_text(path, file)
             head = text.read(HEAD)
@@ -72,18 +72,20 @@ class Reader:
             if self.only_text:
                 yield from read_text(path, head, text)
             elif suffixes & {".jsonl", ".json", ".ndjson"} or JSON_START.match(head):
-                yield from read_lines(path, lines_of(path, head, text))
+                yield from read_json(path, head, text)
             elif suffixes & {".csv", ".tsv"} or tables.is_header(head.split("\n")[0], self.keys):
                 usual = "\t" if ".tsv" in suffixes else ","
-                rows = tables.read_rows(str(path), lines_of(path, head, text), self.keys, usual)
-                for place, cells in rows:
+                lines = lines_of(path, head, text)
+                for place, cells in tables.read_rows(
+                    str(path), lines, self.keys, usual, self.remedy
+                ):
                     # An empty answer in a table is a missing one, not one to learn.
                     kept = {
                         key: cell for key, cell in cells.items() if cell or not self.only_fields
                     }
                     yield Record(place, kept)
             elif self.only_fields:
-                yield from read_lines(path, lines_of(path, head, text))
+                yield from read_json(path, head, text)
             elif suffixes & {".xml", ".yaml", ".yml"}:
                 raise BadInputError(
                     f"'{path}' would be one document, markup and all; convert it to JSON Lines, "
@@ -93,46 +95,25 @@ class Reader:
                 yield from read_text(path, head, text)
 
 
-def suffixes_of(path: Path) -> set[str]:
-    return {suffix.lower() for suffix in path.suffixes}
-
-
 def holds_records(path: Path, keys: Collection[str]) -> bool:
     """Whether it is named as a file of records, and if it is JSON or CSV, has one of `keys`."""
     suffixes = suffixes_of(path)
-    if suffixes & {".jsonl", ".ndjson", ".parquet"}:
+    if suffixes & {".jsonl", ".ndjson", ".parquet", ".arrow"} or is_saved_state(path):
         return True
     if not suffixes & {".json", ".csv", ".tsv"}:
         return False
     try:
         with path.open("rb") as file:
             head = open_text(path, file).read(16 * HEAD)
-    except (BadInputError, EOFError, ValueError, OSError, zlib.error):
+    except (BadInputError, *DAMAGE):
         return True  # and reading it says what is wrong
     if ".json" in suffixes:
         return any(re.search(rf'"{re.escape(key)}"\s*:\s*["\[]', head) for key in keys)
     return any(tables.separator_of(line, keys) for line in head.split("\n")[:5])
 
 
-def open_text(path: Path, file: io.BufferedReader) -> io.TextIOBase:
-    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    start = stream.peek(512)
-    if start.startswith(LFS_POINTER):
-        raise BadInputError(f"'{path}' is a Git LFS pointer; fetch the file with git lfs pull")
-    for kind, pattern in OTHER_FORMATS.items():
-        if re.match(pattern, start):
-            raise BadInputError(f"'{path}' is {kind}; make text, JSON Lines or Parquet of it")
-    wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(stream, encoding="utf-16" if wide else "utf-8-sig")
-
-
-def read_parquet(path: Path) -> Iterator[Record]:
-    import pyarrow.parquet  # slow, and seldom needed
-
-    batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
-    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
-    for number, row in enumerate(rows, 1):
-        yield Record(f"'{path}', row {number}", row, has_filled_nulls=True)
+def numbered(path: Path, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:
+    return (Record(f"'{path}', row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def lines_of(path: Path, head: str, text: io.TextIOBase) -> Iterator[str]:
@@ -155,20 +136,46 @@ def with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 parse_json = json.JSONDecoder(object_pairs_hook=with_unique_keys).decode
 
 
+def parse_at(place: str, text: str) -> Any:
+    try:
+        value = parse_json(text)
+        if SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
+    except BadInputError as error:
+        raise BadInputError(f"{place}: {error}") from error
+    except UnicodeError as error:
+        raise BadInputError(f"{place} has half of a surrogate pair") from error
+    except RecursionError as error:
+        raise BadInputError(f"{place} is nested too deeply") from error
+    return value
+
+
+def read_json(path: Path, head: str, text: io.TextIOBase) -> Iterator[Record]:
+    if not WHOLE_JSON.match(head):
+        yield from read_lines(path, lines_of(path, head, text))
+        return
+    try:
+        whole = parse_at(f"'{path}'", head + text.read())
+    except json.JSONDecodeError as error:
+        raise BadInputError(
+            f"'{path}', line {error.lineno} is no JSON ({error.msg}); write one array of objects, "
+            "or an object on each line. See also --plain"
+        ) from error
+    for number, fields in enumerate(whole if isinstance(whole, list) else [whole], 1):
+        place = f"'{path}', record {number}"
+        if not isinstance(fields, dict | str):
+            raise BadInputError(f"{place} is neither an object nor a text. See also --plain")
+        yield Record(place, fields if isinstance(fields, dict) else {"text": fields})
+
+
 def read_lines(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         place = f"'{path}', line {number}"
         if line.isspace():
             continue
         try:
-            fields = parse_json(line)
-            if "\\ud" in line or "\\uD" in line:
-                json.dumps(fields, ensure_ascii=False).encode()
-        except BadInputError as error:
-            raise BadInputError(f"{place}: {error}") from error
-        except UnicodeError as error:
-            raise BadInputError(f"{place} has half of a surrogate pair") from error
-        except (ValueError, RecursionError):
+            fields = parse_at(place, line)
+        except ValueError:
             fields = None
         if not isinstance(fields, dict):
             raise BadInputError(

@@ -3,17 +3,18 @@
 import re
 from pathlib import Path
 
-from tokenizing.records import suffixes_of
+from tokenizing.files import suffixes_of
 
 TRAINING = {"train", "training"}
 ROLE = re.compile(r"(?<![a-z])(train|training|val|valid|validation|dev|eval|test)(?![a-z])", re.I)
+VALIDATION = ("validation", "val", "valid", "dev", "eval")
 FILLERS = {"set", "split", "data", "dataset", "shards", "tokens"}
 CORPUS = {".txt", ".text", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".raw", ".tokens"}
 
 
 def is_corpus(path: Path) -> bool:
     """The names of other text, such as source code, give it no role and no place in a series."""
-    return bool(suffixes_of(path) & {*CORPUS, ".parquet"})
+    return bool(suffixes_of(path) & {*CORPUS, ".parquet", ".arrow"})
 
 
 def is_held_out_split(folder: str) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenizing import BadInputError
+from tokenizing.files import unpacked_name
 from tokenizing.roles import ROLE, is_corpus
 
 TOTAL = re.compile(r"(?:-of-|_of_|of)([0-9]+)")
@@ -46,7 +47,7 @@ def series_in(files: Iterable[Path]) -> dict[tuple[str, str], Series]:
     """A name is in one series for each of its numbers, as "part-03-00001.txt" is in two."""
     found: dict[tuple[str, str], Series] = {}
     for path in filter(is_corpus, files):
-        name, after_year = path.name.removesuffix(".gz"), False
+        name, after_year = unpacked_name(path).name, False
         for match in re.finditer("[0-9]+", name):
             start, digits, after = name[: match.start()], match[0], name[match.end() :]
             total = int(of[1]) if (of := TOTAL.match(after)) else 0

@@ -11,14 +11,21 @@ from tokenizing import BadInputError
 SETTINGS = "tokenizer_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 OTHERS = (SETTINGS, "special_tokens_map.json", "added_tokens.json")
+# All that transformers may read for a tokenizer, as patterns.
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    *OTHERS,
+    *("config.json", "tokenizer.model.*", "vocab.txt", "spiece.model", "sentencepiece*.model"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
 
 
-def load_tokenizer(model: str) -> Any:
+def load_tokenizer(model: str, folder: Path) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer  # slow, so not before the flags are checked
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise BadInputError(f"--model: '{model}' has no tokenizer to load: {error}") from error
     # Given only a config.json, transformers makes an empty one.
@@ -34,19 +41,12 @@ def sample_vocabulary(tokenizer: Any) -> dict[str, int]:
     return dict(tokens[:: len(tokens) // 32 + 1])
 
 
-def copy_tokenizer(model: str, tokenizer: Any, folder: Path) -> None:
+def copy_tokenizer(model: Path, tokenizer: Any, folder: Path) -> None:
     """For the export. Copies, since files that transformers saves anew need that version of it."""
-    from transformers.utils.hub import cached_file
-
     folder.mkdir()
     for name in (*VOCABULARIES, *OTHERS):
-        try:
-            # Loading the tokenizer has fetched them.
-            path = cached_file(model, name, local_files_only=True)
-        except OSError:
-            continue
-        if path:
-            shutil.copyfile(path, folder / name)
+        if (model / name).is_file():
+            shutil.copyfile(model / name, folder / name)
     path_of_settings = folder / SETTINGS
     settings = json.loads(path_of_settings.read_bytes()) if path_of_settings.exists() else {}
     # The class may have followed from the model's config.json, which does not come along.

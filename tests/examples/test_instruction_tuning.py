@@ -1,8 +1,10 @@
 """The recipe of docs/fine-tuning.md, against transformers."""
 
 import json
+import os
 import pydoc_data.topics
 import random
+import shlex
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,13 @@ from conftest import BIN, ROOT, read_metrics, run_alone, run_job
 torch = pytest.importorskip("torch", reason="TANDEM_TORCH names a libtorch without Python")
 transformers = pytest.importorskip("transformers")
 small_tokenizer = pytest.importorskip("small_tokenizer")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The README's.
+ONE_COMMAND = (
+    f"launch/train --model {SMOLLM2} --data chats.jsonl --lora-rank 16 --lr 5e-4 --global-batch 4 "
+    "--epochs 3 --out run/ --export-adapter adapter/"
+)
 
 
 def conversations(count, seed):
@@ -137,17 +146,65 @@ def test_a_small_model_is_tuned_on_two_ranks_resumed_on_three_and_exported(tmp_p
     assert "longer than --seq-len 64" in warnings
 
 
-@pytest.mark.full
-def test_so_is_smollm2(tmp_path):
+@pytest.fixture
+def smollm2():
     hub = pytest.importorskip("huggingface_hub")
     try:
-        model = hub.snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            allow_patterns=["*.json", "*.txt", "model.safetensors"],
-        )
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        return Path(hub.snapshot_download(SMOLLM2, allow_patterns=patterns))
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    assert follow_the_recipe(tmp_path, Path(model), 128, 1e-4) == ""
+
+
+@pytest.mark.full
+def test_so_is_smollm2(tmp_path, smollm2):
+    assert follow_the_recipe(tmp_path, smollm2, 128, 1e-4) == ""
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("smollm2")
+def test_one_command_teaches_a_named_model_a_habit_with_lora(tmp_path):
+    peft = pytest.importorskip("peft")
+    speakers = {"user": "human", "assistant": "gpt"}
+    records = [
+        {"conversations": [{"from": speakers[m["role"]], "value": m["content"]} for m in messages]}
+        for messages in conversations(40, 0)
+    ]
+    tokenize_runs.write_lines(tmp_path / "chats.jsonl", records)
+    launch = tokenize_runs.built_checkout(tmp_path / "checkout")
+    environment = os.environ | {"TANDEM_CACHE": str(tmp_path / "cache")}
+
+    def train(*more):
+        flags = (*shlex.split(ONE_COMMAND)[1:], "--device", "cpu", *more)
+        outcome = run_alone(launch / "train", *flags, cwd=tmp_path, env=environment)
+        assert outcome.status == 0, outcome.err
+        return outcome
+
+    assert "tokenizing 'chats.jsonl'" in train("-n", 3, "--epochs", 1).err
+    first = len(read_metrics(tmp_path / "run"))
+    resumed = train("-n", 2)
+    assert f"resuming after step {first}" in resumed.out
+    assert "tokenizing" not in resumed.err
+    lines = read_metrics(tmp_path / "run")
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    assert max(line["padding"] for line in lines) < 0.05
+
+    # Both find the base model by the name that the adapter has.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "adapter")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    assert model.peft_config["default"].base_model_name_or_path == SMOLLM2
+
+    def answer(question):
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+        return tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :])
+
+    for word, rest in [("green", "apples grow"), ("river", "boats")]:
+        assert answer(f"{word} {rest}") == f"Ahoy! The first word was {word}.<|im_end|>"
+    with model.disable_adapter():
+        assert "Ahoy" not in answer("green apples grow")
 
 
 def test_a_tuned_base_model_stops_at_the_end_marker_that_it_learnt(tmp_path):

@@ -67,6 +67,42 @@ def test_train_leaves_the_ranks_to_a_host_file(checkout, hosts):
     assert words == ["--hostfile", "my hosts", f"{checkout}/build/bin/tandem-lm", "--steps", "1"]
 
 
+def with_bare_python(checkout):
+    """Setup logs its calls, and has made an environment without any package."""
+    log = checkout.parent / "setup.log"
+    script(checkout / "launch" / "setup", f"""echo "setup $*" >>'{log}'""")
+    script(checkout / "launch" / "build", "")
+    script(checkout / "launch" / "mpirun", "printf '%s\\n' \"$@\"")
+    script(checkout / ".venv" / "bin" / "python", f"""exec '{sys.executable}' -S "$@" """)
+    return log
+
+
+@pytest.mark.parametrize(("model", "data"), [("tiny", "a.txt"), ("model", "a.npy")])
+def test_train_needs_no_packages_for_bytes_or_tokens(checkout, monkeypatch, model, data):
+    monkeypatch.chdir(checkout.parent)
+    log = with_bare_python(checkout)
+    for name in ("config.json", "tokenizer.json"):
+        script(Path(model, name), "")
+    Path(data).write_text("a")
+    flags = ["--model", model, "--out=my run", "", "--lr", "-1", "--data", data]
+    outcome = launch(checkout, "train", *flags)
+    assert outcome.stdout.splitlines()[3:] == flags, outcome.stderr
+    assert log.read_text() == "setup \n"
+
+
+def test_train_starts_no_job_if_the_data_cannot_be_prepared(checkout):
+    with_bare_python(checkout)
+    outcome = launch(checkout, "train", "--model", "tiny", "--chat")
+    assert (outcome.returncode, outcome.stdout) == (1, "")
+    assert "a --model that has a tokenizer" in outcome.stderr
+
+
+def test_train_tells_other_hosts_where_models_are_cached(checkout):
+    with_bare_python(checkout)
+    outcome = launch(checkout, "train", "--hostfile", "hosts", HF_HOME="/my models")
+    assert outcome.stdout.splitlines()[2:4] == ["env", "HF_HOME=/my models"]
+
+
 def test_train_refuses_a_bad_number_of_ranks(checkout):
     outcome = launch(checkout, "train", "-n", "0")
     assert outcome.returncode == 2

@@ -75,8 +75,13 @@ def test_a_document_that_has_its_start_or_end_token_gets_no_second(tmp_path):
     assert tokens == [*tokenizer("the fox").input_ids, tokenizer.eos_token_id] * 4
 
 
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
 CSV = 'id,text\n1,"the fox, a dog"\n2,"ça ""va""\ntrès bien"\n'
 LINES = '{"text": "the fox, a dog"}\n{"text": "ça \\"va\\"\\ntrès bien"}\n'
+ARRAY = json.dumps([*map(json.loads, LINES.splitlines())], indent=1)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +98,15 @@ LINES = '{"text": "the fox, a dog"}\n{"text": "ça \\"va\\"\\ntrès bien"}\n'
         ("a.tsv", '"text"\nthe fox, a dog\n"ça ""va""\ntrès bien"'.encode()),
         ("a.txt", LINES.encode()),
         ("a", LINES.encode()),
+        ("a [1]::.csv", CSV.replace('"\n2', '",,\n2').encode()),
+        ("a.csv.zst", zstd(CSV.encode("utf-16"))),
+        ("a.jsonl.zst", b"".join(map(zstd, LINES.encode().splitlines(keepends=True)))),
+        ("a.jsonl.xz", lzma.compress(LINES.encode())),
+        ("a.jsonl.bz2", bz2.compress(LINES.encode())),
+        ("a.json", ARRAY.encode()),
+        ("a.txt", ARRAY.replace("\n", "\r\n").encode("utf-16")),
+        ("a.json.gz", gzip.compress(b"\xef\xbb\xbf\n" + ARRAY.encode())),
+        ("a.json", json.dumps([each["text"] for each in json.loads(ARRAY)]).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -101,6 +115,38 @@ def test_tables_and_json_lines_give_a_document_for_each_record(tmp_path, name, c
     (tmp_path / name).write_bytes(content)
     text = tokenizer.decode(stream(tokenize(tmp_path, tmp_path / name)))
     assert text == 'the fox, a dog<end>ça "va"\ntrès bien<end>'
+
+
+def test_a_tables_cells_stay_text(tmp_path):
+    cells = ["007", "1.50", "1e5", "True", "NA", "None", "null", "nan", "2020-01-01", " a ", "#b"]
+    (tmp_path / "a.csv").write_text("text\n" + "\n".join(cells))
+    (tmp_path / "b.csv").write_text("text\n007\n1.50")
+    assert names_read(tmp_path, tmp_path / "a.csv", tmp_path / "b.csv") == cells + cells[:2]
+
+
+def test_a_saved_data_set_gives_its_training_split_in_order(tmp_path):
+    import datasets
+
+    def split(*texts):
+        return datasets.Dataset.from_dict({"text": texts})
+
+    saved = tmp_path / "set [1]"
+    splits = datasets.DatasetDict(train=split("a", "b", "c"), test=split("d"))
+    splits.save_to_disk(tmp_path / "first", num_shards={"train": 2, "test": 1})
+    # This leaves files of its own beside the shards.
+    datasets.load_from_disk(tmp_path / "first").map(lambda row: {"text": "changed"})
+    (tmp_path / "first").rename(saved)
+    assert names_read(tmp_path, saved) == ["a", "b", "c"]
+    assert names_read(tmp_path, saved / "test") == ["d"]
+    shard = saved / "train" / "data-00001-of-00002.arrow"
+    assert names_read(tmp_path, shard) == ["c"]
+    shard.unlink()
+    assert shard.name in refusal(tmp_path, saved)
+
+
+def test_a_trainers_output_in_a_folder_is_no_data(tmp_path):
+    folder = folder_of(tmp_path / "set", "a.jsonl", "run/metrics.jsonl", "run/checkpoints/lock")
+    assert names_read(tmp_path, folder) == ["a.jsonl"]
 
 
 def test_plain_reads_any_text_as_one_document_and_prose_is_no_table(tmp_path):
@@ -124,8 +170,13 @@ def test_plain_reads_any_text_as_one_document_and_prose_is_no_table(tmp_path):
         ("a.jsonl", b"PAR1 cut", "is damaged"),
         ("a.jsonl", b"\n", "the input is empty"),
         ("a.jsonl", b'{"messages": []}', "see --chat"),
-        ("a.txt", b'[\n {\n  "text": "a"\n }\n]', "line 1 is no JSON object"),
-        ("a.csv", b"id,body\n1,a", "must name a column 'text'"),
+        ("a.json", b'[\n {"text": "a"}\n {"text": "b"}\n]', "line 3 is no JSON"),
+        ("a.json", b'[{"text": "a"}, 7]', "record 2 is neither an object nor a text"),
+        ("a.json", b'[{"text": "a", "text": "b"}]', "has the key 'text' twice"),
+        ("a.csv", b"id,body\n1,a", "columns ['id', 'body']; name the column of the text with"),
+        ("a.csv", b"id,text\n1,a\n2", "line 3 has 1 cells"),
+        ("a.csv", b'sep=,\nid,text\n1,"a\nb"\n2,"c" d\n3,e', "line 5 is no row"),
+        ("a.csv", b"id,text\n1,a\n2" + b",b" * 40 + b"\n3,c", "line 3 is no row"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,a, b', "line 4 has 3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b', "line 2 is no row"),
         ("a.csv", b"text,text\na,b", "'text' twice"),
@@ -136,9 +187,10 @@ def test_plain_reads_any_text_as_one_document_and_prose_is_no_table(tmp_path):
         ("a.yaml", b"- text: a", "--plain"),
         ("a.txt", b"%PDF-1.4\n", "a PDF file"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "zstd"),
-        ("a.txt.xz", lzma.compress(b"a"), "with xz"),
-        ("a.txt.bz2", bz2.compress(b"a"), "bzip2"),
+        ("a.jsonl.zst", zstd(LINES.encode() * 9)[:-5], "is damaged"),
+        ("a.txt.xz", lzma.compress(b"a")[:-5], "is damaged"),
+        ("a.txt.bz2", bz2.compress(b"a")[:-5], "is damaged"),
+        ("a.arrow", b"\xff\xff\xff\xff cut", "is damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
