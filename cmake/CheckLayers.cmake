@@ -4,16 +4,16 @@ cmake_minimum_required(VERSION 3.22)
 
 # The folders of runtime/src, from low to high, each with its public headers.
 set(layers
-    "io"
+    "io name_patterns"
     "schedule"
     "cost model_costs"
     "device collectives metrics"
     "kernels"
     "optim optim"
-    "engine engine sharded step_stats verify detail"
+    "engine engine freeze sharded step_stats verify detail"
     "data batch chat_dataset data_file data_loader dataset held_out last_batch mixture storage_options subset
           tar_dataset tar_sample token_dataset token_options"
-    "nn nn"
+    "nn lora nn"
     "checkpoint checkpoints weights"
     "trace trace planning"
     "vision transforms vision"

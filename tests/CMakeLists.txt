@@ -91,6 +91,9 @@ test_objects(
   runtime/kernels/kernels_test.cpp
   runtime/nn/attention_test.cpp
   runtime/nn/layers_test.cpp
+  runtime/nn/lora_test.cpp
+  runtime/nn/loss_test.cpp
+  runtime/nn/rotary_test.cpp
   runtime/nn/sharded_test.cpp
   runtime/nn/tiles_test.cpp
   support/tensor_memory.cpp
@@ -106,7 +109,7 @@ foreach(ranks 1 2 3)
   mpi_test(runtime ${ranks} cpu test-runtime)
 endforeach()
 # The fewest ranks that make several groups of several.
-set(hybrid_tests --gtest_filter=Sharding.*:Property.* --cases=25)
+set(hybrid_tests --gtest_filter=Sharding.*:FrozenSharding.*:Property.* --cases=25)
 mpi_test(runtime 4 cpu test-runtime ${hybrid_tests})
 mpi_test(collectives 4 cpu test-collectives)
 mpi_test(property-long 2 full test-runtime --gtest_filter=Property.* --cases=1000)
@@ -140,6 +143,8 @@ python_test(launch/test_report)
 python_test(benchmarks/test_benchmarks FULL)
 python_test(examples/test_tandem_lm)
 python_test(examples/test_hugging_face)
+python_test(examples/test_families FULL)
+python_test(examples/test_lora FULL)
 python_test(runtime/test_fail_stop)
 python_test(runtime/test_hangs)
 python_test(launch/test_launch FULL)
