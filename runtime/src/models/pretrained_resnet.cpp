@@ -14,6 +14,7 @@
 #include "io/safetensors.h"
 #include "io/text.h"
 #include "models/json_fields.h"
+#include "models/model_files.h"
 #include "models/resnet_tensors.h"
 #include "tandem/error.h"
 #include "tandem/models/hub_cache.h"
@@ -199,9 +200,10 @@ std::optional<PretrainedResNet> find_pretrained_resnet(const std::string& name) 
   std::error_code ignored;
   const auto weights = fs::exists(name, ignored) ? fs::path(name) : find_in_hub_cache(name);
   if (!weights) {
-    throw Error("--model '", name, "' is neither a file, a folder, a preset (",
-                detail::join(resnet_names(), ", "), ") nor in Hugging Face's cache; to fetch a ",
-                "model from there, run launch/download OWNER/NAME");
+    throw Error("--model '", name, "' is neither a file, a folder nor a preset (",
+                detail::join(resnet_names(), ", "), ")",
+                is_hub_name(name) ? ", and " + how_to_download(name)
+                                  : "; a name at Hugging Face has the form owner/name");
   }
   try {
     return open_pretrained_resnet(*weights);
