@@ -127,11 +127,13 @@ class Columns:
             if name == role:
                 self.used.add(f"--role {meant}={name}")
                 return message | {"role": meant}
+        if (plain := role.strip().lower()) in USUAL_ROLES:
+            return message | {"role": plain}
         if (has_usual_roles and stored.get("role") == role) or role in OTHER_ROLES:
             return message
         if role == "function_call":
             return as_call(message)
-        if (known := ROLE_OF.get(role.strip().lower())) is None:
+        if (known := ROLE_OF.get(plain)) is None:
             raise BadInputError(
                 f"the role '{role}' is unknown; say who it is, as with --role user={role} or "
                 f"--role assistant={role}"

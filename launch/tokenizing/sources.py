@@ -81,7 +81,9 @@ def holds_conversations(sources: list[Source], flags: argparse.Namespace) -> boo
     whole = Source({"": [path for source in sources for path in source.files()]})
     with contextlib.closing(whole.read(reader)) as records:
         record = next(records, None)
-    if record is None or record.fields is None or flags.field in record.fields:
+    if record is None:
+        raise BadInputError("the input is empty")
+    if record.fields is None or flags.field in record.fields:
         return False
     if columns_of(flags).is_conversation(record.fields):
         return True

@@ -161,6 +161,10 @@ def test_so_is_smollm2(tmp_path, smollm2):
     assert follow_the_recipe(tmp_path, smollm2, 128, 1e-4) == ""
 
 
+def test_the_one_command_is_the_readmes():
+    assert ONE_COMMAND in " ".join((ROOT / "README.md").read_text().replace("\\\n", " ").split())
+
+
 @pytest.mark.full
 @pytest.mark.usefixtures("smollm2")
 def test_one_command_teaches_a_named_model_a_habit_with_lora(tmp_path):

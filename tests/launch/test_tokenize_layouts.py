@@ -38,6 +38,7 @@ LAYOUTS = [
         [user("a"), assistant("b", weight=0), *PAIR],
     ),
     ({"messages": [{"role": "Human", "content": "a"}, {"role": "bot", "content": "b"}]}, "", PAIR),
+    ({"messages": [{"role": "User ", "content": "a"}, PAIR[1]]}, "", PAIR),
     ({"instruction": "a", "input": "", "output": "b"}, "", PAIR),
     ({"Instruction": "a", "Input": "c", "Output": "b"}, "", pair_of("a\n\nc", "b")),
     ({"instruction": "a", "context": "c", "response": "b"}, "", pair_of("a\n\nc", "b")),

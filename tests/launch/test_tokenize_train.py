@@ -173,6 +173,7 @@ def test_a_large_file_is_hashed_again_once_it_changes(prepare, content, monkeypa
             [],
             r"columns \['q'\]; map them with --column .* or for documents .*--field",
         ),
+        ([], [], "the input is empty"),
         ([{"chosen": "a", "rejected": "b", "text": "c"}], [], "preference data"),
         ([*chats("a"), {"text": "b"}], [], r"line 2: it has \['text'\]"),
         (chats("a"), ["--column", "prompt=q"], "--column prompt=q fits no record"),
