@@ -2,6 +2,8 @@
 
 #include <CLI/CLI.hpp>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "tandem/tool.h"
 #include "tandem/train/flag_parser.h"
@@ -14,6 +16,7 @@ using tool::PlanRequest;
 constexpr int kMostRanks = 1 << 20;
 constexpr int kMostLayers = 1'000'000;
 constexpr std::int64_t kMostCount = 1'000'000'000;
+constexpr std::int64_t kMostLoraRank = 65536;
 
 template <typename Target, typename Number>
 CLI::Option* add_number(CLI::App& command, const std::string& flag, Target& target, Number least,
@@ -37,7 +40,7 @@ void add_job(CLI::App& command, PlanRequest& request) {
   command
       .add_option("--model", request.model,
                   "A preset (" + tool::preset_names() +
-                      "), a config.json, a model's folder, a list of operations, or a step that "
+                      "), a config.json, a model's folder or cached name, a list of operations, or a step that "
                       "--profile has measured")
       ->required();
   add_number(command, "--ranks", request.ranks, 1, kMostRanks, "Of the job (default: 1)");
@@ -67,6 +70,22 @@ void add_job(CLI::App& command, PlanRequest& request) {
                   "Inside the fused layers (default: as TANDEM_KERNELS says)")
       ->check(CLI::IsMember({"tandem", "libtorch"}));
   command.add_flag("--no-overlap", request.no_overlap, "Compute waits for each collective");
+}
+
+void add_tuning(CLI::App& command, PlanRequest& request) {
+  add_number(command, "--lora-rank", request.lora_rank, std::int64_t{0}, kMostLoraRank,
+             "Train LoRA adapters of this rank, and freeze all else (default: 0, for none)");
+  const auto patterns = [&](const char* flag, std::vector<std::string>& target, const char* help) {
+    return command.add_option(flag, target, help)
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+        ->allow_extra_args(false);
+  };
+  patterns("--lora-targets", request.lora_targets,
+           "The linear layers that get an adapter (default: the blocks' *_proj)")
+      ->delimiter(',')
+      ->type_name("PATTERN,...");
+  patterns("--freeze", request.freeze, "Parameters that do not train; it may be repeated")
+      ->type_name("PATTERN");
 }
 
 void add_cluster(CLI::App& command, PlanRequest& request) {
@@ -103,6 +122,7 @@ void add_plan_command(CLI::App& app) {
   command->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   const auto request = std::make_shared<PlanRequest>();
   add_job(*command, *request);
+  add_tuning(*command, *request);
   add_cluster(*command, *request);
   command->add_flag("--json", request->json, "Print JSON");
   command->callback([=] { tool::print_plan(*request); });

@@ -76,24 +76,37 @@ std::string memory_text(const MemoryPlan& memory) {
   return join(parts, ", ");
 }
 
+std::string remedy_line(const Remedy& remedy) {
+  const auto flags = remedy.changes.empty() ? "the same flags" : join(remedy.changes, " ");
+  return concat("\n  ", flags, "  (", format_bytes(remedy.bytes), ")");
+}
+
+// It trains something else, so it is named only where nothing else helps.
+std::string lora_text(const Model& model, const Job& job, const Cluster& cluster) {
+  if (!model.with_lora) return "";
+  auto remedies = find_remedies(*model.with_lora, job, cluster);
+  if (remedies.empty()) return "";
+  auto& changes = remedies[0].changes;
+  changes.insert(changes.begin(), concat("--lora-rank ", kUsualLoraRank));
+  return "\nTraining only LoRA adapters would fit on these ranks:" + remedy_line(remedies[0]);
+}
+
 std::string remedies_text(const Model& model, const Job& job, const Cluster& cluster) {
   auto remedies = find_remedies(model, job, cluster);
   if (remedies.size() > kRemediesShown) remedies.resize(kRemediesShown);
-  const auto line = [](const Remedy& remedy) {
-    const auto flags = remedy.changes.empty() ? "the same flags" : join(remedy.changes, " ");
-    return concat("\n  ", flags, "  (", format_bytes(remedy.bytes), ")");
-  };
   if (!remedies.empty()) {
     std::string text = remedies.size() > 1 ? "It would fit with any of these, the fastest first:"
                                            : "It would fit with:";
-    for (const auto& remedy : remedies) text += line(remedy);
+    for (const auto& remedy : remedies) text += remedy_line(remedy);
     return text;
   }
   if (const auto larger = find_more_ranks(model, job, cluster)) {
     return concat("No flags make it fit on ", job.ranks, " rank(s). It would fit on ",
-                  larger->job.ranks, " with as much memory each, and:", line(*larger));
+                  larger->job.ranks, " with as much memory each, and:", remedy_line(*larger),
+                  lora_text(model, job, cluster));
   }
-  return "No flags make it fit on any number of ranks; use shorter samples or a smaller model.";
+  return "No flags make it fit on any number of ranks; use shorter samples or a smaller model." +
+         lora_text(model, job, cluster);
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 #include "cost/memory.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <ranges>
+#include <span>
 
 namespace tandem::detail::cost {
 namespace {
@@ -31,44 +33,63 @@ Footprint peak_footprint(const Workload& workload, const Job& job, Purpose purpo
   return peak;
 }
 
+// Of the parameters that have fp32 shards.
 double trained_share(const Workload& workload) {
-  double frozen = workload.early_root.frozen + workload.late_root.frozen;
-  for (const auto& unit : workload.units) frozen += unit.frozen;
-  return frozen > 0 ? 1 - (frozen / count_parameters(workload)) : 1;
+  const double all = count_parameters(workload, &Weights::in_fp32);
+  return all > 0 ? count_parameters(workload, &Weights::trained) / all : 1;
+}
+
+double sum_of(const std::vector<double>& lengths) {
+  return std::reduce(lengths.begin(), lengths.end());
+}
+
+// The elements of the root's buffer, which comes last, and of `count` that hold any other unit.
+double buffer_elements(const std::vector<double>& lengths, int count) {
+  const auto units = std::span(lengths).first(lengths.size() - 1);
+  return lengths.back() + (units.empty() ? 0 : count * std::ranges::max(units));
 }
 
 // What the engine and the optimizer keep.
 MemoryPlan sharded_state(const Workload& workload, const Job& job, Purpose purpose) {
-  auto lengths = flat_lengths(workload, job.shard_size);
-  const double all = std::reduce(lengths.begin(), lengths.end());
-  const double root = lengths.back();
-  lengths.pop_back();
-  const double largest = lengths.empty() ? 0 : std::ranges::max(lengths);
+  const auto lengths = flat_lengths(workload, job.shard_size);
+  const auto frozen = flat_lengths(workload, job.shard_size, &Weights::stored_frozen);
   const auto options = schedule_options(job);
-  const int buffers = options.unit_buffers(static_cast<int>(lengths.size()));
-  const bool each_has_its_own = buffers == std::ssize(lengths);
+  const auto units = static_cast<int>(workload.units.size());
+  const int buffers = options.unit_buffers(units);
+  // A single rank computes with the frozen shards themselves.
+  auto gathered = lengths;
+  if (!options.single_rank) std::ranges::transform(lengths, frozen, gathered.begin(), std::plus());
 
   MemoryPlan plan;
-  plan.weights = kFloat * all / job.shard_size;
-  if (!options.binds_shards())
-    plan.buffers = job.width * (each_has_its_own ? all : root + (buffers * largest));
+  const double shards = kFloat * sum_of(lengths) / job.shard_size;
+  plan.weights = shards + (job.width * sum_of(frozen) / job.shard_size);
+  if (!options.binds_shards()) {
+    plan.buffers =
+        job.width * (buffers == units ? sum_of(gathered) : buffer_elements(gathered, buffers));
+  }
   if (purpose == Purpose::kInference) return plan;
-  plan.gradients = trained_share(workload) * plan.weights;
-  plan.optimizer = (moments(purpose) * plan.gradients) + (job.weight_copies * plan.weights);
+  plan.gradients = trained_share(workload) * shards;
+  plan.optimizer = (moments(purpose) * plan.gradients) + (job.weight_copies * shards);
   if (!options.single_rank)
-    plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * (root + (2 * largest));
+    plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * buffer_elements(lengths, 2);
   return plan;
 }
 
-// What exists whole, in fp32, beside the shards while a model is built: the root at the end, and
-// before it has a shard, its first part and a unit.
+double stored_bytes(const Weights& weights, const Job& job) {
+  return (kFloat * weights.in_fp32()) + (job.width * (weights.total() - weights.in_fp32()));
+}
+
+// The bytes that exist whole, in fp32, beside the shards while a model is built: the root at the
+// end, and before it has a shard, its first part and a unit.
 double whole_at_start(const Workload& workload, const Job& job) {
   const double before = workload.early_root.total();
-  const double root = before + workload.late_root.total();
-  double most = root;
+  const double root_shard =
+      (stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job)) /
+      job.shard_size;
+  double most = kFloat * (before + workload.late_root.total());
   for (const auto& unit : workload.units)
-    most = std::max(most, before + unit.total() - (root / job.shard_size));
-  return kFloat * most;
+    most = std::max(most, (kFloat * (before + unit.total())) - root_shard);
+  return most;
 }
 
 MemoryPlan complete(MemoryPlan plan, const Footprint& footprint, const Cluster& cluster) {
@@ -78,14 +99,18 @@ MemoryPlan complete(MemoryPlan plan, const Footprint& footprint, const Cluster& 
   return plan;
 }
 
+MemoryPlan while_building(const MemoryPlan& state, const Workload& workload, const Job& job,
+                          const Cluster& cluster) {
+  return complete({.weights = state.weights, .buffers = whole_at_start(workload, job)}, {}, cluster);
+}
+
 }  // namespace
 
 MemoryPlan sharded_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                           Purpose purpose) {
   const auto state = sharded_state(workload, job, purpose);
   const auto running = complete(state, peak_footprint(workload, job, purpose), cluster);
-  const auto starting =
-      complete({.weights = state.weights, .buffers = whole_at_start(workload, job)}, {}, cluster);
+  const auto starting = while_building(state, workload, job, cluster);
   return starting.total() > running.total() ? starting : running;
 }
 
@@ -94,9 +119,10 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
   const double count = count_parameters(workload);
   MemoryPlan plan{.weights = job.width * count};
   if (purpose != Purpose::kInference) {
-    plan.buffers = job.width < kFloat ? plan.weights : 0;  // the copy in the compute dtype
-    plan.weights = kFloat * count;
-    plan.gradients = trained_share(workload) * plan.weights;
+    const double in_fp32 = count_parameters(workload, &Weights::in_fp32);
+    plan.buffers = job.width < kFloat ? job.width * in_fp32 : 0;  // the copy in the compute dtype
+    plan.weights = (kFloat * in_fp32) + (job.width * (count - in_fp32));
+    plan.gradients = kFloat * count_parameters(workload, &Weights::trained);
     plan.optimizer = moments(purpose) * plan.gradients;
   }
   return complete(plan, peak_footprint(workload, job, purpose), cluster);
@@ -104,6 +130,7 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
 
 std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cluster& cluster) {
   const auto state = sharded_state(workload, job, Purpose::kAdamW);
+  if (!while_building(state, workload, job, cluster).fits(cluster)) return std::nullopt;
   for (job.recompute = 0; job.recompute <= std::ssize(workload.units); ++job.recompute) {
     if (complete(state, peak_footprint(workload, job, Purpose::kAdamW), cluster).fits(cluster))
       return job.recompute;

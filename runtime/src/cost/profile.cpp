@@ -24,7 +24,9 @@ OrderedJson span_json(const Span& span) {
 }
 
 OrderedJson weights_json(const Weights& weights) {
-  return {{"parameters", weights.counts}, {"frozen", std::llround(weights.frozen)}};
+  OrderedJson json = {{"parameters", weights.counts}, {"frozen", std::llround(weights.frozen)}};
+  if (!weights.stored_frozen.empty()) json["stored_frozen"] = weights.stored_frozen;
+  return json;
 }
 
 double number_within(const Json& value, const char* name, double least,
@@ -51,7 +53,9 @@ Span read_span(const Json& json) {
 Weights read_weights(const Json& json) {
   Weights weights;
   for (const auto& count : json.at("parameters")) weights.counts.push_back(count_of(count));
-  weights.frozen = number_at(json, "frozen", 0, weights.total());
+  weights.frozen = number_at(json, "frozen", 0, weights.in_fp32());
+  for (const auto& count : json.value("stored_frozen", Json::array()))
+    weights.stored_frozen.push_back(count_of(count));
   return weights;
 }
 

@@ -43,6 +43,7 @@ class Simulator {
   void compute(const Work& work, double share = 1);
   void move(double bytes) { compute(dense_kernel(bytes)); }
   void communicate(const Route& route, double bytes, double StepPlan::* total);
+  void gather(const Operation& operation);
   /// Plays what the schedule has decided.
   void play();
   void play(const Operation& operation);
@@ -53,6 +54,7 @@ class Simulator {
   const Cluster& cluster_;
   int units_;
   std::vector<double> lengths_;
+  std::vector<double> frozen_lengths_;
   Route gather_;
   Route reduce_;
   Route replicas_;
@@ -71,6 +73,7 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
       cluster_(cluster),
       units_(static_cast<int>(workload.units.size())),
       lengths_(flat_lengths(workload, job.shard_size)),
+      frozen_lengths_(flat_lengths(workload, job.shard_size, &Weights::stored_frozen)),
       gather_(cluster, job.ranks, job.shard_size, 1,
               cluster.cuda ? Pattern::kRing : Pattern::kDirect),
       reduce_(cluster, job.ranks, job.shard_size, 1,
@@ -79,10 +82,14 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
       schedule_(units_, schedule_options(job)) {
   for (int unit = 0; unit < units_; ++unit) {
     const auto& weights = workload.units[unit];
-    if (weights.frozen > 0)
-      schedule_.set_trained(unit,
-                            weights.frozen < weights.total() ? Trained::kSome : Trained::kNone);
+    if (weights.trained() == 0 && weights.total() > 0) {
+      schedule_.set_trained(unit, Trained::kNone);
+    } else if (weights.frozen > 0) {
+      schedule_.set_trained(unit, Trained::kSome);
+    }
   }
+  if (lengths_.back() == 0 && frozen_lengths_.back() > 0)
+    schedule_.set_trained(schedule_.root(), Trained::kNone);
   schedule_.weights_changed();
   play();
 }
@@ -149,6 +156,15 @@ void Simulator::communicate(const Route& route, double bytes, double StepPlan::*
   plan_.sent_by_node += route.sent_by_node(bytes);
 }
 
+// Frozen weights take a collective of their own, unless the buffer still holds them.
+void Simulator::gather(const Operation& operation) {
+  const double frozen = frozen_lengths_[operation.unit];
+  if (const double others = lengths_[operation.unit]; others > 0 || frozen == 0)
+    communicate(gather_, others * job_.width, &StepPlan::gathered);
+  if (frozen > 0 && !operation.keeps_frozen)
+    communicate(gather_, frozen * job_.width, &StepPlan::gathered);
+}
+
 void Simulator::play() {
   for (const auto& operation : schedule_.take()) play(operation);
 }
@@ -160,7 +176,7 @@ void Simulator::play(const Operation& operation) {
   double& now = clock(operation.lane);
   switch (operation.kind) {
     case Kind::kCast: move(part * (kFloat + job_.width)); break;
-    case Kind::kGather: communicate(gather_, whole * job_.width, &StepPlan::gathered); break;
+    case Kind::kGather: gather(operation); break;
     case Kind::kPack: move(whole * (kFloat + kBFloat16)); break;
     case Kind::kReduce:
     case Kind::kReduceToShard:

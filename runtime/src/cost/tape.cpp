@@ -51,6 +51,13 @@ Symbol Symbol::shape() const {
   return copy;
 }
 
+Symbol Symbol::reshaped(double count) const {
+  auto copy = *this;
+  copy.rows = elements() / count;
+  copy.columns = count;
+  return copy;
+}
+
 Symbol Symbol::like() const { return with_columns(columns); }
 
 Symbol Symbol::with_columns(double count) const {
@@ -72,10 +79,11 @@ Tape::Tape(const Job& job, bool cuda, Mode mode, int micro_batches)
       micro_batches_(micro_batches),
       is_recording_(mode != Mode::kInference) {}
 
-Symbol Tape::parameter(std::int64_t rows, std::int64_t columns) {
+Symbol Tape::parameter(std::int64_t rows, std::int64_t columns, bool is_frozen) {
   check_parameter_count(parameter_count_ += real(rows) * real(columns));
   auto& root = units_.empty() ? early_root_ : late_root_;
-  (is_building_unit_ ? units_.back() : root).counts.push_back(rows * columns);
+  auto& weights = is_building_unit_ ? units_.back() : root;
+  (is_frozen ? weights.stored_frozen : weights.counts).push_back(rows * columns);
   // The root's gradient stays from one backward to the next, as do all in a group of one rank.
   const bool stays = !is_building_unit_ || job_.shard_size == 1;
   parameters_.push_back({is_building_unit_, stays && job_.micro_batches > job_.together()});
@@ -83,7 +91,7 @@ Symbol Tape::parameter(std::int64_t rows, std::int64_t columns) {
           .rows = real(rows),
           .columns = real(columns),
           .width = real(job_.width),
-          .slot = slots_++,
+          .slot = is_frozen ? -1 : slots_++,
           .parameter = static_cast<int>(parameters_.size()) - 1};
 }
 
@@ -102,6 +110,7 @@ Symbol Tape::call_unit(int unit, const Symbol& x, const Forward& forward) {
   pass_ = &passes.forward;
   const auto earlier_nodes = nodes_.size();
   auto y = forward(x);
+  calls_.back().has_backward = y.needs_gradient();
   if (mode_ == Mode::kRecomputed && nodes_.size() > earlier_nodes) {
     nodes_.resize(earlier_nodes);
     add_node({x}, {&y}, [this, x, forward](const Symbols& gradients) {
@@ -247,6 +256,7 @@ void Tape::describe(Workload& workload) const {
   fill(workload.before, before_);
   for (std::size_t i = 0; i < calls_.size(); ++i) {
     workload.calls[i].unit = calls_[i].unit;
+    if (mode_ == Mode::kTraining) workload.calls[i].has_backward = calls_[i].has_backward;
     fill(workload.calls[i], calls_[i].passes);
   }
   fill(workload.after, after_);

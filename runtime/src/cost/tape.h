@@ -42,6 +42,8 @@ struct Symbol {
   Symbol detached() const;
   /// All but the memory, for a backward that does not save this tensor.
   Symbol shape() const;
+  /// The same tensor, in rows of `count` columns.
+  Symbol reshaped(double count) const;
   /// A new tensor like this one, or with other columns, or with another width.
   Symbol like() const;
   Symbol with_columns(double count) const;
@@ -76,8 +78,8 @@ class Tape {
   int micro_batches() const { return micro_batches_; }
 
   // For a model.
-  /// Of the root, or of the unit that is being built.
-  Symbol parameter(std::int64_t rows, std::int64_t columns);
+  /// Of the root, or of the unit that is being built. `is_frozen` stands for `tandem::freeze`.
+  Symbol parameter(std::int64_t rows, std::int64_t columns, bool is_frozen = false);
   /// Makes a unit of the parameters that `build` asks for. Units are numbered from 0.
   void add_unit(const std::function<void()>& build);
   /// `forward` may be kept and run again in backward.
@@ -119,6 +121,7 @@ class Tape {
   struct UnitCall {
     int unit;
     Passes passes;
+    bool has_backward = false;
   };
 
   void hold(double bytes, bool is_logits);

@@ -24,7 +24,11 @@ Pass Pass::then(const Pass& next) const {
   return {work + next.work, later.total() > rise.total() ? later : rise, change + next.change};
 }
 
-double Weights::total() const { return std::accumulate(counts.begin(), counts.end(), 0.0); }
+double Weights::in_fp32() const { return std::accumulate(counts.begin(), counts.end(), 0.0); }
+
+double Weights::total() const {
+  return std::accumulate(stored_frozen.begin(), stored_frozen.end(), in_fp32());
+}
 
 void Job::split(std::int64_t samples, std::int64_t most) {
   micro_batch = most > 0 ? std::min(most, samples) : samples;
@@ -40,11 +44,11 @@ ScheduleOptions schedule_options(const Job& job) {
           .single_rank = job.shard_size == 1};
 }
 
-std::vector<double> flat_lengths(const Workload& workload, int shard_size) {
+std::vector<double> flat_lengths(const Workload& workload, int shard_size, std::vector<std::int64_t> Weights::* parameters) {
   const auto length = [&](std::initializer_list<const Weights*> parts) {
     std::vector<Layout::Request> requests;
     for (const auto* part : parts) {
-      for (const auto count : part->counts) requests.push_back({count, sizeof(float)});
+      for (const auto count : part->*parameters) requests.push_back({count, sizeof(float)});
     }
     return real(Layout(requests, 0, shard_size).length);
   };
@@ -55,9 +59,9 @@ std::vector<double> flat_lengths(const Workload& workload, int shard_size) {
   return lengths;
 }
 
-double count_parameters(const Workload& workload) {
-  double count = workload.early_root.total() + workload.late_root.total();
-  for (const auto& unit : workload.units) count += unit.total();
+double count_parameters(const Workload& workload, double (Weights::*which)() const) {
+  double count = (workload.early_root.*which)() + (workload.late_root.*which)();
+  for (const auto& unit : workload.units) count += (unit.*which)();
   return count;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,7 @@ constexpr double kFloat = 4;
 /// Limits on a model, which keep counts within 64 bits and the simulation quick.
 constexpr double kMostParameters = 1e15;
 constexpr int kMostUnits = 4096;
+constexpr int kUsualLoraRank = 16;
 
 inline double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -79,11 +81,15 @@ struct Stage {
 };
 
 struct Weights {
-  /// The elements of each parameter.
+  /// The elements of each parameter that has an fp32 shard.
   std::vector<std::int64_t> counts;
   /// How many of all those elements are not trained.
   double frozen = 0;
+  /// The elements of each other parameter: `freeze` has those stored in the compute dtype alone.
+  std::vector<std::int64_t> stored_frozen;
 
+  double in_fp32() const;
+  double trained() const { return in_fp32() - frozen; }
   double total() const;
 };
 
@@ -153,14 +159,20 @@ struct Model {
   /// What `Job::plain_layers` is, unless a job is to differ from the model as it was built.
   bool plain_layers = false;
   std::optional<Measurement> measurement;
+  /// The same with adapters of `kUsualLoraRank`, if it trains all of its weights and can have them.
+  std::shared_ptr<const Model> with_lora;
 };
 
 /// Those that an engine would give its schedule.
 ScheduleOptions schedule_options(const Job& job);
 
-/// The elements of each unit's flat array, padding included. The root comes last.
-std::vector<double> flat_lengths(const Workload& workload, int shard_size);
-double count_parameters(const Workload& workload);
+/// The elements of each unit's flat array of those `parameters`, padding included. The root comes
+/// last.
+std::vector<double> flat_lengths(const Workload& workload, int shard_size,
+                                 std::vector<std::int64_t> Weights::* parameters = &Weights::counts);
+/// All of them, or those that `which` counts.
+double count_parameters(const Workload& workload,
+                        double (Weights::*which)() const = &Weights::total);
 /// Throws if that is absurdly many.
 void check_parameter_count(double count);
 

@@ -1,17 +1,20 @@
 // Runs the decoder's own forward on the planner's symbols, and reads other models' costs.
 #include "tandem/models/costs.h"
 
+#include <array>
 #include <cmath>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "cost/profile.h"
 #include "io/file.h"
 #include "io/text.h"
 #include "models/cost_files.h"
 #include "models/decoder_forward.h"
+#include "models/tuned_weights.h"
 #include "nn/costs.h"
 
 namespace tandem::models {
@@ -25,41 +28,86 @@ using cost::Symbols;
 constexpr std::int64_t kLargestCostsFileMib = 64;
 
 struct SymbolMaker {
-  cost::Affine linear(const char* /*name*/, std::int64_t in, std::int64_t out,
-                      bool has_bias) const {
-    return {tape.parameter(out, in), has_bias ? tape.parameter(1, out) : Symbol()};
+  cost::Affine linear(const char* name, std::int64_t in, std::int64_t out, bool has_bias) const {
+    cost::Affine layer{parameter(name, ".weight", out, in),
+                       has_bias ? parameter(name, ".bias", 1, out) : Symbol()};
+    if (!tuned.adapted.contains(prefix + name)) return layer;
+    layer.lora_a = parameter(name, ".lora_A.weight", lora_rank, in);
+    layer.lora_b = parameter(name, ".lora_B.weight", out, lora_rank);
+    return layer;
   }
   static cost::Affine tied(const char* /*name*/, const Symbol& matrix) { return {matrix}; }
-  Symbol gain(const char* /*name*/, std::int64_t width) const { return tape.parameter(1, width); }
-  Symbol embedding(const char* /*name*/, std::int64_t rows, std::int64_t width,
+  Symbol gain(const char* name, std::int64_t width) const {
+    return parameter(name, ".weight", 1, width);
+  }
+  Symbol embedding(const char* name, std::int64_t rows, std::int64_t width,
                    std::optional<std::int64_t> /*padding*/) const {
-    return tape.parameter(rows, width);
+    return parameter(name, ".weight", rows, width);
+  }
+  Symbol parameter(const char* name, const char* suffix, std::int64_t rows,
+                   std::int64_t columns) const {
+    return tape.parameter(rows, columns, tuned.frozen.contains(prefix + name + suffix));
   }
 
   cost::Tape& tape;
+  const TunedWeights& tuned;
+  std::int64_t lora_rank;
+  /// Of the names, such as "model.layers.3.".
+  std::string prefix;
 };
 
-/// `Costs`, as a table for the decoder. A rotary table has the shape [length, head size].
+/// What the decoder's two tables on symbols share. They are the twins of tensor_tables.h.
 template <typename Costs>
 struct SymbolTable : Costs {
   using Tensor = Symbol;
   using Affine = cost::Affine;
 
-  static Symbol split_heads(const Symbol& x, const Symbol& /*cos*/) { return x; }
+  static Symbol scale(const Symbol& x, double /*factor*/) { return cost::LibtorchCosts::scale(x); }
+  static Symbol rms_norm(const Symbol& x, const Norm<Symbol>& norm) {
+    return Costs::rms_norm(x, norm.gain, norm.offset);
+  }
   static Symbol attention(const Symbol& query, const Symbol& key, const Symbol& value,
-                          const Symbol& cos, std::int64_t window) {
-    return cost::attention(query, key, value,
-                           {std::llround(cos.rows), std::llround(cos.columns), window});
+                          const Positions<Symbol>& positions, const Heads<Symbol>& heads) {
+    const double keys = real(heads.keys) * real(heads.size);
+    return cost::attention(query.reshaped(real(heads.queries) * real(heads.size)),
+                           key.reshaped(keys), value.reshaped(keys),
+                           {std::llround(positions.cos.rows), heads.size, heads.window});
+  }
+};
+
+struct LibtorchSymbols : SymbolTable<cost::LibtorchCosts> {
+  static Symbol activate(const Symbol& x, Activation /*activation*/) { return silu(x); }
+  static Symbol split_heads(const Symbol& x, std::int64_t size) { return x.reshaped(real(size)); }
+};
+
+struct FusedSymbols : SymbolTable<cost::FusedCosts> {
+  static std::array<Symbol, 2> add_norm_linear(const Symbol& x, const Symbol& branch,
+                                               const Norm<Symbol>& norm,
+                                               const std::vector<Affine>& layers) {
+    return cost::FusedCosts::add_norm_linear(x, branch, norm.gain, norm.offset, layers);
+  }
+  static std::array<Symbol, 3> rotary_heads(const Symbol& joined,
+                                            const Positions<Symbol>& /*positions*/,
+                                            const Heads<Symbol>& heads) {
+    return cost::FusedCosts::rotary_heads(joined, {heads.keys, heads.size, heads.query_norm.gain,
+                                                   heads.key_norm.gain, heads.query_norm.offset});
+  }
+  static Symbol gated_linear(const Symbol& gate_and_up, Activation activation,
+                             const Affine& layer) {
+    return activation == Activation::kGelu ? geglu_linear(gate_and_up, layer)
+                                           : swiglu_linear(gate_and_up, layer);
   }
 };
 
 template <typename Table, auto kLoss>
-void run_decoder(cost::Tape& tape, const DecoderConfig& config, std::int64_t seq_len) {
-  SymbolMaker make{tape};
+void run_decoder(SymbolMaker make, const DecoderConfig& config, std::int64_t seq_len) {
+  auto& tape = make.tape;
   std::vector<BlockWeights<cost::Affine>> blocks;
   const auto root =
-      make_decoder_weights<cost::Affine>(config, make, [&](const char*, std::int64_t) {
+      make_decoder_weights<cost::Affine>(config, make, [&](const char* list, std::int64_t number) {
+        make.prefix = detail::concat(list, ".", number, ".");
         tape.add_unit([&] { blocks.push_back(make_block_weights<cost::Affine>(config, make)); });
+        make.prefix.clear();
       });
 
   Symbols tokens;
@@ -69,22 +117,39 @@ void run_decoder(cost::Tape& tape, const DecoderConfig& config, std::int64_t seq
       ids->push_back(
           tape.tensor(real(tape.job().micro_batch) * real(seq_len), 1, sizeof(std::int64_t)));
   }
-  const auto rotary_for = [&](const Symbol& /*tokens*/) {
+  const auto positions_for = [&](std::size_t /*micro_batch*/, const Rope& /*rope*/) {
     tape.add({.launches = 8});
-    const auto cos = tape.tensor(real(seq_len), real(config.head_dim), tape.job().width);
-    return RotaryTables<Symbol>{cos, cos.like()};
+    const auto cos = tape.tensor(real(seq_len), real(rotary_size(config)), tape.job().width);
+    return Positions<Symbol>{cos, cos.like()};
   };
   const auto call_block = [&](std::int64_t number, const Symbol& x,
-                              const RotaryTables<Symbol>& rotary) {
-    return tape.call_unit(static_cast<int>(number), x, [&, number, rotary](const Symbol& input) {
-      return block_forward<Table>(config, blocks[number], input, rotary);
+                              const Positions<Symbol>& positions) {
+    return tape.call_unit(static_cast<int>(number), x, [&, number, positions](const Symbol& input) {
+      return block_forward<Table>(config, number, blocks[number], input, positions);
     });
   };
-  auto losses = decoder_forward<Table>(config, root, tokens, rotary_for, call_block);
+  auto losses = decoder_forward<Table>(config, root, tokens, positions_for, call_block);
   tape.begin_head();
-  for (std::size_t i = 0; i < losses.size(); ++i)
-    losses[i] = kLoss(losses[i], root.head, targets[i]);
+  for (auto& each : losses)
+    each = kLoss(each, root.head, config.final_logit_softcapping.value_or(0));
   tape.finish(losses);
+}
+
+cost::Model decoder_model(const DecoderConfig& config, std::int64_t seq_len, Layers layers,
+                          const Tuning& tuning) {
+  const auto workload = [config, seq_len, tuned = select_tuned(config, tuning),
+                         rank = tuning.lora_rank](const cost::Job& job, bool cuda) {
+    return cost::trace_workload(job, cuda, [&](cost::Tape& tape) {
+      const SymbolMaker make{tape, tuned, rank};
+      if (job.plain_layers) {
+        using Table = PlainLayers<LibtorchSymbols>;
+        run_decoder<Table, Table::linear_cross_entropy>(make, config, seq_len);
+      } else {
+        run_decoder<FusedSymbols, FusedSymbols::deferred_cross_entropy>(make, config, seq_len);
+      }
+    });
+  };
+  return {workload, seq_len, layers == Layers::kPlain};
 }
 
 void check_seq_len(const char* call, std::int64_t seq_len) {
@@ -97,25 +162,21 @@ bool names_format(std::string_view text, std::string_view format) {
 
 }  // namespace
 
-ModelCosts decoder_costs(const DecoderConfig& config, std::int64_t seq_len, Layers layers) {
+ModelCosts decoder_costs(const DecoderConfig& config, std::int64_t seq_len, Layers layers,
+                         const Tuning& tuning) {
   check_config(config);
   check_seq_len("decoder_costs", seq_len);
-  const auto workload = [config, seq_len](const cost::Job& job, bool cuda) {
-    return cost::trace_workload(job, cuda, [&](cost::Tape& tape) {
-      if (job.plain_layers) {
-        using Table = PlainLayers<SymbolTable<cost::LibtorchCosts>>;
-        run_decoder<Table, Table::linear_cross_entropy>(tape, config, seq_len);
-      } else {
-        using Table = SymbolTable<cost::FusedCosts>;
-        run_decoder<Table, Table::deferred_cross_entropy>(tape, config, seq_len);
-      }
-    });
-  };
-  return {std::make_shared<cost::Model>(cost::Model{workload, seq_len, layers == Layers::kPlain})};
+  auto model = decoder_model(config, seq_len, layers, tuning);
+  if (tuning.lora_rank == 0 && tuning.freeze.empty()) {
+    model.with_lora = std::make_shared<cost::Model>(
+        decoder_model(config, seq_len, layers, {.lora_rank = cost::kUsualLoraRank}));
+  }
+  return {std::make_shared<cost::Model>(std::move(model))};
 }
 
-double flops_per_token(const DecoderConfig& config, std::int64_t seq_len) {
-  return cost::flops_per_sample(*decoder_costs(config, seq_len).model) / real(seq_len);
+double flops_per_token(const DecoderConfig& config, std::int64_t seq_len, const Tuning& tuning) {
+  const auto costs = decoder_costs(config, seq_len, Layers::kFused, tuning);
+  return cost::flops_per_sample(*costs.model) / real(seq_len);
 }
 
 // By its text, so that a file with broken JSON gets the error of the reader that it was meant for.

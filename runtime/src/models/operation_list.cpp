@@ -69,27 +69,38 @@ class ListEntry {
     return list.get<std::vector<std::string>>();
   }
 
-  Symbol vector(std::int64_t elements) { return tape_.parameter(1, elements); }
+  Symbol vector(std::int64_t elements) { return tape_.parameter(1, elements, is_frozen()); }
   /// Entries of the root that name the same "weight" share it.
   Symbol matrix(std::int64_t rows, std::int64_t columns) {
     const auto name = names("weight");
-    if (name.empty()) return tape_.parameter(rows, columns);
+    const bool frozen = is_frozen();
+    if (name.empty()) return tape_.parameter(rows, columns, frozen);
     if (shared_weights_ == nullptr) throw Error("only the root's weights can be tied");
     auto& weight = (*shared_weights_)[name[0]];
-    if (!weight.defined()) weight = tape_.parameter(rows, columns);
+    if (!weight.defined()) weight = tape_.parameter(rows, columns, frozen);
     if (weight.rows != real(rows) || weight.columns != real(columns)) {
       throw Error("the weight ", detail::excerpt(name[0]), " is ", weight.rows, " x ",
                   weight.columns, ", but here it would be ", rows, " x ", columns);
     }
+    if (weight.needs_gradient() == frozen)
+      throw Error("the weight ", detail::excerpt(name[0]), " is frozen in only one of its uses");
     return weight;
   }
   cost::Affine layer(std::int64_t inputs, std::int64_t outputs) {
-    return {matrix(outputs, inputs), flag("bias", false) ? vector(outputs) : Symbol()};
+    const auto rank = count("lora_rank", 0);
+    cost::Affine made{matrix(outputs, inputs), flag("bias", false) ? vector(outputs) : Symbol()};
+    if (rank == 0) return made;
+    made.lora_a = tape_.parameter(rank, inputs);
+    made.lora_b = tape_.parameter(outputs, rank);
+    return made;
   }
 
   void check_settings() const { check_keys(json_, keys_); }
 
  private:
+  /// As `add_lora` does, an adapter freezes the rest of its entry.
+  bool is_frozen() { return flag("frozen", find_field(json_, "lora_rank") != nullptr); }
+
   const Json& asked(const char* key) {
     keys_.insert(key);
     return json_;
@@ -177,10 +188,11 @@ Listed list_swiglu(ListEntry& /*entry*/, const Operands& in) {
   return {in.half(), [](const Symbols& x) { return FusedCosts::swiglu(x[0]); }};
 }
 
-Listed list_swiglu_linear(ListEntry& entry, const Operands& in) {
+template <auto kOperation>
+Listed list_gated_linear(ListEntry& entry, const Operands& in) {
   const auto outputs = entry.count("outputs");
   return {outputs, [layer = entry.layer(in.half(), outputs)](const Symbols& x) {
-            return FusedCosts::swiglu_linear(x[0], layer);
+            return kOperation(x[0], layer);
           }};
 }
 
@@ -201,7 +213,7 @@ Listed list_attention(ListEntry& entry, const Operands& in) {
 template <auto kLoss>
 Listed list_head(ListEntry& entry, const Operands& in) {
   return {1, [head = entry.layer(in.width(), entry.count("classes"))](const Symbols& x) {
-            return kLoss(x[0], head, {});
+            return kLoss(x[0], head, 0);
           }};
 }
 
@@ -223,7 +235,7 @@ Listed list_custom(ListEntry& entry, const Operands& in) {
                         [work, saved, weight, input = x.shape()](const Symbols&) {
                           saved.tape->add(work * 2);
                           return Symbols{input.needs_gradient() ? input.like() : Symbol(),
-                                         weight.defined() ? weight.like() : Symbol()};
+                                         weight.needs_gradient() ? weight.like() : Symbol()};
                         });
             return y;
           }};
@@ -251,13 +263,14 @@ const std::map<std::string, ListedKind>& listed_kinds() {
       {"nn::DeferredLoss", {1, list_head<FusedCosts::deferred_cross_entropy>}},
       {"nn::attention", {3, list_attention}},
       {"nn::embedding", {1, list_embedding<FusedCosts>}},
+      {"nn::geglu_linear", {1, list_gated_linear<FusedCosts::geglu_linear>}},
       {"nn::linear", {1, list_linear<FusedCosts>}},
       {"nn::linear_cross_entropy", {1, list_head<FusedCosts::linear_cross_entropy>}},
       {"nn::norm_linear", {1, list_norm_linear}},
       {"nn::rms_norm", {1, list_rms_norm<FusedCosts>}},
       {"nn::rotary", {1, list_unary<FusedCosts::rotary>}},
       {"nn::swiglu", {1, list_swiglu}},
-      {"nn::swiglu_linear", {1, list_swiglu_linear}}};
+      {"nn::swiglu_linear", {1, list_gated_linear<FusedCosts::swiglu_linear>}}};
   return kKinds;
 }
 

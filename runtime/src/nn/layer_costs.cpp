@@ -1,12 +1,13 @@
-// The costs of layers.cpp, loss.cpp and products.cpp, with either our kernels or libtorch's.
+// The costs of layers.cpp, rotary.cpp and loss.cpp, with either our kernels or libtorch's.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <functional>
 
 #include "nn/chunk.h"
 #include "nn/costs.h"
-#include "schedule/layout.h"
+#include "nn/product_costs.h"
 
 namespace tandem::detail::cost {
 namespace {
@@ -16,96 +17,59 @@ bool has_own_kernels(const Tape& tape) {
   return !tape.job().libtorch_kernels && (tape.is_cuda() || !tape.job().fp16);
 }
 
-// The layers' matrices, with those that take one product joined into one.
-Symbols joined_matrices(const std::vector<Affine>& layers) {
-  Symbols matrices;
-  bool may_join = false;
-  for (const auto& [weight, bias] : layers) {
-    if (may_join && !bias.defined()) {
-      matrices.back().rows += weight.rows;
-    } else {
-      matrices.push_back(weight);
-    }
-    may_join = !bias.defined() && std::fmod(weight.elements(), real(kAlignment)) == 0;
-  }
-  return matrices;
-}
-
-void multiply_rows(const Symbol& x, const std::vector<Affine>& layers) {
-  for (const auto& matrix : joined_matrices(layers))
-    x.tape->add(product_kernel(2 * x.rows * matrix.elements()));
-}
-
-Symbol products_forward(const Symbol& x, const std::vector<Affine>& layers) {
-  double columns = 0;
-  for (const auto& layer : layers) columns += layer.weight.rows;
-  multiply_rows(x, layers);
-  return x.with_columns(columns);
-}
-
-Symbol input_gradient(const Symbol& dy, const std::vector<Affine>& layers) {
-  multiply_rows(dy, layers);
-  return dy.with_columns(layers[0].weight.columns);
-}
-
-// Straight into the engine's buffer. But the CPU multiplies half precision only into half
-// precision, and widens that to add it.
-void weight_gradients(const Symbol& dy, const std::vector<Affine>& layers) {
-  auto& tape = *dy.tape;
-  multiply_rows(dy, layers);
-  for (const auto& matrix : joined_matrices(layers)) {
-    const bool adds = tape.write_gradient(matrix);
-    if (tape.is_half_on_cpu())
-      tape.borrow(matrix.bytes() + (adds ? matrix.elements() * kFloat : 0));
-  }
-  for (const auto& [weight, bias] : layers) {
-    if (bias.defined()) tape.add({.traffic = dy.rows * weight.rows * dy.width, .launches = 2});
-  }
-}
-
 // Its input's gradient, and its result again if a product is to read that.
 using Recomputed = std::array<Symbol, 2>;
 
-Symbol norm_forward(const Symbol& x, const Symbol& gain) {
-  if (!has_own_kernels(*x.tape)) return LibtorchCosts::rms_norm(x.detached(), gain.detached(), 0);
+Symbol norm_forward(const Symbol& x, const Symbol& gain, double offset) {
+  if (!has_own_kernels(*x.tape))
+    return LibtorchCosts::rms_norm(x.detached(), gain.detached(), offset);
   x.tape->add(dense_kernel(2 * x.bytes()));
   return x.like();
 }
 
-Recomputed norm_backward(const Symbol& x, const Symbol& gain, const Symbol& dy, bool adds_stream,
-                         bool recomputes) {
+Recomputed norm_backward(const Symbol& x, const Symbol& gain, double offset, const Symbol& dy,
+                         bool adds_stream, bool recomputes) {
   auto& tape = *x.tape;
   if (has_own_kernels(tape)) {  // the result takes the place of `dy`
     const double tensors = 3 + (adds_stream ? 1 : 0) + (recomputes ? 1 : 0);
-    tape.add({.traffic = tensors * x.bytes(), .launches = 2});
-    return {x.like(), dy};
+    tape.add({.traffic = tensors * x.bytes(), .launches = gain.needs_gradient() ? 2.0 : 1.0});
+    return {x.like(), recomputes ? dy : Symbol()};
   }
   if (adds_stream) tape.add(dense_kernel(3 * x.bytes()));
-  if (tape.is_cuda()) {  // the input's gradient, the gain's, and the copy of that
+  if (tape.is_cuda() && offset == 0) {  // the input's gradient, the gain's, and the copy of that
     tape.add({.traffic = 5 * x.bytes(), .launches = 3});
-    return {x.like(), norm_forward(x, gain)};
+    return {x.like(), norm_forward(x, gain, offset)};
   }
-  // The CPU composes it in fp32: three terms stay to the end, and three more make the last of them.
+  // It is composed in fp32: three terms stay to the end, and three more make the last of them.
   const auto terms = tape.tensor(3 * x.rows, x.columns, kFloat);
   tape.borrow(terms.bytes());
   tape.add({.traffic = 10 * terms.bytes(), .launches = 15});
-  return {x.like(), recomputes ? norm_forward(x, gain) : Symbol()};
+  return {x.like(), recomputes ? norm_forward(x, gain, offset) : Symbol()};
 }
 
-Symbol swiglu_forward(const Symbol& x) {
+enum class GateKind : std::uint8_t { kSilu, kGelu };
+
+Symbol gate_forward(const Symbol& x) {
   auto y = x.with_columns(x.columns / 2);
   x.tape->add(has_own_kernels(*x.tape) ? dense_kernel(3 * y.bytes())
                                        : strided_kernel(y.elements()) * 2);
   return y;
 }
 
-Recomputed swiglu_backward(const Symbol& x, const Symbol& dy, bool recomputes) {
-  if (has_own_kernels(*x.tape)) {  // the result takes the place of `dy`
-    x.tape->add(dense_kernel((recomputes ? 6 : 5) * dy.bytes()));
-    return {x.like(), dy};
+Recomputed gate_backward(GateKind kind, const Symbol& x, const Symbol& dy, bool recomputes) {
+  auto& tape = *x.tape;
+  if (has_own_kernels(tape)) {  // the result takes the place of `dy`
+    tape.add(dense_kernel((recomputes ? 6 : 5) * dy.bytes()));
+    return {x.like(), recomputes ? dy : Symbol()};
   }
-  x.tape->add(strided_kernel(dy.elements()) * (recomputes ? 5 : 4));
-  return {x.like(), dy.like()};
+  tape.add(strided_kernel(dy.elements()) * (recomputes ? 5 : 4));
+  const auto dx = x.like();
+  const auto gate = dy.like();
+  if (kind == GateKind::kGelu) {  // the halves are made apart, and joined
+    tape.borrow(3 * dy.bytes());
+    tape.add(dense_kernel(2 * x.bytes()));
+  }
+  return {dx, recomputes ? gate : Symbol()};
 }
 
 // Rotates the first two, and copies a third.
@@ -122,46 +86,135 @@ void rotate_parts(const Symbols& parts) {
   }
 }
 
-// Backward through layers, and through what was not saved but is computed again before them.
-Symbol project_backward(const Symbol& dy, const std::vector<Affine>& layers,
-                        const std::function<Recomputed(const Symbol&)>& backward) {
-  const auto results = backward(input_gradient(dy, layers));
-  weight_gradients(dy, layers);
+// Whether query and key are normalised and rotated by one kernel, as qk_norm.cu's sizes allow.
+bool is_one_kernel(const Symbol& joined, const HeadShape& heads) {
+  constexpr double kMostOfAHead = 512;
+  constexpr double kMostOfAProjection = 16 << 10;
+  if (!joined.tape->is_cuda() || !has_own_kernels(*joined.tape)) return false;
+  const double span = heads.query_gain.columns;
+  if (span != real(heads.size)) return span * joined.width <= kMostOfAProjection;
+  return std::has_single_bit(static_cast<std::uint64_t>(heads.size)) &&
+         span * joined.width <= kMostOfAHead;
+}
+
+// `parts` are the shapes of query, key and value. Our norms copy rows that lie apart.
+void qk_norm_forward(const Symbol& joined, const Symbols& parts, const HeadShape& heads) {
+  if (is_one_kernel(joined, heads)) return;
+  Symbols normed;
+  for (const int i : {0, 1}) {
+    const auto& gain = i == 0 ? heads.query_gain : heads.key_gain;
+    const auto rows = parts[i].reshaped(gain.columns);
+    const auto copy = has_own_kernels(*rows.tape) ? rows.like() : Symbol();
+    if (copy.defined()) rows.tape->add(strided_kernel(copy.elements()));
+    normed.push_back(norm_forward(rows, gain, heads.gain_offset));
+  }
+}
+
+void qk_norm_backward(const Symbol& joined, const Symbols& parts, const HeadShape& heads) {
+  auto& tape = *joined.tape;
+  for (const int i : {0, 1}) {
+    const auto& gain = i == 0 ? heads.query_gain : heads.key_gain;
+    const auto rows = parts[i].reshaped(gain.columns);
+    if (is_one_kernel(joined, heads)) {
+      tape.add({.traffic = rows.bytes(), .launches = gain.needs_gradient() ? 1.0 : 0.0});
+      continue;
+    }
+    const auto copies = has_own_kernels(tape) ? rows.with_columns(2 * rows.columns) : Symbol();
+    tape.add(strided_kernel(rows.elements()) * (copies.defined() ? 3 : 1));
+    norm_backward(rows, gain, heads.gain_offset, rows, false, false);
+  }
+}
+
+/// What comes before a node's layers, and is computed again in backward in place of being saved.
+struct PrologueCosts {
+  /// Whether any of its inputs needs a gradient.
+  bool needs_gradient;
+  std::function<Symbol()> forward;
+  std::function<Recomputed(const Symbol& dy, bool recomputes)> backward;
+};
+
+Symbol project_backward(const Symbol& dy, const ProductCosts& layers, const PrologueCosts& before) {
+  const auto d_inner = layers.inner_gradient(dy, before.needs_gradient);
+  Recomputed results;
+  if (before.needs_gradient) {
+    results = before.backward(layers.input_gradient(dy), layers.reads_input());
+  } else if (layers.reads_input()) {
+    results[1] = before.forward();
+  }
+  layers.parameter_gradients(dy);
   return results[0];
 }
 
-Symbols with_weights(Symbols inputs, const std::vector<Affine>& layers) {
-  for (const auto& [weight, bias] : layers) inputs.insert(inputs.end(), {weight, bias});
-  return inputs;
+// One node, for `layers` after a prologue that reads `x` alone.
+Symbol project_node(const Symbol& x, const ProductCosts& layers, const PrologueCosts& before) {
+  const auto inner = layers.make_inner(x);
+  auto y = layers.forward(before.forward());
+  x.tape->record(layers.with_parameters({x}), {&y},
+                 [layers, before, inner](const Symbols& gradients) {
+                   return Symbols{project_backward(gradients[0], layers, before)};
+                 });
+  return y;
 }
 
-void chunk_cross_entropy(const Symbol& logits, bool makes_gradient) {
+Symbol gated_layer(GateKind kind, const Symbol& x, const Affine& layer) {
+  return project_node(x, ProductCosts({layer}),
+                      {x.needs_gradient(), [x] { return gate_forward(x); },
+                       [kind, x](const Symbol& dy, bool recomputes) {
+                         return gate_backward(kind, x, dy, recomputes);
+                       }});
+}
+
+void chunk_cross_entropy(const Symbol& logits, bool is_capped, bool makes_gradient) {
   auto& tape = *logits.tape;
   if (has_own_kernels(tape))
     return tape.add(dense_kernel((makes_gradient ? 2 : 1) * logits.bytes()));
   // The log-probabilities are fp32, and so is the copy that they are made from.
   const double wide = logits.elements() * kFloat;
   const bool is_half = logits.width < kFloat;
-  tape.borrow((is_half ? 2 : 1) * wide, true);
+  tape.borrow((is_half || is_capped ? 2 : 1) * wide, true);
+  if (is_capped) tape.add(dense_kernel(2 * wide) * (makes_gradient ? 9 : 4));
   if (is_half) tape.add(strided_kernel(logits.elements()));
   tape.add({.traffic = 3 * wide, .launches = 8});
   if (makes_gradient)
     tape.add(strided_kernel(logits.elements()) + Work{.traffic = 2 * wide, .launches = 6});
 }
 
-// Returns the gradient of `hidden`, or else the losses.
-Symbol run_chunks(const Symbol& hidden, const Affine& head, bool makes_gradients) {
+/// A product that makes up the logits: the head's, or that with its adapter's B.
+struct LogitProduct {
+  Symbol input;
+  Affine layer;
+};
+
+using LogitProducts = std::vector<LogitProduct>;
+
+LogitProducts logit_products(const Symbol& hidden, const Affine& head) {
+  LogitProducts terms = {{hidden, {head.weight, head.bias}}};
+  if (head.lora_a.defined())
+    terms.push_back({FusedCosts::linear(hidden, {head.lora_a}), {head.lora_b}});
+  return terms;
+}
+
+// Returns the gradients of the products' inputs, or else the losses.
+Symbols run_chunks(const LogitProducts& terms, bool is_capped, bool makes_gradients) {
+  const auto& hidden = terms[0].input;
   auto& tape = *hidden.tape;
   const auto losses = tape.tensor(hidden.rows, 1, kFloat);
-  const auto d_hidden = makes_gradients ? hidden.like() : Symbol();
+  Symbols gradients;
+  gradients.reserve(terms.size());
+  for (const auto& term : terms)
+    gradients.push_back(makes_gradients && term.input.needs_gradient() ? term.input.like()
+                                                                       : Symbol());
   const auto run = [&](double times, double rows) {
     tape.repeat(times, [&] {
-      const auto logits = tape.tensor(rows, head.weight.rows, hidden.width, true);
-      multiply_rows(logits, {head});
-      chunk_cross_entropy(logits, makes_gradients);
+      const auto logits = tape.tensor(rows, terms[0].layer.weight.rows, hidden.width, true);
+      for (const auto& term : terms) ProductCosts({term.layer}).multiply_rows(logits);
+      chunk_cross_entropy(logits, is_capped, makes_gradients);
       if (!makes_gradients) return;
-      multiply_rows(logits, {head});
-      weight_gradients(logits, {head});
+      for (const auto& term : terms) {
+        const ProductCosts product({term.layer});
+        if (term.input.needs_gradient()) product.multiply_rows(logits);
+        product.parameter_gradients(logits);
+      }
     });
   };
   const double chunk = std::min(hidden.rows, real(chunk_tokens(tape.is_cuda())));
@@ -169,14 +222,16 @@ Symbol run_chunks(const Symbol& hidden, const Affine& head, bool makes_gradients
   run(1, chunk);
   run(((hidden.rows - rest) / chunk) - 1, chunk);  // these add to the head's gradient
   run(rest > 0 ? 1 : 0, rest);
-  return makes_gradients ? d_hidden : losses;
+  return makes_gradients ? gradients : Symbols{losses};
 }
 
-Symbol with_chunks_in_backward(Symbol losses, const Symbol& hidden, const Affine& head) {
-  hidden.tape->record(with_weights({hidden}, {head}), {&losses},
-                      [hidden, head](const Symbols& /*gradients*/) {
-                        return Symbols{run_chunks(hidden, head, true)};
-                      });
+Symbol with_chunks_in_backward(Symbol losses, const LogitProducts& terms, bool is_capped) {
+  Symbols inputs;
+  for (const auto& term : terms) inputs.push_back(term.input);
+  for (const auto& term : terms) inputs.insert(inputs.end(), {term.layer.weight, term.layer.bias});
+  losses.tape->record(inputs, {&losses}, [terms, is_capped](const Symbols& /*gradients*/) {
+    return run_chunks(terms, is_capped, true);
+  });
   return losses;
 }
 
@@ -197,25 +252,27 @@ Symbol FusedCosts::embedding(const Symbol& weight, const Symbol& ids, std::int64
 }
 
 Symbol FusedCosts::linear(const Symbol& x, const Affine& layer) {
-  auto y = products_forward(x, {layer});
-  x.tape->record(with_weights({x}, {layer}), {&y}, [x, layer](const Symbols& gradients) {
-    const auto dx = x.needs_gradient() ? input_gradient(gradients[0], {layer}) : Symbol();
-    weight_gradients(gradients[0], {layer});
-    return Symbols{dx};
-  });
-  return y;
+  return joined_linear(x, {layer});
 }
 
-Symbol FusedCosts::rms_norm(const Symbol& x, const Symbol& gain, double /*eps*/) {
-  auto y = norm_forward(x, gain);
-  x.tape->record({x, gain}, {&y}, [x, gain](const Symbols& gradients) {
-    return Symbols{norm_backward(x, gain, gradients[0], false, false)[0]};
+Symbol FusedCosts::joined_linear(const Symbol& x, const std::vector<Affine>& layers) {
+  const ProductCosts products(layers);
+  return project_node(
+      x, products,
+      {x.needs_gradient(), [saved = products.reads_input() ? x : x.shape()] { return saved; },
+       [](const Symbol& dy, bool /*recomputes*/) { return Recomputed{dy}; }});
+}
+
+Symbol FusedCosts::rms_norm(const Symbol& x, const Symbol& gain, double gain_offset) {
+  auto y = norm_forward(x, gain, gain_offset);
+  x.tape->record({x, gain}, {&y}, [x, gain, gain_offset](const Symbols& gradients) {
+    return Symbols{norm_backward(x, gain, gain_offset, gradients[0], false, false)[0]};
   });
   return y;
 }
 
 std::array<Symbol, 2> FusedCosts::add_norm_linear(const Symbol& x, const Symbol& branch,
-                                                  const Symbol& gain, double /*eps*/,
+                                                  const Symbol& gain, double gain_offset,
                                                   const std::vector<Affine>& layers) {
   auto& tape = *x.tape;
   auto stream = branch.defined() ? x.like() : x.detached();
@@ -223,35 +280,39 @@ std::array<Symbol, 2> FusedCosts::add_norm_linear(const Symbol& x, const Symbol&
     const bool is_in_the_norm = tape.is_cuda() && has_own_kernels(tape);
     tape.add(is_in_the_norm ? Work{.traffic = 2 * x.bytes()} : dense_kernel(3 * x.bytes()));
   }
-  auto y = products_forward(norm_forward(stream, gain), layers);
-  const auto backward = [stream, gain, layers](const Symbols& gradients) {
+  const ProductCosts products(layers);
+  const auto inner = products.make_inner(x);
+  auto y = products.forward(norm_forward(stream, gain, gain_offset));
+  const bool needs_dx = x.needs_gradient() || branch.needs_gradient() || gain.needs_gradient();
+  const auto backward = [stream, gain, gain_offset, products, inner,
+                         needs_dx](const Symbols& gradients) {
     if (!gradients[1].defined()) return Symbols{gradients[0], gradients[0]};
-    const auto dx = project_backward(gradients[1], layers, [&](const Symbol& dy) {
-      return norm_backward(stream, gain, dy, gradients[0].defined(), true);
-    });
+    const auto dx = project_backward(
+        gradients[1], products,
+        {needs_dx, [&] { return norm_forward(stream, gain, gain_offset); },
+         [&](const Symbol& dy, bool recomputes) {
+           return norm_backward(stream, gain, gain_offset, dy, gradients[0].defined(), recomputes);
+         }});
     return Symbols{dx, dx};
   };
-  tape.record(with_weights({x, branch, gain}, layers), {&stream, &y}, backward);
+  tape.record(products.with_parameters({x, branch, gain}), {&stream, &y}, backward);
   return {stream, y};
 }
 
 Symbol FusedCosts::swiglu(const Symbol& gate_and_up) {
-  auto y = swiglu_forward(gate_and_up);
+  auto y = gate_forward(gate_and_up);
   y.tape->record({gate_and_up}, {&y}, [gate_and_up](const Symbols& gradients) {
-    return Symbols{swiglu_backward(gate_and_up, gradients[0], false)[0]};
+    return Symbols{gate_backward(GateKind::kSilu, gate_and_up, gradients[0], false)[0]};
   });
   return y;
 }
 
 Symbol FusedCosts::swiglu_linear(const Symbol& gate_and_up, const Affine& layer) {
-  auto y = products_forward(swiglu_forward(gate_and_up), {layer});
-  const auto backward = [gate_and_up, layer](const Symbols& gradients) {
-    return Symbols{project_backward(gradients[0], {layer}, [&](const Symbol& dy) {
-      return swiglu_backward(gate_and_up, dy, true);
-    })};
-  };
-  y.tape->record(with_weights({gate_and_up}, {layer}), {&y}, backward);
-  return y;
+  return gated_layer(GateKind::kSilu, gate_and_up, layer);
+}
+
+Symbol FusedCosts::geglu_linear(const Symbol& gate_and_up, const Affine& layer) {
+  return gated_layer(GateKind::kGelu, gate_and_up, layer);
 }
 
 Symbol FusedCosts::rotary(const Symbol& x) {
@@ -264,31 +325,36 @@ Symbol FusedCosts::rotary(const Symbol& x) {
   return y;
 }
 
-std::array<Symbol, 3> FusedCosts::rotary_heads(const Symbol& joined, const Symbol& cos,
-                                               const Symbol& /*sin*/, std::int64_t key_heads) {
-  const double keys = real(key_heads) * cos.columns;
+std::array<Symbol, 3> FusedCosts::rotary_heads(const Symbol& joined, const HeadShape& heads) {
+  const double keys = real(heads.key_heads) * real(heads.size);
   auto query = joined.with_columns(joined.columns - (2 * keys));
   auto key = joined.with_columns(keys);
   auto value = joined.with_columns(keys);
   const Symbols parts = {query.shape(), key.shape(), value.shape()};
+  const bool normalises = heads.query_gain.defined();
+  if (normalises) qk_norm_forward(joined, parts, heads);
   rotate_parts(parts);
-  joined.tape->record({joined}, {&query, &key, &value},
-                      [parts, all = joined.shape()](const Symbols& /*gradients*/) {
-                        rotate_parts(parts);
-                        return Symbols{all.like()};
-                      });
+  const auto backward = [parts, heads, normalises, saved = normalises ? joined : joined.shape()](
+                            const Symbols& /*gradients*/) {
+    Symbols results = {saved.like()};
+    rotate_parts(parts);
+    if (normalises) qk_norm_backward(saved, parts, heads);
+    return results;
+  };
+  joined.tape->record({joined, heads.query_gain, heads.key_gain}, {&query, &key, &value}, backward);
   return {query, key, value};
 }
 
-Symbol FusedCosts::linear_cross_entropy(const Symbol& hidden, const Affine& head,
-                                        const Symbol& /*targets*/) {
-  return with_chunks_in_backward(run_chunks(hidden, head, false), hidden, head);
+Symbol FusedCosts::linear_cross_entropy(const Symbol& hidden, const Affine& head, double soft_cap) {
+  const auto terms = logit_products(hidden, head);
+  return with_chunks_in_backward(run_chunks(terms, soft_cap > 0, false)[0], terms, soft_cap > 0);
 }
 
 Symbol FusedCosts::deferred_cross_entropy(const Symbol& hidden, const Affine& head,
-                                          const Symbol& targets) {
-  if (!hidden.tape->is_recording()) return linear_cross_entropy(hidden, head, targets);
-  return with_chunks_in_backward(hidden.tape->tensor(1, 1, kFloat), hidden, head);
+                                          double soft_cap) {
+  if (!hidden.tape->is_recording()) return linear_cross_entropy(hidden, head, soft_cap);
+  return with_chunks_in_backward(hidden.tape->tensor(1, 1, kFloat), logit_products(hidden, head),
+                                 soft_cap > 0);
 }
 
 Symbol FusedCosts::add(const Symbol& branch, const Symbol& stream) {

@@ -1,4 +1,8 @@
 // The costs of libtorch's own operations, and of their derivatives.
+#include <cmath>
+#include <numeric>
+#include <vector>
+
 #include "nn/costs.h"
 
 namespace tandem::detail::cost {
@@ -19,6 +23,12 @@ Symbol cast_copy(const Symbol& x, double width) {
   x.tape->add(width > x.width ? strided_kernel(x.elements())
                               : dense_kernel(x.elements() * (x.width + width)));
   return x.with_width(width);
+}
+
+// It keeps all of `x` alive.
+Symbol column_view(Symbol x, double share) {
+  x.columns = std::round(x.columns * share);
+  return as_view(x.detached());
 }
 
 Symbol converted(const Symbol& x, double width) {
@@ -48,7 +58,7 @@ Symbol norm_in_one_kernel(const Symbol& x, const Affine& weights) {
   auto y = pointwise(x, 1);
   const auto statistics = x.tape->tensor(x.rows, weights.bias.defined() ? 2 : 1, kFloat);
   const auto backward = [x, weights, statistics](const Symbols& /*gradients*/) {
-    statistics.tape->add(dense_kernel(2 * x.bytes()));
+    if (weights.weight.needs_gradient()) statistics.tape->add(dense_kernel(2 * x.bytes()));
     return Symbols{pointwise(x, 2), weights.weight.like(),
                    weights.bias.defined() ? weights.bias.like() : Symbol()};
   };
@@ -56,20 +66,37 @@ Symbol norm_in_one_kernel(const Symbol& x, const Affine& weights) {
   return y;
 }
 
-Symbol plain_linear(const Symbol& x, const Affine& layer, bool makes_logits) {
+Symbol plain_product(const Symbol& x, const Affine& layer, const Work& product, bool makes_logits) {
   auto& tape = *x.tape;
-  const auto product = product_kernel(2 * x.rows * layer.weight.elements());
   auto y = tape.tensor(x.rows, layer.weight.rows, x.width, makes_logits);
   tape.add(product);
-  // The gradients reach autograd through a reshape and a transposition.
-  const auto backward = [&tape, x, layer, product](const Symbols& gradients) {
-    tape.add(product * (x.needs_gradient() ? 2 : 1));
-    if (layer.bias.defined()) tape.add(dense_kernel(gradients[0].bytes()));
-    return Symbols{x.needs_gradient() ? as_view(x.like()) : Symbol(), as_view(layer.weight.like()),
-                   layer.bias.defined() ? layer.bias.like() : Symbol()};
+  const auto saved = layer.weight.needs_gradient() ? x : x.shape();
+  const auto backward = [&tape, saved, layer, product](const Symbols& gradients) {
+    Symbols results;
+    // The gradients reach autograd through a reshape and a transposition.
+    for (const auto& operand : {saved, layer.weight}) {
+      if (operand.needs_gradient()) tape.add(product);
+      results.push_back(operand.needs_gradient() ? as_view(operand.like()) : Symbol());
+    }
+    if (layer.bias.needs_gradient()) {
+      tape.add(dense_kernel(gradients[0].bytes()));
+      results.push_back(layer.bias.like());
+    }
+    return results;
   };
   tape.record({x, layer.weight, layer.bias}, {&y}, backward);
   return y;
+}
+
+Symbol plain_layer(const Symbol& x, const Affine& layer, bool makes_logits) {
+  auto y =
+      plain_product(x, layer, product_kernel(2 * x.rows * layer.weight.elements()), makes_logits);
+  if (!layer.lora_a.defined()) return y;
+  const double rank = layer.lora_a.rows;
+  const auto inner = plain_product(x, {layer.lora_a}, thin_product(x, x.columns, rank), false);
+  const auto outer =
+      plain_product(inner, {layer.lora_b}, thin_product(x, y.columns, rank), makes_logits);
+  return LibtorchCosts::add(y, LibtorchCosts::scale(outer));
 }
 
 Symbol activation(const Symbol& x, bool saves_result) {
@@ -95,16 +122,17 @@ Symbol LibtorchCosts::embedding(const Symbol& weight, const Symbol& ids,
 }
 
 Symbol LibtorchCosts::linear(const Symbol& x, const Affine& layer) {
-  return plain_linear(x, layer, false);
+  return plain_layer(x, layer, false);
 }
 
 // The CPU composes it of other operations, in fp32.
-Symbol LibtorchCosts::rms_norm(const Symbol& x, const Symbol& gain, double /*eps*/) {
+Symbol LibtorchCosts::rms_norm(const Symbol& x, const Symbol& gain, double gain_offset) {
+  if (gain_offset != 0) return converted(rms_norm(converted(x, kFloat), gain, 0), x.width);
   if (x.tape->is_cuda()) return norm_in_one_kernel(x, {gain});
   auto y = [&] {
     const auto wide = converted(x, kFloat);
-    const auto scale = inverse_root_mean_square(wide);
-    return multiply(multiply(wide, scale), gain);
+    const auto factors = inverse_root_mean_square(wide);
+    return multiply(multiply(wide, factors), gain);
   }();
   return converted(y, x.width);
 }
@@ -142,13 +170,44 @@ Symbol LibtorchCosts::multiply(const Symbol& a, const Symbol& b) {
   return y;
 }
 
+Symbol LibtorchCosts::scale(const Symbol& x) {
+  auto y = pointwise(x, 1);
+  x.tape->record({x}, {&y},
+                 [](const Symbols& gradients) { return Symbols{pointwise(gradients[0], 1)}; });
+  return y;
+}
+
+Symbols LibtorchCosts::split(const Symbol& x, const std::vector<std::int64_t>& shares) {
+  const double all = real(std::reduce(shares.begin(), shares.end()));
+  Symbols parts;
+  std::vector<Symbol*> outputs;
+  parts.reserve(shares.size());
+  outputs.reserve(shares.size());
+  for (const auto share : shares)
+    outputs.push_back(&parts.emplace_back(column_view(x, real(share) / all)));
+  x.tape->record({x}, outputs, [whole = x.shape()](const Symbols& /*gradients*/) {
+    return Symbols{pointwise(whole, 1)};  // they are joined
+  });
+  return parts;
+}
+
 Symbol LibtorchCosts::silu(const Symbol& x) { return activation(x, false); }
 
 Symbol LibtorchCosts::relu(const Symbol& x) { return activation(x, true); }
 
 // Either way it is two products with a table, a negation of one half, a concatenation and a sum,
 // none of them on contiguous tensors alone.
-Symbol LibtorchCosts::rotary(const Symbol& x, const Symbol& /*cos*/, const Symbol& /*sin*/) {
+Symbol LibtorchCosts::rotary(const Symbol& x, const Symbol& cos, const Symbol& sin) {
+  if (const auto rest = std::llround(x.columns - cos.columns); rest > 0) {
+    const auto parts = split(x, {std::llround(cos.columns), rest});
+    const auto turned = rotary(parts[0], cos, sin);
+    auto joined = pointwise(x, 1);
+    x.tape->record(
+        {turned, parts[1]}, {&joined}, [share = cos.columns / x.columns](const Symbols& gradients) {
+          return Symbols{column_view(gradients[0], share), column_view(gradients[0], 1 - share)};
+        });
+    return joined;
+  }
   const auto rotated = [](const Symbol& from, double temporaries) {
     from.tape->add((strided_kernel(from.elements()) * 4) + strided_kernel(from.elements() / 2));
     auto to = from.like();
@@ -180,8 +239,12 @@ Symbol LibtorchCosts::cross_entropy(const Symbol& logits) {
 }
 
 Symbol LibtorchCosts::linear_cross_entropy(const Symbol& hidden, const Affine& head,
-                                           const Symbol& /*targets*/) {
-  return cross_entropy(plain_linear(hidden, head, true));
+                                           double soft_cap) {
+  const auto logits = [&] {
+    auto scores = plain_layer(hidden, head, true);
+    return soft_cap > 0 ? scale(relu(scale(scores))) : scores;
+  };
+  return cross_entropy(logits());
 }
 
 }  // namespace tandem::detail::cost

@@ -36,13 +36,17 @@ std::string rate(double per_second, const char* unit) {
                 "/s");
 }
 
+std::string count_text(double count) {
+  return count < 1e9 ? format_fixed(count / 1e6, 1) + " M" : format_fixed(count / 1e9, 2) + " B";
+}
+
 void describe_job(std::ostream& out, const Plan& plan) {
   const auto& [request, model, workload, job, cluster, step, fewest, model_flops] = plan;
   const double count = count_parameters(workload);
-  out << "Predictions for " << request.model << ": "
-      << (count < 1e9 ? format_fixed(count / 1e6, 1) + " M" : format_fixed(count / 1e9, 2) + " B")
-      << " parameters in " << workload.units.size() << " layers, " << job.recompute
-      << " recomputed\n"
+  const double trained = count_parameters(workload, &Weights::trained);
+  out << "Predictions for " << request.model << ": " << count_text(count) << " parameters"
+      << (trained < count ? " (" + count_text(trained) + " trained)" : "") << " in "
+      << workload.units.size() << " layers, " << job.recompute << " recomputed\n"
       << job.ranks << " x " << cluster.device << " in shard groups of " << job.shard_size << ", "
       << job.weight_buffers << " weight buffers, " << request.dtype << " compute, "
       << request.reduce_dtype << " reductions" << (job.overlaps ? "" : ", no overlap") << '\n'
@@ -158,6 +162,7 @@ std::string plan_json(const Plan& plan) {
                             {"exposed_seconds", step.exposed_seconds()},
                             {"tokens_per_second", plan.tokens_per_second()},
                             {"parameters", std::llround(count_parameters(workload))},
+                            {"trained_parameters", std::llround(count_parameters(workload, &Weights::trained))},
                             {"model_flops", model_flops},
                             {"computed_flops", step.flops},
                             {"sent_bytes",
@@ -183,7 +188,7 @@ std::string plan_json(const Plan& plan) {
                               {"plain_layers", request.plain_layers},
                               {"accumulate_by", request.accumulate_by},
                               {"overlap", job.overlaps},
-                              {"kernels", request.kernels}}},
+                              {"kernels", request.kernels}, {"lora_rank", request.lora_rank}, {"lora_targets", request.lora_targets}, {"freeze", request.freeze}}},
                             {"cluster",
                              {{"device", cluster.device},
                               {"flops", cluster.flops},

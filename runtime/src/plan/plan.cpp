@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <iostream>
 #include <ranges>
+#include <system_error>
 #include <utility>
 
 #include "io/environment.h"
@@ -11,6 +13,7 @@
 #include "models/cost_files.h"
 #include "plan/output.h"
 #include "tandem/models/costs.h"
+#include "tandem/models/hub_cache.h"
 #include "tandem/models/model_source.h"
 
 namespace tandem::detail::cost {
@@ -38,17 +41,31 @@ void check_as_measured(const PlanRequest& request, const Measurement& measured) 
   refuse(!request.kernels.empty(), "--kernels");
 }
 
+// A plan needs no weights, so of a name at Hugging Face the cache need hold only the config.json.
+models::DecoderConfig config_of(const std::string& name) {
+  std::error_code absent;
+  const auto cached =
+      std::filesystem::exists(name, absent) ? std::nullopt : models::find_in_hub_cache(name);
+  return models::find_model(cached ? (*cached / "config.json").string() : name).config;
+}
+
 Model model_of(const PlanRequest& request) {
   const auto seq_len = request.seq_len.value_or(kUsualSeqLen);
+  const models::Tuning tuning = {.lora_rank = request.lora_rank, .lora_targets = request.lora_targets, .freeze = request.freeze};
   if (!models::is_costs_file(request.model)) {
     const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
-    return *models::decoder_costs(models::find_model(request.model).config, seq_len, layers).model;
+    return *models::decoder_costs(config_of(request.model), seq_len, layers, tuning).model;
   }
   auto model = *models::read_costs(request.model, seq_len).model;
-  if (request.plain_layers) {
-    throw Error("--plain-layers is a choice of the decoder, and '", request.model,
+  const auto refuse = [&](bool is_given, const char* flag) {
+    if (!is_given) return;
+    throw Error(flag, " is a choice of the decoder, and '", request.model,
                 "' has its own operations; leave it out");
-  }
+  };
+  refuse(request.plain_layers, "--plain-layers");
+  refuse(tuning.lora_rank > 0, "--lora-rank");
+  refuse(!tuning.lora_targets.empty(), "--lora-targets");
+  refuse(!tuning.freeze.empty(), "--freeze");
   if (model.measurement) check_as_measured(request, *model.measurement);
   return model;
 }
@@ -151,7 +168,7 @@ MemoryPlan Plan::memory(Purpose purpose, bool sharded) const {
 
 double Plan::sent_if_replicated() const {
   const double width = job.reduces_in_bf16 ? 2 : 4;
-  return 2 * width * count_parameters(workload) * (job.ranks - 1) / job.ranks;
+  return 2 * width * count_parameters(workload, &Weights::trained) * (job.ranks - 1) / job.ranks;
 }
 
 double Plan::tokens_per_second() const {

@@ -16,6 +16,8 @@ inline std::vector<cost::Weights> engine_weights(const Engine& engine) {
       weights.counts.push_back(parameter.slot.count);
       if (!parameter.trained) weights.frozen += cost::real(parameter.slot.count);
     }
+    for (const auto& parameter : unit->frozen_parameters())
+      weights.stored_frozen.push_back(parameter.slot.count);
   }
   return all;
 }

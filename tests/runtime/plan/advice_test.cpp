@@ -21,6 +21,8 @@ tool::PlanRequest with_flags(tool::PlanRequest request, const std::vector<std::s
       request.recompute = value == "all" ? 1000 : std::stoi(value);
     } else if (flag == "--micro-batch") {
       request.micro_batch = std::stoi(value);
+    } else if (flag == "--lora-rank") {
+      request.lora_rank = std::stoi(value);
     } else if (flag == "--global-batch") {
       request.global_batch = std::stoi(value);
     } else if (flag == "--shard-size") {
@@ -105,6 +107,24 @@ TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
       with_flags(request, {"--recompute all", "--micro-batch 1", "--global-batch 1024"})));
   EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
               testing::HasSubstr(detail::concat("It would fit on ", larger.job.ranks)));
+}
+
+TEST(Advice, WhereOnlyLoraFitsTheseRanksItIsNamedLast) {
+  auto request = on_h100s("llama3-8b", 1, 8);
+  const auto text_for = [](const tool::PlanRequest& each) {
+    const auto plan = make_plan(each);
+    return advise(plan.model, plan.job, plan.cluster);
+  };
+  const auto text = text_for(request);
+  const auto start = text.find("--lora-rank 16");
+  ASSERT_NE(start, std::string::npos) << text;
+  EXPECT_LT(text.find("It would fit on "), start);
+  EXPECT_TRUE(plan_fits(with_flags(request, {text.substr(start, text.rfind('(') - start)})));
+
+  request.lora_rank = 16;
+  EXPECT_THAT(text_for(request), testing::AllOf(testing::HasSubstr("It would fit with"),
+                                                testing::Not(testing::HasSubstr("--lora-rank"))));
+  EXPECT_THAT(text_for(on_h100s("llama3-8b", 8, 4)), testing::Not(testing::HasSubstr("--lora-rank")));
 }
 
 TEST(Advice, ARunThatShouldHaveFittedIsToldSoAndGetsFlagsThatSaveATenth) {

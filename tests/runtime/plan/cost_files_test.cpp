@@ -61,6 +61,23 @@ TEST_F(CostsFile, TheDecodersOperationsInAListCostWhatTheDecoderDoes) {
   EXPECT_DOUBLE_EQ(listed.model_flops, decoder.model_flops);
 }
 
+TEST_F(CostsFile, AListsEntriesMayBeFrozenOrHaveAdapters) {
+  const auto plan = plan_of(list_with(R"({"op": "nn::rms_norm", "frozen": true},
+      {"op": "nn::linear", "outputs": 32, "lora_rank": 2}, {"op": "nn::geglu_linear", "outputs": 8})"));
+  EXPECT_THAT(plan.workload.units[0].stored_frozen, testing::ElementsAre(8, 32 * 8));
+  EXPECT_THAT(plan.workload.units[0].counts, testing::ElementsAre(2 * 8, 32 * 2, 8 * 16));
+}
+
+TEST_F(CostsFile, AProfileKeepsItsFrozenWeights) {
+  auto profile = one_call();
+  const auto weights = [&] {
+    return plan_of(profile_text(profile)).memory(detail::cost::Purpose::kAdamW).weights;
+  };
+  const double without = weights();
+  profile.units[0].stored_frozen = {640};
+  EXPECT_EQ(weights() - without, 2 * 640);
+}
+
 TEST_F(CostsFile, ACustomOperationCostsWhatItsEntryStates) {
   const auto plan = plan_of(
       list_with(

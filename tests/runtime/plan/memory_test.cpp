@@ -2,9 +2,11 @@
 #include <gmock/gmock.h>
 #include <torch/utils.h>
 
+#include <functional>
 #include <iostream>
 #include <random>
 
+#include "io/text.h"
 #include "plan/plan.h"
 #include "runtime/plan/measuring.h"
 #include "support/folder.h"
@@ -22,6 +24,7 @@ struct Point {
   models::DecoderConfig config;
   tool::PlanRequest request;
   Purpose purpose = Purpose::kAdamW;
+  models::Tuning tuning;
 };
 
 // Between them, the peak falls in the loss, in a block's backward and in the embedding's.
@@ -49,8 +52,34 @@ std::vector<models::DecoderConfig> shapes() {
           {100, 256, 704, 2, 4, 4, 64}};
 }
 
+std::vector<models::DecoderConfig> families() {
+  const auto family = [](const char* type, const char* more) {
+    return models::parse_config(concat(R"({"model_type": ")", type, R"(", "vocab_size": 700,
+        "hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 4, "pad_token_id": 0,
+        "num_attention_heads": 6, "num_key_value_heads": 2)",
+                                       more, "}"));
+  };
+  return {family("qwen3", R"(, "head_dim": 32)"),
+          family("gemma3_text", R"(, "head_dim": 32, "sliding_window": 24,
+              "sliding_window_pattern": 2, "final_logit_softcapping": 30)"),
+          family("smollm3", ""),
+          family("olmo2", ""),
+          family("olmo3", R"(, "sliding_window": 24)"),
+          family("granite", R"(, "embedding_multiplier": 12, "residual_multiplier": 0.25,
+              "logits_scaling": 8)"),
+          family("phi3", R"(, "partial_rotary_factor": 0.75)")};
+}
+
+std::vector<models::Tuning> tunings() {
+  return {{.lora_rank = 16},
+          {.lora_rank = 40, .lora_targets = {"o_proj", "*up_proj"}},
+          {.lora_rank = 4, .freeze = {"layers.0", "lora_A"}},
+          {.freeze = {"embed_tokens", "layers.0"}},
+          {.freeze = {"mlp", "*norm"}}};
+}
+
 // The same on all ranks.
-Point draw(std::mt19937& random) {
+Point draw(std::mt19937& random, const std::vector<models::DecoderConfig>& configs) {
   const auto pick = [&]<typename Value>(const std::vector<Value>& values) {
     return values[random() % values.size()];
   };
@@ -59,7 +88,7 @@ Point draw(std::mt19937& random) {
   for (int size = 1; size <= ranks; ++size) {
     if (ranks % size == 0) divisors.push_back(size);
   }
-  Point point{.config = pick(shapes())};
+  Point point{.config = pick(configs)};
   const int layers = static_cast<int>(point.config.num_hidden_layers);
   point.request = {.ranks = ranks,
                    .seq_len = pick(std::vector{8, 50, 128}),
@@ -89,7 +118,7 @@ void run(const Point& point) {
   if (point.purpose == Purpose::kInference) {
     const torch::NoGradGuard no_grad;
     torch::manual_seed(0);
-    models::Decoder model(point.config, engine, layers);
+    models::Decoder model(point.config, engine, layers, 0, point.tuning);
     for (auto& parameter : model->parameters()) parameter.set_requires_grad(false);
     engine.attach(*model);
     const auto targets = batch();
@@ -97,7 +126,7 @@ void run(const Point& point) {
     return;
   }
   auto model = models::build_decoder(engine, point.config,
-                                     {.recompute = request.recompute, .layers = layers});
+                                     {.recompute = request.recompute, .layers = layers, .tuning = point.tuning});
   AdamW adamw(engine.parameters());
   SGD sgd(engine.parameters(), {.momentum = 0.9});
   for (int step = 0; step < 2; ++step) {
@@ -120,26 +149,62 @@ std::string describe(const Point& point) {
                 ", reduce ", request.reduce_dtype, ", global batch ",
                 request.global_batch.value_or(0), " by ", request.accumulate_by,
                 request.plain_layers ? ", plain" : "", ", purpose ",
-                static_cast<int>(point.purpose));
+                static_cast<int>(point.purpose), ", LoRA rank ", point.tuning.lora_rank, ", frozen ",
+                detail::join(point.tuning.freeze, " "));
 }
 
-TEST_F(PlannedMemory, IsWithinFivePercentOfTheAllocatorsPeak) {
+void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, int)>& make_point) {
   const Folder folder;
   std::mt19937 random(world().size());
   double lowest = 0;
   double highest = 0;
-  for (int number = 0; number < case_count(10); ++number) {
-    Point point = draw(random);
+  for (int number = 0; number < count; ++number) {
+    Point point = make_point(random, number);
+    point.request.lora_rank = point.tuning.lora_rank;
+    point.request.lora_targets = point.tuning.lora_targets;
+    point.request.freeze = point.tuning.freeze;
     point.request.model = folder.write("model.json", models::config_text(point.config));
     const double predicted = detail::cost::make_plan(point.request).memory(point.purpose).tensors();
     const double measured = peak_of([&] { run(point); });
     const double error = (predicted / measured) - 1;
-    EXPECT_NEAR(error, 0, kTolerance) << describe(point) << ": " << measured << " bytes";
+    EXPECT_NEAR(error, 0, kTolerance) << "point " << number << ", " << describe(point) << ": " << measured << " bytes";
     lowest = std::min(lowest, error);
     highest = std::max(highest, error);
   }
   std::cout << concat("rank ", world().rank(), ": errors from ", 100 * lowest, "% to ",
                       100 * highest, "%\n");
+}
+
+TEST_F(PlannedMemory, IsWithinFivePercentOfTheAllocatorsPeak) {
+  expect_planned_peaks(case_count(10),
+                       [](std::mt19937& random, int /*number*/) { return draw(random, shapes()); });
+}
+
+TEST_F(PlannedMemory, HoldsForEachFamily) {
+  const auto all = families();
+  expect_planned_peaks(case_count(7), [&](std::mt19937& random, int number) {
+    return draw(random, {all[number % all.size()]});
+  });
+}
+
+TEST_F(PlannedMemory, HoldsWithLoraAndFrozenWeights) {
+  auto configs = families();
+  for (const auto& each : shapes()) configs.push_back(each);
+  const auto all = tunings();
+  expect_planned_peaks(case_count(10), [&](std::mt19937& random, int number) {
+    auto point = draw(random, configs);
+    point.tuning = all[number % all.size()];
+    return point;
+  });
+}
+
+TEST_F(PlannedMemory, HoldsWithAnAdapterOnTheHead) {
+  expect_planned_peaks(case_count(10) / 5, [](std::mt19937& random, int number) {
+    auto point = draw(random, {shapes()[1]});
+    point.request.plain_layers = number % 2 == 1;
+    point.tuning = {.lora_rank = 32, .lora_targets = {"v_proj", "lm_head"}};
+    return point;
+  });
 }
 
 }  // namespace

@@ -74,6 +74,57 @@ def test_the_categories_add_up_and_stand_beside_plain_data_parallelism():
     assert predicted["computed_flops"] == pytest.approx(predicted["model_flops"])
 
 
+def test_llama_3_8b_with_lora_fits_24_gib_on_one_gpu():
+    job = ("--model", "llama3-8b", "--gpu", "a100", "--seq-len", 4096, "--micro-batch", 2)
+    predicted = plan(*job, "--recompute", "all", "--lora-rank", 16)
+    assert predicted["total_bytes"] <= 24 << 30
+    base, adapters = 8_030_261_248, 41_943_040  # as peft counts them
+    assert (predicted["parameters"], predicted["trained_parameters"]) == (base + adapters, adapters)
+    for memory in (predicted["memory"]["adamw"], predicted["data_parallel_memory"]["adamw"]):
+        assert memory["weights"] == 2 * base + 4 * adapters
+        assert (memory["gradients"], memory["optimizer_state"]) == (4 * adapters, 8 * adapters)
+    assert "(41.9 M trained)" in run_alone(BIN / "tandem", "plan", *job, "--lora-rank", 16).out
+
+
+def test_frozen_weights_are_gathered_but_not_reduced():
+    whole, lora = plan(*JOB), plan(*JOB, "--lora-rank", 16)
+    share = lora["trained_parameters"] / whole["parameters"]
+    sent, in_full = lora["sent_bytes"], whole["sent_bytes"]
+    assert sent["reductions"] == pytest.approx(share * in_full["reductions"])
+    assert sent["data_parallel"] == pytest.approx(share * in_full["data_parallel"])
+    assert 0.85 * in_full["gathers"] < sent["gathers"] < in_full["gathers"]  # but the root's
+    kept = plan(*JOB, "--lora-rank", 16, "--weight-buffers", "all")["sent_bytes"]
+    assert kept["gathers"] == kept["reductions"] / 2  # the adapters', in bf16
+
+
+def test_a_frozen_weight_has_no_product_for_its_gradient_and_frozen_first_layers_no_backward():
+    def flops(*patterns):
+        return plan(*JOB, *(word for each in patterns for word in ("--freeze", each)))["model_flops"]
+
+    tokens = 4 * 8192
+    assert flops() - flops("down_proj") == pytest.approx(2 * tokens * 32 * 4096 * 14336)
+    head = 2 * tokens * 4096 * 128256
+    layer_forward = (flops() - 3 * head) / 32 / 3
+    assert flops("embed_tokens", "layers.[0-7]") == pytest.approx(flops() - 8 * 2 * layer_forward)
+
+
+def test_lora_targets_are_repeated_or_joined_by_commas():
+    flags = ("--lora-rank", 8, "--lora-targets", "q_proj,v_proj", "--lora-targets", "lm_head")
+    per_layer = 8 * (4096 + 4096) + 8 * (4096 + 1024)
+    assert plan(*JOB, *flags)["trained_parameters"] == 32 * per_layer + 8 * (4096 + 128256)
+
+
+def test_a_name_at_hugging_face_needs_only_its_config_in_the_cache(tmp_path, monkeypatch):
+    cached = tmp_path / "models--some--llama"
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs" / "main").write_text("1a" * 20)
+    folder = cached / "snapshots" / ("1a" * 20)
+    folder.mkdir(parents=True)
+    write_model(folder, LLAMA2_7B).rename(folder / "config.json")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    assert plan("--model", "some/llama")["parameters"] == 6_738_415_616  # as published
+
+
 def test_the_fewest_recomputed_layers_fit_and_one_fewer_do_not():
     fewest = plan(*JOB)["fewest_recomputed"]
     assert plan(*JOB, "--recompute", fewest)["fits"]
@@ -122,6 +173,10 @@ def test_a_measured_rate_and_link_give_compute_and_communication_their_times():
         (("--flops", "nan"), "--flops is 'nan'"),
         (("--ranks", 10**7), "from 1 to 1048576"),
         (("--seq-len", 10**9, "--micro-batch", 10**9), "the planner counts up to"),
+        (("--lora-targets", "q_proj"), "--lora-targets needs --lora-rank"),
+        (("--lora-rank", 8, "--lora-targets", "query"), "query"),
+        (("--freeze", "vision_tower"), "vision_tower"),
+        (("--freeze", "*"), "nothing to train"),
         (("--model", "llama9"), "neither a file, a folder nor a preset"),
     ],
 )
@@ -144,17 +199,18 @@ def test_the_kernels_are_those_of_the_flag_or_else_of_the_environment(monkeypatc
     assert plan(*JOB) == libtorchs
 
 
-def test_a_step_that_the_trainer_measured_plans_other_jobs_as_the_description_does(tmp_path):
+@pytest.mark.parametrize("choice", [("--plain-layers",), ("--lora-rank", 4)])
+def test_a_step_that_the_trainer_measured_plans_other_jobs_as_the_description_does(tmp_path, choice):
     profile = tmp_path / "step.json"
     outcome = run_job(
         *(1, BIN / "tandem-lm", "--device", "cpu", "--steps", 3, "--seq-len", 32),
-        *("--global-batch", 8, "--micro-batch", 4, "--val-fraction", 0, "--plain-layers"),
+        *("--global-batch", 8, "--micro-batch", 4, "--val-fraction", 0, *choice),
         *("--data", write_tokens(tmp_path), "--token-dtype", "u16", "--profile", profile),
     )
     assert outcome.status == 0, outcome.err
     job = ("--ranks", 4, "--micro-batch", 16, "--recompute", 2)
     measured = plan("--model", profile, *job)
-    described = plan("--model", "tiny", "--seq-len", 32, "--plain-layers", *job)
+    described = plan("--model", "tiny", "--seq-len", 32, *choice, *job)
     assert measured.keys() == described.keys()
     assert measured["sent_bytes"] == described["sent_bytes"]
     assert measured["peak_bytes"] == pytest.approx(described["peak_bytes"], rel=0.05)

@@ -2,25 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string>
-#include <vector>
 
 #include "tandem/model_costs.h"
 #include "tandem/models/decoder_config.h"
 
 // What models cost, for the planner. All calls are local.
 namespace tandem::models {
-
-/// Which of the decoder's weights train, in the terms of the trainer's flags. By default all do.
-/// The others are stored frozen.
-struct Tuning {
-  /// Above 0, adapters of this rank train, and nothing else.
-  std::int64_t lora_rank = 0;
-  /// Patterns of the linear layers that get one; with none, the blocks' `*_proj` do.
-  std::vector<std::string> lora_targets;
-  /// Patterns of the parameters that do not train.
-  std::vector<std::string> freeze;
-};
 
 /// The decoder's, on sequences of `seq_len` tokens.
 ModelCosts decoder_costs(const DecoderConfig& config, std::int64_t seq_len,
