@@ -40,7 +40,8 @@ void add_job(CLI::App& command, PlanRequest& request) {
   command
       .add_option("--model", request.model,
                   "A preset (" + tool::preset_names() +
-                      "), a config.json, a model's folder or cached name, a list of operations, or a step that "
+                      "), a config.json, a model's folder or cached name, a list of operations, or "
+                      "a step that "
                       "--profile has measured")
       ->required();
   add_number(command, "--ranks", request.ranks, 1, kMostRanks, "Of the job (default: 1)");

@@ -101,7 +101,8 @@ MemoryPlan complete(MemoryPlan plan, const Footprint& footprint, const Cluster& 
 
 MemoryPlan while_building(const MemoryPlan& state, const Workload& workload, const Job& job,
                           const Cluster& cluster) {
-  return complete({.weights = state.weights, .buffers = whole_at_start(workload, job)}, {}, cluster);
+  return complete({.weights = state.weights, .buffers = whole_at_start(workload, job)}, {},
+                  cluster);
 }
 
 }  // namespace

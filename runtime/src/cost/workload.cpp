@@ -44,7 +44,8 @@ ScheduleOptions schedule_options(const Job& job) {
           .single_rank = job.shard_size == 1};
 }
 
-std::vector<double> flat_lengths(const Workload& workload, int shard_size, std::vector<std::int64_t> Weights::* parameters) {
+std::vector<double> flat_lengths(const Workload& workload, int shard_size,
+                                 std::vector<std::int64_t> Weights::* parameters) {
   const auto length = [&](std::initializer_list<const Weights*> parts) {
     std::vector<Layout::Request> requests;
     for (const auto* part : parts) {

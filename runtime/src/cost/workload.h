@@ -168,8 +168,9 @@ ScheduleOptions schedule_options(const Job& job);
 
 /// The elements of each unit's flat array of those `parameters`, padding included. The root comes
 /// last.
-std::vector<double> flat_lengths(const Workload& workload, int shard_size,
-                                 std::vector<std::int64_t> Weights::* parameters = &Weights::counts);
+std::vector<double> flat_lengths(
+    const Workload& workload, int shard_size,
+    std::vector<std::int64_t> Weights::* parameters = &Weights::counts);
 /// All of them, or those that `which` counts.
 double count_parameters(const Workload& workload,
                         double (Weights::*which)() const = &Weights::total);

@@ -51,7 +51,9 @@ models::DecoderConfig config_of(const std::string& name) {
 
 Model model_of(const PlanRequest& request) {
   const auto seq_len = request.seq_len.value_or(kUsualSeqLen);
-  const models::Tuning tuning = {.lora_rank = request.lora_rank, .lora_targets = request.lora_targets, .freeze = request.freeze};
+  const models::Tuning tuning = {.lora_rank = request.lora_rank,
+                                 .lora_targets = request.lora_targets,
+                                 .freeze = request.freeze};
   if (!models::is_costs_file(request.model)) {
     const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
     return *models::decoder_costs(config_of(request.model), seq_len, layers, tuning).model;

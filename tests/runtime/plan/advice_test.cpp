@@ -124,7 +124,8 @@ TEST(Advice, WhereOnlyLoraFitsTheseRanksItIsNamedLast) {
   request.lora_rank = 16;
   EXPECT_THAT(text_for(request), testing::AllOf(testing::HasSubstr("It would fit with"),
                                                 testing::Not(testing::HasSubstr("--lora-rank"))));
-  EXPECT_THAT(text_for(on_h100s("llama3-8b", 8, 4)), testing::Not(testing::HasSubstr("--lora-rank")));
+  EXPECT_THAT(text_for(on_h100s("llama3-8b", 8, 4)),
+              testing::Not(testing::HasSubstr("--lora-rank")));
 }
 
 TEST(Advice, ARunThatShouldHaveFittedIsToldSoAndGetsFlagsThatSaveATenth) {

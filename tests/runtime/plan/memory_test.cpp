@@ -125,8 +125,9 @@ void run(const Point& point) {
     model->losses(model->hidden({batch()})[0], targets);
     return;
   }
-  auto model = models::build_decoder(engine, point.config,
-                                     {.recompute = request.recompute, .layers = layers, .tuning = point.tuning});
+  auto model = models::build_decoder(
+      engine, point.config,
+      {.recompute = request.recompute, .layers = layers, .tuning = point.tuning});
   AdamW adamw(engine.parameters());
   SGD sgd(engine.parameters(), {.momentum = 0.9});
   for (int step = 0; step < 2; ++step) {
@@ -149,8 +150,8 @@ std::string describe(const Point& point) {
                 ", reduce ", request.reduce_dtype, ", global batch ",
                 request.global_batch.value_or(0), " by ", request.accumulate_by,
                 request.plain_layers ? ", plain" : "", ", purpose ",
-                static_cast<int>(point.purpose), ", LoRA rank ", point.tuning.lora_rank, ", frozen ",
-                detail::join(point.tuning.freeze, " "));
+                static_cast<int>(point.purpose), ", LoRA rank ", point.tuning.lora_rank,
+                ", frozen ", detail::join(point.tuning.freeze, " "));
 }
 
 void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, int)>& make_point) {
@@ -167,7 +168,8 @@ void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, in
     const double predicted = detail::cost::make_plan(point.request).memory(point.purpose).tensors();
     const double measured = peak_of([&] { run(point); });
     const double error = (predicted / measured) - 1;
-    EXPECT_NEAR(error, 0, kTolerance) << "point " << number << ", " << describe(point) << ": " << measured << " bytes";
+    EXPECT_NEAR(error, 0, kTolerance)
+        << "point " << number << ", " << describe(point) << ": " << measured << " bytes";
     lowest = std::min(lowest, error);
     highest = std::max(highest, error);
   }

@@ -99,7 +99,9 @@ def test_frozen_weights_are_gathered_but_not_reduced():
 
 def test_a_frozen_weight_has_no_product_for_its_gradient_and_frozen_first_layers_no_backward():
     def flops(*patterns):
-        return plan(*JOB, *(word for each in patterns for word in ("--freeze", each)))["model_flops"]
+        return plan(*JOB, *(word for each in patterns for word in ("--freeze", each)))[
+            "model_flops"
+        ]
 
     tokens = 4 * 8192
     assert flops() - flops("down_proj") == pytest.approx(2 * tokens * 32 * 4096 * 14336)
@@ -200,7 +202,9 @@ def test_the_kernels_are_those_of_the_flag_or_else_of_the_environment(monkeypatc
 
 
 @pytest.mark.parametrize("choice", [("--plain-layers",), ("--lora-rank", 4)])
-def test_a_step_that_the_trainer_measured_plans_other_jobs_as_the_description_does(tmp_path, choice):
+def test_a_step_that_the_trainer_measured_plans_other_jobs_as_the_description_does(
+    tmp_path, choice
+):
     profile = tmp_path / "step.json"
     outcome = run_job(
         *(1, BIN / "tandem-lm", "--device", "cpu", "--steps", 3, "--seq-len", 32),
