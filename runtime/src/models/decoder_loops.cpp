@@ -13,13 +13,15 @@
 namespace tandem::models {
 
 MicroBatch micro_batch_of(const Batch& batch) {
-  const auto& documents = batch.documents();
-  // In a packed row, whatever is not to count has targets of -100.
+  // The head's products have a row for each counted target. Rounded up, their sizes recur.
+  constexpr std::int64_t kTargetUnit = 64;
+  auto counted = batch.count_unpadded("targets");
+  if (counted) counted = (*counted + kTargetUnit - 1) / kTargetUnit * kTargetUnit;
   return {.tokens = batch["tokens"],
           .targets = batch["targets"],
-          .weights =
-              documents.empty() ? batch.weights() : batch.weights().expand({std::ssize(documents)}),
-          .documents = documents};
+          .weights = batch.weights(),
+          .documents = batch.documents(),
+          .counted_targets = counted};
 }
 
 void accumulate(Engine& engine, Decoder& model, const std::vector<MicroBatch>& batches) {
