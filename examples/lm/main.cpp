@@ -83,7 +83,7 @@ train::TrainerOptions trainer_options(const models::ModelSource& source, const S
           .files = source.files,
           .inputs = inputs,
           .costs = models::decoder_costs(source.config, seq_len, settings.layers(), tuning),
-          .adapter = models::adapter_options(source, settings.model)};
+          .adapter = models::adapter_options(source)};
 }
 
 train::Loss next_token_loss(models::Decoder& model, const std::vector<tandem::Batch>& batches) {

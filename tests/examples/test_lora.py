@@ -237,7 +237,7 @@ def test_what_cannot_work_is_refused_before_the_first_step(tuning):
     place = tuning.folder / "place"
     for flags, words in [
         (["--freeze", "mpl"], "'mpl'"),
-        (["--freeze", "*"], "frozen"),
+        (["--freeze", "*"], "nothing to train"),
         ([*LORA, "--lora-targets", "q_proj,wq"], "'wq'"),
         ([*LORA, "--export", place, "--export-adapter", place], "give each its own"),
     ]:

@@ -142,10 +142,10 @@ void mention_stop_tokens(const std::filesystem::path& folder, const AdapterOptio
 
 }  // namespace
 
-AdapterOptions adapter_options(const ModelSource& source, const std::string& name) {
+AdapterOptions adapter_options(const ModelSource& source) {
   AdapterOptions options{.task_type = "CAUSAL_LM", .files = source.files};
   if (!source.weights) return options;
-  options.base_model = name;
+  options.base_model = source.name;
   if (source.is_multimodal) {
     options.rename = [source](const std::string& layer) {
       return source.name_in_transformers(layer);

@@ -2,7 +2,9 @@
 #include <torch/utils.h>
 
 #include <filesystem>
+#include <functional>
 #include <limits>
+#include <map>
 
 #include "io/file.h"
 #include "io/safetensors.h"

@@ -34,9 +34,8 @@ struct AdapterOptions {
   std::optional<std::vector<std::int64_t>> base_stop_tokens;
 };
 
-/// For a decoder that starts from `source`, which `find_model` has found by `name`. With random
-/// weights it has no `base_model`. Local.
-AdapterOptions adapter_options(const ModelSource& source, const std::string& name);
+/// For a decoder that starts from `source`. With random weights it has no `base_model`. Local.
+AdapterOptions adapter_options(const ModelSource& source);
 
 /// Writes the adapters of `model`, which is attached to `engine`, with their adapter_config.json.
 /// It throws where `check_adapter`, `prepare_adapter_export` or `export_weights` would, and then
