@@ -33,7 +33,8 @@ bool is_frozen(const at::Tensor& parameter);
 
 /// Declares that the model computes with `weight` + `scale` · `b` · `a`, as LoRA does. They are its
 /// parameters, of shapes [out, in], [rank, in] and [out, rank]. Exports can then merge the three,
-/// checkpoints record the scale, and imports accept files without adapters. It freezes nothing.
+/// checkpoints record the scale, and imports accept files without adapters. The layers of
+/// `tandem::nn` apply it wherever they are given `weight`. It freezes nothing.
 void declare_adapter(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b,
                      double scale);
 

@@ -19,6 +19,7 @@ class GradientHook final : public Declaration {
   GradientHook(std::weak_ptr<Unit> unit, std::weak_ptr<PassDriver> driver, Parameter& parameter)
       : unit_(std::move(unit)), driver_(std::move(driver)), parameter_(parameter) {
     frozen = parameter.frozen;
+    adapter = parameter.adapter;
   }
 
   UnitHandle handle() const { return {unit_.lock(), driver_}; }
