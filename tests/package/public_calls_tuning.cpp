@@ -33,7 +33,7 @@ void call_adapters(tandem::World& world, tandem::Engine& engine, const at::Tenso
   use(nn::adapted_layers(model), nn::linear(x, layer), nn::swiglu_linear(x, layer));
   use(nn::geglu(x), nn::geglu_linear(x, layer));
 
-  const auto options = models::adapter_options(models::find_model("owner/name"), "owner/name");
+  const auto options = models::adapter_options(models::find_model("owner/name"));
   models::check_adapter(engine, model);
   models::prepare_adapter_export(world, "adapter", options);
   models::export_adapter(engine, model, "adapter", options);
