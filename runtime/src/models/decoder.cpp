@@ -1,6 +1,5 @@
 #include "tandem/models/decoder.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <torch/types.h>
 #include <torch/utils.h>
 
@@ -17,9 +16,7 @@
 #include "models/parameter_maker.h"
 #include "models/rotary.h"
 #include "models/tensor_tables.h"
-#include "models/tuned_weights.h"
-#include "tandem/freeze.h"
-#include "tandem/lora.h"
+#include "models/tuner.h"
 #include "tandem/nn.h"
 #include "tandem/weights.h"
 
@@ -51,38 +48,6 @@ class DecoderBlock : public Module {
   std::int64_t number_;
   Layers layers_;
   BlockWeights<nn::Affine> weights_;
-};
-
-/// Adds adapters and freezes weights: in each block before it is sharded, and then in the rest.
-class Tuner {
- public:
-  Tuner(const DecoderConfig& config, const Tuning& tuning) : tuned_(select_tuned(config, tuning)) {
-    if (tuning.lora_rank == 0) return;
-    const auto seed = at::detail::getDefaultCPUGenerator().current_seed();
-    lora_ = {.rank = tuning.lora_rank,
-             .alpha = tuning.alpha(),
-             .targets = {tuned_.adapted.begin(), tuned_.adapted.end()},
-             .seed = static_cast<std::int64_t>(seed)};
-  }
-
-  void tune_block(Module& block, const std::string& name) const {
-    if (lora_) nn::add_lora_to_unit(block, name, *lora_);
-    freeze_chosen(block, name + ".");
-  }
-  void tune_rest(Module& model) const {
-    if (lora_) nn::add_lora(model, *lora_);
-    freeze_chosen(model, "");
-  }
-
- private:
-  void freeze_chosen(const Module& module, const std::string& prefix) const {
-    for (const auto& each : module.named_parameters()) {
-      if (tuned_.frozen.contains(prefix + each.key())) freeze(each.value());
-    }
-  }
-
-  TunedWeights tuned_;
-  std::optional<nn::LoraOptions> lora_;
 };
 
 void check_micro_batch_tokens(const MicroBatch& batch) {
