@@ -71,7 +71,7 @@ bool needs_plain_head(const at::Tensor& hidden, const Affine& head) {
 
 Tensors head_inputs(const at::Tensor& hidden, const Affine& head) {
   const auto inner =
-      head.lora_a.defined() ? linear(hidden, head.lora_a).mul_(head.lora_scale) : at::Tensor();
+      head.lora_a.defined() ? nn::linear(hidden, head.lora_a).mul_(head.lora_scale) : at::Tensor();
   return {hidden, head.weight, head.bias, inner, head.lora_b};
 }
 
