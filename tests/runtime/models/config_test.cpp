@@ -71,11 +71,12 @@ TEST(Config, EachFamilyHasItsOwnDefaults) {
 }
 
 TEST(Config, ADescriptionThatNoFamilyHasGetsNoText) {
-  auto config = config_with(R"(, "mlp_bias": true)");
+  auto config = config_with("");
+  config.qkv_bias = true;
   config.sliding_window = 8;
   EXPECT_TRUE(refuses([&] { models::config_text(config); }, {"no family", "sliding_window"}));
   config.sliding_window.reset();
-  config.qkv_bias = true;
+  config.mlp_bias = true;
   EXPECT_TRUE(refuses([&] { models::config_text(config); }, {"no family", "qkv_bias"}));
 }
 
