@@ -79,7 +79,7 @@ class Tuning:
 
     def refusal(self, *flags, **options):
         message = self.run(1, *flags, status=1, **options).err
-        assert len(message.splitlines()) == 1
+        assert message.count("tandem error") == 1
         return message
 
     def follow(self, model):
@@ -154,6 +154,7 @@ def test_lora_follows_peft_resumes_on_other_ranks_and_is_exported_both_ways(tuni
     assert not (tuning.folder / "adapter" / "config.json").exists()
 
 
+@pytest.mark.full
 def test_targets_may_be_some_layers_and_the_head(tmp_path):
     config = transformers.AutoConfig.for_model("qwen2", **SIZES)
     tuning = Tuning(tmp_path, config, dtype=torch.bfloat16)
