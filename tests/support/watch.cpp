@@ -59,8 +59,8 @@ void Watch::observe(const Operation& operation) {
                        : executor.gradient_buffer(operation.buffer);
   };
   const auto before_frozen = [&] {
-    const auto start = frozen_starts_.find(operation.buffer);
-    return start == frozen_starts_.end() ? weights() : weights().slice(0, 0, start->second);
+    if (engine_.state().model().frozen_parameters().empty()) return weights();
+    return weights().slice(0, 0, frozen_starts_[operation.buffer]);
   };
 
   switch (operation.kind) {
@@ -73,9 +73,7 @@ void Watch::observe(const Operation& operation) {
       touch((operation.keeps_frozen ? before_frozen() : weights()).fill_(0xff), true, "a cast");
       break;
     case Kind::kGather:
-      frozen_starts_.erase(operation.buffer);
-      if (const auto& unit = executor.unit(operation.unit); !unit.frozen().empty())
-        frozen_starts_[operation.buffer] = unit.layout().bytes;
+      frozen_starts_[operation.buffer] = executor.unit(operation.unit).layout().bytes;
       break;
     case Kind::kBind:
     case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;

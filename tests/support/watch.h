@@ -35,7 +35,7 @@ class Watch {
 
   Engine& engine_;
   std::vector<Operation> seen_;
-  /// By weight buffer, where the frozen weights of its last gather start.
+  /// By weight buffer, where the frozen weights of its last gather start; 0 before one is seen.
   std::map<int, std::int64_t> frozen_starts_;
 };
 

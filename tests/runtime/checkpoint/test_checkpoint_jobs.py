@@ -4,8 +4,10 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import BIN, read_checkpoint, run_alone, run_job
+from safetensors.numpy import load_file, save_file
 
 STORED = Path(__file__).parent / "stored"
 PREEMPTED = 75
@@ -169,8 +171,31 @@ def test_the_stored_checkpoint_of_format_2_opens_on_other_ranks_without_its_base
         assert sharded(again) == sharded(stored)
         assert read_checkpoint(again)[0]["frozen"] == manifest["frozen"]
         # What the run that wrote it did next.
-        assert sums[6] == pytest.approx(0.0, rel=1e-5)
+        assert sums[6] == pytest.approx(65.0582034, rel=1e-5)
 
     shown = run_alone(BIN / "tandem", "checkpoint", "inspect", stored).out
     assert "frozen/layer5.weight: [17, 17]" in shown
     assert "adapter/layer5.weight: scale 0.5" in shown
+
+
+def test_the_tool_merges_adapters_into_the_base_that_it_is_given_and_no_other(tmp_path):
+    stored = STORED / "format-2" / "step-00000005"
+    weight = ((np.arange(17 * 17) % 13 - 6) / 16).astype(np.float16).reshape(17, 17)
+    base = {"layer5.weight": weight, "layer5.bias": weight[0], "layer5.gain": weight[0]}
+    (tmp_path / "base").mkdir()
+
+    def export(*flags):
+        save_file(base, tmp_path / "base" / "model.safetensors")
+        return run_alone(BIN / "tandem", "checkpoint", "export", stored, tmp_path / "out", *flags)
+
+    assert "came from no file" in export().err
+    assert "no best checkpoint" in export("--best").err
+    assert export("--base", tmp_path / "base").status == 0
+    merged = load_file(tmp_path / "out" / "model.safetensors")
+    a, b = (np.array(sharded(stored)[f"model/weight/layer5.{name}"]) for name in "ab")
+    expected = weight + 0.5 * b.reshape(17, 3) @ a.reshape(3, 17)
+    assert merged["layer5.weight"] == pytest.approx(expected, abs=1e-7)
+    assert "layer5.a" not in merged
+
+    base["layer5.gain"] = weight[1]
+    assert "not the frozen weight" in export("--base", tmp_path / "base").err

@@ -129,7 +129,7 @@ TEST(Frozen, AWhollyFrozenUnitIsNotReducedAndCanBeTraced) {
 TEST(Frozen, BatchNormAndEmptyParametersKeepTheirDtypesBesideHalfPrecisionOnes) {
   const auto build = [](Net& net) {
     const torch::nn::BatchNorm1d norm(kWidth);
-    norm->weight.detach().normal_();
+    norm->weight.detach().copy_(torch::randn({kWidth}));
     const auto layer = dense_layer([norm = norm.ptr()](LayerImpl& self, const Tensors& in) {
       return Tensors{norm->forward(dense(self, in[0])) * self["scalar"]};
     });
@@ -193,7 +193,7 @@ TEST(Frozen, WeightsAreGuardedLikeOthers) {
       net.push(adapted_layer());
     });
     twins.train(through_head, 1);
-    EXPECT_TRUE(refuses(
+    EXPECT_TRUE(refuses<std::exception>(
         [&] {
           write((*twins.sharded)[name]);
           twins.engine.backward(score(twins.sharded->through(twins.sharded->input())));

@@ -223,7 +223,7 @@ TEST(Schedule, WithABufferForEachUnitMicroBatchesShareOneGatherAndOneSumAcrossGr
 TEST(Schedule, WithoutOverlapComputeWaitsForEachTransferAtOnce) {
   const auto operations = steady_step(4, {0, 1, 2, 3}, 2, {.overlaps = false});
   for (std::size_t i = 0; i < operations.size(); ++i) {
-    const auto& [kind, lane, unit, buffer, signal] = operations[i];
+    const auto& [kind, lane, unit, buffer, signal, keeps_frozen] = operations[i];
     if (kind != Kind::kRecord || lane != Lane::kCommunication) continue;
     EXPECT_EQ(operations.at(i + 1), (Operation{Kind::kWait, Lane::kCompute, -1, buffer, signal}));
   }
