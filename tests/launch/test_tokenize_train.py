@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import threading
@@ -117,10 +118,9 @@ def test_models_of_bytes_go_on_reading_bytes(prepare):
 
 
 def test_the_presets_are_those_of_tandem_lm():
-    from tokenizing.train import PRESETS
-
+    presets = runpy.run_module("tokenizing.train")["PRESETS"]
     help_text = " ".join(run_job(1, "tandem-lm", "--help").out.split())
-    assert f"({', '.join(PRESETS)})" in help_text
+    assert f"({', '.join(presets)})" in help_text
 
 
 @pytest.mark.parametrize("data", ["set", "set/*.jsonl", "set/{dev,test}.jsonl::set/t{r..s}ain*"])
@@ -216,6 +216,15 @@ def test_a_second_job_waits_for_the_first_ones_folder(monkeypatch):
     job()
     second.join()
     assert (len(fills), seen) == (1, ["whole", "whole"])
+
+
+def test_a_weighted_mixture_of_raw_conversations_and_text_is_trained(prepare):
+    write_lines(Path("a.jsonl"), chats(*WORDS.split()))
+    Path("b.txt").write_text(WORDS * 20)
+    flags = prepare("--data", "a.jsonl", "--data", "b.txt", "--data-weights", "3,1", "--steps", 2)
+    common = ("--model", "model/config.json", "--device", "cpu", "--global-batch", 4)
+    outcome = run_job(1, "tandem-lm", *common, "--seq-len", 32, *flags)
+    assert outcome.status == 0, outcome.err
 
 
 @pytest.mark.parametrize("key", ["output", "text"])
