@@ -70,8 +70,8 @@ def flags_in(help_text):
     entries = re.split(rf"^ {{2,10}}(?:-\w, *)?({FLAG})", help_text, flags=re.MULTILINE)
     for flag, entry in zip(entries[1::2], entries[2::2], strict=True):
         text = " ".join(entry.split("\n\n")[0].split())
-        # CLI11 writes TYPE=VALUE up to version 2.1, and TYPE [VALUE] since.
-        stated = re.match(r"\S+?(?:=(\S+)| \[(\S+)\])", text)
+        # CLI11 writes TYPE=VALUE up to version 2.1, and TYPE [VALUE] since. KEY=NAME is a type.
+        stated = re.match(r"\S+?(?:=(?![A-Z]+ )(\S+)| \[(\S+)\])", text)
         stated = stated or re.search(r"\(default: (.*?)\)", text)
         defaults[flag] = stated[stated.lastindex] if stated else None
     defaults.pop("--help", None)
@@ -125,7 +125,10 @@ def test_every_command_of_the_tool_that_has_flags_has_a_table():
 def known_flags():
     """By program. The benchmarks' are read from their sources, which are slow to import."""
     known = {program: set(table) for program, table in documented().items()}
+    only_for_folders = {"--show", "--shard-tokens"}
     known["launch/train"] = known["tandem-lm"] | {"--hostfile"}
+    known["launch/train"] |= known["launch/tokenize"] - only_for_folders
+    known["launch/download"] = set()
     known["minimal"] = (known["tandem-lm"] & known["tandem-images"]) | {"--data"}
     known["tandem checkpoint inspect"] = known["tandem checkpoint verify"] = set()
     for script in (ROOT / "benchmarks").glob("*.py"):
