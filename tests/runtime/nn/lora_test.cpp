@@ -109,7 +109,8 @@ std::vector<std::string> adapted_names(const torch::nn::Module& model) {
 
 void draw_b_matrices(const torch::nn::Module& model) {
   const torch::NoGradGuard no_grad;
-  for (const auto& each : nn::adapted_layers(model)) each.layer.lora_b.normal_(0, 0.3);
+  for (const auto& each : nn::adapted_layers(model))
+    each.layer.lora_b.copy_(torch::randn(each.layer.lora_b.sizes()) * 0.3);
 }
 
 TEST(Lora, StartsAsTheBaseAndThenComputesWithTheMergedWeights) {

@@ -138,7 +138,7 @@ struct CrossEntropyArguments {
   Index row_stride;
   Index ignore_index;
   bool aligned;
-  /// For cross_entropy_transformed, as in LogitTransform.
+  /// For cross_entropy_scaled, as in LogitTransform.
   float logit_scale;
   float cap;
 };

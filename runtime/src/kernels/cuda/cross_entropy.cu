@@ -102,7 +102,7 @@ TANDEM_KERNEL(cross_entropy, kMostThreads, CrossEntropyArguments) {
     a.aligned ? score_row<true, false>(a, row) : score_row<false, false>(a, row);
 }
 
-TANDEM_KERNEL(cross_entropy_transformed, kMostThreads, CrossEntropyArguments) {
+TANDEM_KERNEL(cross_entropy_scaled, kMostThreads, CrossEntropyArguments) {
   for (Index row = blockIdx.x; row < a.rows; row += gridDim.x)
     a.aligned ? score_row<true, true>(a, row) : score_row<false, true>(a, row);
 }

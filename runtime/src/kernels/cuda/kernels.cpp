@@ -135,7 +135,7 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int
                                 .logit_scale = static_cast<float>(transform.scale),
                                 .cap = static_cast<float>(transform.cap)};
   a.aligned = are_aligned({a.logits}, a.row_stride, logits);
-  const char* name = transform.is_identity() ? "cross_entropy" : "cross_entropy_transformed";
+  const char* name = transform.is_identity() ? "cross_entropy" : "cross_entropy_scaled";
   launch({"cross_entropy", name}, logits,
          {a.rows, 1, threads_for(vectors_in(a.classes, logits), kMostThreads)}, a);
 }
