@@ -58,6 +58,8 @@ def loss_on(model, windows):
 class Tuning:
     """A base model and data in a folder."""
 
+    program = ("tandem-lm", "--device", "cpu")
+
     def __init__(self, folder, config=None, **options):
         self.folder, self.base, self.out = folder, folder / "base é", folder / "run"
         self.config = config or transformers.AutoConfig.for_model("llama", **SIZES)
@@ -69,8 +71,8 @@ class Tuning:
     def run(self, ranks, *flags, status=0, model=None):
         outcome = run_job(
             ranks,
-            "tandem-lm",
-            *("--device", "cpu", "--model", model or self.base, "--seq-len", LENGTH),
+            *self.program,
+            *("--model", model or self.base, "--seq-len", LENGTH),
             *("--data", self.folder / "data.bin", "--val-data", self.folder / "data.bin"),
             *("--global-batch", BATCH, "--no-shuffle", *flags),
         )
@@ -176,6 +178,23 @@ def test_targets_may_be_some_layers_and_the_head(tmp_path):
 def test_every_family_follows_peft(tmp_path, family, flags):
     config = transformers.AutoConfig.for_model(family, **SIZES, bos_token_id=1, eos_token_id=2)
     tune_like_peft(Tuning(tmp_path, config), *LORA, *flags)
+
+
+@pytest.mark.full
+def test_on_an_emulated_gpu_lora_follows_peft(tuning):
+    tuning.program = ("tandem-lm-emulated", "--device", "cuda", "--dtype", "fp32")
+    tune_like_peft(tuning, *LORA)
+
+
+def test_training_in_bf16_does_not_round_the_base_of_a_merged_export(tuning):
+    adapter, merged = tuning.folder / "adapter", tuning.folder / "merged"
+    flags = (*LORA, *RATE, "--dtype", "bf16", "--steps", 3, "--out", tuning.out)
+    tuning.run(2, *flags, "--export-adapter", adapter, "--export", merged)
+    tuned = load_adapter(adapter)
+    loss = loss_on(tuned, tuning.windows).item()
+    assert read_metrics(tuning.out)[-1]["val_loss"] == pytest.approx(loss, rel=2e-3)
+    theirs = tuned.merge_and_unload().state_dict()
+    torch.testing.assert_close(load(merged).state_dict(), theirs, rtol=0, atol=1e-6)
 
 
 @pytest.mark.full
