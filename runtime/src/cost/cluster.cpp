@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <fstream>
 #include <limits>
 #include <map>
 
@@ -27,6 +29,14 @@ constexpr double kLinkShare = 0.8;
 // step that waits for the host. The second includes autograd's and the engine's own work.
 constexpr double kGapSeconds = 3.2e-6;
 constexpr double kLaunchSeconds = 17e-6;
+
+// The bytes that the process has mapped besides its data, such as libraries' code; 0 if unknown.
+double mapped_beside_data() {
+  std::array<double, 6> pages{};  // all come first, and the data last
+  std::ifstream statm("/proc/self/statm");
+  for (auto& count : pages) statm >> count;
+  return statm ? (pages.front() - pages.back()) * static_cast<double>(sysconf(_SC_PAGESIZE)) : 0;
+}
 
 }  // namespace
 
@@ -80,8 +90,15 @@ Cluster exhausted_gpu(std::string_view device_name, std::string_view message, bo
 Cluster exhausted_host(int ranks_per_node) {
   auto cluster = cpu_cluster(ranks_per_node);
   for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
-    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
-      cluster.memory = std::min(cluster.memory, static_cast<double>(limit.rlim_cur));
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    // These limits count mapped memory, also the stacks and the holes in the heap that are never
+    // touched. A trainer's data was 686 MiB when idle, and 1343 MiB with 423 MiB of tensors.
+    auto limited = cluster;
+    limited.memory = static_cast<double>(limit.rlim_cur);
+    limited.fixed_overhead = (700 * kMiB) + (resource == RLIMIT_AS ? mapped_beside_data() : 0);
+    limited.overhead_share = 0.6;
+    if (limited.room_for_tensors() < cluster.room_for_tensors()) cluster = limited;
   }
   return cluster;
 }

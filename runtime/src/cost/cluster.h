@@ -47,7 +47,7 @@ Cluster cpu_cluster(int ranks_per_node);
 /// `message` names, and one that is not known has an A100's rates.
 Cluster exhausted_gpu(std::string_view device_name, std::string_view message, bool half_precision,
                       int ranks_per_node);
-/// A rank's memory is its share of the host's, or the process's limit if that is lower.
+/// A rank's memory is its share of the host's, or the process's limit if that leaves less room.
 Cluster exhausted_host(int ranks_per_node);
 
 /// What one collective costs, in all groups at once, by the bytes of the whole array.

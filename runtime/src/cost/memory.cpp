@@ -79,16 +79,30 @@ double stored_bytes(const Weights& weights, const Job& job) {
   return (kFloat * weights.in_fp32()) + (job.width * (weights.total() - weights.in_fp32()));
 }
 
+// A rank's part of each frozen weight is fingerprinted in pieces, which are widened twice. The
+// whole weights are let go one by one, so it is the first that counts.
+double fingerprint_bytes(const Weights& weights, const Job& job, bool cuda) {
+  constexpr double kBytesPerElement = 16;
+  if (weights.stored_frozen.empty()) return 0;
+  const double piece = cuda ? 1 << 22 : 1 << 16;
+  const double part = (weights.total() - weights.in_fp32()) / job.shard_size;
+  return kBytesPerElement * std::min({piece, part, real(weights.stored_frozen[0])});
+}
+
 // The bytes that exist whole, in fp32, beside the shards while a model is built: the root at the
 // end, and before it has a shard, its first part and a unit.
-double whole_at_start(const Workload& workload, const Job& job) {
+double whole_at_start(const Workload& workload, const Job& job, bool cuda) {
   const double before = workload.early_root.total();
   const double root_shard =
       (stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job)) /
       job.shard_size;
-  double most = kFloat * (before + workload.late_root.total());
-  for (const auto& unit : workload.units)
-    most = std::max(most, (kFloat * (before + unit.total())) - root_shard);
+  double most = (kFloat * (before + workload.late_root.total())) +
+                std::max(fingerprint_bytes(workload.early_root, job, cuda),
+                         fingerprint_bytes(workload.late_root, job, cuda));
+  for (const auto& unit : workload.units) {
+    most = std::max(
+        most, (kFloat * (before + unit.total())) + fingerprint_bytes(unit, job, cuda) - root_shard);
+  }
   return most;
 }
 
@@ -101,17 +115,23 @@ MemoryPlan complete(MemoryPlan plan, const Footprint& footprint, const Cluster& 
 
 MemoryPlan while_building(const MemoryPlan& state, const Workload& workload, const Job& job,
                           const Cluster& cluster) {
-  return complete({.weights = state.weights, .buffers = whole_at_start(workload, job)}, {},
-                  cluster);
+  return complete(
+      {.weights = state.weights, .buffers = whole_at_start(workload, job, cluster.cuda)}, {},
+      cluster);
 }
 
 }  // namespace
 
+MemoryPlan step_memory(const Workload& workload, const Job& job, const Cluster& cluster,
+                       Purpose purpose) {
+  return complete(sharded_state(workload, job, purpose), peak_footprint(workload, job, purpose),
+                  cluster);
+}
+
 MemoryPlan sharded_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                           Purpose purpose) {
-  const auto state = sharded_state(workload, job, purpose);
-  const auto running = complete(state, peak_footprint(workload, job, purpose), cluster);
-  const auto starting = while_building(state, workload, job, cluster);
+  const auto running = step_memory(workload, job, cluster, purpose);
+  const auto starting = while_building(running, workload, job, cluster);
   return starting.total() > running.total() ? starting : running;
 }
 

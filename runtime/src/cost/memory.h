@@ -46,6 +46,10 @@ inline constexpr auto kMemoryCategories = std::to_array<MemoryCategory>({
     {"logits", "logits", &MemoryPlan::logits},
 });
 
+/// In a step.
+MemoryPlan step_memory(const Workload& workload, const Job& job, const Cluster& cluster,
+                       Purpose purpose);
+/// In a step, or while the model is built if that takes more.
 MemoryPlan sharded_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                           Purpose purpose);
 /// Under plain data parallelism, where each rank has the whole model.

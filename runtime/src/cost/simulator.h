@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "cost/cluster.h"
 #include "cost/workload.h"
 
@@ -20,7 +22,7 @@ struct StepPlan {
   /// Bytes that the busiest node sends to other nodes.
   double sent_by_node = 0;
 
-  double exposed_seconds() const { return seconds - compute_seconds; }
+  double exposed_seconds() const { return std::max(seconds - compute_seconds, 0.0); }
   double sent() const { return gathered + reduced + summed; }
 };
 

@@ -98,6 +98,11 @@ void give_verdict(std::ostream& out, const Plan& plan) {
   out << "Training with AdamW is predicted " << (memory.fits(plan.cluster) ? "" : "not ")
       << "to fit: " << format_bytes(memory.total()) << " of " << format_bytes(plan.cluster.memory)
       << ", with " << format_bytes(memory.tensors()) << " of tensors.\n";
+  if (const auto step = step_memory(plan.workload, plan.job, plan.cluster, Purpose::kAdamW);
+      step.total() < memory.total()) {
+    out << "That is while the model is built, with a part of it whole in fp32. A step takes "
+        << format_bytes(step.total()) << ".\n";
+  }
   if (plan.fewest_recomputed) {
     out << "The fewest recomputed layers that fit: " << *plan.fewest_recomputed << ".\n";
   } else {
