@@ -28,7 +28,8 @@ class KeepingTheBest : public Training {
   /// Returns a digest of the weights that the model ends with. `scores` are by step, from 1.
   double run(const std::vector<double>& scores, bool highest = false, std::int64_t held_out = 7) {
     flags.steps = std::ssize(scores);
-    train::Trainer trainer(world(), flags, {Numbers(30), Numbers(held_out)},
+    // All steps have the same samples, or a high loss could keep an earlier checkpoint too.
+    train::Trainer trainer(world(), flags, {Numbers(12), Numbers(held_out)},
                            {.best = {"score", highest}});
     const auto net = make_net(trainer);
     const auto digest = [&] {
