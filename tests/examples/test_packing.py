@@ -74,10 +74,12 @@ def write_documents(folder, tokens, **description):
     return folder
 
 
-def assert_same_run(actual, expected):
+def assert_same_run(actual, expected, tolerance=2e-5):
     for key in ("loss", "grad_norm", "val_loss"):
         wanted = [line[key] for line in expected if key in line]
-        assert [line[key] for line in actual if key in line] == pytest.approx(wanted, rel=2e-5), key
+        assert [line[key] for line in actual if key in line] == pytest.approx(
+            wanted, rel=tolerance
+        ), key
 
 
 def test_packed_runs_follow_one_that_takes_each_conversation_alone(lm, tmp_path):
@@ -195,3 +197,15 @@ def test_conversations_mix_with_documents_and_each_source_is_validated_on(lm, tm
     total = summed_loss(write_chats(tmp_path / "last chats", last), counted)
     total += summed_loss(write_documents(tmp_path / "last documents", stream[-65:]), 64)
     assert packed[-1]["val_loss"] == pytest.approx(total / (counted + 64), rel=1e-5)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 2e-5), ("bf16", 3e-2)])
+def test_an_emulated_gpu_runs_packed_rows_and_empty_ones(lm, tmp_path, dtype, tolerance):
+    data = write_chats(tmp_path / "chats", uneven(10))
+    flags = ("--data", data, "--global-batch", 5, "--micro-batch", 1, "--steps", 2, "--lr", 0)
+    expected = lm(*flags, "--no-packing")
+    flags += ("--model", tmp_path / "model.json", "--out", tmp_path / "gpu", "--dtype", dtype)
+    outcome = run_job(2, "tandem-lm-emulated", "--device", "cuda", *flags)
+    assert outcome.status == 0, outcome.err
+    assert_same_run(read_metrics(tmp_path / "gpu"), expected, tolerance)
