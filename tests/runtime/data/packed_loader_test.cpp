@@ -32,7 +32,7 @@ struct Dialogues final : Dataset {
     return ((torch::arange(lengths[index]).square() * 7) + index + 1).remainder(kVocabulary);
   }
   Tensor targets(std::int64_t index) const {
-    const auto all = ((tokens(index) * 3) + 1).remainder(kVocabulary);
+    auto all = ((tokens(index) * 3) + 1).remainder(kVocabulary);
     all.slice(0, 0, lengths[index] / 3).fill_(-100);
     return all;
   }
