@@ -79,10 +79,10 @@ double stored_bytes(const Weights& weights, const Job& job) {
   return (kFloat * weights.in_fp32()) + (job.width * (weights.total() - weights.in_fp32()));
 }
 
-// A rank's part of each frozen weight is fingerprinted in pieces, which are widened twice. The
-// whole weights are let go one by one, so it is the first that counts.
+// A rank's part of each frozen weight is fingerprinted in pieces, with an fp32 and an int64 copy.
+// The whole weights are let go one by one, so it is the first that counts.
 double fingerprint_bytes(const Weights& weights, const Job& job, bool cuda) {
-  constexpr double kBytesPerElement = 16;
+  constexpr double kBytesPerElement = 12;
   if (weights.stored_frozen.empty()) return 0;
   const double piece = cuda ? 1 << 22 : 1 << 16;
   const double part = (weights.total() - weights.in_fp32()) / job.shard_size;
@@ -93,15 +93,15 @@ double fingerprint_bytes(const Weights& weights, const Job& job, bool cuda) {
 // end, and before it has a shard, its first part and a unit.
 double whole_at_start(const Workload& workload, const Job& job, bool cuda) {
   const double before = workload.early_root.total();
-  const double root_shard =
-      (stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job)) /
-      job.shard_size;
+  // Of the shards that do not exist yet.
+  double missing = stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job);
   double most = (kFloat * (before + workload.late_root.total())) +
                 std::max(fingerprint_bytes(workload.early_root, job, cuda),
                          fingerprint_bytes(workload.late_root, job, cuda));
-  for (const auto& unit : workload.units) {
-    most = std::max(
-        most, (kFloat * (before + unit.total())) + fingerprint_bytes(unit, job, cuda) - root_shard);
+  for (const auto& unit : std::views::reverse(workload.units)) {
+    const double whole = (kFloat * (before + unit.total())) + fingerprint_bytes(unit, job, cuda);
+    most = std::max(most, whole - (missing / job.shard_size));
+    missing += stored_bytes(unit, job);
   }
   return most;
 }

@@ -171,7 +171,8 @@ void chunk_cross_entropy(const Symbol& logits, bool is_capped, bool makes_gradie
   // The log-probabilities are fp32, and so is the copy that they are made from.
   const double wide = logits.elements() * kFloat;
   const bool is_half = logits.width < kFloat;
-  tape.borrow((is_half || is_capped ? 2 : 1) * wide, true);
+  const bool keeps_capped = is_capped && (makes_gradient || !is_half);
+  tape.borrow((1 + (is_half ? 1 : 0) + (keeps_capped ? 1 : 0)) * wide, true);
   if (is_capped) tape.add(dense_kernel(2 * wide) * (makes_gradient ? 9 : 4));
   if (is_half) tape.add(strided_kernel(logits.elements()));
   tape.add({.traffic = 3 * wide, .launches = 8});

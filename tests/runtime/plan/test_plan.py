@@ -80,10 +80,13 @@ def test_llama_3_8b_with_lora_fits_24_gib_on_one_gpu():
     assert predicted["total_bytes"] <= 24 << 30
     base, adapters = 8_030_261_248, 41_943_040  # as peft counts them
     assert (predicted["parameters"], predicted["trained_parameters"]) == (base + adapters, adapters)
-    for memory in (predicted["memory"]["adamw"], predicted["data_parallel_memory"]["adamw"]):
+    larger = plan(*job, "--lora-rank", 16)  # whose peak is in a step, and not at the start
+    for memory in (larger["memory"]["adamw"], larger["data_parallel_memory"]["adamw"]):
         assert memory["weights"] == 2 * base + 4 * adapters
         assert (memory["gradients"], memory["optimizer_state"]) == (4 * adapters, 8 * adapters)
-    assert "(41.9 M trained)" in run_alone(BIN / "tandem", "plan", *job, "--lora-rank", 16).out
+    text = run_alone(BIN / "tandem", "plan", *job, "--recompute", "all", "--lora-rank", 16).out
+    assert "(41.9 M trained)" in text
+    assert "That is while the model is built" in text
 
 
 def test_frozen_weights_are_gathered_but_not_reduced():
