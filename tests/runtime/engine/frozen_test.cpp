@@ -9,6 +9,7 @@
 #include "tandem/trace.h"
 #include "tandem/train/ema.h"
 #include "tandem/verify.h"
+#include "tandem/weights.h"
 
 namespace tandem::test {
 namespace {
@@ -198,7 +199,7 @@ TEST(Frozen, WeightsAreGuardedLikeOthers) {
           write((*twins.sharded)[name]);
           twins.engine.backward(score(twins.sharded->through(twins.sharded->input())));
           twins.engine.step(*twins.optimizer);
-          twins.engine.edit_slices([] {});  // a GPU tells of a step only later
+          check_weights(twins.engine);  // a GPU tells of a step only later
         },
         {words}));
   };
