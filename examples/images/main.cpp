@@ -20,7 +20,7 @@ int train_classifier(tandem::World& world, train::Flags flags, const train::Imag
   auto config = base ? base->config : models::find_resnet(name, data.image_size, data.channels, 0);
   config.classes = std::ssize(data.classes);
   train::set_default_lr(world, flags, 0.16 / static_cast<double>(config.width),
-                        base ? std::optional(5e-4) : std::nullopt);
+                        base ? std::optional(models::tuning_rate(*base)) : std::nullopt);
 
   train::Trainer trainer(world, flags, data,
                          {.items = "images",
@@ -63,8 +63,8 @@ int main(int argc, char** argv) {
               "file, a folder, or a name in Hugging Face's cache");
   train::add_freeze_flag(parser, flags);
   parser.real("--lr", flags.lr,
-              "The peak learning rate (default: 0.0005 for pretrained weights, 0.01 for resnet8 "
-              "and resnet20, else 0.0025)");
+              "The peak learning rate (default: 0.01 for resnet8 and resnet20, else 0.0025; "
+              "for pretrained weights, 0.5% of their typical size)");
   return train::start(argc, argv, parser, flags, [&](tandem::World& world) {
     return train_classifier(world, flags, images, model);
   });

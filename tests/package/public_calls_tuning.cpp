@@ -55,7 +55,7 @@ void call_pretrained(tandem::Engine& engine, const models::ModelSource& source) 
   use(models::find_in_hub_cache("owner/name"), source.name_in_transformers("lm_head.weight"));
   if (const auto resnet = models::find_pretrained_resnet(models::resnet_names().front())) {
     models::load_weights(engine, *resnet);
-    use(resnet->identity());
+    use(resnet->identity(), models::tuning_rate(*resnet));
   }
 }
 

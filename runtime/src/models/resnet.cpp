@@ -6,10 +6,13 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/utils.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <functional>
 #include <utility>
 
+#include "checkpoint/tensors.h"
 #include "models/block_placement.h"
 #include "models/resnet_tensors.h"
 #include "tandem/error.h"
@@ -149,6 +152,20 @@ void load_weights(Engine& engine, const PretrainedResNet& pretrained, bool with_
     return !with_head && name.starts_with("fc.");
   };
   import_weights(engine, pretrained.weights, {.rename = torchvision_name, .keep = is_new});
+}
+
+// BatchNorm cancels a convolution's scale, so recipes leave weights of very different sizes, while
+// AdamW's steps are as large for all.
+double tuning_rate(const PretrainedResNet& pretrained) {
+  std::vector<double> sizes;
+  for (const auto& [name, tensor] : detail::open_safetensors(pretrained.weights)) {
+    if (tensor.shape.size() != 4) continue;
+    const auto values = at::empty({std::min<std::int64_t>(tensor.count(), 1 << 14)}, at::kDouble);
+    detail::fill(values, tensor, 0);
+    sizes.push_back(values.square().mean().sqrt().nan_to_num().item<double>());
+  }
+  std::ranges::sort(sizes);
+  return std::clamp(std::round(50 * sizes.at(sizes.size() / 2)), 1.0, 25.0) / 10000;
 }
 
 }  // namespace tandem::models

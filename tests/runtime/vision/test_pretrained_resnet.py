@@ -189,7 +189,7 @@ def test_a_run_resumes_from_its_own_base_only_wherever_that_lies(images, base, t
     moved = base.rename(cached / "snapshots" / ("a" * 40))
     flags += ["--model", "some/one", "--steps", 2, "--export", export]
     images(1, *flags, environment={"HF_HUB_CACHE": str(cached.parent)})
-    assert [line["lr"] for line in read_metrics(out)] == [5e-4, 5e-4]
+    assert [line["lr"] for line in read_metrics(out)] == [3e-4, 3e-4]
     task = json.loads((export / "classifier.json").read_text())
     assert [task[key] for key in ("resize", "crop", "mean", "std")] == [42, SIDE, MEAN, STD]
     before, after = load_file(moved / "model.safetensors"), load_file(export / "model.safetensors")
@@ -253,6 +253,16 @@ def test_a_model_that_would_compute_something_else_is_refused(
     assert words in images(1, *pictures(tmp_path / "data"), "--model", model, status=1)
 
 
+@pytest.mark.full
+def test_the_default_learning_rate_follows_the_size_of_the_weights(images, tmp_path):
+    tensors = {k: (v * 4).half() if v.ndim == 4 else v for k, v in changed({}).items()}
+    flags = ["--model", save(tmp_path / "model", tensors, config=TIMM), "--out", tmp_path / "out"]
+    flags += ["--steps", 1, "--schedule", "constant", "--warmup", 0]
+    images(1, *pictures(tmp_path / "data"), *flags)
+    assert read_metrics(tmp_path / "out")[0]["lr"] == 1.2e-3
+
+
+@pytest.mark.full
 def test_mistaken_names_are_refused_with_a_remedy(images, tmp_path):
     data, environment = pictures(tmp_path / "data"), {"HF_HUB_CACHE": str(tmp_path)}
     for flags, words in [

@@ -56,4 +56,8 @@ ResNet build_resnet(Engine& engine, const ResNetConfig& config, const ResNetOpti
 /// model's head stays as it is, unless `with_head`. All ranks call it.
 void load_weights(Engine& engine, const PretrainedResNet& pretrained, bool with_head = false);
 
+/// A peak learning rate for tuning it with AdamW: 0.5% of the convolutions' typical weight, from
+/// 0.0001 to 0.0025. Local.
+double tuning_rate(const PretrainedResNet& pretrained);
+
 }  // namespace tandem::models
