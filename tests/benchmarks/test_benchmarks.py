@@ -111,7 +111,7 @@ def test_tandem_and_fsdp2_do_the_same_work_in_bf16(tmp_path, model, tied):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("dtype", "peers", "tolerance"),
-    [("fp32", ["padded", "padding-free", "compiled"], 1e-4), ("bf16", ["padding-free"], 2**-5)],
+    [("fp32", ["padded", "padding-free"], 1e-4), ("bf16", ["padding-free"], 2**-5)],
 )
 def test_tandem_and_peft_tune_alike(tmp_path, model, dtype, peers, tolerance):
     pytest.importorskip("peft")

@@ -80,13 +80,18 @@ double stored_bytes(const Weights& weights, const Job& job) {
 }
 
 // A rank's part of each frozen weight is fingerprinted in pieces, with an fp32 and an int64 copy.
-// The whole weights are let go one by one, so it is the first that counts.
+// By then the whole weights before it are gone.
 double fingerprint_bytes(const Weights& weights, const Job& job, bool cuda) {
   constexpr double kBytesPerElement = 12;
-  if (weights.stored_frozen.empty()) return 0;
   const double piece = cuda ? 1 << 22 : 1 << 16;
   const double part = (weights.total() - weights.in_fp32()) / job.shard_size;
-  return kBytesPerElement * std::min({piece, part, real(weights.stored_frozen[0])});
+  double most = 0;
+  double gone = 0;
+  for (const auto count : weights.stored_frozen) {
+    most = std::max(most, (kBytesPerElement * std::min({piece, part, real(count)})) - gone);
+    gone += kFloat * real(count);
+  }
+  return most;
 }
 
 // The bytes that exist whole, in fp32, beside the shards while a model is built: the root at the
@@ -95,9 +100,10 @@ double whole_at_start(const Workload& workload, const Job& job, bool cuda) {
   const double before = workload.early_root.total();
   // Of the shards that do not exist yet.
   double missing = stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job);
+  const double early_gone = kFloat * (before - workload.early_root.in_fp32());
   double most = (kFloat * (before + workload.late_root.total())) +
                 std::max(fingerprint_bytes(workload.early_root, job, cuda),
-                         fingerprint_bytes(workload.late_root, job, cuda));
+                         fingerprint_bytes(workload.late_root, job, cuda) - early_gone);
   for (const auto& unit : std::views::reverse(workload.units)) {
     const double whole = (kFloat * (before + unit.total())) + fingerprint_bytes(unit, job, cuda);
     most = std::max(most, whole - (missing / job.shard_size));

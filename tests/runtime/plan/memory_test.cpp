@@ -11,6 +11,7 @@
 #include "runtime/plan/measuring.h"
 #include "support/folder.h"
 #include "support/job.h"
+#include "tandem/collectives.h"
 #include "tandem/models.h"
 #include "tandem/optim.h"
 
@@ -154,6 +155,13 @@ std::string describe(const Point& point) {
                 ", frozen ", detail::join(point.tuning.freeze, " "));
 }
 
+double highest_of_ranks(double value) {
+  const auto values = torch::zeros({world().size()}, torch::kDouble);
+  values[world().rank()].fill_(value);
+  all_reduce(world(), values);
+  return values.max().item<double>();
+}
+
 void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, int)>& make_point) {
   const Folder folder;
   std::mt19937 random(world().size());
@@ -166,7 +174,10 @@ void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, in
     point.request.freeze = point.tuning.freeze;
     point.request.model = folder.write("model.json", models::config_text(point.config));
     const double predicted = detail::cost::make_plan(point.request).memory(point.purpose).tensors();
-    const double measured = peak_of([&] { run(point); });
+    double measured = peak_of([&] { run(point); });
+    // Ranks own different parts of the frozen weights, whose fingerprints take memory.
+    if (point.tuning.lora_rank > 0 || !point.tuning.freeze.empty())
+      measured = highest_of_ranks(measured);
     const double error = (predicted / measured) - 1;
     EXPECT_NEAR(error, 0, kTolerance)
         << "point " << number << ", " << describe(point) << ": " << measured << " bytes";
