@@ -18,9 +18,10 @@
 namespace tandem::detail {
 namespace {
 
+// A frozen base would hide the growth of what trains.
 double weight_norm(const StateDict& engine) {
   std::vector<at::Tensor> norms;
-  for (const auto& slice : engine.all_slices()) {
+  for (const auto& slice : engine.slices()) {
     if (slice.is_first_replica && slice.values.numel() > 0)
       norms.push_back(at::linalg_vector_norm(slice.values.detach()).to(at::kFloat));
   }
