@@ -243,7 +243,7 @@ def test_an_adapter_replaces_no_input_and_a_diverged_one_no_earlier_export(tunin
     flags = (*LORA, *RATE, "--out", tuning.out, "--export-adapter", adapter)
     tuning.run(1, *flags, "--steps", 2)
     before = (adapter / "adapter_model.safetensors").read_bytes()
-    message = tuning.run(1, *flags, "--steps", 3, "--lr", 1e4, status=1).err
+    message = tuning.run(1, *flags, "--steps", 3, "--lr", 2, status=1).err
     assert f"are in '{adapter}.diverged'" in message
     assert (adapter / "adapter_model.safetensors").read_bytes() == before
 
@@ -251,6 +251,17 @@ def test_an_adapter_replaces_no_input_and_a_diverged_one_no_earlier_export(tunin
     assert "holds an adapter" in tuning.refusal(*LORA, "--export", adapter)
     (adapter / ".tandem-export").unlink()
     assert "would be lost" in tuning.refusal(*LORA, "--export-adapter", adapter)
+
+
+def test_an_adapter_names_a_pinned_revision_as_peft_does(tuning, monkeypatch):
+    cache, adapter, commit = tuning.folder / "hub", tuning.folder / "adapter", "1a" * 20
+    snapshots = cache / "models--some--base" / "snapshots"
+    snapshots.mkdir(parents=True)
+    tuning.base.rename(snapshots / commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    tuning.run(1, *LORA, "--steps", 1, "--export-adapter", adapter, model=f"some/base@{commit}")
+    settings = peft.PeftConfig.from_pretrained(adapter)
+    assert (settings.base_model_name_or_path, settings.revision) == ("some/base", commit)
 
 
 def test_what_cannot_work_is_refused_before_the_first_step(tuning):

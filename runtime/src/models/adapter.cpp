@@ -79,6 +79,7 @@ std::string adapter_config(const torch::nn::Module& model, const AdaptedLayers& 
   OrderedJson config = {{"peft_type", "LORA"},
                         {"task_type", text_or_null(options.task_type)},
                         {"base_model_name_or_path", text_or_null(options.base_model)},
+                        {"revision", text_or_null(options.revision)},
                         {"r", first.lora_a.size(0)},
                         {"lora_alpha", alpha_of(first)},
                         {"lora_dropout", 0.0},
@@ -146,12 +147,17 @@ AdapterOptions adapter_options(const ModelSource& source) {
   AdapterOptions options{.task_type = "CAUSAL_LM", .files = source.files};
   if (!source.weights) return options;
   options.base_model = source.name;
+  std::error_code absent;
+  if (const auto at = source.name.find('@');
+      at != std::string::npos && !std::filesystem::exists(source.name, absent)) {
+    options.base_model = source.name.substr(0, at);
+    options.revision = source.name.substr(at + 1);
+  }
   if (source.is_multimodal) {
     options.rename = [source](const std::string& layer) {
       return source.name_in_transformers(layer);
     };
   }
-  std::error_code absent;
   const auto settings = *source.weights / kStopTokensFile;
   options.base_stop_tokens = stop_tokens_in(read_model_file(
       std::filesystem::exists(settings, absent) ? settings : *source.weights / "config.json"));

@@ -172,9 +172,16 @@ void write_granite(const DecoderConfig& config, Json& json) {
   json["logits_scaling"] = config.logits_scaling;
 }
 
+void refuse_dropout(const Json& json, const char* key) try {
+  require_field(json, key, 0);
+} catch (const Error& error) {
+  throw Error(error.what(),
+              "; to train without dropout, set it to 0 in a copy of the model's folder");
+}
+
 void read_phi3(const Json& json, DecoderConfig& config) {
-  require_field(json, "resid_pdrop", 0);
-  require_field(json, "embd_pdrop", 0);
+  refuse_dropout(json, "resid_pdrop");
+  refuse_dropout(json, "embd_pdrop");
   config.fused_projections = true;
   read_window(json, config);
   // Its first releases had other names for longrope.
@@ -270,7 +277,7 @@ DecoderConfig without_idle_fields(DecoderConfig config) {
 DecoderConfig read_family(const Family& family, const Json& given) {
   Json json = detail::parse_json(family.defaults);
   json.update(given);
-  require_field(json, "attention_dropout", 0);
+  refuse_dropout(json, "attention_dropout");
   require_field(json, "rope_interleaved", false);
   require_field(json, "is_causal", true);
   for (const auto* key : {"quantization_config", "per_layer_config", "transformers_weights",

@@ -7,6 +7,7 @@
 
 #include "io/text.h"
 #include "models/decoder_weights.h"
+#include "nn/lora_targets.h"
 #include "tandem/error.h"
 #include "tandem/name_patterns.h"
 
@@ -75,7 +76,7 @@ void check_tuning(const Tuning& tuning) {
 std::vector<std::string> lora_targets(const NameMaker& names, const Tuning& tuning) {
   if (tuning.lora_rank == 0) return {};
   NamePatterns targets("--lora-targets", tuning.lora_targets.empty()
-                                             ? std::vector<std::string>{"*_proj"}
+                                             ? std::vector<std::string>{detail::kDefaultLoraTarget}
                                              : tuning.lora_targets);
   if (!names.tied_layer.empty() && targets.match(names.tied_layer)) {
     throw Error("--lora-targets matches '", names.tied_layer, "', whose weight is also '",

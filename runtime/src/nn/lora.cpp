@@ -15,6 +15,7 @@
 #include "engine/module_tree.h"
 #include "hash.h"
 #include "nn/adapters.h"
+#include "nn/lora_targets.h"
 #include "tandem/error.h"
 #include "tandem/freeze.h"
 #include "tandem/name_patterns.h"
@@ -125,9 +126,10 @@ Affine new_adapter(const Target& target, const LoraOptions& options, double scal
 
 void adapt(Module& root, const std::string& name, const LoraOptions& options, bool is_whole) {
   const double scale = checked_scale(options);
-  NamePatterns patterns("[add_lora] the LoRA target", options.targets.empty()
-                                                          ? std::vector<std::string>{"*_proj"}
-                                                          : options.targets);
+  NamePatterns patterns("[add_lora] the LoRA target",
+                        options.targets.empty()
+                            ? std::vector<std::string>{detail::kDefaultLoraTarget}
+                            : options.targets);
   const auto targets = find_targets(root, name, patterns);
   if (is_whole) patterns.check_all_matched();
   for (const auto& target : targets) check_can_adapt(target, options.rank, scale);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "io/text.h"
+#include "nn/lora_targets.h"
 #include "tandem/log.h"
 #include "tandem/models/adapter.h"
 #include "tandem/train/setup.h"
@@ -22,7 +23,8 @@ std::string in_any_order(const std::vector<std::string>& patterns) {
 
 std::map<std::string, std::string> tuning_settings(World& world, const train::Flags& flags) {
   const bool has_lora = flags.lora_rank > 0;
-  const auto targets = flags.lora_targets.empty() ? "*_proj" : in_any_order(flags.lora_targets);
+  const auto targets =
+      flags.lora_targets.empty() ? kDefaultLoraTarget : in_any_order(flags.lora_targets);
   std::map<std::string, std::string> settings = {
       {"--lora-rank", has_lora ? concat(flags.lora_rank) : ""},
       {"--lora-alpha", has_lora ? format_exact(train::tuning(flags).alpha()) : ""},

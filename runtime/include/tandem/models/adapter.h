@@ -32,6 +32,8 @@ struct AdapterOptions {
   /// peft generates with the stop tokens of the base. If generation_config.json among `files` has
   /// others than these, the export says how to use them.
   std::optional<std::vector<std::int64_t>> base_stop_tokens;
+  /// The base's branch, tag or commit at Hugging Face; empty for the main one.
+  std::string revision;
 };
 
 /// For a decoder that starts from `source`. With random weights it has no `base_model`. Local.
