@@ -1,5 +1,6 @@
 #include "plan/output.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <iomanip>
@@ -67,16 +68,26 @@ void describe_job(std::ostream& out, const Plan& plan) {
       << " per node between nodes\n";
 }
 
+bool peaks_at_start(const Plan& plan, Purpose purpose) {
+  return step_memory(plan.workload, plan.job, plan.cluster, purpose).total() <
+         plan.memory(purpose).total();
+}
+
 void tabulate_memory(std::ostream& out, const Plan& plan) {
   const bool large = plan.memory(Purpose::kAdamW).total() >= 10 * kGiB;
   const auto number = [&](double bytes) {
     return large ? format_fixed(bytes / kGiB, 2) : format_fixed(bytes / kMiB, 1);
   };
-  const auto row = [&](const std::string& label, const auto& cell) {
+  // The categories are a step's, even where building the model takes more.
+  const auto row = [&](const std::string& label, const auto& cell, bool of_a_step = true) {
     out << std::left << std::setw(22) << label << std::right;
     for (const bool sharded : {true, false}) {
-      for (const auto& purpose : kPurposes)
-        out << ' ' << std::setw(9) << cell(plan.memory(purpose.value, sharded), purpose.label);
+      for (const auto& purpose : kPurposes) {
+        const auto memory = sharded && of_a_step
+                                ? step_memory(plan.workload, plan.job, plan.cluster, purpose.value)
+                                : plan.memory(purpose.value, sharded);
+        out << ' ' << std::setw(9) << cell(memory, purpose.label);
+      }
       out << (sharded ? "  " : "\n");
     }
   };
@@ -87,10 +98,15 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
     row(concat("  ", category.label),
         [&](const MemoryPlan& memory, const char*) { return number(memory.*category.bytes); });
   }
-  row("  total", [&](const MemoryPlan& memory, const char*) { return number(memory.total()); });
-  row("  fits", [&](const MemoryPlan& memory, const char*) {
+  const auto total = [&](const MemoryPlan& memory, const char*) { return number(memory.total()); };
+  row("  total", total);
+  if (std::ranges::any_of(kPurposes,
+                          [&](const auto& each) { return peaks_at_start(plan, each.value); }))
+    row("  peak, with building", total, false);
+  const auto fits = [&](const MemoryPlan& memory, const char*) {
     return memory.fits(plan.cluster) ? "yes" : "no";
-  });
+  };
+  row("  fits", fits, false);
 }
 
 void give_verdict(std::ostream& out, const Plan& plan) {
@@ -98,11 +114,8 @@ void give_verdict(std::ostream& out, const Plan& plan) {
   out << "Training with AdamW is predicted " << (memory.fits(plan.cluster) ? "" : "not ")
       << "to fit: " << format_bytes(memory.total()) << " of " << format_bytes(plan.cluster.memory)
       << ", with " << format_bytes(memory.tensors()) << " of tensors.\n";
-  if (const auto step = step_memory(plan.workload, plan.job, plan.cluster, Purpose::kAdamW);
-      step.total() < memory.total()) {
-    out << "That is while the model is built, with a part of it whole in fp32. A step takes "
-        << format_bytes(step.total()) << ".\n";
-  }
+  if (peaks_at_start(plan, Purpose::kAdamW))
+    out << "That is while the model is built, with a part of it whole in fp32.\n";
   if (plan.fewest_recomputed) {
     out << "The fewest recomputed layers that fit: " << *plan.fewest_recomputed << ".\n";
   } else {

@@ -86,6 +86,7 @@ def test_llama_3_8b_with_lora_fits_24_gib_on_one_gpu():
         assert (memory["gradients"], memory["optimizer_state"]) == (4 * adapters, 8 * adapters)
     text = run_alone(BIN / "tandem", "plan", *job, "--recompute", "all", "--lora-rank", 16).out
     assert "(41.9 M trained)" in text
+    assert re.search(r"gradients +0.16 ", text)
     assert "That is while the model is built" in text
 
 
