@@ -46,9 +46,10 @@ def main() -> None:
     is_read_twice = is_chat is None or (flags.show and flags.out)
     if is_read_twice and not all(path.is_file() for each in sources for path in each.files()):
         raise BadInputError("a pipe is read only once; pass --chat, and either --show or --out")
+    is_guessed = is_chat is None
     if is_chat is None:
         is_chat = holds_conversations(sources, flags)
-    writer = Writer(flags, hub.tokenizer_folder(flags.model), is_chat)
+    writer = Writer(flags, hub.tokenizer_folder(flags.model), is_chat, is_guessed)
     if flags.show:
         Preview(writer, flags.show).print(writer.records(sources))
     if flags.out:

@@ -10,19 +10,58 @@ from tokenizing.library import datasets_library
 BATCH = 256
 
 
+class ClassName(str):
+    """The name of a ClassLabel's value. One that is no class keeps its digits, and is number -1."""
+
+    number = -1
+
+
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet  # `datasets` has no feature for its maps
 
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=BATCH):
-        yield from rows_of(batch)
+    file = pyarrow.parquet.ParquetFile(path)
+    described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    for batch in file.iter_batches(batch_size=BATCH):
+        yield from with_class_names(rows_of(batch), described.get("info", {}).get("features"))
 
 
 def arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
     datasets = datasets_library()
     stored = datasets.load_from_disk if path.is_dir() else datasets.Dataset.from_file
+    table = stored(str(path.absolute()))
+    features = table.features.to_dict()
     # As Arrow, lest a column of images or sound be decoded.
-    for batch in stored(str(path.absolute())).with_format("arrow").iter(BATCH):
-        yield from rows_of(batch)
+    for batch in table.with_format("arrow").iter(BATCH):
+        yield from with_class_names(rows_of(batch), features)
+
+
+def has_classes(features: Any) -> bool:
+    return '"_type": "ClassLabel"' in json.dumps(features)
+
+
+def with_class_names(rows: Iterator[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
+    """`features` is as `datasets` writes it in JSON."""
+    return (named(row, features) for row in rows) if has_classes(features) else rows
+
+
+def named(value: Any, feature: Any) -> Any:
+    if isinstance(feature, list):
+        return named(value, feature[0])
+    if not isinstance(feature, dict):
+        return value
+    if feature.get("_type") in ("List", "LargeList", "Sequence"):
+        return named(value, feature["feature"])
+    if isinstance(value, list):
+        return [named(item, feature) for item in value]
+    if isinstance(value, dict):
+        return {key: named(item, feature.get(key)) for key, item in value.items()}
+    if feature.get("_type") != "ClassLabel" or type(value) is not int or not feature.get("names"):
+        return value
+    if not 0 <= value < len(feature["names"]):
+        return ClassName(value)
+    name = ClassName(feature["names"][value])
+    name.number = value
+    return name
 
 
 def rows_of(batch: Any) -> Iterator[dict[str, Any]]:

@@ -46,7 +46,7 @@ class ChatEncoder:
             samples = self.by_template[source].encode(conversation)
         except (BadInputError, ValueError, TypeError, RecursionError) as error:
             raise BadInputError(f"{record.place}: {error}") from error
-        self.unread_keys |= conversation.others.keys() - CONTENT_KEYS
+        self.unread_keys |= {key for key in conversation.others if key.lower() not in CONTENT_KEYS}
         return samples
 
     def stop_tokens(self) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizing import BadInputError
+from tokenizing.arrow import ClassName
 from tokenizing.values import as_objects, decoded, says_something
 
 Fields = dict[str, Any]
@@ -156,17 +157,31 @@ def preference_error(rejected: list[str], place: str) -> BadInputError:
 
 def joined(fields: Fields, names: list[str], role: str) -> list[Fields]:
     """Texts make one message, with an empty line between them."""
+    for name in names:
+        if isinstance(label := fields[name], ClassName) and label.number < 0:
+            raise BadInputError(f"its '{name}' is {label}, which is no class, so it has no label")
     values = [str(fields[name]) if type(fields[name]) is int else fields[name] for name in names]
+    if len(values) > 1:
+        values = [*map(as_lines, values)]
     if all(isinstance(value, str) for value in values):
         return [{"role": role, "content": "\n\n".join(filter(None, values))}]
     if len(values) > 1:
-        raise BadInputError(f"of {names}, each must be a text, since they are joined")
+        raise BadInputError(
+            f"of {names}, each must be a text or a list of texts, since they are joined"
+        )
     (value,) = values
     if isinstance(value, dict) and any(isinstance(item, str) for item in value.values()):
         return [value]
     messages = as_objects(value, f"'{names[0]}', which is no text,")
     is_parts = messages and all("type" in each and "role" not in each for each in messages)
     return [{"role": role, "content": messages}] if is_parts else messages
+
+
+def as_lines(value: Any) -> Any:
+    """Such as the choices of a question."""
+    items = value if isinstance(value, list) else [value]
+    is_plain = all(isinstance(item, str | int | float) for item in items)
+    return "\n".join(map(str, items)) if is_plain else value
 
 
 def history_in(fields: Fields) -> list[Fields]:

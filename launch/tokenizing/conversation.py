@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenizing import BadInputError
+from tokenizing.arrow import ClassName
 from tokenizing.columns import Columns
 from tokenizing.records import Record
 from tokenizing.values import as_objects, decoded, says_something, without_nulls
@@ -18,6 +19,7 @@ READ_KEYS = frozenset({"tools", "documents", "chat_template_kwargs", "weight", *
 # Preference data marks an answer that is not to be learnt with one of these under such a key.
 LABEL_KEYS = ("label", "kto_tag")
 BAD_LABEL = re.compile(r"false|f|no|n|bad|wrong|incorrect|rejected|undesirable|0(\.0*)?|-[\d.]+")
+GOOD_LABEL = re.compile(r"true|t|yes|y|good|right|correct|chosen|desirable")
 
 
 @dataclass
@@ -46,10 +48,12 @@ def read_conversation(record: Record, columns: Columns) -> Conversation:
     stored, first, fields = columns.place(record.fields or {})
     messages = [read_message(each, columns.ignored) for each in stored]
     check_counts(fields)
-    for key in SYSTEM_KEYS:
-        if key in fields:
-            first += add_system_text(messages, key, fields[key])
-    options = read_options(fields)
+    spellings = {key.lower(): key for key in fields} | {key: key for key in fields}
+    read = {name: spellings[name] for name in READ_KEYS if name in spellings}
+    for name in SYSTEM_KEYS:
+        if name in read:
+            first += add_system_text(messages, read[name], fields[read[name]])
+    options = read_options({name: fields[key] for name, key in read.items()})
     for message in messages:
         if "tool_calls" in message:
             calls = as_objects(message["tool_calls"], "'tool_calls'")
@@ -57,19 +61,23 @@ def read_conversation(record: Record, columns: Columns) -> Conversation:
     answers = [n for n, message in enumerate(messages) if take_weight(message) and n >= first]
     if not answers:
         raise BadInputError("there is no turn of the role 'assistant' to learn")
-    others = {key: value for key, value in fields.items() if key not in READ_KEYS}
+    others = {key: value for key, value in fields.items() if key not in read.values()}
     return Conversation(messages, answers, options, others)
 
 
 def check_counts(fields: dict[str, Any]) -> None:
     """A table holds numbers and truth values as text, so all are compared as text."""
     for key, value in fields.items():
-        if key.lower() in LABEL_KEYS:
-            counts = not BAD_LABEL.fullmatch(str(value).strip().lower())
+        name, text = key.lower(), str(value).strip().lower()
+        if name in LABEL_KEYS:
+            counts = not BAD_LABEL.fullmatch(text)
+            # The first class is the bad one, unless its name says otherwise.
+            if isinstance(value, ClassName) and value.number == 0:
+                counts = bool(GOOD_LABEL.fullmatch(text))
         else:
-            counts = key != "weight" or bool(re.fullmatch(r"1(\.0*)?|True", str(value).strip()))
+            counts = name != "weight" or bool(re.fullmatch(r"1(\.0*)?|true", text))
         if not counts:
-            kind = "" if key == "weight" else ", as in preference data for KTO"
+            kind = "" if name == "weight" else ", as in preference data for KTO"
             raise BadInputError(
                 f"its '{key}' is {json.dumps(value, default=str)}{kind}, but all records count "
                 f"alike; remove the record, or pass --ignore {key}"

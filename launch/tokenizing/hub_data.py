@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizing import BadInputError, cache, note
+from tokenizing.arrow import has_classes
 from tokenizing.files import PACKED
 from tokenizing.folders import Part
 from tokenizing.hub import summary
@@ -94,11 +95,12 @@ def usual_split(splits: list[str], part: Part) -> str:
 
 
 def has_plain_files(builder: Any, urls: list[str]) -> bool:
-    """Whether its card says nothing of how to read them, such as the names of columns."""
+    """Whether its card says nothing of how to read them, such as the names of classes."""
     config, usual = builder.config, builder.BUILDER_CONFIG_CLASS()
     settings = {each.name for each in dataclasses.fields(usual)} - NEUTRAL - {"sep"}
     return (
         builder.name in ("json", "csv", "parquet", "arrow")
         and all(getattr(config, each) == getattr(usual, each) for each in settings)
+        and not (builder.info.features and has_classes(builder.info.features.to_dict()))
         and not any(url.lower().endswith((".zip", ".lz4")) for url in urls)
     )

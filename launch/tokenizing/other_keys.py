@@ -1,23 +1,40 @@
-"""Refuses a record whose other keys say something that its messages do not."""
+"""Refuses a record whose other keys say something that its messages, or its text, do not."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from tokenizing import BadInputError
-from tokenizing.conversation import Conversation, texts_in
-from tokenizing.values import decoded
+from tokenizing.arrow import ClassName
+from tokenizing.columns import USUAL_COLUMNS, Columns
+from tokenizing.conversation import READ_KEYS, Conversation, texts_in
+from tokenizing.records import Record
+from tokenizing.values import decoded, says_something
+
+
+def with_plurals(*names: str) -> set[str]:
+    return {*names, *(name + "s" for name in names)}
+
 
 # What data sets call the parts of a conversation. These count however short they are.
-PROMPT_KEYS = {"prompt", "instruction", "input", "context", "question", "passage", "choices"}
-ANSWER_KEYS = {"completion", "response", "output", "answer", "chosen"}
-HISTORY_KEYS = {"history", "conversations", "reasoning", "reasoning_content", "thinking"}
+CHOICE_KEYS = {"choices", "options", "endings", "candidates", *"abcdefgh"} | {
+    word + gap + mark
+    for word in ("op", "option", "choice", "ending", "answer")
+    for gap in ("", "_", " ")
+    for mark in "abcdefghij0123456789"
+}
+PROMPT_KEYS = with_plurals(*USUAL_COLUMNS["prompt"], "context", "passage") | CHOICE_KEYS
+ANSWER_KEYS = with_plurals(*USUAL_COLUMNS["completion"], "chosen", "target")
+HISTORY_KEYS = {*USUAL_COLUMNS["messages"], "history", "reasoning", "reasoning_content", "thinking"}
 CALL_KEYS = {"functions", "tool_calls"}
 # No text of a message stands for one of these.
 UNREPEATABLE_KEYS = {"rejected", "enable_thinking"} | {
     medium + plural for medium in ("image", "audio", "video") for plural in ("", "s")
 }
-CONTENT_KEYS = PROMPT_KEYS | ANSWER_KEYS | HISTORY_KEYS | CALL_KEYS | UNREPEATABLE_KEYS
+TURN_KEYS = PROMPT_KEYS | ANSWER_KEYS | HISTORY_KEYS | CALL_KEYS
+CONTENT_KEYS = TURN_KEYS | UNREPEATABLE_KEYS | READ_KEYS | {"text"}
+# Beside a "text", these may be what is to be learnt from it.
+REPLY_KEYS = ANSWER_KEYS | {"summary", "translation"}
 # A key that ends in one of these words describes the record, in however many words.
 METADATA_KEY = re.compile(
     r"(?:^|[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(sub)*(id|source|dataset|url|path|file|filename|licen[cs]e"
@@ -38,10 +55,26 @@ WORD = re.compile(r"[A-Za-z0-9]+|\S")
 def check_other_keys(conversation: Conversation) -> None:
     for key, value in conversation.others.items():
         if not says_nothing_new(key, value, conversation):
+            place = "completion" if key.lower() in ANSWER_KEYS else "prompt"
             raise BadInputError(
                 f"its '{key}' would not reach the tokens; put it into the messages, name each "
-                f"column of the prompt as in --column prompt={key}, or pass --ignore {key}"
+                f"column of the {place} as in --column {place}={key}, or pass --ignore {key}"
             )
+
+
+def check_document(record: Record, columns: Columns) -> set[str]:
+    """For a record that was only guessed to be one. Returns its keys that are not read."""
+    fields = columns.present(record.fields or {})
+    others = [key for key, value in fields.items() if key != "text" and says_something(value)]
+    known = TURN_KEYS | REPLY_KEYS | {name.lower() for name in columns.keys()}  # noqa: SIM118
+    if "text" in fields and (lost := [key for key in others if key.lower() in known]):
+        reply = next((key for key in lost if key.lower() in REPLY_KEYS), "NAME")
+        raise BadInputError(
+            f"{record.place} would be read as a document, without its {lost}. For conversations "
+            f"pass --chat, with --column prompt=text --column completion={reply} if the text is "
+            "the prompt; to learn the text alone, pass --field text"
+        )
+    return set(others)
 
 
 def says_nothing_new(key: str, value: Any, conversation: Conversation) -> bool:
@@ -89,7 +122,7 @@ def prose_in(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from prose_in(nested(item))
-    elif isinstance(value, str):
+    elif isinstance(value, str) and not isinstance(value, ClassName):
         words = len(value.split()) + len(UNSPACED.findall(value)) // 3
         if words >= (2 if value.rstrip().endswith(SENTENCE_ENDS) else 4):
             yield value

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tokenizing import BadInputError, cache, hub, note, run
+from tokenizing import BadInputError, cache, hub, note, resume, run
 from tokenizing.files import is_saved_state
 from tokenizing.flags import SHARD_TOKENS, check_used
 from tokenizing.folders import Part
@@ -60,7 +60,9 @@ def stored_in(path: Path) -> list[Path]:
     if not is_saved_state(path):
         return [path]
     shards = json.loads(path.read_bytes())["_data_files"]
-    return [path.with_name(shard["filename"]) for shard in shards]
+    # The description has the names of classes.
+    described = path.parent.glob("dataset_info.json")
+    return [*(path.with_name(shard["filename"]) for shard in shards), *described]
 
 
 class TokenCache:
@@ -68,6 +70,8 @@ class TokenCache:
         self.flags = flags
         self.model = model
         self.used_flags: set[str] = set()
+        # For each folder, of the shards of its first part.
+        self.digests: dict[str, str] = {}
 
     def folder_for(self, data: str, parts: dict[str, Part]) -> str:
         """Tokenizes each part that `data` has into the folder of its name."""
@@ -86,7 +90,11 @@ class TokenCache:
         files = [each for path in files for each in stored_in(path)] + self.model_files()
         stamps = [*map(cache.stamp_of, files)]
 
+        is_new = False
+
         def fill(folder: Path) -> None:
+            nonlocal is_new
+            is_new = True
             note(f"tokenizing '{data}', once")
             self.write(data, found, folder)
             if stamps != [*map(cache.stamp_of, files)]:
@@ -95,9 +103,13 @@ class TokenCache:
         folder = cache.folder_for(self.key(found), fill)
         note(f"the tokens of '{data}' are in '{folder}'")
         for name in found:
-            self.used_flags |= {
-                *json.loads((folder / name / "tokens.json").read_bytes())["read_with"]
-            }
+            description = json.loads((folder / name / "tokens.json").read_bytes())
+            self.used_flags.update(description["read_with"])
+            for text in () if is_new else description["notes"]:
+                note(text)
+        first = folder / next(iter(found), "")
+        shards = sorted([*first.glob("*.npy"), *first.glob("*.safetensors")])
+        self.digests[str(folder)] = cache.name_of([*map(cache.digest_of, shards)])
         return str(folder)
 
     def write(self, data: str, found: dict[str, list[Source]], folder: Path) -> None:
@@ -106,7 +118,9 @@ class TokenCache:
         is_chat = holds_conversations(next(iter(found.values())), self.flags)
         for name, sources in found.items():
             (folder / name).mkdir(exist_ok=True)
-            figures = Writer(self.flags, self.model, is_chat).write(sources, folder / name)
+            figures = Writer(self.flags, self.model, is_chat, is_guessed=True).write(
+                sources, folder / name
+            )
             note(f"'{data}'{f' ({name})' * bool(name)}: {figures}")
 
     def model_files(self) -> list[Path]:
@@ -134,8 +148,7 @@ class TokenCache:
         }
 
 
-def tokenize(job: JobFlags, model: str, folder: Path) -> set[str]:
-    """Returns the flags for reading that had an effect."""
+def tokenize(job: JobFlags, model: str, folder: Path) -> None:
     flags = argparse.Namespace(
         **vars(job.reading),
         model=model,
@@ -144,13 +157,18 @@ def tokenize(job: JobFlags, model: str, folder: Path) -> set[str]:
         shard_tokens=SHARD_TOKENS,
     )
     tokens = TokenCache(flags, folder)
-    held_out = job.values("--val-data")
+    words, data, held_out = list(job.words), job.values("--data"), job.values("--val-data")
     parts = {"train": Part.ANY if job.is_on("--eval-only") else Part.TRAINING}
     if not held_out:
         parts["val"] = Part.VALIDATION
-    job.replace("--data", [tokens.folder_for(each, parts) for each in job.values("--data")])
+    folders = [tokens.folder_for(each, parts) for each in data]
+    job.replace("--data", folders)
     job.replace("--val-data", [tokens.folder_for(each, {"": Part.HELD_OUT}) for each in held_out])
-    return tokens.used_flags
+    if job.words != words:
+        check_used(job.reading, tokens.used_flags)
+    if (outs := job.values("--out")) and outs[-1] and not job.is_on("--eval-only"):
+        digests = [*zip(data, map(tokens.digests.get, folders), strict=True)]
+        resume.check_and_record(Path(outs[-1]), digests, job.is_on("--allow-changes"))
 
 
 def prepare(job: JobFlags) -> None:
@@ -159,9 +177,7 @@ def prepare(job: JobFlags) -> None:
     folder = own_tokenizer(model)
     words = list(job.words)
     if folder and set(job.values("--token-dtype")) <= {"auto"}:
-        used = tokenize(job, model, folder)
-        if job.words != words:
-            check_used(job.reading, used)
+        tokenize(job, model, folder)
     if job.has_reading_flags and job.words == words:
         raise BadInputError(
             "flags such as --chat and --column say how to tokenize, which needs raw --data and a "

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenizing import BadInputError, documents, note
 from tokenizing.chat import ChatEncoder, Sample
+from tokenizing.other_keys import check_document
 from tokenizing.records import Record
 from tokenizing.shards import ChatShards, TokenShards
 from tokenizing.sources import Source, columns_of, field_of, reader_for
@@ -17,10 +18,16 @@ Written = tuple[dict[str, int], list[int]]
 
 
 class Writer:
-    def __init__(self, flags: argparse.Namespace, model: Path, is_chat: bool) -> None:
+    def __init__(
+        self, flags: argparse.Namespace, model: Path, is_chat: bool, is_guessed: bool
+    ) -> None:
         self.flags = flags
         self.model = model
         self.is_chat = is_chat
+        self.checks_documents = is_guessed and not is_chat and flags.field is None
+        self.unread_keys: set[str] = set()
+        # What was left out. The folder keeps these, for launch/train to repeat.
+        self.notes: list[str] = []
         self.tokenizer = load_tokenizer(flags.model, model)
         if is_chat and not self.tokenizer.chat_template:
             raise BadInputError(
@@ -35,7 +42,14 @@ class Writer:
 
     def records(self, sources: list[Source]) -> Iterator[Record]:
         for source in sources:
-            yield from source.read(reader_for(self.flags, self.is_chat))
+            for record in source.read(reader_for(self.flags, self.is_chat)):
+                if self.checks_documents:
+                    self.unread_keys |= check_document(record, self.columns)
+                yield record
+
+    def note_left_out(self, text: str) -> None:
+        self.notes.append(text)
+        note(text)
 
     def conversations(self, records: Iterator[Record]) -> Iterator[tuple[Record, list[Sample]]]:
         refused, first, total = 0, "", 0
@@ -53,7 +67,9 @@ class Writer:
         if refused and refused == total:
             raise BadInputError(f"all conversations are refused, first {first}")
         if refused:
-            note(f"{refused:,} of {total:,} conversations are left out, first {first}")
+            self.note_left_out(
+                f"{refused:,} of {total:,} conversations are left out, first {first}"
+            )
 
     def write(self, sources: list[Source], folder: Path) -> str:
         """Into an empty folder. Returns its figures, to print."""
@@ -62,6 +78,8 @@ class Writer:
         counts, stop_tokens = write(self.records(sources), folder)
         if counts["tokens"] == 0:
             raise BadInputError("the input is empty")
+        if keys := ", ".join(sorted(self.unread_keys | self.encoder.unread_keys)[:20]):
+            self.note_left_out(f"these keys of the records are not read: {keys}")
         description = {
             "tokenizer": self.flags.model,
             "chat": self.is_chat,
@@ -71,6 +89,7 @@ class Writer:
             "stop_tokens": stop_tokens,
             "samples": sample_vocabulary(tokenizer),
             "read_with": self.used_flags(),
+            "notes": self.notes,
         }
         if tokenizer.bos_token_id is None and (start := documents.start_tokens(tokenizer)):
             description["start_token"] = start[0]
@@ -107,8 +126,6 @@ class Writer:
                 overlong += 1
                 first_overlong = first_overlong or record.place
         shards.flush()
-        if keys := ", ".join(sorted(self.encoder.unread_keys)[:20]):
-            note(f"these keys of the records are not read: {keys}")
         if overlong:
             note(
                 f"{overlong} conversations are longer than --seq-len {seq_len}, first "

@@ -107,6 +107,17 @@ def test_a_split_is_read_without_the_others_and_without_weights(launch, hub, tmp
 
 
 @pytest.mark.full
+def test_the_card_names_the_classes(launch, hub):
+    quiz = hub.root / "me" / "quiz"
+    write_lines(quiz / "train.jsonl", [{"question": "a", "answer": 1}])
+    (quiz / "README.md").write_text(
+        "---\ndataset_info:\n  features:\n  - {name: question, dtype: string}\n"
+        "  - {name: answer, dtype: {class_label: {names: {'0': fox, '1': dog}}}}\n---\n"
+    )
+    assert "«dog<end>»" in launch("tokenize", "--model", "me/model", "--show", 1, "me/quiz").out
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("data", "words"),
     [

@@ -56,6 +56,12 @@ LAYOUTS = [
         [SYSTEM, *pair_of("c", "d"), *PAIR],
     ),
     ({"system_prompt": "a dog", "question": "a", "response": "b"}, "", [SYSTEM, *PAIR]),
+    ({"instruction": "a", "System": "a dog", "output": "b"}, "", [SYSTEM, *PAIR]),
+    (
+        {"question": "a", "options": ["c", "d"], "answer": "A"},
+        "--column prompt=question --column prompt=options",
+        pair_of("a\n\nc\nd", "A"),
+    ),
     ({"input": "a", "output": 4}, "", pair_of("a", "4")),
     ({"prompt": [{"type": "text", "text": "a"}], "completion": "b"}, "", PAIR),
     (
@@ -89,6 +95,53 @@ LAYOUTS = [
 @pytest.mark.parametrize(("record", "flags", "messages"), LAYOUTS)
 def test_other_layouts_give_the_tokens_of_their_messages(chat, record, flags, messages):
     assert chat(TEMPLATE, record, *flags.split()) == chat(TEMPLATE, messages)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "place"),
+    [
+        ("options", ["c", "d"], "prompt"),
+        *((key, "c", "prompt") for key in ("A", "opd", "Option_1", "query", "Problem", "text")),
+        ("Solution", "c", "completion"),
+    ],
+)
+def test_a_short_column_is_refused_with_the_flag_that_maps_it(tmp_path, key, value, place):
+    make_tokenizer(tmp_path / "model")
+    path = write_lines(tmp_path / "a.jsonl", [{"instruction": "a", key: value, "output": "b"}])
+    assert f"--column {place}={key}," in refusal(tmp_path, "--chat", path)
+
+
+def test_the_choices_in_a_table_do_not_vanish(tmp_path):
+    tokenizer = make_tokenizer(tmp_path / "model")
+    (path := tmp_path / "a.csv").write_text("question,A,B,answer\nfox,1,2,A\n")
+    flags = ["--chat", path, "--column=prompt=question", "--column=prompt=A"]
+    assert "--column prompt=b," in refusal(tmp_path, *flags)
+    (row,) = rows_in(tokenize(tmp_path, *flags, "--column=prompt=b"))
+    assert shown(tokenizer, row) == asked("fox\n\n1\n\n2", "«A<end>»")
+
+
+@pytest.mark.parametrize("save", ["save_to_disk", "to_parquet"])
+def test_a_class_is_learnt_by_its_name(tmp_path, capsys, save):
+    import datasets
+
+    tokenizer = make_tokenizer(tmp_path / "model")
+    table = datasets.Dataset.from_dict(
+        {"question": ["a"] * 3, "answer": [1, 0, -1], "label": [0, 1, 0], "kto_tag": [1, 0, 1]}
+    )
+    classes = {"answer": ["fox", "dog"], "label": ["good", "bad"], "kto_tag": ["neg", "pos"]}
+    for column, names in classes.items():
+        table = table.cast_column(column, datasets.ClassLabel(names=names))
+    getattr(table, save)(path := tmp_path / "saved")
+
+    def answers(*flags):
+        rows = rows_in(tokenize(tmp_path, "--chat", "--skip-refused", path, *flags))
+        return [shown(tokenizer, row).split("«")[1].removesuffix("<end>»") for row in rows]
+
+    assert answers("--ignore=label", "--ignore=kto_tag") == ["dog", "fox"]
+    assert "row 3: its 'answer' is -1, which is no class" in capsys.readouterr().err
+    assert answers("--ignore=label") == answers("--ignore=kto_tag") == ["dog"]
+    flags = ("--column=completion=label", "--ignore=answer", "--ignore=kto_tag")
+    assert answers(*flags) == ["good", "bad", "good"]
 
 
 def test_sharegpts_calls_are_tool_calls(chat):

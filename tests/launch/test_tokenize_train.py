@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, run_job
+from conftest import ROOT, run_alone, run_job
 from small_tokenizer import TEMPLATE, WORDS, make_tokenizer
-from test_tokenize_chat import asked, rows_in, shown
-from tokenize_runs import run_module, stream, write_lines
+from test_tokenize_chat import PAIR, asked, rows_in, shown
+from tokenize_runs import built_checkout, run_module, stream, write_lines
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 CONFIG = SIZES | {"vocab_size": 320, "num_attention_heads": 2}
@@ -44,7 +44,7 @@ def prepare(capsys):
         capsys.readouterr()
         run_module("tokenizing.train", *model, *flags)
         out, err = capsys.readouterr()
-        run.tokenized = "tokenizing" in err
+        run.tokenized, run.notes = "tokenizing" in err, err
         words = out.split("\0")[:-1]
         assert words[: len(model)] == list(model)
         return words[len(model) :]
@@ -176,6 +176,13 @@ def test_a_large_file_is_hashed_again_once_it_changes(prepare, content, monkeypa
         ([], [], "the input is empty"),
         ([{"chosen": "a", "rejected": "b", "text": "c"}], [], "preference data"),
         ([*chats("a"), {"text": "b"}], [], r"line 2: it has \['text'\]"),
+        (
+            [{"text": "a", "Response": "b"}],
+            [],
+            "--column prompt=text --column completion=Response .* --field text",
+        ),
+        ([{"text": "a", "question": "b", "answers": ["c"]}], [], r"its \['question', 'answers'\]"),
+        ([{"text": "a"}, {"text": "b", "messages": PAIR}], [], r"line 2 .* its \['messages'\]"),
         (chats("a"), ["--column", "prompt=q"], "--column prompt=q fits no record"),
         (chats("a"), ["--field", "q"], "--field q fits no record"),
     ],
@@ -185,6 +192,58 @@ def test_bad_data_is_refused_each_time(prepare, records, flags, words):
     for _ in range(2):
         with pytest.raises(SystemExit, match=words):
             prepare("--data", "a.jsonl", *flags)
+
+
+def test_flags_say_what_a_text_with_an_answer_is(prepare, content):
+    write_lines(Path("a.jsonl"), [{"text": "a", "response": "b"}])
+    with pytest.raises(SystemExit, match="--field text"):
+        run_module("tokenizing", "--model", "model", "--show", 1, "a.jsonl")
+    assert content(prepare("--data", "a.jsonl", "--field", "text")[1]) == "a<end>"
+    assert content(prepare("--data", "a.jsonl", "--column", "prompt=text")[1]) == ["b"]
+
+
+@pytest.mark.parametrize("record", [*chats("b"), {"text": "b"}])
+def test_a_cache_hit_repeats_what_is_not_read(prepare, record):
+    write_lines(Path("a.jsonl"), [record | {"level": 3}])
+    for is_new in (True, False):
+        prepare("--data", "a.jsonl")
+        assert (prepare.tokenized, prepare.notes.count("not read: level")) == (is_new, 1)
+
+
+@pytest.mark.parametrize("command", ["train", "tokenize", "download"])
+def test_the_working_folder_shadows_no_library(tmp_path, command):
+    scripts = built_checkout(tmp_path / "checkout")
+    (scripts / "mpirun").write_text("#!/bin/sh\n")
+    for name in ("datasets", "argparse", "tokenizing"):
+        Path(f"{name}.py").write_text("raise SystemExit('shadowed')")
+    outcome = run_alone(scripts / command, "--help", cwd=tmp_path)
+    assert outcome.status == 0, outcome.err
+
+
+def test_a_resume_notices_an_edit_that_the_checkpoint_does_not_sample(prepare):
+    def start(second, *more):
+        write_lines(Path("a.jsonl"), chats("b", second, *"b" * 200))
+        return prepare("--data", "a.jsonl", "--out", "run", *more)
+
+    def train(flags, steps):
+        common = ("--model", "model/config.json", "--device", "cpu", "--global-batch", 2)
+        outcome = run_job(1, "tandem-lm", *common, "--steps", steps, *flags)
+        assert outcome.status == 0, outcome.err
+
+    def is_refused(second):
+        with pytest.raises(SystemExit, match=r"'a\.jsonl' gives other tokens .* --allow-changes"):
+            start(second)
+
+    start("d")  # which saves nothing
+    train(start("b"), 1)
+    is_refused("c")
+    start("c", "--allow-changes")  # nor does this
+    is_refused("c")
+    shutil.rmtree("cache")
+    start("b")
+    train(start("c", "--allow-changes"), 2)
+    start("c")
+    is_refused("b")
 
 
 def test_data_that_changes_while_it_is_read_is_not_kept(prepare, monkeypatch):
