@@ -15,6 +15,8 @@ from tokenizing.values import as_objects, decoded, says_something, without_nulls
 Message = dict[str, Any]
 
 SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+# Of a message. The last two are axolotl's.
+WEIGHT_KEYS = ("weight", "train", "training")
 READ_KEYS = frozenset({"tools", "documents", "chat_template_kwargs", "weight", *SYSTEM_KEYS})
 # Preference data marks an answer that is not to be learnt with one of these under such a key.
 LABEL_KEYS = ("label", "kto_tag")
@@ -173,10 +175,18 @@ def with_function(tool_or_call: dict[str, Any], function: dict[str, Any]) -> dic
 def take_weight(message: Message) -> bool:
     """Removes a message's weight, and says whether it is an answer that counts."""
     is_answer = message["role"] == "assistant"
-    weight = message.pop("weight", is_answer)
+    if "train_detail" in message:
+        raise BadInputError(
+            "a message has 'train_detail', but an answer counts whole or, with \"weight\": 0, not "
+            "at all; --ignore train_detail makes all of it count"
+        )
+    given = {key: message.pop(key) for key in WEIGHT_KEYS if key in message}
+    key, weight = next(iter(given.items()), ("weight", is_answer))
+    if any(each != weight for each in given.values()):
+        raise BadInputError(f"a message's {' and '.join(given)} disagree; keep one of them")
     if weight not in (0, is_answer):
         raise BadInputError(
             f"a message of the role '{message['role']}' has the weight {weight!r}; use "
-            f"{'0 or 1' if is_answer else '0'}, or pass --ignore weight"
+            f"{'0 or 1' if is_answer else '0'}, or pass --ignore {key}"
         )
     return bool(weight)

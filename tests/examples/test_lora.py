@@ -249,6 +249,7 @@ def test_an_adapter_replaces_no_input_and_a_diverged_one_no_earlier_export(tunin
 
     assert "a whole model's" in tuning.refusal(*LORA, "--export-adapter", tuning.base)
     assert "holds an adapter" in tuning.refusal(*LORA, "--export", adapter)
+    assert "is an adapter, not a whole model" in tuning.refusal(model=adapter)
     (adapter / ".tandem-export").unlink()
     assert "would be lost" in tuning.refusal(*LORA, "--export-adapter", adapter)
 

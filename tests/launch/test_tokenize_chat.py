@@ -116,6 +116,12 @@ def test_an_answer_of_weight_0_does_not_count(chat, template):
     assert chat(template, messages) == [expected]
 
 
+@pytest.mark.parametrize("key", ["train", "training"])
+def test_nor_does_one_that_is_marked_as_in_axolotl(chat, key):
+    messages = [user("a"), assistant("b", **{key: False}), user("c"), assistant("d", **{key: True})]
+    assert chat(TEMPLATE, messages) == [asked("a", "b<end>") + asked("c", "«d<end>»")]
+
+
 def test_markers_narrow_an_answer_but_its_end_counts(chat):
     template = writing("{{ m.content[:4] }}{% generation %}{{ m.content[4:] }}{% endgeneration %}")
     expected = asked("a", "the« lazy dog<end>»")

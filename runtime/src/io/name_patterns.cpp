@@ -53,6 +53,7 @@ void NamePatterns::check_all_matched() const {
     throw Error(option_, " '", patterns_[i],
                 "' matches nothing. A pattern matches whole parts of a name, between dots, and may "
                 "hold *, ? and [0-9]. ",
+                patterns_[i].find(',') == std::string::npos ? "" : "Give each pattern by itself. ",
                 examples_.empty() ? "There are no names to match"
                                   : "The names are like " + detail::quoted_list(examples_));
   }

@@ -15,7 +15,8 @@ void check_rotary(const DecoderConfig& config) {
     throw Error("head_dim is ", config.head_dim, "; rotary positions need an even size");
   }
   const double share = config.partial_rotary_factor;
-  if (!(share > 0 && share <= 1) || rotary_size(config) < 2 || rotary_size(config) % 2 != 0) {
+  const bool is_share = share > 0 && share <= 1;
+  if (!is_share || rotary_size(config) < 2 || rotary_size(config) % 2 != 0) {
     throw Error("partial_rotary_factor is ", share, "; it must pick an even number of a head's ",
                 config.head_dim, " elements");
   }

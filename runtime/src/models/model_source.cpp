@@ -250,6 +250,11 @@ ModelSource find_model(const std::string& name) {
   ModelSource source{.name = name};
   if (fs::is_directory(place)) source.weights = place;
   const fs::path path = source.weights ? place / kConfig : place;
+  if (source.weights && !fs::exists(path) && fs::exists(place / "adapter_config.json")) {
+    throw Error("--model '", name,
+                "' is an adapter, not a whole model; resume its run from --out, or start from the "
+                "merged model that --export writes");
+  }
   try {
     source.files = read_model_files(path);
   } catch (const std::exception& error) {

@@ -86,7 +86,11 @@ std::vector<std::string> lora_targets(const NameMaker& names, const Tuning& tuni
   for (const auto& layer : names.layers) {
     if (targets.match(layer)) layers.push_back(layer);
   }
-  targets.check_all_matched();
+  try {
+    targets.check_all_matched();
+  } catch (const Error& error) {
+    throw Error(error.what(), ". Only linear layers take adapters, by default all in the blocks");
+  }
   return layers;
 }
 

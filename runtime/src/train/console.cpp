@@ -94,7 +94,8 @@ void Console::show(const train::StepMetrics& metrics) {
       concat("  loss ", format_fixed(metrics.loss, 4), "  ", format_fixed(metrics.items_per_s, 0),
              ' ', items_, "/s  ", as_clock(per_step * static_cast<double>(steps_left)), " left",
              own_figures(metrics.own));
-  if (metrics.padding > 0.0) figures += "  padding " + format_fixed(*metrics.padding, 3);
+  if (const double padding = metrics.padding.value_or(0); padding > 0)
+    figures += "  padding " + format_fixed(padding, 3);
   if (metrics.skipped)
     figures += metrics.items_per_s > 0 ? "  skipped: not finite" : "  skipped: nothing counts";
   if (has_bar_ && !stays) {

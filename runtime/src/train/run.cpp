@@ -167,6 +167,11 @@ void TrainingRun::set_up_updates() {
   if (!optimizer_) throw Error("[Trainer] Callbacks::optimizer returned null; return an optimizer");
   rate_factors_ = rates_over_first(*optimizer_);
   if (!flags_.eval_only) report_.say(train::describe_run(world_, engine_, make_own ? 0 : 2));
+  if (!flags_.eval_only && !task_.callbacks.learning_rate && flags_.warmup > flags_.steps &&
+      world_.rank() == 0) {
+    log::warning(concat("--warmup is longer than the run's ", flags_.steps,
+                        " steps, so the learning rate stays below --lr"));
+  }
   if (flags_.recompute > 0 && flags_.memory_budget == 0 && engine_.memory().recomputed.empty() &&
       world_.rank() == 0)
     log::warning("--recompute does nothing, since the program made no unit with Trainer::shard");
@@ -234,6 +239,10 @@ void TrainingRun::announce_resume(bool resumed, const std::string& earlier_sched
   if (step_ >= flags_.steps) {
     report_.say(concat("the run is at step ", step_, " already; raise ",
                        flags_.epochs ? "--epochs" : "--steps", " to go on"));
+    if (resumed && earlier_schedule != schedule_) {
+      report_.say("its learning rate was " + earlier_schedule +
+                  "; to train with another, use a new --out");
+    }
   } else if (resumed) {
     report_.say(concat("resuming after step ", step_));
     if (earlier_schedule != schedule_)
