@@ -62,7 +62,9 @@ def read_conversation(record: Record, columns: Columns) -> Conversation:
             message["tool_calls"] = [read_call(call, options.get("tools", [])) for call in calls]
     answers = [n for n, message in enumerate(messages) if take_weight(message) and n >= first]
     if not answers:
-        raise BadInputError("there is no turn of the role 'assistant' to learn")
+        muted = any(message["role"] == "assistant" for message in messages[first:])
+        cause = ": each is marked as one that does not count" if muted else ""
+        raise BadInputError(f"there is no turn of the role 'assistant' to learn{cause}")
     others = {key: value for key, value in fields.items() if key not in read.values()}
     return Conversation(messages, answers, options, others)
 
