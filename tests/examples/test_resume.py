@@ -347,9 +347,9 @@ def test_no_output_replaces_an_input_or_a_checkpoint(runs, tmp_path):
 
 
 def test_a_deterministic_run_says_that_it_resumes_under_other_kernels(runs):
-    runs.run(1, 1, "--deterministic")
-    assert runs.run(1, 2, "--deterministic").err == ""
-    outcome = runs.run(1, 3, "--deterministic", environment={"TANDEM_KERNELS": "libtorch"})
+    runs.run(1, 4, "--deterministic")
+    assert runs.run(1, 5, "--deterministic").err == ""
+    outcome = runs.run(1, 6, "--deterministic", environment={"TANDEM_KERNELS": "libtorch"})
     assert "and now has 'libtorch's kernels" in outcome.err
 
 
