@@ -75,16 +75,17 @@ MemoryPlan sharded_state(const Workload& workload, const Job& job, Purpose purpo
   return plan;
 }
 
+double frozen_elements(const Weights& weights) { return weights.total() - weights.in_fp32(); }
+
 double stored_bytes(const Weights& weights, const Job& job) {
-  return (kFloat * weights.in_fp32()) + (job.width * (weights.total() - weights.in_fp32()));
+  return (kFloat * weights.in_fp32()) + (job.width * frozen_elements(weights));
 }
 
-// A rank's part of each frozen weight is fingerprinted in pieces, with an fp32 and an int64 copy.
-// By then the whole weights before it are gone.
-double fingerprint_bytes(const Weights& weights, const Job& job, bool cuda) {
+// What a rank owns of each frozen weight, at most `part` elements, is fingerprinted in pieces, with
+// an fp32 and an int64 copy. By then the whole weights before it are gone.
+double fingerprint_bytes(const Weights& weights, double part, bool cuda) {
   constexpr double kBytesPerElement = 12;
   const double piece = cuda ? 1 << 22 : 1 << 16;
-  const double part = (weights.total() - weights.in_fp32()) / job.shard_size;
   double most = 0;
   double gone = 0;
   for (const auto count : weights.stored_frozen) {
@@ -100,12 +101,16 @@ double whole_at_start(const Workload& workload, const Job& job, bool cuda) {
   const double before = workload.early_root.total();
   // Of the shards that do not exist yet.
   double missing = stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job);
-  const double early_gone = kFloat * (before - workload.early_root.in_fp32());
+  const double early_gone = kFloat * frozen_elements(workload.early_root);
+  // The root's two parts are sharded as one.
+  const double root_part =
+      (frozen_elements(workload.early_root) + frozen_elements(workload.late_root)) / job.shard_size;
   double most = (kFloat * (before + workload.late_root.total())) +
-                std::max(fingerprint_bytes(workload.early_root, job, cuda),
-                         fingerprint_bytes(workload.late_root, job, cuda) - early_gone);
+                std::max(fingerprint_bytes(workload.early_root, root_part, cuda),
+                         fingerprint_bytes(workload.late_root, root_part, cuda) - early_gone);
   for (const auto& unit : std::views::reverse(workload.units)) {
-    const double whole = (kFloat * (before + unit.total())) + fingerprint_bytes(unit, job, cuda);
+    const double whole = (kFloat * (before + unit.total())) +
+                         fingerprint_bytes(unit, frozen_elements(unit) / job.shard_size, cuda);
     most = std::max(most, whole - (missing / job.shard_size));
     missing += stored_bytes(unit, job);
   }
