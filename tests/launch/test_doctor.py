@@ -93,7 +93,8 @@ def test_a_disk_that_never_answers(tmp_path):
     outcome = run_alone(MPIRUN, "-n", 2, *(8 if word == PATIENT[1] else word for word in program))
     assert outcome.status != 0
     assert re.search("waiting for the check of the folder.*mounted on every host", outcome.err)
-    assert "rank 1 has not moved on" in outcome.err
+    # Either rank may be the first to report it.
+    assert re.search(r"rank 1 (is waiting|waited 8 s) for its disk to sync '.*/rank-1", outcome.err)
 
 
 @pytest.mark.full
