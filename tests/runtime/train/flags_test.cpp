@@ -232,7 +232,11 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
                                                        {"--memory-budget", "nan"},
                                                        {"--weight-buffers", "1"},
                                                        {"--keep", "0"},
-                                                       {"--ema", "1"},{"--lora-rank", "-1"},{"--lora-alpha", "0"},{"--epochs", "0"},{"--decay-steps", "0"},
+                                                       {"--ema", "1"},
+                                                       {"--lora-rank", "-1"},
+                                                       {"--lora-alpha", "0"},
+                                                       {"--epochs", "0"},
+                                                       {"--decay-steps", "0"},
                                                        {"--progress", "dots"},
                                                        {"--bogus", "1"},
                                                        {"--seed", "99999999999999999999"}};

@@ -50,8 +50,9 @@ TEST(Report, PaddingIsShownAndWrittenUnlessTheProgramHasItsOwn) {
     report.add({.step = 2, .own = {{"padding", 7.0}}, .padding = 0});
   }
   EXPECT_THAT(testing::internal::GetCapturedStdout(), HasSubstr("left  padding 0.250\n"));
-  EXPECT_THAT(detail::read_file(folder.path() / "metrics.jsonl", 1),
-              testing::AllOf(HasSubstr(R"(0.0,"padding":0.25})"), HasSubstr(R"(0.0,"padding":7.0})")));
+  EXPECT_THAT(
+      detail::read_file(folder.path() / "metrics.jsonl", 1),
+      testing::AllOf(HasSubstr(R"(0.0,"padding":0.25})"), HasSubstr(R"(0.0,"padding":7.0})")));
   EXPECT_THAT(
       detail::read_file(*std::filesystem::directory_iterator(folder.path() / "tensorboard"), 1),
       HasSubstr("padding"));
