@@ -7,7 +7,7 @@ import shutil
 import uuid
 
 import pytest
-from conftest import BIN, ROOT, read_checkpoint, read_metrics, run_job
+from conftest import BIN, read_checkpoint, read_metrics, run_job
 from test_hugging_face import (
     BATCH,
     CLIP,
@@ -176,8 +176,7 @@ def test_the_cache_is_filled_then_read_and_its_damage_costs_nothing(tmp_path, em
         return losses(lines), {path: path.stat().st_ino for path in folder.iterdir()}
 
     figures, files = run()
-    sources = {path.stem for path in (ROOT / "runtime/src/kernels/cuda").glob("*.cu")}
-    assert len(files) == len(sources - {"prelude"})
+    assert len(files) == 6
     first, second, third, *untouched = files
     shutil.copy(first, second)
     third.write_bytes(third.read_bytes()[:-100])
