@@ -23,5 +23,6 @@ test_objects(fuzz_readers runtime/checkpoint/fuzz_readers.cpp)
 
 python_test(runtime/checkpoint/test_checkpoint_jobs)
 python_test(examples/test_resume FULL)
+python_test(examples/test_run_guards)
 python_test(examples/test_instruction_tuning FULL)
 python_test(launch/test_tokenize)

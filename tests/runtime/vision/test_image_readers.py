@@ -1,4 +1,4 @@
-"""Each reader against torchvision's own class on the same folder."""
+"""The readers of image data sets: against torchvision's own classes, and on faulty folders."""
 
 import gzip
 import json
