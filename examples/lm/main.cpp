@@ -77,8 +77,12 @@ train::TrainerOptions trainer_options(const models::ModelSource& source, const S
   inputs.push_back(source.weights.value_or(settings.model));
   auto identity = source.identity();
   if (!settings.run.eval_only) identity["sequence length"] = std::to_string(seq_len);
+  const auto flops_per_token = [config = source.config, tuning](std::int64_t length) {
+    return models::flops_per_token(config, length, tuning);
+  };
   return {.items = "tokens",
-          .flops_per_item = models::flops_per_token(source.config, seq_len, tuning),
+          .flops_per_item = flops_per_token(seq_len),
+          .flops_per_token = flops_per_token,
           .settings = identity,
           .files = source.files,
           .inputs = inputs,

@@ -68,6 +68,8 @@ cudaError_t TANDEM_DOUBLE(cudaSetDevice)(int device) {
 
 cudaError_t TANDEM_DOUBLE(cudaGetDeviceProperties)(cudaDeviceProp* properties, int device) {
   *properties = {.name = "CUDA double"};
+  if (const char* name = std::getenv("TANDEM_DOUBLES_NAME"))
+    std::strncpy(properties->name, name, sizeof(properties->name) - 1);
   properties->major = 9;
   properties->multiProcessorCount = 2;
   properties->uuid.bytes[0] = visible_gpus().at(device);

@@ -209,3 +209,25 @@ def test_an_emulated_gpu_runs_packed_rows_and_empty_ones(lm, tmp_path, dtype, to
     outcome = run_job(2, "tandem-lm-emulated", "--device", "cuda", *flags)
     assert outcome.status == 0, outcome.err
     assert_same_run(read_metrics(tmp_path / "gpu"), expected, tolerance)
+
+
+def test_the_mfu_counts_attention_within_each_conversation(tmp_path):
+    if not (BIN / "tandem-lm-emulated").exists():
+        pytest.skip("built without CUDA")
+    (tmp_path / "model.json").write_text(json.dumps(CONFIG | {"sliding_window": None}))
+
+    def flops_per_token(name, lengths, seq_len):
+        data = write_chats(tmp_path / name, [even(1, length)[0] for length in lengths])
+        flags = ("--model", tmp_path / "model.json", "--data", data, "--val-fraction", 0)
+        flags += ("--seq-len", seq_len, "--global-batch", len(lengths), "--steps", 1, "--warmup", 0)
+        flags += ("--device", "cuda", "--dtype", "fp32", "--out", tmp_path / f"{name}-run")
+        h200 = {"TANDEM_DOUBLES_NAME": "NVIDIA H200"}
+        outcome = run_job(1, "tandem-lm-emulated", *flags, environment=h200)
+        assert outcome.status == 0, outcome.err
+        (line,) = read_metrics(tmp_path / f"{name}-run")
+        return line["mfu"] * 67e12 / line["tokens_per_s"]
+
+    # A conversation has one input fewer than tokens. (10² + 30²) / (10 + 30) is 25.
+    full = flops_per_token("full", [26, 26], 25)
+    assert flops_per_token("uneven", [11, 31], 300) == pytest.approx(full, rel=1e-4)
+    assert flops_per_token("long", [101, 101], 300) > 1.2 * full

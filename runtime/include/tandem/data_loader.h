@@ -98,6 +98,8 @@ struct StepTokens {
   std::int64_t real = 0;
   /// With padding, and with samples that only fill a batch.
   std::int64_t computed = 0;
+  /// The length of the sample that a real token is in, on average over those tokens.
+  double sample_length = 0;
 
   /// The share of the computed tokens that are not real.
   double padding() const {

@@ -213,8 +213,11 @@ class LoaderState {
   std::optional<StepTokens> step_tokens() const {
     if (!sampler_.length_of) return std::nullopt;
     const auto lengths = sampler_.lengths(place_.step);
-    return StepTokens{.real = std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0}),
-                      .computed = sampler_.computed_tokens(place_.step, lengths)};
+    const auto real = std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
+    const double squares = std::inner_product(lengths.begin(), lengths.end(), lengths.begin(), 0.0);
+    return StepTokens{.real = real,
+                      .computed = sampler_.computed_tokens(place_.step, lengths),
+                      .sample_length = real > 0 ? squares / static_cast<double>(real) : 0};
   }
 
   void seek(std::int64_t position) {

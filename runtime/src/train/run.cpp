@@ -255,7 +255,8 @@ void TrainingRun::announce_resume(bool resumed, const std::string& earlier_sched
 bool TrainingRun::take_steps(StepProbes& probes) {
   // A loss may have many elements for each sample, and its weight then counts those.
   const auto samples = options_.items == "samples" ? loaders_.global_batch : 0;
-  StepLog steps(world_, engine_, flags_, {samples, options_.flops_per_item},
+  StepLog steps(world_, engine_, flags_,
+                {samples, options_.flops_per_item, options_.flops_per_token},
                 [this](const train::StepMetrics& metrics) {
                   ++(metrics.skipped ? skipped_ : updates_);
                   report_.add(metrics);
@@ -302,7 +303,7 @@ void TrainingRun::take_step(Step& step, StepLog& steps, StepProbes& probes) {
   const auto tokens = step.tokens();
   if (tokens) known.padding = tokens->padding();
   // The loss's weight leaves out prompts, which take as long as answers.
-  if (tokens && options_.items == "tokens") steps.count_items(tokens->real);
+  if (tokens && options_.items == "tokens") steps.count_tokens(*tokens);
   const auto own = step_meter_.take();
   is_stopping_ = compare_ranks(world_, known, wants_stop_);
   auto& metrics = steps.end_step(std::move(known), stats, own);

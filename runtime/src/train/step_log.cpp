@@ -2,6 +2,7 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <cmath>
 #include <fstream>
 #include <string>
 #include <utility>
@@ -40,12 +41,21 @@ StepLog::StepLog(World& world, const Engine& engine, const train::Flags& flags, 
     : world_(world),
       engine_(engine),
       registers_buffers_(flags.register_buffers && flags.shard_size != 1 && world.size() > 1),
-      items_(items),
+      peak_flops_(tandem::peak_flops(world, engine.compute_dtype())),
+      items_(std::move(items)),
       publish_(std::move(publish)),
       step_start_(world) {}
 
 // Steps follow each other without a gap, unless something between them has flushed.
 void StepLog::begin_step() { step_start_ = pending_ ? pending_->end : Timestamp(world_); }
+
+void StepLog::count_tokens(const StepTokens& tokens) {
+  items_.per_step = tokens.real;
+  if (!peak_flops_ || !items_.flops_per_token || tokens.real == 0) return;
+  const auto [known, is_new] = flops_by_length_.try_emplace(std::llround(tokens.sample_length));
+  if (is_new) known->second = items_.flops_per_token(known->first);
+  items_.flops = known->second;
+}
 
 train::StepMetrics& StepLog::end_step(train::StepMetrics known, const StepStats& stats,
                                       std::function<train::Metrics()> own) {
@@ -56,14 +66,15 @@ train::StepMetrics& StepLog::end_step(train::StepMetrics known, const StepStats&
   const Timestamp end(world_);
   flush();
   return pending_
-      .emplace(Pending{std::move(known), stats, std::move(own), step_start_, end, items_.per_step})
+      .emplace(Pending{std::move(known), stats, std::move(own), step_start_, end, items_.per_step,
+                       items_.flops})
       .metrics;
 }
 
 void StepLog::flush() {
   auto pending = std::exchange(pending_, std::nullopt);
   if (!pending) return;
-  auto& [metrics, stats, own, start, end, counted] = *pending;
+  auto& [metrics, stats, own, start, end, counted, flops] = *pending;
   metrics.loss = stats.loss();
   metrics.grad_norm = stats.grad_norm();
   metrics.skipped = stats.skipped();
@@ -71,9 +82,8 @@ void StepLog::flush() {
   const bool is_fixed = counted > 0 && stats.weight() > 0;
   const double items = is_fixed ? static_cast<double>(counted) : stats.weight();
   metrics.items_per_s = 1000 * items / metrics.step_ms;
-  const auto peak = tandem::peak_flops(world_, engine_.compute_dtype());
-  if (peak && items_.flops > 0)
-    metrics.mfu = metrics.items_per_s * items_.flops / (*peak * world_.size());
+  if (peak_flops_ && flops > 0)
+    metrics.mfu = metrics.items_per_s * flops / (*peak_flops_ * world_.size());
   metrics.exposed_comm_ms = 1000 * stats.exposed_communication_seconds();
   metrics.own = own();
   publish_(metrics);

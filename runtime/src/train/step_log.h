@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 
+#include "tandem/data_loader.h"
 #include "tandem/engine.h"
 #include "tandem/metrics.h"
 #include "tandem/train/flags.h"
@@ -24,14 +26,16 @@ class StepLog {
     /// 0 if the step's weight says how many there were.
     std::int64_t per_step = 0;
     double flops = 0;
+    /// If set, it replaces `flops` in the steps that have `count_tokens`.
+    std::function<double(std::int64_t length)> flops_per_token;
   };
 
   StepLog(World& world, const Engine& engine, const train::Flags& flags, Items items,
           Publish publish);
 
   void begin_step();
-  /// Says how many items the step under way has, in place of `Items::per_step`.
-  void count_items(std::int64_t count) { items_.per_step = count; }
+  /// Makes these the items of the step under way, in place of `Items::per_step`.
+  void count_tokens(const StepTokens& tokens);
   /// Publishes the step before, and makes this one pending. `known` has what the host knows without
   /// waiting, and `own` gives the program's metrics later. Local.
   train::StepMetrics& end_step(train::StepMetrics known, const StepStats& stats,
@@ -47,12 +51,16 @@ class StepLog {
     Timestamp start;
     Timestamp end;
     std::int64_t items;
+    double flops;
   };
 
   World& world_;
   const Engine& engine_;
   bool registers_buffers_;
+  /// Of one rank, if it is known.
+  std::optional<double> peak_flops_;
   Items items_;
+  std::map<std::int64_t, double> flops_by_length_;
   Publish publish_;
   Timestamp step_start_;
   std::optional<Pending> pending_;

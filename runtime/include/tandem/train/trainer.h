@@ -38,6 +38,8 @@ struct TrainerOptions {
   std::string items = "samples";
   /// Of forward and backward, for the MFU; 0 if unknown.
   double flops_per_item = 0;
+  /// In its place where "tokens" are those of `Step::tokens`: a token's in a sample of this length.
+  std::function<double(std::int64_t length)> flops_per_token;
   /// What must not change on resuming, by name, beside the data, the seed and the batch.
   std::map<std::string, std::string> settings;
   /// The contents, by name, of files that go with the weights, in checkpoints and exports.
