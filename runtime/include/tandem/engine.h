@@ -23,8 +23,15 @@ class EngineState;
 /// A `weight_buffers` of one for each unit. Weights are then gathered once in a step, as in ZeRO-2.
 constexpr int kAllUnits = std::numeric_limits<int>::max();
 
+/// What lives in pinned host memory, and not on the device.
+enum class Offload : std::uint8_t {
+  kNone,
+  /// The master weights, and the optimizers' state.
+  kOptimizer,
+};
+
 struct EngineOptions {
-  /// The dtype of the weights in forward and backward: fp32, bf16 or fp16. All else stays fp32.
+  /// The dtype of the weights in forward and backward: fp32, bf16 or fp16.
   at::ScalarType compute_dtype = at::kFloat;
   /// Gradients are clipped to this global norm; 0 for no clipping.
   double max_grad_norm = 0;
@@ -57,6 +64,22 @@ struct EngineOptions {
   /// Two runs on the same ranks and hardware, and a resumed one, give the same bits. It turns on
   /// libtorch's deterministic algorithms for the whole process, while the engine lives.
   bool deterministic = false;
+  /// What is offloaded passes through the device in `step`, which then waits for it. The results
+  /// are the same. It takes optimizers that derive from `tandem::Optimizer`.
+  Offload offload = Offload::kNone;
+  /// The most elements that pass through the device at once; a multiple of 64.
+  std::int64_t offload_chunk = std::int64_t{1} << 24;
+  /// Of the master weights, the gradient shards and the optimizers' state: fp32, or bf16 with
+  /// stochastic rounding, which takes optimizers that derive from `tandem::Optimizer`.
+  at::ScalarType state_dtype = at::kFloat;
+  /// The random bits of that rounding follow from this, the step and an element's place.
+  std::int64_t rounding_seed = 0;
+  /// Units' matrices that allow it (see tandem/fp8.h) are gathered and multiplied in FP8. It needs
+  /// a `compute_dtype` of bf16.
+  bool fp8 = false;
+  /// A layer stays in bf16 if the harmonic mean of its input and output widths is below this, since
+  /// its casts would cost more than its products gain.
+  std::int64_t fp8_min_width = 1536;
 };
 
 struct UnitOptions {
@@ -70,7 +93,8 @@ struct NamedParameter {
   std::string name;
   /// Of the whole parameter.
   std::vector<std::int64_t> shape;
-  /// `slice` holds elements [begin, end) of the flattened parameter, in fp32. It may be empty.
+  /// `slice` holds elements [begin, end) of the flattened parameter, in the `state_dtype`. It may
+  /// be empty. It is on the host if it is offloaded.
   std::int64_t begin = 0;
   std::int64_t end = 0;
   at::Tensor slice;
@@ -84,7 +108,7 @@ struct FrozenParameter {
 
 /// The bytes that an engine holds on this rank.
 struct EngineMemory {
-  /// In fp32, of the parameters that are not frozen for good.
+  /// The master weights of the parameters that are not frozen for good, unless they are offloaded.
   std::int64_t shards = 0;
   std::int64_t gradients = 0;
   /// The weight buffers and the two gradient buffers, which `largest_unit` sizes.
@@ -95,6 +119,21 @@ struct EngineMemory {
   std::vector<std::string> recomputed;
   /// The shards of the parameters that `tandem::freeze` has frozen.
   std::int64_t frozen = 0;
+  /// With offloading or FP8: this rank's part of the weights, in the dtypes that are gathered.
+  std::int64_t compute_shards = 0;
+  /// The buffers through which offloaded state passes. They exist from the first step on.
+  std::int64_t offload_buffers = 0;
+  /// The master weights that are in host memory.
+  std::int64_t offloaded_shards = 0;
+};
+
+/// How many of the matrices that allow FP8 run in it, and why the others stay in bf16.
+struct Fp8Layers {
+  std::int64_t in_fp8 = 0;
+  /// By `fp8_min_width`.
+  std::int64_t too_small = 0;
+  /// A width is no multiple of 16.
+  std::int64_t misshapen = 0;
 };
 
 /// Trains one model whose weights, gradients and optimizer state are sharded over a world's ranks.
@@ -164,16 +203,19 @@ class Engine {
   // These are local.
   /// Whether `attach` has been called.
   bool is_attached() const;
-  /// This rank's flat fp32 slices, one per floating-point parameter, for the optimizer and to read.
+  /// This rank's flat slices, one per floating-point parameter, for the optimizer and to read.
   /// A parameter that `tandem::freeze` has frozen has none.
   std::vector<at::Tensor> parameters() const;
   /// The same slices, in the same order, with each parameter's name and shape.
   std::vector<NamedParameter> named_parameters() const;
   /// The parameters that have no slice, in the model's order.
   std::vector<FrozenParameter> frozen_parameters() const;
+  const EngineOptions& options() const;
   at::ScalarType compute_dtype() const;
   at::Device device() const;
   EngineMemory memory() const;
+  /// All 0 without the option `fp8`.
+  Fp8Layers fp8_layers() const;
   /// Which kernels the fast layers and the optimizers use, and why, as a line for a log.
   std::string kernels() const;
 
