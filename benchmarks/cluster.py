@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,6 +126,10 @@ class Cluster:
         if self.link_mbit:
             return f"{self.device}, two hosts at {self.link_mbit} Mbit/s"
         return f"{self.device}, {len(self.slots())} host(s)"
+
+    def shared_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """Other hosts must see it, as they see the programs."""
+        return tempfile.TemporaryDirectory(dir=BIN.parent if self.hostfile else None)
 
     def run(self, name: str, ranks: int, program: Sequence[object]) -> str:
         """Returns what it prints, or ends the benchmark if it fails."""

@@ -1,7 +1,9 @@
 """Trains one Llama with Tandem and its PyTorch peers in turns, and prints medians and ratios.
 
 With --fine-tuning it trains LoRA adapters on conversations of uneven length, and the peers are
-transformers with peft.
+transformers with peft. A case that ends in +fp8 or +offload gives Tandem that option, and "without"
+is Tandem without it. In FP8 the peers are compiled FSDP2 in bf16 and with torchao. Offloading runs
+32 micro-batches a step, and has no peer.
 """
 
 import argparse
@@ -9,7 +11,7 @@ import importlib.util
 import math
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from cluster import BIN, HERE, Cluster, RunFailed, output_file, positive, write_
 from fine_tuning import fine_tuning
 from targets import TARGETS, Verdict, fine_tuning_verdicts, verdicts
 from trial import (
+    OPTIONS,
     Result,
     Trial,
     batch_shape,
@@ -39,27 +42,74 @@ CPU_CASES = ("1x128", "4x256", "135m:1x512")
 TUNING_SYSTEMS = ("tandem", "plain", "padded", "padding-free", "compiled", "liger")
 USUAL_TUNING_SYSTEMS = ("tandem", "padded", "padding-free", "compiled")
 TUNING_CASES = {"cpu": ("8x128",), "cuda": ("llama3-1b:16x512", "135m:16x512")}
+OPTION_SYSTEMS = {"fp8": ("without", "compiled", "torchao"), "offload": ("without",)}
+OFFLOAD_MICRO_BATCHES = 32
 
 
-def case(text: str) -> tuple[str, Path | None, int, int]:
-    name, _, shape = text.rpartition(":")
-    return text, peers_model(str(HERE / f"{name}.json")) if name else None, *batch_shape(shape)
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: Path | None
+    sequences: int
+    length: int
+    option: str | None
 
 
-def choose_systems(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+def case(text: str) -> Case:
+    plain, plus, option = text.partition("+")
+    if plus and option not in OPTIONS:
+        raise argparse.ArgumentTypeError(f"'{text}' must end in +{' or +'.join(OPTIONS)}")
+    name, _, shape = plain.rpartition(":")
+    model = peers_model(str(HERE / f"{name}.json")) if name else None
+    return Case(text, model, *batch_shape(shape), option or None)
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def choose_systems(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, option: str | None
+) -> list[str]:
+    """For a case with that option. Of --systems it takes those that can run it."""
+    if option:
+        chosen = options.systems or OPTION_SYSTEMS[option]
+        systems = ["tandem", *(each for each in OPTION_SYSTEMS[option] if each in chosen)]
+        if options.systems and "torchao" in systems and not is_installed("torchao"):
+            parser.error("--systems torchao needs pip install torchao")
+        return systems
     on_gpus = options.device == "cuda"
-    has_liger = on_gpus and importlib.util.find_spec("liger_kernel") is not None
+    has_liger = on_gpus and is_installed("liger_kernel")
     usual: tuple[str, ...] = GPU_SYSTEMS if on_gpus else CPU_SYSTEMS
     usual = USUAL_TUNING_SYSTEMS if options.fine_tuning else usual
-    systems = options.systems or [*usual, *(["liger"] if has_liger else [])]
-    options.systems = list(dict.fromkeys(["tandem", *systems]))
-    for system in options.systems:
-        if system not in (TUNING_SYSTEMS if options.fine_tuning else SYSTEMS):
-            rule = "is no peer in" if options.fine_tuning else "needs"
-            parser.error(f"--systems {system} {rule} --fine-tuning")
-    if "liger" in options.systems and not has_liger:
+    chosen = options.systems or [*usual, *(["liger"] if has_liger else [])]
+    if "liger" in chosen and not has_liger:
         parser.error("--systems liger needs --device cuda, and pip install liger-kernel")
-    if options.fine_tuning and importlib.util.find_spec("peft") is None:
+    known = TUNING_SYSTEMS if options.fine_tuning else SYSTEMS
+    return list(dict.fromkeys(["tandem", *(each for each in chosen if each in known)]))
+
+
+def choose_cases(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """Sets `options.cases` to each case's systems."""
+    usual = TARGETS if options.device == "cuda" else CPU_CASES
+    cases = options.cases or [
+        *map(case, TUNING_CASES[options.device] if options.fine_tuning else usual)
+    ]
+    if options.fine_tuning and any(each.option for each in cases):
+        parser.error("--fine-tuning takes no case with an option")
+    if options.dtype == "fp32" and any(each.option == "fp8" for each in options.cases or []):
+        parser.error("a case with +fp8 runs in bf16; leave out --dtype fp32")
+    cases = [each for each in cases if (options.dtype, each.option) != ("fp32", "fp8")]
+    options.cases = {each: choose_systems(parser, options, each.option) for each in cases}
+    for system in options.systems or []:
+        if any(system in systems for systems in options.cases.values()):
+            continue
+        if options.fine_tuning:
+            parser.error(f"--systems {system} is no peer in --fine-tuning")
+        if system in TUNING_SYSTEMS and system not in SYSTEMS:
+            parser.error(f"--systems {system} needs --fine-tuning")
+        parser.error(f"--systems {system} runs in none of these cases; see --help")
+    if options.fine_tuning and not is_installed("peft"):
         parser.error("--fine-tuning needs transformers and peft; run launch/setup --test")
 
 
@@ -75,7 +125,7 @@ def parse_arguments() -> argparse.Namespace:
         "--cases",
         type=case,
         nargs="+",
-        metavar="[MODEL:]BxT",
+        metavar="[MODEL:]BxT[+OPTION]",
         help="sequences x tokens per rank, of --model or of benchmarks/MODEL.json "
         f"(default: {' '.join(CPU_CASES)}; on GPUs {' '.join(TARGETS)}). In "
         "fine-tuning, conversations x their mean length (default: "
@@ -83,7 +133,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add(
         "--systems",
-        choices=dict.fromkeys([*SYSTEMS, *TUNING_SYSTEMS]),
+        choices=dict.fromkeys([*SYSTEMS, *TUNING_SYSTEMS, *OPTION_SYSTEMS["fp8"]]),
         nargs="+",
         help="tandem always runs (default: plain, fsdp2, compiled and ddp; on GPUs fsdp2 and "
         "compiled; in fine-tuning padded, padding-free and compiled. On GPUs liger too, if it is "
@@ -91,8 +141,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--dtype", choices=["fp32", "bf16"], help="default: fp32; on GPUs bf16")
     add("--rounds", type=positive, default=3)
-    add("--steps", type=positive, help="timed in each run (default: 3 to 30; on GPUs 20)")
+    add(
+        "--steps",
+        type=positive,
+        help="timed in each run (default: 3 to 30; on GPUs 20; offloading 3)",
+    )
     add("--times-only", action="store_true", help="neither count tensors nor break the step down")
+    add("--emulated", action="store_true", help="run Tandem on the tests' emulated GPU, in bf16")
     add("--peers-keep-memory", action="store_true", help="give PyTorch Tandem's malloc settings")
     add("--json", type=output_file, help="also write every round's figures here")
     options = parser.parse_args()
@@ -100,13 +155,12 @@ def parse_arguments() -> argparse.Namespace:
     options.ranks = options.ranks or cluster.usual_ranks()
     cluster.require_room(parser, options.ranks)
     on_gpus = options.device == "cuda"
-    choose_systems(parser, options)
-    usual_cases = TARGETS if on_gpus else CPU_CASES
-    tuning_cases = TUNING_CASES[options.device]
-    options.cases = options.cases or [
-        *map(case, tuning_cases if options.fine_tuning else usual_cases)
-    ]
-    options.dtype = options.dtype or cluster.usual_dtype()
+    if options.emulated and (on_gpus or not (BIN / "tandem-lm-emulated").exists()):
+        parser.error("--emulated needs --device cpu, and launch/build tandem-lm-emulated")
+    choose_cases(parser, options)
+    in_bf16 = options.emulated or any(each.option == "fp8" for each in options.cases)
+    options.dtype = options.dtype or ("bf16" if in_bf16 else cluster.usual_dtype())
+    options.times_only |= options.emulated or any(each.option for each in options.cases)
     options.times_only |= options.fine_tuning or (
         on_gpus or options.dtype != "fp32" or bool(options.hostfile) or not (BIN / "probe").exists()
     )
@@ -139,7 +193,7 @@ def print_targets(by_case: dict[str, list[Verdict]]) -> None:
     for name, found in by_case.items():
         for each in found:
             outcome = "met" if each.met else "MISSED"
-            print(f"{name:19}{each.figure:24}{each.value:8.3f}  {each.target:9}{outcome}")
+            print(f"{name:27}{each.figure:24}{each.value:8.3f}  {each.target:9}{outcome}")
 
 
 def run_rounds(trial: Trial, systems: list[str], rounds: int) -> dict[str, list[Result]]:
@@ -157,12 +211,34 @@ def run_rounds(trial: Trial, systems: list[str], rounds: int) -> dict[str, list[
     return results
 
 
+def trial_of(options: argparse.Namespace, each: Case) -> Trial:
+    on_gpus = options.device == "cuda"
+    steps = 20 if on_gpus else min(max(3, 1536 // (each.sequences * each.length)), 30)
+    accumulates = each.option == "offload"
+    return Trial(
+        options.cluster,
+        each.model or options.model,
+        options.ranks,
+        options.threads,
+        each.sequences,
+        each.length,
+        options.steps or (3 if accumulates else steps),
+        warm_up_steps=3 if on_gpus and not accumulates else 1,
+        peers_keep_memory=options.peers_keep_memory,
+        dtype=options.dtype,
+        option=each.option,
+        micro_batches=OFFLOAD_MICRO_BATCHES if accumulates else 1,
+        emulated=options.emulated,
+    )
+
+
 def main() -> None:
     options = parse_arguments()
     import torch  # takes seconds, for which --help and bad flags should not wait
 
     on_gpus = options.device == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpus else "CPU"
+    hardware += " (Tandem emulates a GPU, so its times say nothing)" if options.emulated else ""
     print(
         f"torch {torch.__version__}, {options.ranks} x {hardware}, "
         f"{options.threads} thread(s) each, {options.dtype}",
@@ -171,24 +247,13 @@ def main() -> None:
     figures: dict[str, Any] = {}
     all_results: list[dict[str, list[Result]]] = []
     targets: dict[str, list[Verdict]] = {}
-    for name, model, sequences, length in options.cases:
-        steps = options.steps or (20 if on_gpus else min(max(3, 1536 // (sequences * length)), 30))
-        trial = Trial(
-            options.cluster,
-            model or options.model,
-            options.ranks,
-            options.threads,
-            sequences,
-            length,
-            steps,
-            warm_up_steps=3 if on_gpus else 1,
-            peers_keep_memory=options.peers_keep_memory,
-            dtype=options.dtype,
-        )
-        counted = [] if options.times_only else options.systems
+    failed: list[str] = []
+    for each, systems in options.cases.items():
+        name, trial = each.name, trial_of(options, each)
+        counted = [] if options.times_only else systems
         tensors = {system: trial.peak_tensor_mib(system) for system in counted}
         with fine_tuning(trial) if options.fine_tuning else nullcontext(trial) as ready:
-            results = run_rounds(ready, options.systems, options.rounds)
+            results = run_rounds(ready, systems, options.rounds)
             print_table(ready.describe(), results, tensors)
         figures[name] = {system: [*map(asdict, runs)] for system, runs in results.items()}
         if options.fine_tuning:
@@ -200,16 +265,17 @@ def main() -> None:
         write_figures(options.json, figures)
         if not options.times_only:
             figures[name]["tensor_mib"] = tensors
-            figures[name]["parts"] = parts.break_down(trial, 2 * options.rounds + steps)
+            figures[name]["parts"] = parts.break_down(trial, 2 * options.rounds + trial.steps)
         if not options.times_only and not all_results:  # of the first case only
-            figures[name]["alternatives"] = parts.alternatives(trial, options.rounds + steps)
+            figures[name]["alternatives"] = parts.alternatives(trial, options.rounds + trial.steps)
             figures["accumulation"] = parts.accumulation(trial)
         write_figures(options.json, figures)
         all_results.append(results)
+        failed += [system for system in systems if system not in [*results, *failed]]
     print_targets(targets)
     for results in all_results:
         require_same_work(results.values(), options.dtype)
-    if failed := [name for name in options.systems if any(name not in x for x in all_results)]:
+    if failed:
         sys.exit(f"the comparison lacks {' and '.join(failed)}, which failed")
 
 

@@ -53,7 +53,7 @@ def write_base(config: Path, folder: Path) -> None:
 @contextmanager
 def fine_tuning(trial: Trial) -> Iterator[FineTuningTrial]:
     """The fine-tuning trial with the settings of `trial`."""
-    with trial.shared_folder() as folder:
+    with trial.cluster.shared_folder() as folder:
         tuning = FineTuningTrial(**vars(trial), start=Path(folder))
         write_base(trial.model, tuning.start / "base")
         # B starts at 0, so the first step leaves A as Tandem draws it. The peers take it from here.

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+import peer_fp8
 import torch
 import torch.distributed as dist
 from peer_kernels import Kernels, LigerKernels
@@ -64,10 +65,12 @@ def build(options: argparse.Namespace, device: torch.device) -> nn.Module:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     half = options.dtype == "bf16"
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if half else MixedPrecisionPolicy()
-    compiles = options.system == "compiled"
+    compiles = options.system in ("compiled", "torchao")
 
     # Each block and the loss are compiled, and FSDP2's hooks stay outside, as in torchtitan.
     def place(block: nn.Module) -> None:
+        if options.system == "torchao":
+            peer_fp8.convert(block, device)
         if compiles:
             block.compile(fullgraph=True)
         fully_shard(block, mesh=mesh, mp_policy=policy)
@@ -160,7 +163,7 @@ def train(
 
 
 def main() -> None:
-    options = common_parser(["fsdp2", "compiled", "liger", "ddp"]).parse_args()
+    options = common_parser(["fsdp2", "compiled", "liger", "torchao", "ddp"]).parse_args()
     device = join_job(options)
     model = build(options, device)
     parameters = list(model.parameters())
@@ -169,6 +172,8 @@ def main() -> None:
         {"params": [each for each in parameters if each.dim() < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=options.lr, betas=(0.9, 0.95), fused=True)
+    if options.system == "torchao":
+        optimizer.register_step_post_hook(lambda *_: peer_fp8.find_scales(model))
     tokens = torch.frombuffer(bytearray(options.data.read_bytes()), dtype=torch.uint16).long()
     windows = tokens.to(device).unfold(0, options.seq_len + 1, options.seq_len)
     autocast = options.system == "ddp" and options.dtype == "bf16"

@@ -1,4 +1,4 @@
-"""examples/llama in PyTorch: the same operations, and from one seed the same weights."""
+"""Tandem's Llama in PyTorch: the same operations, and from one seed the same weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,12 @@ Config = dict[str, Any]
 def matrix(config: Config, inputs: int, outputs: int) -> nn.Parameter:
     spread = config.get("initializer_range", 0.02)
     return nn.Parameter(torch.empty(outputs, inputs).normal_(0, spread))
+
+
+def linear(config: Config, inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False, device="meta")  # it draws no random numbers
+    layer.weight = matrix(config, inputs, outputs)
+    return layer
 
 
 def head_size(config: Config) -> int:
@@ -48,30 +54,30 @@ class Block(nn.Module):
         heads: int = config["num_attention_heads"]
         self.head_size = head_size(config)
         shared = (config.get("num_key_value_heads") or heads) * self.head_size
-        self.query = matrix(config, width, heads * self.head_size)
-        self.key = matrix(config, width, shared)
-        self.value = matrix(config, width, shared)
-        self.out = matrix(config, heads * self.head_size, width)
-        self.gate = matrix(config, width, inner)
-        self.up = matrix(config, width, inner)
-        self.down = matrix(config, inner, width)
+        self.query = linear(config, width, heads * self.head_size)
+        self.key = linear(config, width, shared)
+        self.value = linear(config, width, shared)
+        self.out = linear(config, heads * self.head_size, width)
+        self.gate = linear(config, width, inner)
+        self.up = linear(config, width, inner)
+        self.down = linear(config, inner, width)
         self.first_norm = Norm(config, kernels)
         self.second_norm = Norm(config, kernels)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         normed = self.first_norm(x)
         query, key, value = (
-            functional.linear(normed, weight).view(*x.shape[:2], -1, self.head_size).transpose(1, 2)
-            for weight in (self.query, self.key, self.value)
+            layer(normed).view(*x.shape[:2], -1, self.head_size).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
         )
         query, key = self.kernels.rotate(query, key, cos, sin)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, enable_gqa=key.size(1) != query.size(1)
         )
-        x = x + functional.linear(mixed.transpose(1, 2).flatten(2), self.out)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
         normed = self.second_norm(x)
-        gate, up = functional.linear(normed, self.gate), functional.linear(normed, self.up)
-        return x + functional.linear(self.kernels.swiglu(gate, up), self.down)
+        result: Tensor = x + self.down(self.kernels.swiglu(self.gate(normed), self.up(normed)))
+        return result
 
 
 class Head(nn.Module):

@@ -1,23 +1,26 @@
 """Tandem's targets: in each case of a comparison on GPUs, and in fine-tuning on any device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trial import OURS, Result, median_peak_mib, median_step_ms
 
 
 @dataclass(frozen=True)
 class Target:
-    # These two are over compiled FSDP2's in the same run.
-    least_speed: float | None = None
+    # Over each of these systems in the same run.
+    least_speed: dict[str, float] = field(default_factory=dict)
+    # Over compiled FSDP2's.
     most_memory: float | None = None
     most_ms_on_h200: float | None = None
 
 
 TARGETS = {
-    "llama3-1b:4x2048": Target(least_speed=1.15, most_memory=1.0),
-    "quarter-8b:2x4096": Target(least_speed=1.08, most_memory=1.15),
+    "llama3-1b:4x2048": Target({"compiled": 1.15}, most_memory=1.0),
+    "quarter-8b:2x4096": Target({"compiled": 1.08}, most_memory=1.15),
     "135m:16x1024": Target(most_ms_on_h200=50),
     "135m:2x512": Target(most_ms_on_h200=30),
+    "quarter-8b:2x4096+fp8": Target({"compiled": 1.45, "torchao": 1.15}),
+    "quarter-8b:2x4096+offload": Target({"without": 0.9}),
 }
 LEAST_FINE_TUNING_SPEED = 1.3
 
@@ -30,14 +33,17 @@ class Verdict:
     met: bool
 
 
+def speed_verdict(results: dict[str, list[Result]], system: str, least: float) -> Verdict:
+    speed = median_step_ms(results[system]) / median_step_ms(results["tandem"])
+    return Verdict(f"speed over {system}", speed, f">= {least}", speed >= least)
+
+
 def verdicts(case: str, results: dict[str, list[Result]], gpu: str) -> list[Verdict]:
     """Of the targets that these results can decide."""
     target = TARGETS.get(case, Target())
     ours, theirs = results["tandem"], results.get("compiled")
-    found = []
-    if theirs and (least := target.least_speed):
-        speed = median_step_ms(theirs) / median_step_ms(ours)
-        found.append(Verdict("speed over compiled", speed, f">= {least}", speed >= least))
+    speeds = target.least_speed
+    found = [speed_verdict(results, name, speeds[name]) for name in speeds if name in results]
     if theirs and (most := target.most_memory):
         memory = median_peak_mib(ours) / median_peak_mib(theirs)
         found.append(Verdict("peak over compiled", memory, f"<= {most}", memory <= most))
@@ -49,11 +55,5 @@ def verdicts(case: str, results: dict[str, list[Result]], gpu: str) -> list[Verd
 
 def fine_tuning_verdicts(results: dict[str, list[Result]]) -> list[Verdict]:
     """The target holds against each peer, and so against the fastest."""
-    least = LEAST_FINE_TUNING_SPEED
-    ours = median_step_ms(results["tandem"])
-    speeds = {name: median_step_ms(runs) / ours for name, runs in results.items()}
-    return [
-        Verdict(f"speed over {name}", speed, f">= {least}", speed >= least)
-        for name, speed in speeds.items()
-        if name not in OURS
-    ]
+    peers = [name for name in results if name not in OURS]
+    return [speed_verdict(results, name, LEAST_FINE_TUNING_SPEED) for name in peers]

@@ -27,7 +27,14 @@ SAME_WORK = {
 }
 
 # The systems that tandem-lm runs.
-OURS = ("tandem", "plain")
+OURS = ("tandem", "plain", "without")
+
+# What a case's option adds to the flags of "tandem". Like torchao, it runs every layer of a block
+# in FP8, however small the model is.
+OPTIONS: dict[str, dict[str, object]] = {
+    "fp8": {"--dtype": "fp8", "--fp8-min-width": 0},
+    "offload": {"--offload": "optimizer"},
+}
 
 Flags = dict[str, object]
 T = TypeVar("T")
@@ -83,16 +90,24 @@ class Trial:
     warm_up_steps: int = 2
     peers_keep_memory: bool = False
     dtype: str | None = None  # by default the cluster's
+    option: str | None = None  # of OPTIONS
+    micro_batches: int = 1  # of `sequences` each; the peers run only one
+    emulated: bool = False  # Tandem runs on the tests' emulated GPU, and the peers on the CPU
 
     def describe(self) -> str:
-        return f"{self.model.stem}, {self.sequences} x {self.length} tokens per rank"
+        text = f"{self.model.stem}, {self.sequences} x {self.length} tokens per rank"
+        text += f", {self.micro_batches} times a step" if self.micro_batches > 1 else ""
+        return text + (f", Tandem with {self.option}" if self.option else "")
+
+    def global_batch(self) -> int:
+        return self.ranks * self.micro_batches * self.sequences
 
     def count_samples(self) -> int:
-        return (self.warm_up_steps + self.steps) * self.ranks * self.sequences
+        return (self.warm_up_steps + self.steps) * self.global_batch()
 
     def tokens_per_step(self) -> float:
         """Of all ranks in a timed step, without padding."""
-        return self.ranks * self.sequences * self.length
+        return self.global_batch() * self.length
 
     def draw_tokens(self, count: int) -> list[int]:
         """As uneven as words are, so that the loss falls, and tells whether a run has learnt."""
@@ -114,18 +129,14 @@ class Trial:
     def typical_ms(self, steps_ms: list[float]) -> float:
         return statistics.median(steps_ms)
 
-    def shared_folder(self) -> tempfile.TemporaryDirectory[str]:
-        """Other hosts must see it, as they see the programs."""
-        return tempfile.TemporaryDirectory(dir=BIN.parent if self.cluster.hostfile else None)
-
     def metrics_of(
         self, system: str, *more_flags: object, environment: Sequence[str] = ()
     ) -> list[dict[str, float]]:
         """Runs it, and returns a line for each step."""
         on_gpus = self.cluster.device == "cuda"
-        with self.shared_folder() as folder:
+        with self.cluster.shared_folder() as folder:
             flags = self.prepare(system, Path(folder)) | {
-                "--global-batch": self.ranks * self.sequences,
+                "--global-batch": self.global_batch(),
                 "--steps": self.warm_up_steps + self.steps,
                 "--lr": 3e-4,
                 "--threads": self.threads,
@@ -137,9 +148,13 @@ class Trial:
             if system in OURS:
                 # A fallback to libtorch's kernels is then an error, and not a slower Tandem.
                 program += ["TANDEM_KERNELS=tandem"] if on_gpus else []
-                program += [BIN / "tandem-lm", "--no-shuffle", "--no-save"]
+                program += [BIN / ("tandem-lm-emulated" if self.emulated else "tandem-lm")]
+                program += ["--no-shuffle", "--no-save"]
                 program += ["--plain-layers"] if system == "plain" else []
                 flags |= {"--schedule": "constant", "--warmup": 0, "--val-fraction": 0}
+                flags |= {"--device": "cuda"} if self.emulated else {}
+                flags |= {"--micro-batch": self.sequences} if self.micro_batches > 1 else {}
+                flags |= OPTIONS[self.option] if self.option and system == "tandem" else {}
             else:
                 program += KEEP_FREED_MEMORY if self.peers_keep_memory else ()
                 program += [sys.executable, self.peer(), system]

@@ -78,6 +78,11 @@ def test_bus_bandwidth_counts_what_a_rank_sends(tmp_path):
         ("compare --systems liger", "needs --device cuda"),
         ("compare --systems padded", "padded needs --fine-tuning"),
         ("compare --fine-tuning --systems ddp", "ddp is no peer in --fine-tuning"),
+        ("compare --cases 1x8+fp4", "must end in +fp8 or +offload"),
+        ("compare --cases 1x8+fp8 --dtype fp32", "+fp8 runs in bf16"),
+        ("compare --cases 1x8+offload --systems compiled", "compiled runs in none of these cases"),
+        ("compare --fine-tuning --cases 1x8+fp8", "takes no case with an option"),
+        ("convergence --seeds 0", "not a whole number of 1 or more"),
         ("padding --batch 8", "such as 4x256"),
         ("collectives --mpirun='", "--mpirun: No closing quotation"),
         ("overlap --share 0", "--share is 0"),
@@ -125,6 +130,33 @@ def test_tandem_and_peft_tune_alike(tmp_path, model, dtype, peers, tolerance):
             assert ours[figure] == pytest.approx(theirs[figure], rel=tolerance), (peer, figure)
         speed = theirs["step_ms"] / ours["step_ms"]
         assert (verdict["value"], verdict["met"]) == (pytest.approx(speed), speed >= 1.3)
+
+
+@pytest.mark.full
+def test_the_options_cases_run_on_the_emulated_gpu(tmp_path, model):
+    pytest.importorskip("torchao")
+    if not (BIN / "tandem-lm-emulated").exists():
+        pytest.skip("built without CUDA")
+    flags = ("--model", model, "--emulated", "--rounds", 1, "--steps", 1)
+    flags += ("--cases", "2x16+fp8", "1x8+offload", "--systems", "without", "torchao")
+    figures = figures_of("compare", tmp_path, *flags)
+    fp8, offload = figures["2x16+fp8"], figures["1x8+offload"]
+    norms = [fp8[system][0]["first_grad_norm"] for system in ("tandem", "without", "torchao")]
+    assert len(set(norms)) == 3
+    assert norms == pytest.approx([norms[0]] * 3, rel=2**-5)
+    assert offload["tandem"][0]["last_loss"] == offload["without"][0]["last_loss"]
+
+
+@pytest.mark.full
+def test_fp8_and_a_bf16_state_learn_real_text_as_bf16_does(tmp_path, model):
+    model.write_text(json.dumps(CONFIG | {"vocab_size": 256, "num_hidden_layers": 2}))
+    figures = figures_of("convergence", tmp_path, "--model", model, "--seeds", 2, "--batch", "4x64")
+    baseline = figures.pop("bf16")["losses"]
+    assert max(baseline) < 3
+    assert figures.keys() == {"fp8", "bf16-state"}
+    for variant in figures.values():
+        assert variant["losses"] != baseline
+        assert sum(variant["losses"]) == pytest.approx(sum(baseline), rel=0.01)
 
 
 @pytest.mark.full
@@ -192,13 +224,23 @@ def test_on_a_gpu_each_case_is_held_against_its_targets(gpu, tmp_path, capsys):
         "quarter-8b:2x4096": [(1.1, True), (1.1, True)],
         "135m:16x1024": [(40, True)],
         "135m:2x512": [(40, False)],
+        "quarter-8b:2x4096+fp8": [(1.1, False), (1.5, True)],
+        "quarter-8b:2x4096+offload": [(1.5, True)],
     }
-    assert [system for system, _ in gpu.jobs] == ["tandem", "fsdp2", "compiled", "liger"] * 4
-    for system, words in gpu.jobs:
-        assert ("TANDEM_KERNELS=tandem" in words) == (system == "tandem")
-        assert words[words.index("--dtype") + 1] == "bf16"
+    assert [system for system, _ in gpu.jobs] == [
+        *["tandem", "fsdp2", "compiled", "liger"] * 4,
+        *("tandem", "without", "compiled", "torchao"),
+        *("tandem", "without"),
+    ]
+    for job, (system, words) in enumerate(gpu.jobs):
+        assert ("TANDEM_KERNELS=tandem" in words) == (system in ("tandem", "without"))
+        assert words[words.index("--dtype") + 1] == ("fp8" if job == 16 else "bf16")
+        assert ("--offload" in words) == (job == 20)
+    for _, words in gpu.jobs[20:]:
+        sizes = [words[words.index(flag) + 1] for flag in ("--global-batch", "--micro-batch")]
+        assert sizes == ["64", "2"]
     printed = capsys.readouterr()
-    assert (printed.out.count("MISSED"), printed.err) == (3, "")
+    assert (printed.out.count("MISSED"), printed.err) == (4, "")
 
     gpu.name = "NVIDIA A100"
     assert gpu.run("--cases", "135m:2x512")["135m:2x512"]["targets"] == []
