@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "checkpoint/restore.h"
+#include "checkpoint/tensors.h"
 #include "engine/state_dict.h"
 #include "io/text.h"
 #include "kernels/choice.h"
@@ -22,8 +23,11 @@ namespace {
 double weight_norm(const StateDict& engine) {
   std::vector<at::Tensor> norms;
   for (const auto& slice : engine.slices()) {
-    if (slice.is_first_replica && slice.values.numel() > 0)
-      norms.push_back(at::linalg_vector_norm(slice.values.detach()).to(at::kFloat));
+    if (!slice.is_first_replica || slice.values.numel() == 0) continue;
+    // A CPU would widen a whole bf16 slice first, and its sum of a long one loses the later terms.
+    const auto most = slice.values.is_cpu() ? kStagedElements : slice.values.numel();
+    for (const auto& piece : slice.values.detach().split(most))
+      norms.push_back(at::linalg_vector_norm(piece, 2, std::nullopt, false, at::kFloat));
   }
   const double own = norms.empty() ? 0 : at::linalg_vector_norm(at::stack(norms)).item<double>();
   double norm = 0;
@@ -39,8 +43,9 @@ std::string kernels_of(const StateDict& engine) {
   const auto& options = engine.options();
   if (!options.deterministic) return "";
   return concat(kernels::describe(engine.device(), options.compute_dtype), "; ",
-                c10::getDtypeNames(options.compute_dtype).first, ", ", engine.world().threads(),
-                " thread(s), libtorch ", TORCH_VERSION);
+                c10::getDtypeNames(options.compute_dtype).first, options.fp8 ? " with FP8" : "",
+                options.state_dtype == at::kBFloat16 ? ", state in bf16" : "", ", ",
+                engine.world().threads(), " thread(s), libtorch ", TORCH_VERSION);
 }
 
 }  // namespace

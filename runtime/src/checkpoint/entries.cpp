@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "checkpoint/tensors.h"
 #include "device/device.h"
 #include "engine/random_state.h"
 #include "hash.h"
@@ -34,6 +35,9 @@ void plan_weights(Restore& restore, const std::string& name, StateDict engine) {
     fills.emplace_back(restore.slice(weight_key(name, slice.name()), slice.values.scalar_type(),
                                      slice.shape, slice.begin),
                        slice.values);
+    const auto saved = dtype_of(restore.manifest().tensors.at(weight_key(name, slice.name())));
+    if (saved == at::kFloat && slice.values.scalar_type() == at::kBFloat16)
+      restore.note("it was saved in fp32, so its state is rounded to the nearest bf16");
   }
   for (const auto& [path, tensor] : engine.buffers()) {
     fills.emplace_back(restore.own(buffer_key(name, path), tensor.scalar_type(), tensor.sizes()),
@@ -49,6 +53,14 @@ void plan_weights(Restore& restore, const std::string& name, StateDict engine) {
   });
 }
 
+// Only a run that rounds saves the count. For the others, the step keeps earlier bits from
+// recurring.
+std::int64_t saved_updates(const Restore& restore, const std::string& name) {
+  const auto key = name + "/updates";
+  const auto& manifest = restore.manifest();
+  return manifest.values.contains(key) ? restore.number<std::int64_t>(key) : manifest.step;
+}
+
 NamedSlice find_slice(const NamedEngines& engines, const NamedParameter& parameter) {
   for (const auto& [name, engine] : engines) {
     if (auto slice = engine.find(parameter.slice)) return *std::move(slice);
@@ -60,7 +72,7 @@ NamedSlice find_slice(const NamedEngines& engines, const NamedParameter& paramet
 }  // namespace
 
 std::int64_t slice_bytes(const NamedSlice& slice, const at::Tensor& tensor) {
-  return slice.is_first_replica ? bytes_of(tensor) : 0;
+  return slice.is_first_replica && !is_written_in_place(tensor) ? bytes_of(tensor) : 0;
 }
 
 Entry engine_entry(const std::string& name, StateDict engine) {
@@ -72,6 +84,8 @@ Entry engine_entry(const std::string& name, StateDict engine) {
       snapshot.add_own(buffer_key(name, path), tensor);
     const auto& state = engine.update_state();
     snapshot.add_value(name + "/skipped_in_a_row", concat(state.skipped_in_a_row));
+    if (engine.options().state_dtype != at::kFloat)
+      snapshot.add_value(name + "/updates", concat(state.updates));
     if (!scales) return;
     snapshot.add_own(name + "/loss_scale", state.loss_scale);
     snapshot.add_own(name + "/steps_at_scale", state.steps_at_scale);
@@ -83,6 +97,7 @@ Entry engine_entry(const std::string& name, StateDict engine) {
     from.defer([&state, skipped = from.number<int>(name + "/skipped_in_a_row")] {
       state.skipped_in_a_row = skipped;
     });
+    from.defer([&state, updates = saved_updates(from, name)] { state.updates = updates; });
     if (scales && from.has(name + "/loss_scale")) {
       plan_own(from, name + "/loss_scale", state.loss_scale);
       plan_own(from, name + "/steps_at_scale", state.steps_at_scale);

@@ -13,6 +13,7 @@
 #include "checkpoint/health.h"
 #include "checkpoint/tensors.h"
 #include "checkpoint/weight_files.h"
+#include "device/device.h"
 #include "device/inline_collective.h"
 #include "engine/state_dict.h"
 
@@ -68,7 +69,7 @@ void stream_slices(WorldState& world, const at::Tensor& slice,
   for (int owner = 0; owner < world.size(); ++owner) {
     for (std::int64_t done = 0; done < lengths[owner]; done += kStagedElements) {
       const auto count = std::min(kStagedElements, lengths[owner] - done);
-      const auto piece = at::empty({count}, slice.options());
+      const auto piece = at::empty({count}, slice.options().device(tensor_device(world)));
       if (owner == world.rank()) piece.copy_(slice.narrow(0, done, count));
       inline_collective(world, "export_weights", [&](Communicator& communicator) {
         communicator.broadcast(piece.data_ptr(), piece.nbytes(), owner);

@@ -132,7 +132,7 @@ class OptimizerEntry {
       if (!has_state) return;
       SliceState state{std::vector<at::Tensor>(fills.size())};
       for (std::size_t i = 0; i < fills.size(); ++i) {
-        if (fills[i]) fills[i](state.tensors[i] = at::empty_like(values));
+        if (fills[i]) fills[i](state.tensors[i] = codec_.allocate(values, i));
       }
       if (fill_steps) fill_steps(state.steps = at::empty({}, at::kDouble));
       optimizer_.state()[values.unsafeGetTensorImpl()] = codec_.make(state, values);

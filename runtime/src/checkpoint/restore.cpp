@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "checkpoint/tensors.h"
+#include "device/host_memory.h"
 #include "io/text.h"
 #include "tandem/log.h"
 
@@ -107,6 +108,7 @@ void Restore::check_all_taken(const std::string& prefix) const {
 
 void Restore::apply() {
   const at::NoGradGuard no_grad;
+  HostMemory::of(world_).wait_for_readers();  // of another Checkpoints
   for (const auto& action : actions_) action();
   const auto by_rank = world_.host().all_gather("resume", changes());
   if (world_.rank() != 0) return;

@@ -7,9 +7,14 @@
 #include "checkpoint/staging.h"
 #include "checkpoint/tensors.h"
 #include "device/device.h"
+#include "device/host_memory.h"
 #include "engine/state_dict.h"
 
 namespace tandem::detail {
+
+bool is_written_in_place(const at::Tensor& tensor) {
+  return is_offloaded(tensor) && tensor.is_contiguous();
+}
 
 void Snapshot::add_slice(const std::string& name, const at::Tensor& slice, const NamedSlice& like) {
   auto& listed = manifest_.tensors[name] = {spec_of(name, slice.scalar_type(), like.shape)};
@@ -40,29 +45,39 @@ Part Snapshot::take(const std::shared_ptr<Staging>& staging) && {
                            [](const auto& item) { return item.first.width(); });
   std::vector<TensorSpec> specs;
   std::int64_t bytes = 0;
-  for (const auto& [spec, tensor] : tensors_) bytes += specs.emplace_back(spec).bytes();
-  auto header = safetensors_header(specs);
+  for (const auto& [spec, tensor] : tensors_) {
+    specs.push_back(spec);
+    if (!is_written_in_place(tensor)) bytes += spec.bytes();
+  }
+  const auto offloaded = std::make_shared<std::vector<at::Tensor>>();
+  Part part{.manifest = std::move(manifest_),
+            .header = safetensors_header(specs),
+            .memory = staging,
+            .copied = world_.backend().make_event(),
+            .offloaded = offloaded};
   const auto blocks = staging->reserve(bytes);
 
   // With the widest dtypes first, no element straddles two blocks.
   auto next = blocks.begin();
   std::span<char> room;
   for (const auto& [spec, tensor] : tensors_) {
+    if (is_written_in_place(tensor)) {
+      part.data.emplace_back(static_cast<const char*>(tensor.const_data_ptr()), spec.bytes());
+      offloaded->push_back(tensor);
+      continue;
+    }
     const auto flat = tensor.detach().reshape(-1);
     for (std::int64_t done = 0; done < flat.numel();) {
       if (room.empty()) room = *next++;
       const auto count = std::min(flat.numel() - done, std::ssize(room) / spec.width());
       at::from_blob(room.data(), {count}, flat.scalar_type())
           .copy_(flat.narrow(0, done, count), /*non_blocking=*/true);
+      part.data.emplace_back(room.data(), count * spec.width());
       room = room.subspan(count * spec.width());
       done += count;
     }
   }
-  Part part{.manifest = std::move(manifest_),
-            .header = std::move(header),
-            .memory = staging,
-            .copied = world_.backend().make_event()};
-  for (const auto block : blocks) part.data.emplace_back(block.data(), block.size());
+  if (!offloaded->empty()) part.hold = HostMemory::of(world_).hold_for_reading();
   part.copied->record(compute_stream(world_));
   return part;
 }

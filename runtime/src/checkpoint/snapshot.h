@@ -15,6 +15,9 @@ namespace tandem::detail {
 struct NamedSlice;
 class Staging;
 
+/// Whether a save reads `tensor` where it is, and so needs no memory for a copy.
+bool is_written_in_place(const at::Tensor& tensor);
+
 /// Collects this rank's share of a checkpoint.
 class Snapshot {
  public:
@@ -31,7 +34,8 @@ class Snapshot {
 
   /// All that the ranks must agree on, a line for each thing.
   std::vector<std::string> describe() const;
-  /// Queues the copies on the compute stream, ahead of whatever changes the tensors next.
+  /// Queues the copies on the compute stream, ahead of whatever changes the tensors next. Offloaded
+  /// tensors are not copied: the part keeps them from changing instead.
   Part take(const std::shared_ptr<Staging>& staging) &&;
 
  private:

@@ -43,9 +43,10 @@ Writer::~Writer() {
 }
 
 void Writer::start(Part part) {
+  auto hold = std::move(part.hold);
   part_ = std::move(part);
   draft_ = folder_.draft(concat(token_, "-", ++saves_));
-  thread_ = std::thread([this] { run(); });
+  thread_ = std::thread(&Writer::run, this, std::move(hold));
 }
 
 void Writer::wait() {
@@ -61,11 +62,13 @@ void Writer::close() {
   world_.host().wait_in("the end of its Checkpoints", [this] { channel_->close(); });
 }
 
-void Writer::run() {
+void Writer::run(std::shared_ptr<void> hold) {
   block_file_size_signal();
   try {
-    failure_ = channel_->consult(write_part(),
-                                 [this](const auto& reports) { return commit_parts(reports); });
+    const auto report = write_part();
+    hold.reset();  // the next step need not wait for the other ranks' disks
+    failure_ =
+        channel_->consult(report, [this](const auto& reports) { return commit_parts(reports); });
   } catch (...) {
     failure_ = cause_of(std::current_exception());
   }

@@ -24,6 +24,10 @@ struct Part {
   std::vector<std::string_view> data;
   std::shared_ptr<void> memory;
   std::unique_ptr<Event> copied;
+  /// Owns the offloaded tensors that some of `data` points into. They do not change while `hold`
+  /// lives, which is until they are written.
+  std::shared_ptr<void> offloaded;
+  std::shared_ptr<void> hold;
 };
 
 /// Writes checkpoints on a thread of its own. Once every rank's part is on the disk, rank 0 commits
@@ -49,7 +53,7 @@ class Writer {
   void close();
 
  private:
-  void run();
+  void run(std::shared_ptr<void> hold);
   std::string write_part();
   Manifest::File write(const std::string& name, const std::vector<std::string_view>& pieces) const;
   std::string commit_parts(const std::vector<std::string>& reports);

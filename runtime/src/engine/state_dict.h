@@ -48,7 +48,7 @@ class StateDict {
   /// Throws unless the engine is attached, has not failed, and is in no call, backward or edit.
   void check_idle(const char* call) const;
 
-  /// The fp32 ones, in the order of the model's `named_parameters()`.
+  /// The master weights, in the order of the model's `named_parameters()`. They may be offloaded.
   std::vector<NamedSlice> slices() const;
   /// Those of the parameters that are frozen for good, in the dtypes that they compute in.
   std::vector<NamedSlice> frozen_slices() const;

@@ -121,6 +121,30 @@ TEST_F(Pinning, CoversTheTensorsOfAnOptimizerOfYourOwn) {
   EXPECT_EQ(driver->by_trainer, 0);
 }
 
+TEST_F(Pinning, LeavesOutWhatIsOffloaded) {
+  const auto hook = [](std::function<bool(std::int64_t)> function) {
+    const auto lock = doubles::lock_model();
+    doubles::host_alloc_hook() = std::move(function);
+  };
+  hook(nullptr);
+  Engine offloaded(world(), {.offload = Offload::kOptimizer});
+  Net other(&offloaded, false, at::kFloat);
+  other.add("trained", {kSliceBytes / 4 * world().size()});
+  offloaded.attach(other);
+  AdamW optimizer(offloaded.parameters());
+  offloaded.backward(other["trained"].sum());
+  offloaded.step(optimizer);
+  hook(std::bind_front(&Driver::allocate, driver));
+
+  Checkpoints checkpoints(world(), folder.path());
+  checkpoints.track("model", offloaded);
+  checkpoints.track("optimizer", optimizer);
+  EXPECT_TRUE(eventually([&] { return driver->ahead > 0; }));
+  checkpoints.save(1);
+  checkpoints.wait();
+  EXPECT_LT(driver->ahead + driver->by_trainer, kSlack);
+}
+
 TEST_F(Pinning, IsLeftOutUntilAJobShowsThatItSaves) {
   AdamW optimizer(engine.parameters());
   {
