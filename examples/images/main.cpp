@@ -65,6 +65,10 @@ int main(int argc, char** argv) {
   parser.real("--lr", flags.lr,
               "The peak learning rate (default: 0.01 for resnet8 and resnet20, else 0.0025; "
               "for pretrained weights, 0.5% of their typical size)");
+  parser.check([&] {
+    if (flags.dtype == "fp8")
+      throw tandem::Error("--dtype fp8 is for linear layers, not convolutions; use --dtype bf16");
+  });
   return train::start(argc, argv, parser, flags, [&](tandem::World& world) {
     return train_classifier(world, flags, images, model);
   });

@@ -24,9 +24,15 @@ struct Settings {
   train::TokenFlags tokens{.can_pack = true};
   std::string model = "tiny";
   bool plain_layers = false;
+  std::string shard_embeddings = "auto";
 
   models::Layers layers() const {
     return plain_layers ? models::Layers::kPlain : models::Layers::kFused;
+  }
+  models::EmbeddingUnits embedding_units() const {
+    using enum models::EmbeddingUnits;
+    if (shard_embeddings == "auto") return kAuto;
+    return shard_embeddings == "on" ? kAlways : kNever;
   }
 };
 
@@ -56,11 +62,15 @@ void add_flags(train::FlagParser& parser, Settings& settings) {
   train::add_accumulation_flag(parser, settings.run);
   parser.toggle("--plain-layers", settings.plain_layers,
                 "Use libtorch's own operations in place of the fused ones");
+  parser.choice("--shard-embeddings", settings.shard_embeddings, {"auto", "on", "off"},
+                "Make units of an untied embedding and head; auto does if that saves memory");
   parser.real("--lr", settings.run.lr,
               "The peak learning rate (default: 2e-5 for pretrained weights, 2e-4 with LoRA; "
               "from scratch 0.4 / width, at most 0.003)");
   parser.check([&settings] {
-    auto& [run, tokens, model, plain_layers] = settings;
+    auto& [run, tokens, model, plain_layers, shard_embeddings] = settings;
+    if (plain_layers && run.dtype == "fp8")
+      throw tandem::Error("--dtype fp8 needs the fused layers; leave out --plain-layers");
     if (std::error_code absent; std::filesystem::equivalent(model, run.export_to, absent)) {
       throw tandem::Error(
           "--export is the folder of --model, whose weights would be lost; use another");
@@ -86,7 +96,8 @@ train::TrainerOptions trainer_options(const models::ModelSource& source, const S
           .settings = identity,
           .files = source.files,
           .inputs = inputs,
-          .costs = models::decoder_costs(source.config, seq_len, settings.layers(), tuning),
+          .costs = models::decoder_costs(source.config, seq_len, settings.layers(), tuning,
+                                         settings.embedding_units()),
           .adapter = models::adapter_options(source)};
 }
 
@@ -111,12 +122,14 @@ int train_decoder(tandem::World& world, Settings& settings) {
   train::Trainer trainer(world, flags, data, trainer_options(source, settings, data.seq_len));
   auto model = trainer.build([&] {
     return models::Decoder(source.config, trainer.engine(), settings.layers(), flags.recompute,
-                           train::tuning(flags));
+                           train::tuning(flags), settings.embedding_units());
   });
   const auto on_start = [&](bool /*resumed*/) {
-    if (settings.plain_layers && !flags.eval_only)
+    if (flags.eval_only) return;
+    if (settings.plain_layers)
       trainer.say(
           "with --plain-layers that holds for the update; the layers run libtorch's kernels");
+    if (model->has_embedding_units()) trainer.say("the embedding and the head are units");
   };
   const auto validate = [&](tandem::DataLoader& loader) {
     return train::Metrics{{"loss", models::validation_loss(world, model, loader)}};

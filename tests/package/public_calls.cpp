@@ -78,6 +78,7 @@ void call_model(tandem::World& world, tandem::Engine& engine) {
   engine.edit_slices([] {});
   use(engine.compute_dtype(), engine.device(), engine.memory(), engine.kernels(),
       engine.is_attached());
+  use(engine.options(), engine.fp8_layers());
 
   const auto report = tandem::verify(
       world, [](tandem::Engine& /*engine*/) { return Linear(1, 1); },
@@ -94,6 +95,11 @@ void call_layers(tandem::Engine& engine) {
   use(nn::add_norm_linear(x, x, x, 1e-6, {layer}), nn::attention(x, x, x, {.window = 1}));
   use(nn::swiglu(x), nn::swiglu_linear(x, x), nn::rotary(x, x, x), nn::rotary_heads(x, x, x, 1));
   use(nn::Linear(1, 1)(x), nn::Embedding(1, 1)(x), nn::RMSNorm(1)(x), nn::SwiGLU(1, 1)(x));
+  const nn::Linear marked(torch::nn::LinearOptions(1, 1));
+  tandem::allow_fp8({marked->weight});
+  use(tandem::allows_fp8(marked->weight));
+  tandem::forbid_fp8(marked->weight);
+  tandem::forbid_fp8(*marked);
 
   std::vector<at::Tensor> states = {x, x};
   nn::by_layer(std::vector{nn::RMSNorm(1)}, states,

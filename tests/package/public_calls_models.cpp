@@ -31,7 +31,7 @@ void call_decoder(tandem::World& world, tandem::Engine& engine, tandem::DataLoad
   models::load_weights(engine, source);
   tandem::nn::DeferredLoss loss;
   use(model->forward(tokens), model->losses(model->hidden({tokens})[0], tokens));
-  use(model->add_losses(loss, {{tokens, tokens, tokens}}));
+  use(model->add_losses(loss, {{tokens, tokens, tokens}}), model->has_embedding_units());
   models::accumulate(engine, model, {{tokens, tokens, tokens}});
   for (auto& step : loader) models::accumulate(engine, model, step, true);
   use(models::validation_loss(world, model, loader),

@@ -4,10 +4,17 @@
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <limits>
 #include <utility>
+
+#include "device/host_memory.h"
+#include "engine/state_dict.h"
 
 namespace tandem::train {
 namespace {
+
+// Bounds the temporaries, which would otherwise be as large as an embedding.
+constexpr std::int64_t kAveragedAtOnce = 1 << 24;
 
 // The names in a checkpoint have no slash.
 std::string key_of(const char* kind, std::string name) {
@@ -25,6 +32,38 @@ std::vector<std::pair<std::string, at::Tensor>> floating_buffers(const torch::nn
   return buffers;
 }
 
+at::Tensor zero_average_of(const at::Tensor& slice) {
+  if (auto* host = detail::HostMemory::owner_of(slice))
+    return host->allocate(slice.numel(), at::kFloat, "the moving average");
+  return at::zeros({slice.numel()}, at::device(slice.device()).dtype(at::kFloat));
+}
+
+template <typename Function>
+void for_each_piece(const at::Tensor& own, const at::Tensor& average, const Function& function) {
+  for (std::int64_t done = 0; done < average.numel(); done += kAveragedAtOnce)
+    function(own.slice(0, done, done + kAveragedAtOnce),
+             average.slice(0, done, done + kAveragedAtOnce));
+}
+
+void exchange_values(const at::Tensor& first, const at::Tensor& second) {
+  const auto kept = first.clone();
+  first.copy_(second);
+  second.copy_(kept);
+}
+
+// With half a bf16 step added to its bits, a float's upper half is the nearest bf16. Exchanging
+// only that half loses nothing of either tensor, and takes no third one to keep the weights in.
+void exchange_with_bf16(const at::Tensor& own, const at::Tensor& average, bool is_swapped) {
+  constexpr int kHalfStep = 0x8000;
+  if (!is_swapped) {
+    // A GPU's NaN has all its low bits set, and would carry over into zero.
+    average.masked_fill_(average.isnan(), std::numeric_limits<float>::quiet_NaN());
+    average.view(at::kInt).add_(kHalfStep);
+  }
+  exchange_values(own.view(at::kShort), average.view(at::kShort).view({-1, 2}).select(1, 1));
+  if (is_swapped) average.view(at::kInt).sub_(kHalfStep);
+}
+
 }  // namespace
 
 Ema::Ema(Engine& engine, const torch::nn::Module& model, const EmaOptions& options)
@@ -39,8 +78,7 @@ Ema::Ema(Engine& engine, const torch::nn::Module& model, const EmaOptions& optio
       continue;
     }
     averaged_.push_back({key_of("weight.", parameter.name), parameter.slice,
-                         at::zeros({parameter.end - parameter.begin}, on_device.dtype(at::kFloat)),
-                         parameter});
+                         zero_average_of(parameter.slice), parameter});
   }
 
   // One flat tensor holds all buffers, so that hundreds of small ones take a few launches.
@@ -97,13 +135,19 @@ void Ema::check_can_update() const {
 void Ema::update(const StepStats& step) {
   const at::NoGradGuard no_grad;
   check_can_update();
+  const bool offloads = engine_.options().offload != Offload::kNone;
+  if (offloads) detail::HostMemory::of(detail::StateDict(engine_).world()).wait_for_readers();
   start_missing();
   auto share = at::full_like(updates_, 1 - options_.decay);
   if (options_.warmup) share = at::maximum(share, 9 / (updates_ + 10));
   const auto is_taken = step.skipped_on_device().reshape({}) == 0;
   const auto weight = (share.masked_fill(updates_ == 0, 1) * is_taken).to(at::kFloat);
+  const auto beside_slices = offloads ? weight.cpu() : weight;
   for (const auto& each : averaged_) {
-    if (each.parameter.slice.defined()) each.average.lerp_(each.own, weight);
+    if (!each.parameter.slice.defined()) continue;
+    for_each_piece(each.own, each.average, [&](const at::Tensor& own, const at::Tensor& average) {
+      average.lerp_(own.to(at::kFloat), beside_slices);
+    });
   }
   if (buffers_.numel() > 0) update_buffers(weight.to(buffers_.scalar_type()));
   updates_.add_(is_taken);
@@ -125,9 +169,11 @@ void Ema::swap() {
     for (auto& each : averaged_) {
       if (!has_started(each)) continue;
       if (each.parameter.slice.defined()) {
-        const auto own = each.own.clone();
-        each.own.copy_(each.average);
-        each.average.copy_(own);
+        for_each_piece(each.own, each.average,
+                       [&](const at::Tensor& own, const at::Tensor& average) {
+                         if (own.scalar_type() == at::kFloat) return exchange_values(own, average);
+                         exchange_with_bf16(own, average, is_swapped_);
+                       });
       } else if (is_swapped_) {
         each.own.copy_(std::exchange(each.set_aside, {}));
       } else {

@@ -61,7 +61,7 @@ void add_training_flags(FlagParser& parser, Flags& flags) {
       throw Error("--no-ema-warmup needs --ema, the decay of the average");
   });
   parser.number("--seed", flags.seed, std::int64_t{0}, std::numeric_limits<std::int64_t>::max(),
-                "For the weights and the order of the samples");
+                "For the weights, the order of the samples and stochastic rounding");
   parser.toggle("--no-shuffle", flags.no_shuffle, "Take the samples in order");
   parser.check([&flags] {
     // NCCL reads it as the World is made.
@@ -77,9 +77,24 @@ void add_training_flags(FlagParser& parser, Flags& flags) {
                 "Only validate: the newest checkpoint in --out, or else the model as it starts");
 }
 
+void add_precision_flags(FlagParser& parser, Flags& flags) {
+  parser.choice("--dtype", flags.dtype, {"auto", "fp32", "bf16", "fp16", "fp8"},
+                "Of forward and backward; auto is bf16 on a GPU that has it, else fp32; fp8 is "
+                "bf16 with the linear layers' products in FP8");
+  parser.count("--fp8-min-width", flags.fp8_min_width, 0,
+               flags.fp8_min_width ? "Narrower layers stay in bf16"
+                                   : "Narrower layers stay in bf16 (default: 1536)");
+  parser.check([&] {
+    if (parser.was_given("--fp8-min-width") && flags.fp8_min_width && flags.dtype != "fp8")
+      throw Error("--fp8-min-width needs --dtype fp8, but that is ", flags.dtype);
+  });
+  parser.choice("--offload", flags.offload, {"none", "optimizer"},
+                "optimizer keeps the master weights and the optimizer's state in host memory");
+  parser.choice("--state-dtype", flags.state_dtype, {"fp32", "bf16"},
+                "Of the master weights, gradients and optimizer state; bf16 rounds stochastically");
+}
+
 void add_sharding_flags(FlagParser& parser, Flags& flags) {
-  parser.choice("--dtype", flags.dtype, {"auto", "fp32", "bf16", "fp16"},
-                "Of forward and backward; auto is bf16 on a GPU that has it, else fp32");
   const auto recompute = [&](const std::string& text) {
     flags.recompute =
         parse_count_or_all("--recompute", text, 0).value_or(std::numeric_limits<int>::max());
@@ -177,6 +192,7 @@ void add_flags(FlagParser& parser, Flags& flags) {
   parser.add_missing([&] {
     add_length_flags(parser, flags);
     add_training_flags(parser, flags);
+    add_precision_flags(parser, flags);
     add_sharding_flags(parser, flags);
     add_machine_flags(parser, flags);
     add_output_flags(parser, flags);

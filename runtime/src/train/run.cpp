@@ -11,6 +11,7 @@
 #include "tandem/log.h"
 #include "tandem/train/setup.h"
 #include "train/evaluation.h"
+#include "train/option_checks.h"
 #include "train/saved_run.h"
 #include "train/tuning.h"
 #include "world_state.h"
@@ -85,6 +86,7 @@ TrainingRun::TrainingRun(World& world, const train::Flags& flags, const train::D
       engine_(world, train::engine_options(world, flags_)),
       step_meter_(world),
       validation_meter_(world) {
+  check_room_to_offload(engine_, flags_, options_);
   torch::manual_seed(flags_.seed);
 }
 
@@ -138,6 +140,7 @@ int TrainingRun::fit(torch::nn::Module& model, Task task) {
   if (flags_.keep_best && !can_validate() && !flags_.eval_only)
     throw Error("--keep-best has no data to validate on; give --val-data or --val-fraction");
   if (!engine_.is_attached()) engine_.attach(model);
+  check_allows_fp8(engine_);
   check_tuning(flags_, engine_, model);
   set_up_updates();
   const bool resumed = load_and_resume();
@@ -161,9 +164,13 @@ int TrainingRun::fit(torch::nn::Module& model, Task task) {
 
 void TrainingRun::set_up_updates() {
   const auto& make_own = task_.callbacks.optimizer;
-  optimizer_ = make_own
-                   ? make_own(engine_)
-                   : std::make_shared<AdamW>(train::make_optimizer(engine_, flags_.weight_decay));
+  if (make_own) {
+    optimizer_ = make_own(engine_);
+  } else if (flags_.eval_only) {  // one with offloaded slices would take its host memory now
+    optimizer_ = std::make_shared<AdamW>(std::vector<at::Tensor>());
+  } else {
+    optimizer_ = std::make_shared<AdamW>(train::make_optimizer(engine_, flags_.weight_decay));
+  }
   if (!optimizer_) throw Error("[Trainer] Callbacks::optimizer returned null; return an optimizer");
   rate_factors_ = rates_over_first(*optimizer_);
   if (!flags_.eval_only) report_.say(train::describe_run(world_, engine_, make_own ? 0 : 2));
@@ -182,7 +189,8 @@ void TrainingRun::set_up_updates() {
   const auto bytes = static_cast<double>(ema_.emplace(engine_, *model_, options_.ema).bytes());
   if (flags_.eval_only) return;
   report_.say(concat("validation and export use a moving average of the weights, with decay ",
-                     flags_.ema, " and ", format_bytes(bytes), " per rank"));
+                     flags_.ema, " and ", format_bytes(bytes), " per rank",
+                     engine_.options().offload == Offload::kNone ? "" : " in host memory"));
 }
 
 // A resume compares the frozen weights with those that the run had, so they come first.

@@ -2,7 +2,8 @@ target_sources(local_tests PRIVATE runtime/checkpoint/health_test.cpp runtime/ch
                                    runtime/checkpoint/safetensors_test.cpp)
 target_sources(runtime_tests PRIVATE runtime/checkpoint/export_test.cpp runtime/checkpoint/import_test.cpp
                                      runtime/checkpoint/resume_test.cpp runtime/checkpoint/save_test.cpp)
-target_sources(runtime_tests PRIVATE runtime/checkpoint/base_test.cpp runtime/checkpoint/best_test.cpp)
+target_sources(runtime_tests PRIVATE runtime/checkpoint/base_test.cpp runtime/checkpoint/best_test.cpp
+                                     runtime/checkpoint/state_options_test.cpp)
 target_sources(local_tests PRIVATE runtime/io/name_patterns_test.cpp)
 if(TARGET doubles_tests)
   target_sources(doubles_tests PRIVATE runtime/checkpoint/pinning_test.cpp)
@@ -24,5 +25,6 @@ test_objects(fuzz_readers runtime/checkpoint/fuzz_readers.cpp)
 python_test(runtime/checkpoint/test_checkpoint_jobs)
 python_test(examples/test_resume FULL)
 python_test(examples/test_run_guards)
+python_test(examples/test_state_options)
 python_test(examples/test_instruction_tuning FULL)
 python_test(launch/test_tokenize)

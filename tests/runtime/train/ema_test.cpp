@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <thread>
 
+#include "device/host_memory.h"
+#include "support/disk_faults.h"
 #include "support/errors.h"
 #include "support/net.h"
 #include "support/shared_folder.h"
@@ -111,6 +114,81 @@ TEST(Ema, ForwardUsesTheAverageAndTrainingGoesOnToTheBit) {
       return run.values();
     };
     EXPECT_TRUE(identical(weights_after(true), weights_after(false)));
+  }
+}
+
+constexpr EngineOptions kSmallerStates[] = {
+    {.offload = Offload::kOptimizer},
+    {.compute_dtype = torch::kBFloat16, .state_dtype = torch::kBFloat16},
+    {.offload = Offload::kOptimizer, .state_dtype = torch::kBFloat16}};
+
+TEST(Ema, AccumulatesInFp32WhatIsTooSmallForBf16) {
+  for (const auto& options : kSmallerStates) {
+    AveragedRun run(options);
+    train::Ema ema(run.engine, run.net, {.decay = 0.999, .warmup = false, .buffers = false});
+    const auto stats = run.step();
+    const auto fill = [&](double value) {
+      run.engine.edit_slices([&] {
+        for (const auto& slice : run.engine.parameters()) slice.fill_(value);
+      });
+    };
+    fill(-1);
+    ema.update(stats);
+    fill(-2);
+    // Each moves it by an eighth of a bf16 step at most. Swaps in between must lose none of that.
+    for (int i = 0; i < 100; ++i) {
+      ema.update(stats);
+      if (i % 3 == 0) ema.with_average([] {});
+    }
+    const auto head = run.values(ema)[0];
+    const auto expected = torch::full_like(head, std::pow(0.999, 100) - 2);
+    EXPECT_TRUE(head.allclose(expected, 1e-5, 0)) << head;
+  }
+}
+
+TEST(Ema, SwappingRestoresSmallerStatesExactly) {
+  for (const auto& options : kSmallerStates) {
+    const auto results = [&](bool looks) {
+      AveragedRun run(options);
+      train::Ema ema(run.engine, run.net, {.decay = 0.9, .warmup = false});
+      for (int i = 0; i < 4; ++i) {
+        ema.update(run.step());
+        if (looks) ema.with_average([] {});
+      }
+      return std::pair(run.values(), run.values(ema));
+    };
+    const auto [weights, average] = results(false);
+    const auto [swapped_weights, swapped_average] = results(true);
+    EXPECT_TRUE(identical(swapped_weights, weights));
+    EXPECT_TRUE(identical(swapped_average, average));
+    EXPECT_FALSE(identical(average, weights));
+  }
+}
+
+TEST(Ema, OfOffloadedSlicesIsOnTheHostAndWaitsForItsWriter) {
+  const SharedFolder folder;
+  AveragedRun run({.offload = Offload::kOptimizer});
+  const auto& host = detail::HostMemory::of(*world().state());
+  const auto before = host.allocated();
+  train::Ema ema(run.engine, run.net, {.decay = 0.5, .buffers = false});
+  EXPECT_EQ(host.allocated() - before, ema.bytes());
+  Checkpoints checkpoints(world(), folder.path());
+  checkpoints.track("model", run.engine);
+  ema.track(checkpoints);
+  ema.update(run.step());
+  const auto stats = run.step();
+  const auto saved = run.values(ema);
+  const DiskHook slow([](const std::string& call, const std::string&) {
+    if (call == "pwrite") std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    return 0;
+  });
+  for (const bool swaps : {false, true}) {
+    checkpoints.save(2);
+    swaps ? ema.swap() : ema.update(stats);
+    checkpoints.wait();
+    if (swaps) ema.swap();
+    checkpoints.resume();
+    EXPECT_TRUE(identical(run.values(ema), saved));
   }
 }
 

@@ -60,6 +60,20 @@ TEST(Flags, AFileSetsWhatFlagsDoNotHoweverItWasSaved) {
   EXPECT_FALSE(flags_of({"--config", folder.write("b.toml", "no_shuffle = false")}).no_shuffle);
 }
 
+TEST(Flags, TheChoicesOfPrecisionAndPlaceAreSettingsToo) {
+  const Folder folder;
+  const auto file = folder.write(
+      "run.toml", "dtype = 'fp8'\nfp8_min_width = 0\noffload = 'optimizer'\nstate-dtype = 'bf16'");
+  const auto flags = flags_of({"--config", file});
+  EXPECT_EQ(flags.dtype, "fp8");
+  EXPECT_EQ(flags.fp8_min_width, 0);
+  EXPECT_EQ(flags.offload, "optimizer");
+  EXPECT_EQ(flags.state_dtype, "bf16");
+  EXPECT_TRUE(refuses([] { flags_of({"--fp8-min-width", "8"}); }, {"needs --dtype fp8"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--offload", "all"}); }, {"--offload", "optimizer"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--state-dtype", "fp16"}); }, {"--state-dtype", "bf16"}));
+}
+
 TEST(Flags, DeterministicKeepsNcclFromSummingInSwitchesUnlessTheUserHasChosen) {
   const Folder folder;
   unsetenv("NCCL_ALGO");

@@ -138,6 +138,7 @@ def test_data_that_does_not_fit_is_refused(job, tmp_path):
             "label 0 is 'g' in validation but 'b'",
         ),
         (["--data", data, "--epochs", 1, "--steps", 1], "--epochs or --steps, not both"),
+        (["--data", tmp_path / "never opened", "--dtype", "fp8"], "use --dtype bf16"),
     ]:
         outcome = job(1, "tandem-images", "--device", "cpu", *flags)
         assert outcome.status == 1

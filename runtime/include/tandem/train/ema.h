@@ -25,7 +25,7 @@ struct EmaOptions {
 };
 
 /// An exponential moving average of a model's weights, in fp32. A rank holds that of its own
-/// slices, 4 bytes for each trained element.
+/// slices, 4 bytes for each trained element, on the host if they are offloaded.
 class Ema {
  public:
   /// `model` is attached to `engine`, and both outlive the average. Local.
@@ -34,7 +34,8 @@ class Ema {
   Ema& operator=(const Ema&) = delete;
 
   /// Moves the average towards the weights, unless `step`, the one just taken, was skipped. It does
-  /// not wait for the device. Local, but all ranks call it after the same steps.
+  /// not wait for the device, unless the engine offloads. Local, but all ranks call it after the
+  /// same steps.
   void update(const StepStats& step);
 
   /// Runs `function`, such as a validation or `export_weights`, while the model has the averaged
@@ -42,7 +43,8 @@ class Ema {
   /// they stay in the model until `swap` is called. All ranks call it.
   void with_average(const std::function<void()>& function);
   /// Exchanges the model's weights and the average, in place. A second call undoes it, and must
-  /// come before the next step or save. All ranks call it.
+  /// come before the next step or save. Slices in bf16 get the nearest value, and both they and the
+  /// average come back exactly. All ranks call it.
   void swap();
 
   /// Adds the average to what `checkpoints` saves, after its engine. With `name` among

@@ -38,6 +38,7 @@ struct Flags {
   bool no_shuffle = false;
   bool deterministic = false;
 
+  /// "auto", "fp32", "bf16", "fp16", or "fp8", which is bf16 with `EngineOptions::fp8`.
   std::string dtype = "auto";
   /// How many of the first layers are recomputed.
   std::int64_t recompute = 0;
@@ -80,6 +81,13 @@ struct Flags {
   std::optional<double> lora_alpha;
   std::vector<std::string> lora_targets;
   std::string export_adapter;
+
+  /// Unset, it is that of `EngineOptions`.
+  std::optional<std::int64_t> fp8_min_width;
+  /// "none" or "optimizer".
+  std::string offload = "none";
+  /// "fp32" or "bf16".
+  std::string state_dtype = "fp32";
 
   /// Whether --out holds a checkpoint. Local.
   bool resumes() const;

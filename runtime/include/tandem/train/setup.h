@@ -41,8 +41,8 @@ AdamW make_optimizer(const Engine& engine, double weight_decay);
 void check_outputs(World& world, const Flags& flags, const std::vector<std::string>& inputs,
                    const std::map<std::string, std::string>& exported = {});
 
-/// Lines on the model, the ranks and their memory. The optimizer's state is `moments` times as
-/// large as the gradients; 0 leaves it out. All ranks call it.
+/// Lines on the model, the ranks, their memory and the layers in FP8. The optimizer's state is
+/// `moments` times as large as the gradients; 0 leaves it out. All ranks call it.
 std::string describe_run(World& world, const Engine& engine, int moments = 2);
 
 /// Fills in the peaks of memory, with the work that is queued, and without waiting for it. All

@@ -53,6 +53,9 @@ struct TrainerOptions {
   BestMetric best;
   /// For --export-adapter. The flags decide `dtype`, and the above `files`.
   models::AdapterOptions adapter;
+  /// The tensors that the optimizer keeps for each weight. With `costs`, a run whose offloaded
+  /// state does not fit on the host is refused before the model is built.
+  int moments = 2;
 };
 
 /// A program's own code in a run; each may be empty. All ranks call them, in this order.
