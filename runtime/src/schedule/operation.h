@@ -8,17 +8,24 @@ namespace tandem::detail {
 /// weight buffers from 1 on, and in gradient buffers 1 and 2.
 constexpr int kRootBuffer = 0;
 constexpr int kGradientBuffers = 3;
+/// Offloaded state passes through these in turn: one fills, one is updated and one empties.
+constexpr int kOffloadBuffers = 3;
 
-enum class Lane : std::uint8_t { kCompute, kCommunication };
+/// Uploads go from the host to the device, and downloads back.
+enum class Lane : std::uint8_t { kCompute, kCommunication, kUpload, kDownload };
+constexpr int kLanes = 4;
 
 /// Each buffer has one event of each kind.
 enum class Signal : std::uint8_t {
-  kReady,    // a gather has filled the weight buffer
-  kFree,     // compute is done with the weight buffer, and with the shard that is to be gathered
-  kFilled,   // compute has written the gradient buffer
-  kReduced,  // the reduction is done with the gradient buffer
+  kReady,       // a gather has filled the weight buffer
+  kFree,        // compute is done with the weight buffer, and with the shard that is to be gathered
+  kFilled,      // compute has written the gradient buffer
+  kReduced,     // the reduction is done with the gradient buffer
+  kUploaded,    // an upload has filled the offload buffer
+  kUpdated,     // compute is done with the offload buffer
+  kDownloaded,  // the host has what was in the offload buffer
 };
-constexpr int kSignals = 4;
+constexpr int kSignals = 7;
 
 /// One thing for the engine to do.
 struct Operation {
@@ -35,9 +42,19 @@ struct Operation {
     kStore,          // copy this rank's part of the gradient buffer to the gradient shard
     kAccumulate,     // add it instead
     kSumReplicas,    // sum the gradient shard over the groups of hybrid sharding
-    kUpdate,         // compute has read the gradient shards and written the shards
+    kWiden,          // copy a bf16 gradient shard into the gradient buffer, to be summed there
+    kRoundSum,       // round that sum back into the gradient shard
+    kUpload,         // copy a chunk of offloaded weights and state into the offload buffer
+    kUpdateChunk,    // update it there, and cast its weights into the compute shard
+    kDownload,       // copy it back
+    kUpdate,         // the gradient shards have been read and the shards written
+    kRefresh,        // cast the shard into the compute shard, but for what is in FP8
+    kFindMaxima,     // find the largest values in this rank's slices of all FP8 matrices
+    kShareMaxima,    // take their maxima over the ranks
+    kQuantize,       // cast those slices into the compute shard, scaled by the maxima
     kRecord,
     kWait,
+    kHostWait,  // the host waits for the event, and so do all lanes
   };
 
   Kind kind{};
@@ -48,6 +65,8 @@ struct Operation {
   /// Of a cast or gather: the buffer still holds this unit's frozen weights, which are left as they
   /// are. Of an update: it has written no frozen weight.
   bool keeps_frozen = false;
+  /// Of an upload, a chunk's update or a download: which of the unit's chunks, from 0.
+  int chunk = 0;
 
   bool operator==(const Operation&) const = default;
 };

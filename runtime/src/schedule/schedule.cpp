@@ -63,8 +63,7 @@ void Schedule::next_gate(int unit) {
   bind({unit, buffer});
 
   if (!trains_ || trained_[unit] == Trained::kNone) return;
-  last_gradient_buffer_ = 3 - last_gradient_buffer_;
-  open_ = Place{unit, options_.single_rank ? kNoBuffer : last_gradient_buffer_};
+  open_ = Place{unit, next_gradient_buffer()};
   open(*open_);
 }
 
@@ -83,28 +82,77 @@ void Schedule::reduce_root() {
 }
 
 void Schedule::drain() {
-  // Oldest first, so that a unit's sums are made in the order of its reductions.
-  for (const int buffer : {3 - last_gradient_buffer_, last_gradient_buffer_, kRootBuffer})
-    await_reduction(buffer);
+  await_reductions();
   for (int buffer = 0; buffer < weight_buffers(); ++buffer) await_weights(buffer);
 }
 
-// The root's gradient buffer is idle by now, so its events are reused.
 void Schedule::sum_replicas() {
   if (!options_.replicated) return;
-  emit(Kind::kRecord, Signal::kFilled, kRootBuffer, Lane::kCompute);
-  emit(Kind::kWait, Signal::kFilled, kRootBuffer, Lane::kCommunication);
+  if (options_.rounds_gradients) {
+    // The sums are made in fp32, so they take turns in the gradient buffers.
+    for (int unit = 0; unit <= units_; ++unit) {
+      if (!has_gradient_[unit]) continue;
+      const Place place{unit, unit == root() ? kRootBuffer : next_gradient_buffer()};
+      await_reduction(place.buffer);
+      emit(Kind::kWiden, place);
+      send(Kind::kSumReplicas, place, Kind::kRoundSum);
+    }
+    await_reductions();
+    return;
+  }
+  // The root's gradient buffer is idle by now, so its events are reused.
+  order(Lane::kCompute, Lane::kCommunication, Signal::kFilled, kRootBuffer);
   for (int unit = 0; unit <= units_; ++unit) {
     if (has_gradient_[unit]) emit(Kind::kSumReplicas, {unit, kRootBuffer}, Lane::kCommunication);
   }
-  emit(Kind::kRecord, Signal::kReduced, kRootBuffer, Lane::kCommunication);
-  emit(Kind::kWait, Signal::kReduced, kRootBuffer, Lane::kCompute);
+  order(Lane::kCommunication, Lane::kCompute, Signal::kReduced, kRootBuffer);
+}
+
+void Schedule::update_offloaded(const std::vector<int>& chunks) {
+  std::vector<Operation> updates;
+  for (int unit = 0; unit <= units_; ++unit) {
+    for (int chunk = 0; chunk < chunks[unit]; ++chunk) {
+      const auto buffer = static_cast<int>(updates.size() % kOffloadBuffers);
+      updates.push_back(
+          {.kind = Kind::kUpdateChunk, .unit = unit, .buffer = buffer, .chunk = chunk});
+    }
+  }
+  const auto transfer = [&](Kind kind, Lane lane, Operation chunk, Signal done) {
+    chunk.kind = kind;
+    chunk.lane = lane;
+    operations_.push_back(chunk);
+    emit(Kind::kRecord, done, chunk.buffer, lane);
+  };
+
+  // A new buffer's memory was compute's, which may not be done with it.
+  order(Lane::kCompute, Lane::kUpload, Signal::kUpdated, 0);
+  // Uploads are queued as early as can be, since an optimizer may make the host wait for compute.
+  const std::size_t ahead = options_.overlaps ? kOffloadBuffers : 1;
+  std::size_t uploaded = 0;
+  for (std::size_t next = 0; next < updates.size(); ++next) {
+    for (; uploaded < std::min(next + ahead, updates.size()); ++uploaded) {
+      if (uploaded >= ahead)
+        emit(Kind::kWait, Signal::kDownloaded, updates[uploaded - ahead].buffer, Lane::kUpload);
+      transfer(Kind::kUpload, Lane::kUpload, updates[uploaded], Signal::kUploaded);
+    }
+    const auto& update = updates[next];
+    emit(Kind::kWait, Signal::kUploaded, update.buffer, Lane::kCompute);
+    operations_.push_back(update);
+    order(Lane::kCompute, Lane::kDownload, Signal::kUpdated, update.buffer);
+    transfer(Kind::kDownload, Lane::kDownload, update, Signal::kDownloaded);
+  }
+  // Even without chunks, since the ranks compare their waits.
+  if (updates.empty()) emit(Kind::kRecord, Signal::kDownloaded, 0, Lane::kDownload);
+  emit(Kind::kHostWait, Signal::kDownloaded, updates.empty() ? 0 : updates.back().buffer,
+       Lane::kCompute);
+  updated_in_chunks_ = true;
 }
 
 void Schedule::weights_changed(bool frozen_too) {
   const Place root_place{root(), kRootBuffer};
   if (weights_[kRootBuffer].unit) emit(Kind::kUnbind, root_place);
   operations_.push_back({.kind = Kind::kUpdate, .keeps_frozen = !frozen_too});
+  refresh_compute_shards();
   if (frozen_too) std::ranges::fill(frozen_in_, std::nullopt);
   for (auto& buffer : weights_) buffer = {};
   training_order_.end_pass();
@@ -158,8 +206,7 @@ void Schedule::gather(Place place) {
     emit(Kind::kCast, place);
     operations_.back().keeps_frozen = keeps_frozen;
   }
-  emit(Kind::kRecord, Signal::kFree, place.buffer, Lane::kCompute);
-  emit(Kind::kWait, Signal::kFree, place.buffer, Lane::kCommunication);
+  order(Lane::kCompute, Lane::kCommunication, Signal::kFree, place.buffer);
   emit(Kind::kGather, place, Lane::kCommunication);
   operations_.back().keeps_frozen = keeps_frozen;
   emit(Kind::kRecord, Signal::kReady, place.buffer, Lane::kCommunication);
@@ -183,6 +230,12 @@ void Schedule::unbind() {
   if (const auto place = std::exchange(bound_, std::nullopt)) emit(Kind::kUnbind, *place);
 }
 
+int Schedule::next_gradient_buffer() {
+  if (options_.opens_grad_shards()) return kNoBuffer;
+  last_gradient_buffer_ = options_.single_rank ? 1 : 3 - last_gradient_buffer_;
+  return last_gradient_buffer_;
+}
+
 void Schedule::open(Place place) {
   if (!options_.single_rank) await_reduction(place.buffer);
   emit(Kind::kOpen, place);
@@ -190,22 +243,29 @@ void Schedule::open(Place place) {
 
 void Schedule::reduce(Place place) {
   const bool first = !has_gradient_[place.unit];
-  const bool to_shard =
-      first && trained_[place.unit] == Trained::kAll && !options_.packs && !options_.in_place;
   has_gradient_[place.unit] = true;
-  if (options_.single_rank) return;
+  const Kind store = first ? Kind::kStore : Kind::kAccumulate;
+  if (options_.single_rank) {
+    if (options_.rounds_gradients) emit(store, place);
+    return;
+  }
   if (options_.packs) emit(Kind::kPack, place);
-  emit(Kind::kRecord, Signal::kFilled, place.buffer, Lane::kCompute);
-  emit(Kind::kWait, Signal::kFilled, place.buffer, Lane::kCommunication);
-  emit(to_shard ? Kind::kReduceToShard : Kind::kReduce, place, Lane::kCommunication);
+  if (first && trained_[place.unit] == Trained::kAll && !options_.packs && !options_.in_place &&
+      !options_.rounds_gradients) {
+    send(Kind::kReduceToShard, place, std::nullopt);
+  } else {
+    send(Kind::kReduce, place, store);
+  }
+}
+
+void Schedule::send(Kind kind, Place place, std::optional<Kind> then) {
+  order(Lane::kCompute, Lane::kCommunication, Signal::kFilled, place.buffer);
+  emit(kind, place, Lane::kCommunication);
   emit(Kind::kRecord, Signal::kReduced, place.buffer, Lane::kCommunication);
 
   auto& buffer = gradients_[place.buffer];
   buffer.in_flight = true;
-  if (!to_shard)
-    buffer.pending = {.kind = first ? Kind::kStore : Kind::kAccumulate,
-                      .unit = place.unit,
-                      .buffer = place.buffer};
+  if (then) buffer.pending = {.kind = *then, .unit = place.unit, .buffer = place.buffer};
   if (!options_.overlaps) await_reduction(place.buffer);
 }
 
@@ -213,6 +273,32 @@ void Schedule::await_reduction(int buffer) {
   const auto state = std::exchange(gradients_[buffer], {});
   if (state.in_flight) emit(Kind::kWait, Signal::kReduced, buffer, Lane::kCompute);
   if (state.pending) operations_.push_back(*state.pending);
+}
+
+// Oldest first, so that a unit's sums are made in the order of its reductions.
+void Schedule::await_reductions() {
+  for (const int buffer : {3 - last_gradient_buffer_, last_gradient_buffer_, kRootBuffer})
+    await_reduction(buffer);
+}
+
+void Schedule::refresh_compute_shards() {
+  if (!std::exchange(updated_in_chunks_, false) && options_.has_compute_shards()) {
+    for (int unit = 0; unit <= units_; ++unit) emit(Kind::kRefresh, {unit, kNoBuffer});
+  }
+  if (!options_.fp8) return;
+  operations_.push_back({.kind = Kind::kFindMaxima});
+  if (!options_.single_rank) {
+    // No reduction is running, so the events of the root's gradient buffer are free.
+    order(Lane::kCompute, Lane::kCommunication, Signal::kFilled, kRootBuffer);
+    operations_.push_back({.kind = Kind::kShareMaxima, .lane = Lane::kCommunication});
+    order(Lane::kCommunication, Lane::kCompute, Signal::kReduced, kRootBuffer);
+  }
+  operations_.push_back({.kind = Kind::kQuantize});
+}
+
+void Schedule::order(Lane from, Lane to, Signal signal, int buffer) {
+  emit(Kind::kRecord, signal, buffer, from);
+  emit(Kind::kWait, signal, buffer, to);
 }
 
 void Schedule::emit(Kind kind, Place place, Lane lane) {

@@ -18,7 +18,7 @@ enum class Trained : std::uint8_t { kNone, kSome, kAll };
 constexpr int kNoBuffer = -1;
 
 struct ScheduleOptions {
-  /// Weights are gathered in another dtype than the shards have.
+  /// Weights are gathered in another dtype than the shards have, and there is no compute shard.
   bool casts = false;
   /// Not counting the root's; 2 or more. With one for each unit, each keeps its own.
   int weight_buffers = 2;
@@ -33,7 +33,24 @@ struct ScheduleOptions {
   /// The group is one rank, whose shards are whole. Nothing is gathered or reduced: weights are
   /// cast when they are needed, and backward writes and adds into the gradient shards.
   bool single_rank = false;
+  /// The shards are in host memory, and are updated in chunks.
+  bool offloads = false;
+  /// The option `fp8` is on.
+  bool fp8 = false;
+  /// The gradient shards are bf16. Gradients reach them only by a store or an addition from a
+  /// gradient buffer, in a group of one rank too.
+  bool rounds_gradients = false;
 
+  /// Whether each unit keeps its part of a weight buffer, which is refreshed when the weights
+  /// change. Casts, gathers and binds then read that in place of the shard.
+  bool has_compute_shards() const { return offloads || fp8; }
+  /// Whether backward writes into the gradient shards themselves.
+  bool opens_grad_shards() const { return single_rank && !rounds_gradients; }
+  /// How many gradient buffers there are, with the root's.
+  int gradient_buffers() const {
+    if (opens_grad_shards()) return 0;
+    return single_rank ? 2 : kGradientBuffers;
+  }
   /// Whether compute reads the shards themselves. Replicas compute with copies, or a write that no
   /// check has seen would make them differ for ever.
   bool binds_shards() const { return single_rank && !casts && !replicated; }
@@ -82,7 +99,12 @@ class Schedule {
   void drain();
   /// Follows the drain after `reduce_root`, once in a step.
   void sum_replicas();
-  /// Follows a drain and the first or any later write to the shards. Gathers the root.
+  /// Follows a drain: passes `chunks[unit]` chunks of each unit through the offload buffers, and
+  /// has the host wait for the last. Ranks may differ in these counts. `weights_changed` comes
+  /// next.
+  void update_offloaded(const std::vector<int>& chunks);
+  /// Follows a drain and the first or any later write to the shards. Refreshes the compute shards
+  /// and gathers the root.
   /// `frozen_too` says whether weights that are frozen for good may have been written.
   void weights_changed(bool frozen_too = false);
   /// Forgets the step's gradients.
@@ -121,6 +143,13 @@ class Schedule {
   void open(Place place);
   void reduce(Place place);
   void await_reduction(int buffer);
+  int next_gradient_buffer();
+  /// Has the communication lane do `kind` to a gradient buffer, and compute do `then` after that.
+  void send(Kind kind, Place place, std::optional<Kind> then);
+  void await_reductions();
+  void refresh_compute_shards();
+  /// Makes later work of lane `to` follow the work that lane `from` has so far.
+  void order(Lane from, Lane to, Signal signal, int buffer);
   void emit(Kind kind, Place place, Lane lane = Lane::kCompute);
   void emit(Kind kind, Signal signal, int buffer, Lane lane);
 
@@ -143,6 +172,7 @@ class Schedule {
   std::vector<int> gates_;
   std::size_t next_gate_ = 0;
   bool trains_ = true;
+  bool updated_in_chunks_ = false;  // which has refreshed the compute shards
   std::vector<Operation> operations_;
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <iterator>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "support/ordering.h"
@@ -14,29 +15,49 @@ namespace {
 
 using detail::concat;
 using detail::Operation;
+using detail::Signal;
 using Kind = Operation::Kind;
 
-enum Memory : std::uint8_t { kWeights, kGradients, kPacked, kShard, kGradShard, kFrozenShard };
+enum Memory : std::uint8_t {
+  kWeights,
+  kGradients,
+  kPacked,
+  kShard,
+  kGradShard,
+  kFrozenShard,
+  kComputeShard,
+  kOffloadBuffer,
+  kMaxima,
+};
+
+// How far a compute shard has come since its weights changed.
+enum class Stage : std::uint8_t { kStale, kRefreshed, kMeasured, kShared, kQuantized };
+
+constexpr int kWhole = -1;
 
 class Checker {
  public:
   Checker(int units, const detail::ScheduleOptions& options)
-      : options_(options), made_(units + 1), stored_(units + 1), summed_(units + 1) {}
+      : options_(options),
+        made_(units + 1),
+        stored_(units + 1),
+        summed_(units + 1),
+        stages_(units + 1) {}
 
   // Throws the fault.
   void run(const Operation& operation) {
     now_ = operation;
-    const auto [kind, lane, unit, buffer, signal, keeps_frozen] = operation;
+    const auto [kind, lane, unit, buffer, signal, keeps_frozen, chunk] = operation;
     if (options_.single_rank && run_single_rank()) return;
     switch (kind) {
       case Kind::kCast:
-        touch(kShard, unit, false);
+        read_shard();
         if (options_.in_place && !options_.single_rank) read_frozen();
         fill_weights();
         break;
       case Kind::kGather:
         if (options_.casts || options_.in_place) expect_weights();
-        if (!options_.casts && !options_.in_place) touch(kShard, unit, false);
+        if (!options_.casts && !options_.in_place) read_shard();
         if (!options_.in_place) read_frozen();
         fill_weights();
         break;
@@ -48,8 +69,8 @@ class Checker {
         touch(kWeights, buffer, false);
         break;
       case Kind::kOpen:
-        require(!holder_[buffer], "opens a buffer whose gradient is not in its gradient shard yet");
-        holder_[buffer] = unit;
+        require(!summed_[unit], "adds to a gradient after its sum across groups");
+        take_gradient_buffer();
         ++made_[unit];
         [[fallthrough]];
       case Kind::kClose: use_gradients(true); break;
@@ -68,30 +89,63 @@ class Checker {
         require(stored_[unit] == made_[unit] && !summed_[unit],
                 "sums across groups early, or twice");
         summed_[unit] = true;
+        if (options_.rounds_gradients) {
+          use_gradients(true);
+        } else {
+          touch(kGradShard, unit, true);
+        }
+        break;
+      case Kind::kWiden:
+        require(stored_[unit] == made_[unit], "widens a gradient that is not complete");
+        take_gradient_buffer();
+        touch(kGradShard, unit, false);
+        use_gradients(true);
+        break;
+      case Kind::kRoundSum:
+        require(summed_[unit], "rounds what was not summed");
+        use_gradients(false);
         touch(kGradShard, unit, true);
+        holder_[buffer].reset();
         break;
       case Kind::kReduceToShard:
       case Kind::kStore:
       case Kind::kAccumulate:
         require(kind != Kind::kReduceToShard || !options_.packs, "sends what was not packed");
         require(kind != Kind::kReduceToShard || !options_.in_place, "reduces out of place");
+        require(kind != Kind::kReduceToShard || !options_.rounds_gradients,
+                "reduces fp32 into bf16");
         use_gradients(options_.packs);
         touch(kGradShard, unit, true);
         require((kind == Kind::kAccumulate) == (stored_[unit]++ > 0),
                 "adds to stale data, or overwrites a gradient");
         holder_[buffer].reset();
         break;
+      case Kind::kUpload:
+      case Kind::kUpdateChunk:
+      case Kind::kDownload: pass_chunk(); break;
       case Kind::kUpdate: update(); break;
+      case Kind::kRefresh:
+      case Kind::kFindMaxima:
+      case Kind::kShareMaxima:
+      case Kind::kQuantize: refresh(); break;
       case Kind::kRecord: events_[{signal, buffer}] = clock(); break;
-      case Kind::kWait:
-        require(events_.contains({signal, buffer}), "waits for an event that was never recorded");
-        merge(clock(), events_[{signal, buffer}]);
+      case Kind::kWait: merge(clock(), event()); break;
+      case Kind::kHostWait:
+        merge(host_clock_, event());
+        for (auto& each : clocks_) merge(each, host_clock_);
+        has_passed_chunks_ = true;
         break;
     }
   }
 
  private:
   VectorClock& clock() { return clocks_[static_cast<int>(now_.lane)]; }
+
+  const VectorClock& event() {
+    require(events_.contains({now_.signal, now_.buffer}),
+            "waits for an event that was never recorded");
+    return events_[{now_.signal, now_.buffer}];
+  }
 
   // Says whether the operation means something else in a group of one rank.
   bool run_single_rank() {
@@ -103,28 +157,49 @@ class Checker {
       case Kind::kBind:
       case Kind::kUnbind:
         if (!options_.binds_shards()) return false;
-        touch(kShard, unit, false);
+        read_shard();
         bound_shards_ += now_.kind == Kind::kBind ? 1 : -1;
         return true;
       case Kind::kOpen:
+        if (!options_.opens_grad_shards()) return false;
         require(made_[unit]++ == stored_[unit], "opens a gradient that is open");
         require(!summed_[unit], "adds to a gradient after its sum across groups");
         touch(kGradShard, unit, true);
         return true;
       case Kind::kClose:
+        if (!options_.opens_grad_shards()) return false;
         require(++stored_[unit] == made_[unit], "closes a gradient that is not open");
         touch(kGradShard, unit, true);
         return true;
+      case Kind::kStore:
+      case Kind::kAccumulate:
+        require(!options_.opens_grad_shards(), "stores a gradient that is in its shard");
+        return false;
       case Kind::kRecord:
       case Kind::kWait:
-        require(
-            options_.replicated && now_.buffer == detail::kRootBuffer &&
-                (now_.signal == detail::Signal::kFilled || now_.signal == detail::Signal::kReduced),
-            "orders streams that share nothing");
+        require(is_signalled_on_one_rank(), "orders streams that share nothing");
         return false;
       case Kind::kUpdate: require(bound_shards_ == 0, "writes a shard that is bound"); return false;
-      case Kind::kSumReplicas: return false;
-      default: require(false, "stands in for a collective of one rank"); return true;
+      case Kind::kGather:
+      case Kind::kPack:
+      case Kind::kReduce:
+      case Kind::kReduceToShard:
+      case Kind::kShareMaxima:
+        require(false, "stands in for a collective of one rank");
+        return true;
+      default: return false;
+    }
+  }
+
+  bool is_signalled_on_one_rank() const {
+    switch (now_.signal) {
+      case Signal::kReady:
+      case Signal::kFree: return false;
+      case Signal::kFilled:
+      case Signal::kReduced:
+        return options_.replicated &&
+               (now_.buffer == detail::kRootBuffer || options_.rounds_gradients);
+      default: return options_.offloads;
     }
   }
 
@@ -137,11 +212,87 @@ class Checker {
     if (!holds) throw Error(describe(), " ", fault);
   }
 
-  void touch(Memory memory, int index, bool writes) {
-    const std::uint64_t place = (std::uint64_t{memory} << 32) + index;
-    if (const auto race = log_.add({place, place + 1, writes, describe()},
-                                   static_cast<int>(now_.lane), clock())) {
+  AccessLog::Access access(Memory memory, int index, bool writes, int chunk) const {
+    constexpr std::uint64_t kMostChunks = 1 << 16;
+    const std::uint64_t place = ((std::uint64_t{memory} << 16) + index) * kMostChunks;
+    if (chunk == kWhole) return {place, place + kMostChunks, writes, describe()};
+    return {place + chunk, place + chunk + 1, writes, describe()};
+  }
+
+  void touch(Memory memory, int index, bool writes, int chunk = kWhole) {
+    if (const auto race =
+            log_.add(access(memory, index, writes, chunk), static_cast<int>(now_.lane), clock())) {
       throw Error(*race);
+    }
+  }
+
+  // The host is done with an offloaded shard before it queues anything else.
+  void touch_shard(int unit, bool writes) {
+    if (!options_.offloads) return touch(kShard, unit, writes);
+    if (const auto race = log_.conflict(access(kShard, unit, writes, kWhole), host_clock_))
+      throw Error("the host in ", *race);
+  }
+
+  // What a cast, gather or bind starts from.
+  void read_shard() {
+    if (!options_.has_compute_shards()) return touch(kShard, now_.unit, false);
+    require(stages_[now_.unit] == (options_.fp8 ? Stage::kQuantized : Stage::kRefreshed),
+            "reads a compute shard that is stale");
+    touch(kComputeShard, now_.unit, false);
+  }
+
+  void advance(int unit, Stage from, Stage to) {
+    require(std::exchange(stages_[unit], to) == from, "refreshes out of order, or twice");
+  }
+
+  void refresh() {
+    require(now_.kind == Kind::kRefresh ? options_.has_compute_shards() : options_.fp8,
+            "refreshes what does not exist");
+    require(bound_shards_ == 0, "writes a compute shard that is bound");
+    if (now_.kind == Kind::kRefresh) {
+      advance(now_.unit, Stage::kStale, Stage::kRefreshed);
+      touch_shard(now_.unit, false);
+      touch(kComputeShard, now_.unit, true);
+      return;
+    }
+    touch(kMaxima, 0, now_.kind != Kind::kQuantize);
+    for (int unit = 0; unit < std::ssize(stages_); ++unit) {
+      if (now_.kind == Kind::kShareMaxima) {
+        advance(unit, Stage::kMeasured, Stage::kShared);
+        continue;
+      }
+      touch(options_.offloads ? kComputeShard : kShard, unit, false);
+      if (now_.kind == Kind::kFindMaxima) {
+        advance(unit, Stage::kRefreshed, Stage::kMeasured);
+      } else {
+        advance(unit, options_.single_rank ? Stage::kMeasured : Stage::kShared, Stage::kQuantized);
+        touch(kComputeShard, unit, true);
+      }
+    }
+  }
+
+  void pass_chunk() {
+    require(options_.offloads, "moves state that is not offloaded");
+    const auto last = std::exchange(chunks_[now_.buffer], now_);
+    const auto follows = [&](Kind kind) {
+      return last && last->kind == kind && last->unit == now_.unit && last->chunk == now_.chunk;
+    };
+    if (now_.kind == Kind::kUpload) {
+      require(!last, "overwrites a chunk that the host does not have yet");
+      touch(kShard, now_.unit, false, now_.chunk);
+      touch(kOffloadBuffer, now_.buffer, true);
+    } else if (now_.kind == Kind::kUpdateChunk) {
+      require(follows(Kind::kUpload), "finds another chunk than its own");
+      require(updated_chunks_.emplace(now_.unit, now_.chunk).second, "updates a chunk twice");
+      expect_gradient(now_.unit);
+      touch(kOffloadBuffer, now_.buffer, true);
+      touch(kGradShard, now_.unit, true, now_.chunk);
+      touch(kComputeShard, now_.unit, true, now_.chunk);
+    } else {
+      require(follows(Kind::kUpdateChunk), "finds another chunk than its own, updated");
+      touch(kOffloadBuffer, now_.buffer, false);
+      touch(kShard, now_.unit, true, now_.chunk);
+      chunks_[now_.buffer].reset();
     }
   }
 
@@ -170,30 +321,49 @@ class Checker {
             "finds other frozen weights than its latest");
   }
 
+  void take_gradient_buffer() {
+    require(now_.buffer < options_.gradient_buffers(), "uses a buffer that does not exist");
+    require(!holder_[now_.buffer], "takes a buffer whose gradient is not in its shard yet");
+    holder_[now_.buffer] = now_.unit;
+  }
+
   void use_gradients(bool writes) {
     require(holder_[now_.buffer] == now_.unit, "uses another unit's gradient buffer");
     touch(kGradients, now_.buffer, writes);
   }
 
+  void expect_gradient(int unit) const {
+    require(summed_[unit] == (options_.replicated && made_[unit] > 0),
+            "comes before the sum across groups");
+    require(made_[unit] == stored_[unit] && std::ranges::count(holder_, unit) == 0,
+            "comes before all gradients are in their shards");
+  }
+
   void update() {
     for (int unit = 0; unit < std::ssize(made_); ++unit) {
-      require(summed_[unit] == (options_.replicated && made_[unit] > 0),
-              "comes before the sum across groups");
+      expect_gradient(unit);
       summed_[unit] = false;
-      require(std::exchange(made_[unit], 0) == std::exchange(stored_[unit], 0),
-              "comes before all gradients are in their shards");
+      made_[unit] = stored_[unit] = 0;
       touch(kGradShard, unit, true);
-      touch(kShard, unit, true);
+      touch_shard(unit, true);
       if (!now_.keeps_frozen) touch(kFrozenShard, unit, true);
+      stages_[unit] = has_passed_chunks_ ? Stage::kRefreshed : Stage::kStale;
     }
+    for (int buffer = 0; buffer < detail::kOffloadBuffers; ++buffer) {
+      require(!chunks_[buffer], "comes before the host has all chunks");
+      touch(kOffloadBuffer, buffer, true);  // until the next update, it may be compute's memory
+    }
+    updated_chunks_.clear();
+    has_passed_chunks_ = false;
     if (!now_.keeps_frozen) ++frozen_version_;
     ++version_;
   }
 
   detail::ScheduleOptions options_;
   Operation now_;
-  std::array<VectorClock, 2> clocks_;
-  std::map<std::pair<detail::Signal, int>, VectorClock> events_;
+  std::array<VectorClock, detail::kLanes> clocks_;
+  VectorClock host_clock_;
+  std::map<std::pair<Signal, int>, VectorClock> events_;
   AccessLog log_;
   int version_ = 0;
   int frozen_version_ = 0;
@@ -206,6 +376,11 @@ class Checker {
   std::vector<int> made_;
   std::vector<int> stored_;
   std::vector<bool> summed_;
+  std::vector<Stage> stages_;
+  /// By offload buffer, the last operation on the chunk that it holds.
+  std::array<std::optional<Operation>, detail::kOffloadBuffers> chunks_;
+  std::set<std::pair<int, int>> updated_chunks_;
+  bool has_passed_chunks_ = false;
 };
 
 }  // namespace
@@ -225,7 +400,8 @@ Operations collectives_of(const Operations& operations) {
   Operations collectives;
   std::ranges::copy_if(operations, std::back_inserter(collectives), [](const Operation& operation) {
     return operation.kind == Kind::kGather || operation.kind == Kind::kReduce ||
-           operation.kind == Kind::kReduceToShard || operation.kind == Kind::kSumReplicas;
+           operation.kind == Kind::kReduceToShard || operation.kind == Kind::kSumReplicas ||
+           operation.kind == Kind::kShareMaxima;
   });
   return collectives;
 }
