@@ -96,6 +96,9 @@ class Backend {
   virtual Stream communication_stream() = 0;
   /// A stream for copies from the host.
   virtual Stream copy_stream() = 0;
+  /// Streams for offloaded state, one to the device and one from it, so that both run at once.
+  virtual Stream upload_stream() = 0;
+  virtual Stream download_stream() = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
   /// Queues `function`, which must not use the device.
   virtual void call(Stream stream, std::function<void()> function) = 0;

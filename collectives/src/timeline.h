@@ -10,14 +10,16 @@
 
 namespace tandem::detail {
 
-/// The spans of a trace on this rank, by lane: compute, communication or a loader's thread.
+/// The spans of a trace on this rank, by lane: one of the engine's streams, or a loader's thread.
 /// Thread-safe.
 class Timeline {
  public:
   static constexpr int kCompute = 0;
   static constexpr int kCommunication = 1;
+  static constexpr int kUpload = 2;
+  static constexpr int kDownload = 3;
   /// The loaders' threads follow, from this one on.
-  static constexpr int kLoader = 2;
+  static constexpr int kLoader = 4;
   static constexpr std::size_t kMostSpans = 1 << 18;
 
   struct Span {
@@ -28,6 +30,7 @@ class Timeline {
     Stamp end;
     int weight_buffer = -1;
     int gradient_buffer = -1;
+    int offload_buffer = -1;
   };
 
   /// A stamp of the host's current time.

@@ -173,6 +173,19 @@ def test_spans_lie_where_their_times_say_on_their_stream_and_buffers(tmp_path):
     }
 
 
+def test_an_offloaded_run_is_drawn_with_its_transfers_and_their_buffers(job, tmp_path):
+    flags = ("--device", "cpu", "--seq-len", 16, "--global-batch", 4, "--steps", 8)
+    flags += ("--offload", "optimizer", "--data", __file__, "--out", tmp_path)
+    assert job(2, "tandem-lm", *flags).status == 0
+    lanes = report(tmp_path).lanes()
+    kinds = {name: {each.attributes["class"] for each in row} for name, row in lanes.items()}
+    assert (kinds["upload"], kinds["download"]) == ({"upload"}, {"download"})
+    assert kinds["compute"] >= {"update", "chunk"}
+    assert kinds["loader 0"] == {"load"}
+    for buffer in range(3):
+        assert kinds[f"offload {buffer}"] == {"upload", "chunk", "download"}
+
+
 def test_of_several_steps_the_first_is_drawn(tmp_path):
     write_metrics(tmp_path, [{"step": 1, "loss": 1}])
     events = [
@@ -190,14 +203,15 @@ def test_names_stay_text(tmp_path):
     folder = tmp_path / name
     folder.mkdir()
     write_metrics(folder, [{"step": 1, f"val_{name}": 1, f"{name}_per_s": 2}])
+    naming = {"ph": "M", "name": "thread_name", "pid": 0, "tid": 0, "args": {"name": name}}
     (folder / "timeline.json").write_text(
-        json.dumps({"traceEvents": [span(name, name, 0, 0, 1000)]})
+        json.dumps({"traceEvents": [naming, span(name, name, 0, 0, 1000)]})
     )
     page = report(folder)
     assert page.root.find("h1")[0].text == name
     assert page.figures() == {f"last val_{name}": "1", f"median {name}_per_s": "2"}
     assert page.chart(f"val_{name}").find("title")[0].text == f"step 1\nval_{name}: 1"
-    assert page.lanes()["compute"][0].attributes["title"] == f"{name}: {name}, 1 ms"
+    assert page.lanes()[name][0].attributes["title"] == f"{name}: {name}, 1 ms"
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ class CpuBackend final : public Backend {
   Communicator& communicator() override { return communicator_; }
   Stream communication_stream() override { return {&worker_}; }
   Stream copy_stream() override { return {}; }
+  Stream upload_stream() override { return {}; }
+  Stream download_stream() override { return {}; }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(worker_); }
   void call(Stream stream, std::function<void()> function) override {
     if (stream.handle != nullptr) {

@@ -47,6 +47,12 @@ int select_device(HostChannel& host, const Placement& placement) {
   return device;
 }
 
+void await_stream(const CudaStream& stream) {
+  CudaEvent idle;
+  idle.record(stream.get());
+  idle.synchronize();
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(HostChannel& host, Journal& journal, Watchdog& watchdog, const Placement& placement)
@@ -66,6 +72,8 @@ class CudaBackend final : public Backend {
   Communicator& communicator() override { return *communicator_; }
   Stream communication_stream() override { return communication_.get(); }
   Stream copy_stream() override { return copy_.get(); }
+  Stream upload_stream() override { return upload_.get(); }
+  Stream download_stream() override { return download_.get(); }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(); }
   void call(Stream stream, std::function<void()> function) override {
     using Function = std::function<void()>;
@@ -101,12 +109,13 @@ class CudaBackend final : public Backend {
                "cudaMemcpyAsync");
   }
 
-  void drain() override {
-    CudaEvent idle;
-    idle.record(communication_.get());
-    idle.synchronize();
+  void drain() override { await_stream(communication_); }
+  void close() override {
+    // An update that threw has left its transfers running, on memory that is freed next.
+    await_stream(upload_);
+    await_stream(download_);
+    communicator_->close();
   }
-  void close() override { communicator_->close(); }
   // Aborting a blocking communicator is unsafe; its kernels end with the process.
   void abandon() noexcept override {}
 
@@ -115,6 +124,8 @@ class CudaBackend final : public Backend {
   cudaDeviceProp properties_;
   CudaStream communication_{true};
   CudaStream copy_{false};
+  CudaStream upload_{false};
+  CudaStream download_{false};
   std::shared_ptr<CudaClock> clock_ = std::make_shared<CudaClock>();
   std::unique_ptr<NcclCommunicator> communicator_;
 };

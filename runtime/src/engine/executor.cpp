@@ -8,23 +8,21 @@
 
 #include "device/device.h"
 #include "device/memory_meter.h"
+#include "engine/offloaded_update.h"
 
 namespace tandem::detail {
 
 Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& schedule,
-                   Group group, const EngineOptions& options)
+                   Group group, const EngineOptions& options, const Fp8Scales& fp8_scales)
     : world_(world),
       units_(std::move(units)),
       group_(group),
-      compute_dtype_(options.compute_dtype),
-      packs_(schedule.options().packs),
+      fp8_scales_(fp8_scales),
+      options_(schedule.options()),
       gathers_in_place_(schedule.gathers_in_place()),
-      gathers_frozen_in_place_(schedule.options().in_place),
       registers_(world.device_kind() == DeviceKind::kCpu ? options.share_buffers
                                                          : options.register_buffers),
-      single_rank_(schedule.options().single_rank),
-      binds_shards_(schedule.options().binds_shards()),
-      events_(std::max(schedule.weight_buffers(), kGradientBuffers)),
+      events_(std::max({schedule.weight_buffers(), kGradientBuffers, kOffloadBuffers})),
       recorder_(world),
       compute_(compute_stream(world)),
       stream_switch_(world.backend().make_event()) {
@@ -42,7 +40,7 @@ Executor::Executor(WorldState& world, std::vector<Unit*> units, const Schedule& 
 at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
   const auto options = at::dtype(dtype).device(tensor_device(world_));
   const auto bytes = length * static_cast<std::int64_t>(c10::elementSize(dtype));
-  const auto memory = registers_ && !single_rank_ && bytes > 0
+  const auto memory = registers_ && !options_.single_rank && bytes > 0
                           ? world_.backend().communicator().allocate_registered(bytes, group_)
                           : nullptr;
   if (!memory) return at::zeros({length}, options);
@@ -52,8 +50,7 @@ at::Tensor Executor::allocate(std::int64_t length, at::ScalarType dtype) {
 }
 
 void Executor::allocate_gradient_buffers() {
-  if (single_rank_) return;
-  for (int buffer = 0; buffer < kGradientBuffers; ++buffer) {
+  for (int buffer = 0; buffer < options_.gradient_buffers(); ++buffer) {
     if (gradients_[buffer].defined()) continue;
     std::int64_t length = 0;
     bool is_needed = false;
@@ -64,8 +61,22 @@ void Executor::allocate_gradient_buffers() {
     }
     if (!is_needed) continue;
     gradients_[buffer] = allocate(length, at::kFloat);
-    if (packs_) packed_[buffer] = allocate(length, at::kBFloat16);
+    if (options_.packs) packed_[buffer] = allocate(length, at::kBFloat16);
   }
+}
+
+void Executor::allocate_offload_buffers(std::int64_t bytes) {
+  for (auto& buffer : offload_buffers_) {
+    if (buffer.defined() && buffer.numel() >= bytes) continue;
+    buffer.reset();
+    buffer = at::empty({bytes}, at::dtype(at::kByte).device(tensor_device(world_)));
+  }
+}
+
+std::int64_t Executor::offload_buffer_bytes() const {
+  std::int64_t bytes = 0;
+  for (const auto& buffer : offload_buffers_) bytes += buffer.defined() ? buffer.numel() : 0;
+  return bytes;
 }
 
 std::int64_t Executor::buffer_bytes(bool of_root) const {
@@ -79,7 +90,8 @@ std::int64_t Executor::buffer_bytes(bool of_root) const {
 }
 
 const at::Tensor& Executor::weights_of(const Operation& operation) const {
-  return binds_shards_ ? units_[operation.unit]->shard() : weights_[operation.buffer];
+  return options_.binds_shards() ? units_[operation.unit]->resident_shard()
+                                 : weights_[operation.buffer];
 }
 
 Stream Executor::compute() {
@@ -92,79 +104,134 @@ Stream Executor::compute() {
   return current;
 }
 
-void Executor::run(const std::vector<Operation>& operations) {
+void Executor::run(const std::vector<Operation>& operations, OffloadedUpdate* update) {
   const at::NoGradGuard no_grad;
-  const std::array streams = {compute(), world_.backend().communication_stream()};
+  auto& backend = world_.backend();
+  const std::array<Stream, kLanes> streams = {compute(), backend.communication_stream(),
+                                              backend.upload_stream(), backend.download_stream()};
   for (const auto& operation : operations) {
     if (observer_) observer_(operation);
     const Stream stream = streams[static_cast<int>(operation.lane)];
     recorder_.before(operation, operation.unit >= 0 ? units_[operation.unit]->name() : "", stream);
-    run(operation, stream);
+    run(operation, stream, update);
     recorder_.end(stream);
   }
 }
 
-void Executor::run(const Operation& operation, Stream stream) {
+void Executor::run(const Operation& operation, Stream stream, OffloadedUpdate* update) {
   using Kind = Operation::Kind;
   const auto event = [&]() -> Event& {
     return *events_[operation.buffer][static_cast<int>(operation.signal)];
   };
-  const auto unit = [&]() -> Unit& { return *units_[operation.unit]; };
-  const auto weights = [&]() -> const at::Tensor& { return weights_of(operation); };
-  const auto gradients = [&]() -> const at::Tensor& { return gradients_[operation.buffer]; };
+  const auto offloaded = [&]() -> const at::Tensor& { return offload_buffers_[operation.buffer]; };
 
   switch (operation.kind) {
     case Kind::kCast:
-      unit().cast(weights(), compute_dtype_);
-      if (gathers_frozen_in_place_ && !operation.keeps_frozen) unit().copy_frozen(weights());
+    case Kind::kGather:
+    case Kind::kBind:
+    case Kind::kUnbind:
+    case Kind::kRefresh: run_on_weights(operation); break;
+    case Kind::kOpen:
+    case Kind::kClose:
+    case Kind::kPack:
+    case Kind::kReduce:
+    case Kind::kReduceToShard:
+    case Kind::kStore:
+    case Kind::kAccumulate:
+    case Kind::kSumReplicas:
+    case Kind::kWiden:
+    case Kind::kRoundSum: run_on_gradients(operation); break;
+    case Kind::kUpload: update->upload(operation.unit, operation.chunk, offloaded(), stream); break;
+    case Kind::kUpdateChunk: update->update(operation.unit, operation.chunk, offloaded()); break;
+    case Kind::kDownload:
+      update->download(operation.unit, operation.chunk, offloaded(), stream);
+      break;
+    case Kind::kUpdate: break;
+    case Kind::kFindMaxima: fp8_scales_.find_maxima(); break;
+    case Kind::kShareMaxima: fp8_scales_.share_maxima(world_); break;
+    case Kind::kQuantize: fp8_scales_.quantize(); break;
+    case Kind::kRecord: event().record(stream); break;
+    case Kind::kWait: event().block(stream); break;
+    // What it waits for follows collectives, and so other ranks.
+    case Kind::kHostWait:
+      world_.host().wait_in("the download of offloaded state", [&] { event().synchronize(); });
+      break;
+  }
+}
+
+void Executor::run_on_weights(const Operation& operation) {
+  using Kind = Operation::Kind;
+  Unit& unit = *units_[operation.unit];
+  const auto weights = [&]() -> const at::Tensor& { return weights_of(operation); };
+
+  switch (operation.kind) {
+    case Kind::kCast:
+      unit.cast(weights());
+      if (options_.in_place && !operation.keeps_frozen) unit.copy_frozen(weights());
       break;
     case Kind::kGather:
-      unit().gather(world_, weights(), gathers_in_place_);
-      if (!operation.keeps_frozen)
-        unit().gather_frozen(world_, weights(), gathers_frozen_in_place_);
+      unit.gather(world_, weights(), gathers_in_place_);
+      if (!operation.keeps_frozen) unit.gather_frozen(world_, weights(), options_.in_place);
       break;
     // Binding and unbinding reset the versions that would show a write by the program.
     case Kind::kBind:
-      unit().check_parameters();
-      unit().bind(weights());
+      unit.check_parameters();
+      unit.bind(weights());
       break;
     case Kind::kUnbind:
-      unit().check_parameters();
+      unit.check_parameters();
       // The step checks the root's.
-      if (&unit() != units_.back()) unit().check_bound_weights(false);
-      unit().unbind();
+      if (&unit != units_.back()) unit.check_bound_weights(false);
+      unit.unbind();
       break;
+    case Kind::kRefresh: unit.refresh(); break;
+    default: break;
+  }
+}
+
+void Executor::run_on_gradients(const Operation& operation) {
+  using Kind = Operation::Kind;
+  Unit& unit = *units_[operation.unit];
+  Gradients& gradients = unit.gradients();
+  const std::string& label = unit.labels().reduce;
+  const auto buffer = [&]() -> const at::Tensor& { return gradients_[operation.buffer]; };
+
+  switch (operation.kind) {
     case Kind::kOpen:
-      if (single_rank_) {
-        unit().gradients().open_shard();
+      if (options_.opens_grad_shards()) {
+        gradients.open_shard();
       } else {
-        unit().gradients().open(gradients());
+        gradients.open(buffer());
       }
       break;
-    case Kind::kClose: unit().gradients().close(); break;
-    case Kind::kPack: unit().gradients().pack(gradients(), packed_[operation.buffer]); break;
+    case Kind::kClose: gradients.close(); break;
+    case Kind::kPack: gradients.pack(buffer(), packed_[operation.buffer]); break;
     case Kind::kReduce:
     case Kind::kReduceToShard:
-      if (packs_) {
-        unit().gradients().all_to_all(world_, unit().labels().reduce, packed_[operation.buffer],
-                                      gradients());
+      if (options_.packs) {
+        gradients.all_to_all(world_, label, packed_[operation.buffer], buffer());
       } else {
-        unit().gradients().reduce(world_, unit().labels().reduce, gradients(),
-                                  operation.kind == Kind::kReduceToShard);
+        gradients.reduce(world_, label, buffer(), operation.kind == Kind::kReduceToShard);
       }
       break;
     case Kind::kStore:
     case Kind::kAccumulate:
-      if (packs_) {
-        unit().gradients().unpack(gradients(), operation.kind == Kind::kAccumulate);
+      if (options_.packs) {
+        gradients.unpack(buffer(), operation.kind == Kind::kAccumulate);
       } else {
-        unit().gradients().store_reduced(gradients(), operation.kind == Kind::kAccumulate);
+        gradients.store_reduced(buffer(), operation.kind == Kind::kAccumulate);
       }
       break;
-    case Kind::kSumReplicas: unit().gradients().sum_replicas(world_, unit().labels().reduce); break;
-    case Kind::kUpdate: break;
-    case Kind::kRecord: event().record(stream); break;
-    case Kind::kWait: event().block(stream); break;
+    case Kind::kWiden: gradients.widen(buffer()); break;
+    case Kind::kSumReplicas:
+      if (options_.rounds_gradients) {
+        gradients.sum_replicas(world_, label, buffer());
+      } else {
+        gradients.sum_replicas(world_, label);
+      }
+      break;
+    case Kind::kRoundSum: gradients.round_sum(buffer()); break;
+    default: break;
   }
 }
 

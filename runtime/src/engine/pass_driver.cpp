@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/offloaded_update.h"
 #include "engine/random_state.h"
 #include "engine/slice.h"
 #include "failure.h"
@@ -30,6 +31,21 @@ void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& gradient)
 // An engine that only passes gradients on never steps, and would collect spans for ever.
 constexpr std::size_t kMostCallSpans = 1 << 16;
 
+ScheduleOptions schedule_options_for(const EngineOptions& options, const Sharding& sharding,
+                                     const Model& model) {
+  const bool single_rank = sharding.group.size == 1;
+  return {.casts = model.casts_weights(),
+          .weight_buffers = options.weight_buffers,
+          .packs = options.reduce_dtype != at::kFloat && !single_rank,
+          .replicated = sharding.is_replicated(),
+          .overlaps = options.overlap,
+          .in_place = options.register_buffers,
+          .single_rank = single_rank,
+          .offloads = options.offload != Offload::kNone,
+          .fp8 = options.fp8,
+          .rounds_gradients = options.state_dtype != at::kFloat};
+}
+
 }  // namespace
 
 PassDriver::PassDriver(WorldState& world, Model& model, MemoryBudget& budget)
@@ -50,17 +66,10 @@ void PassDriver::start(const Sharding& sharding, const EngineOptions& options) {
       world_.backend().communicator().create_group(sharding.replicas);
     });
   }
-  const bool packs = options.reduce_dtype != at::kFloat && !single_rank;
-  schedule_ = std::make_unique<Schedule>(
-      model_.root().index(), ScheduleOptions{.casts = options.compute_dtype != at::kFloat,
-                                             .weight_buffers = options.weight_buffers,
-                                             .packs = packs,
-                                             .replicated = sharding.is_replicated(),
-                                             .overlaps = options.overlap,
-                                             .in_place = options.register_buffers,
-                                             .single_rank = single_rank});
+  schedule_ = std::make_unique<Schedule>(model_.root().index(),
+                                         schedule_options_for(options, sharding, model_));
   executor_ = std::make_shared<Executor>(world_, model_.scheduled_units(), *schedule_,
-                                         sharding.group, options);
+                                         sharding.group, options, model_.fp8_scales());
   --engines_.unattached;
   model_.check_unmodified();
   follow_requires_grad();
@@ -136,8 +145,8 @@ void PassDriver::guarded(const std::function<void()>& work) {
   }
 }
 
-void PassDriver::execute() {
-  guarded([&] { executor_->run(schedule_->take()); });
+void PassDriver::execute(OffloadedUpdate* update) {
+  guarded([&] { executor_->run(schedule_->take(), update); });
 }
 
 void PassDriver::split_random_streams() {
@@ -334,11 +343,21 @@ void PassDriver::drain() {
   execute();
 }
 
+void PassDriver::update_offloaded(const std::shared_ptr<OffloadedUpdate>& update) {
+  executor_->allocate_offload_buffers(update->buffer_bytes());
+  schedule_->update_offloaded(update->chunks());
+  try {
+    execute(update.get());
+  } catch (...) {
+    // Waiting for the transfers could hang, behind a collective that another rank never joins.
+    world_.retire(update);
+    throw;
+  }
+}
+
 void PassDriver::record_span(const char* kind, const char* name,
                              const std::function<void()>& work) {
-  executor_->recorder().begin(kind, name, executor_->compute());
-  work();
-  executor_->recorder().end(executor_->compute());
+  executor_->recorder().enclose(kind, name, work, [this] { return executor_->compute(); });
 }
 
 Stalls PassDriver::end_step() {

@@ -54,7 +54,8 @@ class PassDriver {
   MemoryBudget& budget() const { return budget_; }
   Executor& executor() const { return *executor_; }
   bool is_attached() const { return executor_ != nullptr; }
-  /// Whether compute reads the shards themselves, and no copies in buffers.
+  const ScheduleOptions& schedule_options() const { return schedule_->options(); }
+  /// Whether compute reads the shards or compute shards themselves, and no copies in buffers.
   bool binds_shards() const { return schedule_->options().binds_shards(); }
 
   /// `observer`, which must not throw, sees each event from now on; an empty one turns that off.
@@ -100,6 +101,10 @@ class PassDriver {
   std::vector<Unit*> units_with_gradients() const;
   /// Orders compute after all communication.
   void drain();
+  /// Follows a drain: passes the chunks of `update` through the device, and returns when the host
+  /// has them all back. After an error the world keeps `update` alive, and with it the memory that
+  /// transfers may still use. All ranks call it.
+  void update_offloaded(const std::shared_ptr<OffloadedUpdate>& update);
   /// Runs `work` as a span of the compute lane, for traces and profilers.
   void record_span(const char* kind, const char* name, const std::function<void()>& work);
   /// Follows the update: clears the gradients, and has forward use the new weights.
@@ -128,7 +133,7 @@ class PassDriver {
   /// Throws if a call of `unit` could compute with weights that are older than the slices.
   void check_weights_for(Unit& unit);
   /// Runs the operations that the schedule has emitted.
-  void execute();
+  void execute(OffloadedUpdate* update = nullptr);
   void split_random_streams();
   /// Allocates or frees gradient storage for parameters that were unfrozen or frozen.
   void follow_requires_grad();

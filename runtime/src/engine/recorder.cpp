@@ -7,16 +7,23 @@ namespace {
 
 using Kind = Operation::Kind;
 
-constexpr std::string_view kWait = "wait";
+static_assert(static_cast<int>(Lane::kCompute) == Timeline::kCompute &&
+              static_cast<int>(Lane::kCommunication) == Timeline::kCommunication &&
+              static_cast<int>(Lane::kUpload) == Timeline::kUpload &&
+              static_cast<int>(Lane::kDownload) == Timeline::kDownload);
+
+constexpr const char* kWait = "wait";
 // An engine that only evaluates never ends a step.
 constexpr std::size_t kMostStalls = 1 << 16;
 
 }  // namespace
 
-Recorder::Open Recorder::open(const char* kind, const std::string& name, int lane, Stream stream) {
-  const bool is_timed = kind == kWait || world_.timeline().is_on();
+Recorder::Open Recorder::open(const char* kind, const std::string& name, int lane, Stream stream,
+                              bool is_stall) {
+  const bool is_timed = is_stall || world_.timeline().is_on();
   return {{kind, name, lane, is_timed ? world_.backend().stamp(stream) : Stamp()},
-          world_.backend().name_range(kind, name)};
+          world_.backend().name_range(kind, name),
+          is_stall};
 }
 
 void Recorder::close(std::optional<Open>& slot, Stream stream) {
@@ -24,7 +31,7 @@ void Recorder::close(std::optional<Open>& slot, Stream stream) {
   if (!ended || !ended->span.begin) return;
   auto& span = ended->span;
   span.end = world_.backend().stamp(stream);
-  if (span.kind == kWait && !evaluating_) {
+  if (ended->is_stall && !evaluating_) {
     if (stalls_.size() == kMostStalls) stalls_.clear();
     stalls_.emplace_back(span.begin, span.end);
   }
@@ -52,17 +59,41 @@ void Recorder::before(const Operation& operation, const std::string& name, Strea
       inner_.emplace(open("reduce", name, lane, stream)).span.gradient_buffer = buffer;
       break;
     case Kind::kSumReplicas: inner_ = open("reduce", name + " across groups", lane, stream); break;
+    case Kind::kUpload:
+      inner_.emplace(open("upload", name, lane, stream)).span.offload_buffer = buffer;
+      break;
+    case Kind::kUpdateChunk:
+      inner_.emplace(open("chunk", name, lane, stream)).span.offload_buffer = buffer;
+      break;
+    case Kind::kDownload:
+      inner_.emplace(open("download", name, lane, stream)).span.offload_buffer = buffer;
+      break;
+    case Kind::kRefresh: inner_ = open("refresh", name, lane, stream); break;
+    case Kind::kFindMaxima: inner_ = open("refresh", "the FP8 scales", lane, stream); break;
+    case Kind::kShareMaxima: inner_ = open("reduce", "the FP8 scales", lane, stream); break;
+    case Kind::kQuantize: inner_ = open("refresh", "the FP8 weights", lane, stream); break;
     case Kind::kWait:
-      if (operation.lane == Lane::kCompute)
-        begin("wait", operation.signal == Signal::kReady ? "for a gather" : "for a reduction",
-              stream);
+      if (operation.lane == Lane::kCompute) before_wait(operation.signal, stream);
       break;
     default: break;
   }
 }
 
-void Recorder::begin(const char* kind, const std::string& name, Stream stream) {
-  inner_ = open(kind, name, Timeline::kCompute, stream);
+void Recorder::before_wait(Signal signal, Stream stream) {
+  if (signal == Signal::kUploaded) {
+    inner_ = open(kWait, "for an upload", Timeline::kCompute, stream);
+    return;
+  }
+  inner_ = open(kWait, signal == Signal::kReady ? "for a gather" : "for a reduction",
+                Timeline::kCompute, stream, /*is_stall=*/true);
+}
+
+void Recorder::enclose(const char* kind, const std::string& name, const std::function<void()>& work,
+                       const std::function<Stream()>& stream) {
+  std::optional span =
+      open(kind, name, Timeline::kCompute, stream(), std::string_view(kind) == kWait);
+  work();
+  close(span, stream());
 }
 
 void Recorder::end(Stream stream) { close(inner_, stream); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,10 +27,10 @@ class Recorder {
   void set_evaluating(bool evaluating) { evaluating_ = evaluating; }
   /// Precedes each operation, on its stream, and `end` follows it. `name` is its unit's.
   void before(const Operation& operation, const std::string& name, Stream stream);
-
-  /// The same for other work on the compute stream. A "wait" is a stall.
-  void begin(const char* kind, const std::string& name, Stream stream);
   void end(Stream stream);
+  /// Runs `work`, which may run operations, as a span of the compute lane. A "wait" is a stall.
+  void enclose(const char* kind, const std::string& name, const std::function<void()>& work,
+               const std::function<Stream()>& stream);
 
   /// Returns the stalls since the last call.
   Stalls end_step(Stream stream);
@@ -38,9 +39,12 @@ class Recorder {
   struct Open {
     Timeline::Span span;
     std::shared_ptr<void> range;
+    bool is_stall;
   };
 
-  Open open(const char* kind, const std::string& name, int lane, Stream stream);
+  Open open(const char* kind, const std::string& name, int lane, Stream stream,
+            bool is_stall = false);
+  void before_wait(Signal signal, Stream stream);
   void close(std::optional<Open>& slot, Stream stream);
 
   WorldState& world_;

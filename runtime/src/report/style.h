@@ -35,6 +35,10 @@ figcaption { display: flex; flex-wrap: wrap; gap: 2px 14px; align-items: baselin
 .c2, .gather { --colour: #21996b }
 .c3, .backward { --colour: #7a5fd0 }
 .update { --colour: #566277 }
+.chunk { --colour: #8492ab }
+.refresh { --colour: #a0803c }
+.upload { --colour: #6a9a1f }
+.download { --colour: #c04f9c }
 .wait { --colour: #e0364a }
 .load { --colour: #1b93a8 }
 .data-wait { --colour: #c2571a }

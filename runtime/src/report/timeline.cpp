@@ -19,8 +19,9 @@ namespace tandem::detail::report {
 namespace {
 
 constexpr std::uintmax_t kMostMib = 32;
-constexpr std::array kKinds = {"forward", "backward", "update",    "wait", "gather",
-                               "reduce",  "load",     "data-wait", "step"};
+constexpr std::array kKinds = {"forward", "backward",  "update", "chunk",  "refresh",
+                               "wait",    "gather",    "reduce", "upload", "download",
+                               "load",    "data-wait", "step"};
 
 struct Span {
   double end() const { return start + length; }
@@ -32,7 +33,7 @@ struct Span {
   double length = 0;
 };
 
-enum class RowGroup : std::uint8_t { kStream, kWeights, kGradients };
+enum class RowGroup : std::uint8_t { kStream, kWeights, kGradients, kOffload };
 
 struct Row {
   std::string name;
@@ -45,6 +46,24 @@ struct StepTimeline {
   double end = -HUGE_VAL;
 };
 
+// For a trace that does not name its threads.
+std::string default_stream_name(std::int64_t thread) {
+  if (thread > 1) return concat("loader ", thread - 2);
+  return thread == 0 ? "compute" : "communication";
+}
+
+void name_streams(StepTimeline& timeline, std::int64_t rank, const Json& events) {
+  for (const auto& event : events) {
+    if (event.value("ph", "") != "M" || event.value("name", "") != "thread_name" ||
+        event.value("pid", std::int64_t{0}) != rank) {
+      continue;
+    }
+    const auto row = timeline.rows.find({RowGroup::kStream, event.value("tid", std::int64_t{0})});
+    if (row != timeline.rows.end())
+      row->second.name = event.at("args").at("name").get<std::string>();
+  }
+}
+
 void add_span(StepTimeline& timeline, const Json& event) {
   const Span span{event.value("name", ""), event.value("cat", ""),
                   event.at("ts").get<double>() / 1000, event.at("dur").get<double>() / 1000};
@@ -55,9 +74,7 @@ void add_span(StepTimeline& timeline, const Json& event) {
 
   const auto thread = event.value("tid", std::int64_t{0});
   auto& stream = timeline.rows[{RowGroup::kStream, thread}];
-  stream.name = thread == 0   ? "compute"
-                : thread == 1 ? "communication"
-                              : concat("loader ", thread - 2);
+  stream.name = default_stream_name(thread);
   stream.spans.push_back(span);
 
   const auto arguments = event.find("args");
@@ -67,11 +84,13 @@ void add_span(StepTimeline& timeline, const Json& event) {
     if (!arguments->contains(key)) return;
     const auto buffer = arguments->at(key).get<std::int64_t>();
     auto& row = timeline.rows[{group, buffer}];
-    row.name = buffer == 0 ? concat("root ", content) : concat(content, " ", buffer);
+    row.name = buffer == 0 && group != RowGroup::kOffload ? concat("root ", content)
+                                                          : concat(content, " ", buffer);
     row.spans.push_back(span);
   };
   add_to_buffer(RowGroup::kWeights, "weight_buffer", "weights");
   add_to_buffer(RowGroup::kGradients, "gradient_buffer", "gradients");
+  add_to_buffer(RowGroup::kOffload, "offload_buffer", "offload");
 }
 
 // A unit's backward begins with the wait for its gradient buffer, which is neither work nor a use
@@ -112,8 +131,10 @@ StepTimeline read_timeline(const std::filesystem::path& path) try {
   }
   if (by_rank.empty() || by_rank.begin()->second.end - by_rank.begin()->second.start < 1e-6)
     throw Error("nothing in it takes time");
-  start_backward_after_waits(by_rank.begin()->second);
-  return std::move(by_rank.begin()->second);
+  auto& [rank, timeline] = *by_rank.begin();
+  name_streams(timeline, rank, events);
+  start_backward_after_waits(timeline);
+  return std::move(timeline);
 } catch (const std::exception& error) {
   throw Error("cannot draw '", path.string(), "': ", error.what());
 }
@@ -184,7 +205,7 @@ std::string draw_timeline(const std::filesystem::path& path) {
   for (auto& [place, row] : timeline.rows) {
     const char* start = std::exchange(group, place.first) == place.first ? "<div class='lane'>"
                                                                          : "<div class='lane gap'>";
-    names << start << row.name << "</div>";
+    names << start << escaped(row.name) << "</div>";
     lanes << start;
     draw_row(lanes, timeline, row);
     lanes << "</div>\n";

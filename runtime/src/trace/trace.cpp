@@ -1,5 +1,6 @@
 #include "tandem/trace.h"
 
+#include <array>
 #include <optional>
 #include <set>
 #include <string>
@@ -21,7 +22,8 @@ std::string line_of(const Json& event) { return ",\n" + dump_json(event); }
 
 std::string lane_name(int lane) {
   if (lane >= Timeline::kLoader) return concat("loader ", lane - Timeline::kLoader);
-  return lane == Timeline::kCompute ? "compute" : "communication";
+  constexpr std::array kNames = {"compute", "communication", "upload", "download"};
+  return kNames.at(lane);
 }
 
 void write_events(const std::filesystem::path& path, const std::vector<std::string>& ranks) {
@@ -54,6 +56,7 @@ struct TraceState {
       Json arguments = Json::object();
       if (span.weight_buffer >= 0) arguments["weight_buffer"] = span.weight_buffer;
       if (span.gradient_buffer >= 0) arguments["gradient_buffer"] = span.gradient_buffer;
+      if (span.offload_buffer >= 0) arguments["offload_buffer"] = span.offload_buffer;
       const auto begin = microseconds(span.begin);
       all += line_of({{"ph", "X"},
                       {"pid", rank},
