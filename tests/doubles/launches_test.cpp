@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "doubles/emulator/emulator.h"
+#include "kernels/choice.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/table.h"
 #include "support/libtorch_calls.h"
@@ -120,13 +121,41 @@ TEST(Launches, DeclareWhatTheyReadAndWrite) {
     copied->synchronize();
     return testing::PrintToString(take_violations());
   };
-  const auto only_reads = [&] { table.swiglu(x); };
-  const auto writes = [&] { table.norm({torch::ones({4, 8}), torch::ones({8}), 1}, x.clone(), x); };
+  const auto only_reads = [&] { table.swiglu(x, {}); };
+  const auto writes = [&] {
+    table.norm({torch::ones({4, 8}), torch::ones({8}), 1}, x.clone(), x, {});
+  };
   EXPECT_EQ(races_with_a_copy(pinned.get(), x.data_ptr(), only_reads), "{}");
   EXPECT_THAT(races_with_a_copy(pinned.get(), x.data_ptr(), writes),
               testing::HasSubstr("write races with a copy's source"));
   EXPECT_THAT(races_with_a_copy(x.data_ptr(), pinned.get(), only_reads),
               testing::HasSubstr("read races with a copy's destination"));
+}
+
+// An upload would queue behind offloading's copies, and a table for each chunk would pile up.
+TEST(Launches, AnUpdateOfAFewSlicesUploadsNothing) {
+  const auto table = kernels::table_for(device(world()), at::kFloat);
+  const auto memory = torch::ones({2, 200}), one = torch::ones({}), zero = torch::zeros({});
+  const auto uploads = [&](std::int64_t first, std::int64_t count) {
+    const auto slices = [&](int row) { return memory[row].narrow(0, first, count).split(1); };
+    const kernels::UpdateOperands on{
+        .weights = slices(0), .gradients = slices(1), .divisor = one, .skip = zero};
+    static int allocations = 0;
+    allocations = 0;
+    const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
+        [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+          allocations += std::string_view(call.name()) == "aten::empty" ? 1 : 0;
+          return nullptr;
+        }));
+    table.sgd(on, {.lr = 1});
+    at::removeCallback(handle);
+    return allocations;
+  };
+  kernels::free_slice_tables();
+  EXPECT_EQ(uploads(0, detail::cuda::kFewSlices), 0);
+  EXPECT_EQ(uploads(100, detail::cuda::kFewSlices + 1), 1);
+  EXPECT_EQ(uploads(100, detail::cuda::kFewSlices + 1), 0);
+  EXPECT_EQ(memory[0].sum().item<float>(), 200 - (3 * detail::cuda::kFewSlices) - 2);
 }
 
 // Only the last blocks run, and only the pages that they touch exist.
@@ -159,17 +188,17 @@ class HugeTensors : public testing::Test {
 TEST_F(HugeTensors, TheLayersKernelsReachTheirEnd) {
   const auto x = huge(), other = huge(), gain = torch::randn({kWidth}).to(at::kBFloat16);
   const auto row = last(x).clone(), other_row = last(other).clone();
-  EXPECT_TRUE(last(ours.norm({x, gain, 1}, other, huge()))
-                  .equal(ours.norm({row, gain, 1}, other_row, row.clone())));
-  EXPECT_TRUE(last(ours.swiglu(x)).equal(ours.swiglu(row)));
+  EXPECT_TRUE(last(ours.norm({x, gain, 1}, other, huge(), {}))
+                  .equal(ours.norm({row, gain, 1}, other_row, row.clone(), {})));
+  EXPECT_TRUE(last(ours.swiglu(x, {})).equal(ours.swiglu(row, {})));
   const auto dy = huge().view({2 * kRows, kWidth / 2}).slice(0, kRows);
-  EXPECT_TRUE(last(ours.swiglu_backward(x, dy, false).dx)
-                  .equal(ours.swiglu_backward(row, last(dy), false).dx));
+  EXPECT_TRUE(last(ours.swiglu_backward(x, dy, false, {}).dx)
+                  .equal(ours.swiglu_backward(row, last(dy), false, {}).dx));
 
   const auto heads = [](const Tensor& all) { return all.view({1, -1, 1, kWidth}).transpose(1, 2); };
   const auto rotated = huge(), rotated_row = row.clone();
-  ours.rotary(heads(x), other, other, false, heads(rotated));
-  ours.rotary(heads(row), other_row, other_row, false, heads(rotated_row));
+  ours.rotary(heads(x), other, other, false, heads(rotated), {});
+  ours.rotary(heads(row), other_row, other_row, false, heads(rotated_row), {});
   EXPECT_TRUE(last(rotated).equal(rotated_row));
 
   // The table would give each block a share of all rows.
@@ -188,7 +217,7 @@ TEST_F(HugeTensors, TheLayersKernelsReachTheirEnd) {
                                 true};
   cuda::Gpu::at(0).launch({"norm", "norm_backward"}, cuda::Format::kBf16, {kRows, 1, 128}, &a, {});
   EXPECT_TRUE(
-      last(dx).equal(ours.norm_backward({row, gain, 1}, other_row, {}, {d_gain}, false).dx));
+      last(dx).equal(ours.norm_backward({row, gain, 1}, other_row, {}, {d_gain}, false, {}).dx));
   EXPECT_TRUE(parts[-1].slice(0, -32).equal(d_gain.slice(0, -32)));
 
   const auto targets = torch::full({kRows}, 7), scales = torch::ones({kRows}),
@@ -197,6 +226,27 @@ TEST_F(HugeTensors, TheLayersKernelsReachTheirEnd) {
   ours.cross_entropy(x, targets, -100, scales, losses, {});
   ours.cross_entropy(row, last(targets), -100, last(scales), loss, {});
   EXPECT_TRUE(last(x).equal(row) && last(losses).equal(loss));
+}
+
+TEST_F(HugeTensors, TheCastsReachTheirEnd) {
+  const auto x = huge(), row = last(x).clone();
+  const auto amax = kernels::new_amax(x);
+  ours.raise_amax(x, amax);
+  EXPECT_EQ(amax.item<float>(), row.max().item<float>());
+  const auto end_of = [](const Tensor& all) { return last(all).view(at::kByte).slice(1, -128); };
+  const auto expected = ours.to_fp8(row, amax, true, false).straight;
+  const auto copies = ours.to_fp8(x, amax, true, true);
+  EXPECT_TRUE(end_of(copies.straight).equal(end_of(expected)));
+  EXPECT_TRUE(end_of(copies.transposed.t().slice(0, 0, kRows)).equal(end_of(expected)));
+  const auto turned = ours.transpose_fp8(copies.straight);
+  EXPECT_TRUE(end_of(turned.t().slice(0, 0, kRows)).equal(end_of(expected)));
+  ours.slices_to_fp8({{x}, {copies.straight}, {0}, amax.view({1}), torch::empty({1})});
+  EXPECT_TRUE(last(copies.straight).view(at::kByte).equal(expected.view(at::kByte)));
+
+  const auto wide = huge(at::kFloat);
+  ours.round_to_bf16(wide, x, true, {.key = 1});
+  ours.round_to_bf16(last(wide), row, true, {.key = 1, .first = (kRows - 1) * kWidth});
+  EXPECT_TRUE(last(x).equal(row));
 }
 
 TEST_F(HugeTensors, TheUpdatesKernelsReachTheirEnd) {

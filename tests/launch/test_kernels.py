@@ -9,11 +9,15 @@ from conftest import BIN, ROOT, run_alone
 LAYERS = ["norm", "norm_backward", "swiglu", "swiglu_backward", "geglu", "geglu_backward"]
 LAYERS += ["rotary", "qk_norm", "qk_norm_backward", "cross_entropy"]
 UPDATE = ["squared_norm", "adamw", "sgd"]
+FP8 = ["raise_amax", "to_fp8", "transpose_fp8", "raise_amaxes", "slices_to_fp8"]
+FORMATS = {"update": ["fp32", "bf16"], "rounding": ["bf16"], "fp8": ["bf16"]}
 
 
-def kernels_in_the_sources():
+def kernels_in_the_sources(gpu):
     for path in (ROOT / "runtime" / "src" / "kernels" / "cuda").glob("*.cu"):
-        formats = ["fp32"] if path.stem == "update" else ["fp32", "bf16", "fp16"]
+        if (path.stem, gpu) == ("fp8", "sm_80"):
+            continue
+        formats = FORMATS.get(path.stem, ["fp32", "bf16", "fp16"])
         for name in re.findall(r"^TANDEM_KERNEL\((\w+)", path.read_text(), re.MULTILINE):
             yield from ((each, name) for each in formats)
 
@@ -31,7 +35,7 @@ def test_all_compile_for_each_gpu_without_one(gpus):
     assert (outcome.status, outcome.err) == (0, "")
     header, *rows = [line.split() for line in outcome.out.splitlines()]
     assert header[3:] == ["registers", "spilled", "bytes"]
-    expected = [(gpu, *kernel) for gpu in gpus.split(",") for kernel in kernels_in_the_sources()]
+    expected = [(gpu, *kernel) for gpu in gpus.split(",") for kernel in kernels_in_the_sources(gpu)]
     assert sorted(tuple(row[:3]) for row in rows) == sorted(expected)
     assert all(0 < int(row[3]) <= 128 for row in rows)
     # Only the kernels for unaligned rows may spill, where the assembler trades that for occupancy.
@@ -70,9 +74,19 @@ def test_each_is_checked_and_timed_beside_a_copy():
     outcome, (*rows, last) = on_doubles()
     assert (outcome.status, outcome.err, last) == (0, "", ["ok", "all", "attention"])
     expected = [["ok", "fp32", name] for name in LAYERS + UPDATE]
-    expected += [["ok", dtype, name] for dtype in ("bf16", "fp16") for name in LAYERS]
+    expected += [["ok", "bf16", name] for name in [*LAYERS, *UPDATE, "round_to_bf16", *FP8]]
+    expected += [["ok", "fp16", name] for name in LAYERS]
     assert [row[:3] for row in rows] == expected
     assert all(len([float(rate) for rate in row[3:]]) == 3 for row in rows)
+
+
+@pytest.mark.full
+def test_a_gpu_without_fp8_passes_without_those_kernels():
+    outcome, rows = on_doubles(TANDEM_DOUBLES_CAPABILITY="80")
+    assert (outcome.status, outcome.err) == (0, "")
+    names = {row[2] for row in rows}
+    assert "round_to_bf16" in names
+    assert names.isdisjoint(FP8)
 
 
 @pytest.mark.full

@@ -62,7 +62,7 @@ struct Choice {
 
   void check_table(c10::Device device, c10::ScalarType dtype) {
     for (const auto& operation : operations()) {
-      if (operation.takes(dtype))
+      if (operation.takes(device, dtype))
         run_check(operation.name, c10::toString(dtype), [&] { operation.check(device, dtype); });
     }
   }
@@ -91,24 +91,31 @@ bool has_cpu_loops(c10::ScalarType dtype) { return dtype == at::kFloat || dtype 
 
 }  // namespace
 
-Table table_for(const at::Tensor& like) {
+bool has_fp8(c10::Device device) {
+  return !is_gpu(device) ||
+         cuda::Gpu::at(gpu_index(device)).capability() >= cuda::kLeastFp8Capability;
+}
+
+Table table_for(const at::Tensor& like) { return table_for(like.device(), like.scalar_type()); }
+
+Table table_for(c10::Device device, c10::ScalarType dtype) {
   auto& chosen = choice();
   const std::scoped_lock lock(chosen.mutex);
-  const auto dtype = like.scalar_type();
   if (chosen.setting == Setting::kLibtorch) return libtorch_table();
-  if (!is_gpu(like.device()))
-    return like.is_cpu() && has_cpu_loops(dtype) ? cpu_table() : libtorch_table();
+  if (!is_gpu(device))
+    return device.is_cpu() && has_cpu_loops(dtype) ? cpu_table() : libtorch_table();
   if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
-    note_fallback(like.device(), "Tandem's kernels take only fp32, bf16 and fp16");
+    note_fallback(device, "Tandem's kernels take only fp32, bf16 and fp16");
     return libtorch_table();
   }
   if (const auto known = chosen.tables.find(dtype); known != chosen.tables.end())
     return known->second;
-  chosen.check_table(like.device(), dtype);
+  chosen.check_table(device, dtype);
   chosen.announce(true);
   auto table = cuda_table();
   for (const auto& operation : operations()) {
-    if (chosen.faults.contains(operation.name)) operation.copy_entry(table, libtorch_table());
+    if (chosen.faults.contains(operation.name) || !operation.runs_on(device))
+      operation.copy_entry(table, libtorch_table());
   }
   return chosen.tables[dtype] = table;
 }
@@ -195,11 +202,15 @@ std::string describe(c10::Device device, c10::ScalarType dtype) {
                                 : "libtorch's kernels, since Tandem has none for fp16 on the CPU";
   }
   std::vector<const char*> failed;
+  bool any_passed = false;
   for (const auto& operation : operations()) {
-    if (chosen.faults.contains(operation.name)) failed.push_back(operation.name);
+    if (chosen.faults.contains(operation.name)) {
+      failed.push_back(operation.name);
+    } else if (operation.takes(device, at::kFloat) || operation.takes(device, dtype)) {
+      any_passed = true;
+    }
   }
-  if (failed.size() == operations().size())
-    return "libtorch's kernels, since none of our own passed its check on this GPU";
+  if (!any_passed) return "libtorch's kernels, since none of our own passed its check on this GPU";
   if (!failed.empty())
     return concat("libtorch's kernels for ", join(failed, ", "),
                   ", where ours failed a check, and ours elsewhere");

@@ -39,22 +39,25 @@ Tensors qk_norm_in_steps(const Table& table, const QkNormOperands& in) {
   auto from = split_heads(in.joined, in.size, in.key_heads);
   auto to = empty_heads(from);
   for (const std::size_t part : {0, 1}) {
-    const auto normed = table.norm(norm_of_part(in, part), {}, {});
+    const auto normed = table.norm(norm_of_part(in, part), {}, {}, {});
     from[part] = normed.reshape(from[part].transpose(1, 2).sizes()).transpose(1, 2);
   }
-  table.rotary(from, in.cos, in.sin, false, to);
+  table.rotary(from, in.cos, in.sin, false, to, {});
   return to;
 }
 
 at::Tensor qk_norm_backward_in_steps(const Table& table, const QkNormOperands& in,
                                      at::TensorList gradients,
-                                     const std::array<Destination, 2>& d_gains) {
+                                     const std::array<Destination, 2>& d_gains,
+                                     const at::Tensor& amax) {
   auto d_joined = at::empty(in.joined.sizes(), in.joined.options());
-  table.rotary(gradients, in.cos, in.sin, true, split_heads(d_joined, in.size, in.key_heads));
+  table.rotary(gradients, in.cos, in.sin, true, split_heads(d_joined, in.size, in.key_heads), {});
   for (const std::size_t part : {0, 1}) {
     const auto rows = norm_rows(in, d_joined, part);
-    rows.copy_(table.norm_backward(norm_of_part(in, part), rows, {}, d_gains[part], false).dx);
+    rows.copy_(table.norm_backward(norm_of_part(in, part), rows, {}, d_gains[part], false, {}).dx);
   }
+  if (amax.defined())
+    (d_joined.scalar_type() == at::kBFloat16 ? table : libtorch_table()).raise_amax(d_joined, amax);
   return d_joined;
 }
 

@@ -26,22 +26,36 @@ using Trial = std::function<Tensors(const Table&)>;
 
 class Operands;
 
+/// The dtypes for whose tables an operation is checked.
+enum class Dtypes : std::uint8_t {
+  kAll,
+  /// fp32 and bf16.
+  kOfState,
+  /// With this and the next, a kernel gives the very bits of the reference.
+  kBf16,
+  kBf16WithFp8,
+};
+
 struct Operation {
   const char* name;
-  /// Otherwise it works in fp32 whatever the compute dtype is.
-  bool takes_half;
+  Dtypes dtypes;
   void (*copy_entry)(Table& to, const Table& from);
   Trial (*make_trial)(Operands& operands, const Problem& problem);
   /// What it reads and writes in variant 0, in tensors of the problem's rows and width.
-  int tensors_moved;
+  double tensors_moved;
   /// In Llama 3 8B, or of what is timed in its place.
   std::int64_t typical_width;
 
-  bool takes(at::ScalarType dtype) const { return takes_half || dtype == at::kFloat; }
+  bool runs_on(c10::Device device) const;
+  bool takes(c10::Device device, at::ScalarType dtype) const;
+  /// The widest that it takes.
+  at::ScalarType first_dtype() const {
+    return dtypes >= Dtypes::kBf16 ? at::kBFloat16 : at::kFloat;
+  }
   /// The operands are the same at every call, and leave libtorch's generators alone.
   Trial trial(const Problem& problem, c10::Device device, at::ScalarType dtype) const;
   /// Throws unless the GPU's kernel gives what libtorch's operations do on the CPU in fp64, but for
-  /// rounding.
+  /// rounding; or, if it takes only bf16, exactly what they do in that.
   void check(const Problem& problem, c10::Device device, at::ScalarType dtype) const;
   /// The same on a few small problems that take each path of the kernel.
   void check(c10::Device device, at::ScalarType dtype) const;

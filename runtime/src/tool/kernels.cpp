@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 
 #include <chrono>
+#include <cmath>
 #include <functional>
 #include <future>
 #include <iomanip>
@@ -66,8 +67,9 @@ std::string rates_of(const kernels::Operation& operation, c10::Device device, at
                      std::int64_t tokens) {
   // The head makes the logits of a quarter of 8,192 tokens at a time.
   const auto rows = operation.typical_width > 1 << 16 ? (tokens + 3) / 4 : tokens;
-  const auto bytes = rows * operation.typical_width * operation.tensors_moved *
-                     static_cast<std::int64_t>(c10::elementSize(dtype));
+  const auto tensor_bytes = rows * operation.typical_width * c10::elementSize(dtype);
+  const std::int64_t bytes =
+      std::llround(operation.tensors_moved * static_cast<double>(tensor_bytes));
   const auto rate = [&](const std::function<void()>& work) {
     return concat(std::setw(10),
                   detail::format_fixed(rate_of(device, static_cast<double>(bytes), work), 1));
@@ -105,7 +107,7 @@ int check_and_time_kernels(std::int64_t tokens) {
   for (const auto dtype : dtypes_of(device)) {
     const char* dtype_name = kDtypeNames[dtype == at::kFloat ? 0 : dtype == at::kBFloat16 ? 1 : 2];
     for (const auto& operation : kernels::operations()) {
-      if (!operation.takes(dtype)) continue;
+      if (!operation.takes(device, dtype)) continue;
       try {
         operation.check(device, dtype);
       } catch (const std::exception&) {

@@ -3,8 +3,10 @@
 // As much of CUDA C++ as the kernels use, for a host compiler.
 
 #include <c10/util/BFloat16.h>
+#include <c10/util/Float8_e4m3fn.h>
 #include <c10/util/Half.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -48,6 +50,21 @@ inline float __shfl_xor_sync(unsigned /*all_lanes*/, float value, int lane_mask)
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+using std::isnan;
+inline unsigned umax(unsigned a, unsigned b) { return std::max(a, b); }
+inline unsigned __vmaxu2(unsigned a, unsigned b) {
+  return umax(a & 0xffffU, b & 0xffffU) | umax(a & 0xffff0000U, b & 0xffff0000U);
+}
+// No other thread runs meanwhile.
+inline void atomicMax(unsigned* place, unsigned value) { *place = umax(*place, value); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  const std::uint64_t bytes = low | (std::uint64_t{high} << 32);
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= static_cast<unsigned>((bytes >> (8 * ((selectors >> (4 * i)) & 7))) & 0xff)
+              << (8 * i);
+  return result;
+}
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 // As the GPU computes these two, with the errors that this brings.
 inline float __expf(float x) { return std::exp2(x * 0x1.715476p0F); }
@@ -61,6 +78,12 @@ inline float from_fp16(unsigned bits) {
 inline unsigned to_fp16(float value) { return c10::Half(value).x; }
 inline unsigned to_bf16_pair(float low, float high) {
   return c10::BFloat16(low).x | (unsigned{c10::BFloat16(high).x} << 16);
+}
+inline unsigned to_e4m3_pair(float low, float high) {
+  const auto byte = [](float value) -> unsigned {
+    return std::isnan(value) ? 0x7f : c10::Float8_e4m3fn(std::clamp(value, -448.F, 448.F)).x;
+  };
+  return byte(low) | (byte(high) << 8);
 }
 inline void store_words(void* place, const unsigned (&words)[4]) {
   std::memcpy(place, words, sizeof(words));

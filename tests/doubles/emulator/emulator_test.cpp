@@ -43,16 +43,21 @@ TEST_F(Emulated, KernelsCoverMoreRowsThanAGridCanHaveBlocks) {
 // The check is the one that every process makes before it trusts a kernel.
 TEST_F(Emulated, EachPlantedFaultFailsItsKernelsCheck) {
   emulator::tallies().clear();
-  for (const auto& each : kernels::operations()) each.check(gpu, at::kFloat);
+  for (const auto& each : kernels::operations()) {
+    each.check(gpu, each.first_dtype());
+    if (each.dtypes == kernels::Dtypes::kOfState) each.check(gpu, at::kBFloat16);
+  }
   std::set<std::string> without_a_fault;
   for (const auto& [symbol, tally] : emulator::tallies()) without_a_fault.insert(symbol);
 
   for (const auto& fault : emulator::planted_faults()) {
     emulator::settings().planted = fault.name;
-    EXPECT_THROW(operation(fault.operation).check(gpu, at::kFloat), Error) << fault.name;
+    const auto dtype =
+        std::string_view(fault.symbol).ends_with("Bf16") ? at::kBFloat16 : at::kFloat;
+    EXPECT_THROW(operation(fault.operation).check(gpu, dtype), Error) << fault.name;
     take_violations();
-    EXPECT_TRUE(emulator::tallies().contains(detail::concat("tandem_", fault.kernel, "_Fp32")));
-    without_a_fault.erase(detail::concat("tandem_", fault.kernel, "_Fp32"));
+    EXPECT_TRUE(emulator::tallies().contains(fault.symbol));
+    without_a_fault.erase(fault.symbol);
   }
   EXPECT_THAT(without_a_fault, testing::IsEmpty());
 }
@@ -72,7 +77,7 @@ TEST_F(Emulated, ATargetInThePaddingOrBelowZeroStopsTheKernel) {
 TEST_F(Emulated, KernelsMoveTheBytesThatTheyState) {
   constexpr std::int64_t kRows = 300, kWidth = 768;
   for (const auto& each : kernels::operations()) {
-    const auto trial = each.trial({kRows, kWidth}, gpu, at::kFloat);
+    const auto trial = each.trial({kRows, kWidth}, gpu, each.first_dtype());
     emulator::tallies().clear();
     trial(kernels::cuda_table());
     double bytes = 0;
@@ -83,7 +88,8 @@ TEST_F(Emulated, KernelsMoveTheBytesThatTheyState) {
     const std::map<std::string, double> shares = {
         {"rotary", 2.0 / 6}, {"qk_norm", 2.0 / 6}, {"qk_norm_backward", 1.0 / 6}};
     const double tables = shares.contains(each.name) ? shares.at(each.name) : 0;
-    EXPECT_NEAR(bytes / (kRows * kWidth * sizeof(float)), each.tensors_moved + tables, 0.1)
+    EXPECT_NEAR(bytes / static_cast<double>(kRows * kWidth * c10::elementSize(each.first_dtype())),
+                each.tensors_moved + tables, 0.1)
         << each.name;
   }
 }

@@ -17,6 +17,9 @@ namespace fp32 {
 namespace bf16 {
 #define TANDEM_FORMAT Bf16
 #include "doubles/emulator/layer_kernels.inc"
+#include "kernels/cuda/fp8.cu"
+#include "kernels/cuda/rounding.cu"
+#include "kernels/cuda/update.cu"
 #undef TANDEM_FORMAT
 }  // namespace bf16
 

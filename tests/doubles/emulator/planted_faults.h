@@ -7,7 +7,7 @@ namespace tandem::test::emulator {
 struct PlantedFault {
   /// Of the table.
   const char* operation;
-  const char* kernel;
+  const char* symbol;
   /// For Settings::planted.
   const char* name;
 };

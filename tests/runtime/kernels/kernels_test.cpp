@@ -34,20 +34,24 @@ TEST_F(Kernels, MatchLibtorchOnRandomProblems) {
 
 TEST_F(Kernels, GiveTheSameBitsAtEveryRun) {
   for (const auto& operation : kernels::operations()) {
+    if (!operation.runs_on(device(world()))) continue;
     const auto run = [&] {
       return operation.trial({uses_doubles() ? 20 : 5000, 1024}, device(world()),
-                             at::kFloat)(kernels::cuda_table());
+                             operation.first_dtype())(kernels::cuda_table());
     };
+    const auto bytes = [](const at::Tensor& x) { return x.reshape(-1).view(at::kByte); };
     const auto first = run(), second = run();
     for (std::size_t i = 0; i < first.size(); ++i)
-      EXPECT_TRUE(first[i].equal(second[i])) << operation.name;
+      EXPECT_TRUE(!first[i].defined() || bytes(first[i]).equal(bytes(second[i]))) << operation.name;
   }
 }
 
 TEST_F(Kernels, TheirChecksDrawNoRandomNumbers) {
   const auto before = at::detail::getDefaultCPUGenerator().get_state();
-  for (const auto& operation : kernels::operations())
-    operation.check({2, 9}, device(world()), at::kFloat);
+  for (const auto& operation : kernels::operations()) {
+    if (operation.runs_on(device(world())))
+      operation.check({2, 9}, device(world()), operation.first_dtype());
+  }
   EXPECT_TRUE(before.equal(at::detail::getDefaultCPUGenerator().get_state()));
 }
 

@@ -26,7 +26,8 @@ inline void check_random_problems(unsigned seed, int count) {
                                            .offset = pick({0, 0, 0, 1, 4})};
     for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
       for (const auto& operation : detail::kernels::operations()) {
-        if (!operation.takes(dtype) || (dtype == at::kBFloat16 && !world().has_fast_bf16()))
+        if (!operation.takes(device(world()), dtype) ||
+            (dtype == at::kBFloat16 && !world().has_fast_bf16()))
           continue;
         EXPECT_NO_THROW(operation.check(problem, device(world()), dtype)) << operation.name;
       }

@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/libtorch/operations.h"
 #include "kernels/table.h"
 
 namespace tandem::detail::kernels {
@@ -14,6 +15,7 @@ namespace cpu {
 namespace {
 
 using Index = std::int64_t;
+using libtorch::with_amax;
 
 loops::Row row_of(const at::Tensor& x) { return {x.scalar_type() == at::kBFloat16, x.size(-1)}; }
 
@@ -44,7 +46,8 @@ void in_parallel(Index tasks, Index elements_each, const Task& task) {
   });
 }
 
-at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum) {
+at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum,
+                const at::Tensor& amax) {
   auto x = branch.defined() ? sum : in.x;
   if (branch.defined()) at::add_out(x, in.x, branch);
   const auto gain = in.gain.contiguous();
@@ -53,12 +56,12 @@ at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tens
     loops::norm(row, from[i], {gain.const_data_ptr(), static_cast<float>(in.gain_offset)},
                 static_cast<float>(in.eps), to[i]);
   });
-  return to.tensor();
+  return with_amax(to.tensor(), amax);
 }
 
 InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
-                            const at::Tensor& d_stream, const Destination& d_gain,
-                            bool recomputes) {
+                            const at::Tensor& d_stream, const Destination& d_gain, bool recomputes,
+                            const at::Tensor& amax) {
   // The gain's gradient is summed in fixed blocks, so that threads do not change it.
   constexpr Index kBlock = 64;
   const auto& x = in.x;
@@ -77,25 +80,26 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
   });
   deliver(sums.tensor().sum(0), d_gain);
   if (d_stream.defined()) dx.tensor().add_(d_stream);
-  return {dx.tensor(), recomputes ? gradient.tensor() : at::Tensor()};
+  return {with_amax(dx.tensor(), amax), recomputes ? gradient.tensor() : at::Tensor()};
 }
 
 template <loops::Activation kActivation>
-at::Tensor gate(const at::Tensor& x) {
+at::Tensor gate(const at::Tensor& x, const at::Tensor& amax) {
   const auto half = x.tensor_split(2, -1)[0];
   const Rows from(x), to(at::empty(half.sizes(), x.options()));
   in_parallel(count_rows(x), x.size(-1),
               [&, row = row_of(half)](Index i) { loops::gate(row, kActivation, from[i], to[i]); });
-  return to.tensor();
+  return with_amax(to.tensor(), amax);
 }
 
 template <loops::Activation kActivation>
-InputGradient gate_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+InputGradient gate_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes,
+                            const at::Tensor& amax) {
   const Rows from(x), gradient(dy), dx(at::empty(x.sizes(), x.options()));
   in_parallel(count_rows(x), x.size(-1), [&, row = row_of(dy)](Index i) {
     loops::gate_backward(row, kActivation, from[i], gradient[i], recomputes, dx[i]);
   });
-  return {dx.tensor(), recomputes ? gradient.tensor() : at::Tensor()};
+  return {with_amax(dx.tensor(), amax), recomputes ? gradient.tensor() : at::Tensor()};
 }
 
 void rotate(const at::Tensor& x, const Rows& cosines, const Rows& sines, bool backward,
@@ -130,21 +134,22 @@ void rotate(const at::Tensor& x, const Rows& cosines, const Rows& sines, bool ba
 }
 
 void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
-            at::TensorList to) {
+            at::TensorList to, const at::Tensor& amax) {
   for (std::size_t part = 0; part < from.size(); ++part) {
     if (part < 2 && cos.defined()) {
       rotate(from[part], Rows(cos), Rows(sin), backward, to[part]);
     } else {
       to[part].copy_(from[part]);
     }
+    libtorch::raise_amax(to[part], amax);
   }
 }
 
 Tensors qk_norm(const QkNormOperands& in) { return qk_norm_in_steps(cpu_table(), in); }
 
 at::Tensor qk_norm_backward(const QkNormOperands& in, at::TensorList gradients,
-                            const std::array<Destination, 2>& d_gains) {
-  return qk_norm_backward_in_steps(cpu_table(), in, gradients, d_gains);
+                            const std::array<Destination, 2>& d_gains, const at::Tensor& amax) {
+  return qk_norm_backward_in_steps(cpu_table(), in, gradients, d_gains, amax);
 }
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, Index ignore_index,
@@ -181,7 +186,13 @@ const Table& cpu_table() {
                               cpu::cross_entropy,
                               stock.squared_norm,
                               stock.adamw,
-                              stock.sgd};
+                              stock.sgd,
+                              stock.round_to_bf16,
+                              stock.raise_amax,
+                              stock.to_fp8,
+                              stock.transpose_fp8,
+                              stock.raise_amaxes,
+                              stock.slices_to_fp8};
   return table;
 }
 

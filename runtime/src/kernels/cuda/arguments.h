@@ -4,9 +4,11 @@
 //
 // Untyped pointers lead to elements of the format that the kernel was compiled for. A thread takes
 // them a vector at a time. `aligned` promises that every row starts at a vector's boundary.
+// Unless it is null, `amax` is raised to the largest magnitude in the result, or in `dx`.
 namespace tandem::detail::cuda {
 
 using Index = long long;
+using Key = unsigned long long;
 
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;
@@ -26,6 +28,7 @@ struct NormArguments {
   float eps;
   bool aligned;
   float gain_offset;
+  float* amax;
 };
 
 struct NormBackwardArguments {
@@ -44,6 +47,7 @@ struct NormBackwardArguments {
   bool recomputes;
   bool aligned;
   float gain_offset;
+  float* amax;
 };
 
 struct ColumnSumArguments {
@@ -64,6 +68,7 @@ struct GateArguments {
   Index width;
   bool recomputes;
   bool aligned;
+  float* amax;
 };
 
 struct Heads {
@@ -88,6 +93,7 @@ struct RotaryArguments {
   /// The elements of a head that follow its two halves, and are only copied.
   Index rest;
   bool backward;
+  float* amax;
 };
 
 /// The query, the key or the value.
@@ -125,6 +131,8 @@ struct QkNormArguments {
   int lanes;
   float eps;
   float gain_offset;
+  /// Only for backward.
+  float* amax;
 };
 
 struct CrossEntropyArguments {
@@ -146,23 +154,34 @@ struct CrossEntropyArguments {
 /// The elements of a slice that one block takes.
 inline constexpr Index kChunk = 16384;
 
-/// One fp32 tensor among the many of a launch. What a kernel does not use is null.
+/// So many slices fit into a launch's arguments.
+inline constexpr int kFewSlices = 40;
+
+/// The tensors of one launch, none of them empty.
+template <typename Entry>
+struct SliceList {
+  /// In device memory; or null, and they are in `few`.
+  const Entry* table;
+  Index count;
+  Entry few[kFewSlices];
+};
+
+/// What a kernel does not use is null.
 struct Slice {
-  const float* gradients;
-  float* weights;
+  const void* gradients;
+  void* weights;
   /// AdamW's two moments and AMSGrad's maximum, or SGD's momentum.
-  float* state[3];
+  void* state[3];
   float* step;
   Index count;
   /// The chunks of all slices before it.
   Index first_chunk;
+  /// As in SliceOrigin.
+  Key key;
+  Index first;
 };
 
-struct Slices {
-  /// In device memory. None is empty.
-  const Slice* table;
-  Index count;
-};
+using Slices = SliceList<Slice>;
 
 struct SquaresArguments {
   Slices slices;
@@ -180,6 +199,7 @@ struct UpdateArguments {
   Slices slices;
   const float* divisor;
   const float* skip;
+  Key step_key;
 };
 
 /// What fp32 would work out badly from a beta near 1.
@@ -205,6 +225,66 @@ struct SgdArguments {
   float momentum;
   float weight_decay;
   bool nesterov;
+};
+
+struct RoundArguments {
+  /// fp32 if `is_wide`.
+  const void* from;
+  void* to;
+  Index count;
+  /// As in RandomQuarters.
+  Key key;
+  Index first;
+  int quarter;
+  bool is_wide;
+  bool adds;
+};
+
+inline constexpr float kLargestFp8 = 448;
+/// A smaller amax counts as this, so that the scale and its inverse are both normal numbers.
+inline constexpr float kLeastAmax = 0x1p-117F;
+/// Of the sides of an FP8 matrix that the products take.
+inline constexpr int kFp8Multiple = 16;
+/// The side of the square that a block casts or transposes.
+inline constexpr int kTile = 128;
+
+/// A matrix whose rows are whole, aligned vectors.
+struct Fp8Matrix {
+  const void* from;
+  /// [width, padded_rows]. May be null.
+  void* transposed;
+  Index rows;
+  Index padded_rows;
+  Index width;
+  Index row_stride;
+  /// Along a row, and at least 1.
+  unsigned tiles_across;
+};
+
+struct ToFp8Arguments {
+  Fp8Matrix matrix;
+  /// May be null.
+  void* straight;
+  const float* amax;
+  float* inverse_scale;
+};
+
+struct Fp8Slice {
+  const void* from;
+  void* to;
+  /// Its index among the amaxes.
+  Index scale;
+  Index count;
+  Index first_chunk;
+};
+
+struct Fp8SlicesArguments {
+  SliceList<Fp8Slice> slices;
+  float* amaxes;
+  float* inverse_scales;
+  Index scales;
+  /// Whether the slices are fp32.
+  bool is_wide;
 };
 
 }  // namespace tandem::detail::cuda

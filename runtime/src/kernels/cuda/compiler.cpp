@@ -106,17 +106,21 @@ Output run_compiler(const Program& program, const std::vector<std::string>& opti
   return output;
 }
 
+bool exists_for(const std::string& file, Format format, int capability) {
+  if (format == Format::kBf16) return capability >= (file == "fp8" ? kLeastFp8Capability : 80);
+  return file != "fp8" && file != "rounding" && (file != "update" || format == Format::kFp32);
+}
+
 }  // namespace
 
 std::vector<Program> all_programs(const std::string& architecture) {
-  const bool has_bf16 = known_capability(architecture) >= 80;
+  const int capability = known_capability(architecture);
   std::vector<Program> programs;
   for (const auto& [name, text] : kFiles) {
     if (!name.ends_with(".cu") || name == "prelude.cu") continue;
     const std::string file(name.substr(0, name.find('.')));
     for (const auto format : {Format::kFp32, Format::kBf16, Format::kFp16}) {
-      if ((format == Format::kFp32 || file != "update") && (format != Format::kBf16 || has_bf16))
-        programs.push_back({file, format, architecture});
+      if (exists_for(file, format, capability)) programs.push_back({file, format, architecture});
     }
   }
   return programs;

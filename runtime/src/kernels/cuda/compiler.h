@@ -9,6 +9,8 @@ namespace tandem::detail::cuda {
 
 enum class Format : std::uint8_t { kFp32, kBf16, kFp16 };
 
+inline constexpr int kLeastFp8Capability = 89;
+
 /// As in the kernels' sources and symbols.
 constexpr const char* name_of(Format format) {
   constexpr const char* kNames[] = {"Fp32", "Bf16", "Fp16"};

@@ -17,15 +17,6 @@ Index table_stride(const at::Tensor& table) {
   return table.defined() && table.dim() == 3 ? table.size(1) * table.size(2) : 0;
 }
 
-/// `x`, or a copy if its rows are not made of whole vectors.
-at::Tensor in_vectors(const at::Tensor& x) {
-  if (!x.defined()) return x;
-  Index strides = 0;
-  for (Index dim = 0; dim + 1 < x.dim(); ++dim) strides |= x.size(dim) > 1 ? x.stride(dim) : 0;
-  const bool fits = x.stride(-1) == 1 && are_aligned({x.const_data_ptr()}, strides, x);
-  return fits ? x : x.clone(at::MemoryFormat::Contiguous);
-}
-
 /// The operands of qk_norm.cu's kernels, and how their blocks cover a token.
 class QkNormLaunch {
  public:
@@ -95,7 +86,7 @@ class QkNormLaunch {
 }  // namespace
 
 void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
-            at::TensorList to) {
+            at::TensorList to, const at::Tensor& amax) {
   const auto& like = from[0];
   const auto cosines = dense(cos), sines = dense(sin);
   cuda::RotaryArguments a{.cos = address(cosines),
@@ -105,7 +96,8 @@ void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, b
                           .length = like.size(2),
                           .half = half_of(cos),
                           .rest = like.size(3) - (2 * half_of(cos)),
-                          .backward = backward};
+                          .backward = backward,
+                          .amax = address<float>(amax)};
   bool aligned = are_aligned({a.cos, a.sin}, a.half | a.rest, like);
   Index heads = 0;
   Tensors sources;
@@ -124,7 +116,7 @@ void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, b
   }
   const Index items = heads * (vectors_in(a.half, like) + vectors_in(a.rest, like));
   launch({"rotary", aligned ? "rotary" : "rotary_general"}, like,
-         {a.length, a.batch, threads_for(items, kUsualThreads)}, a);
+         for_amax({a.length, a.batch, threads_for(items, kUsualThreads)}, amax), a);
 }
 
 Tensors qk_norm(const QkNormOperands& in) {
@@ -135,12 +127,13 @@ Tensors qk_norm(const QkNormOperands& in) {
 }
 
 at::Tensor qk_norm_backward(const QkNormOperands& in, at::TensorList gradients,
-                            const std::array<Destination, 2>& d_gains) {
+                            const std::array<Destination, 2>& d_gains, const at::Tensor& amax) {
   if (!QkNormLaunch::takes(in))
-    return qk_norm_backward_in_steps(table_for(in.joined), in, gradients, d_gains);
+    return qk_norm_backward_in_steps(table_for(in.joined), in, gradients, d_gains, amax);
   QkNormLaunch kernel(in, gradients);
   auto d_joined = at::empty(in.joined.sizes(), in.joined.options());
   kernel.arguments.d_joined = address(d_joined);
+  kernel.arguments.amax = address<float>(amax);
   std::array<at::Tensor, 2> parts;
   for (const std::size_t i : {0, 1}) {
     auto& heads = kernel.arguments.parts[i];

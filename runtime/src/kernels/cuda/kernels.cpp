@@ -1,15 +1,8 @@
-// From tensors to the launches of the kernels in this folder.
+// The table, and the launches of norm.cu, gate.cu and cross_entropy.cu.
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cmath>
-#include <map>
-#include <mutex>
-#include <span>
 
-#include "device/device.h"
-#include "device/upload.h"
-#include "kernels/choice.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/table.h"
 
@@ -41,7 +34,8 @@ struct NormBlock {
   int threads;
 };
 
-at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum) {
+at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum,
+                const at::Tensor& amax) {
   const auto x = dense(in.x), other = dense(branch), gain = dense(in.gain);
   auto y = at::empty(x.sizes(), x.options());
   cuda::NormArguments a{.x = address(x),
@@ -52,16 +46,18 @@ at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tens
                         .rows = count_rows(x),
                         .width = x.size(-1),
                         .eps = static_cast<float>(in.eps),
-                        .gain_offset = static_cast<float>(in.gain_offset)};
+                        .gain_offset = static_cast<float>(in.gain_offset),
+                        .amax = address<float>(amax)};
   a.aligned = are_aligned({a.x, a.branch, a.sum, a.gain, a.y}, a.width, x);
   const NormBlock block(x, a.aligned);
-  launch({"norm", block.keeps_row ? "norm" : "norm_general"}, x, {a.rows, 1, block.threads}, a);
+  launch({"norm", block.keeps_row ? "norm" : "norm_general"}, x,
+         for_amax({a.rows, 1, block.threads}, amax), a);
   return y;
 }
 
 InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
-                            const at::Tensor& d_stream, const Destination& d_gain,
-                            bool recomputes) {
+                            const at::Tensor& d_stream, const Destination& d_gain, bool recomputes,
+                            const at::Tensor& amax) {
   const auto x = dense(in.x), gain = dense(in.gain), gradient = dense(dy), other = dense(d_stream);
   const auto dx = at::empty(x.sizes(), x.options());
   cuda::NormBackwardArguments a{.x = address(x),
@@ -73,7 +69,8 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
                                 .width = x.size(-1),
                                 .eps = static_cast<float>(in.eps),
                                 .recomputes = recomputes,
-                                .gain_offset = static_cast<float>(in.gain_offset)};
+                                .gain_offset = static_cast<float>(in.gain_offset),
+                                .amax = address<float>(amax)};
   a.aligned = are_aligned({a.x, a.gain, a.dy, a.d_stream, a.dx}, a.width, x);
   const NormBlock block(x, a.aligned);
   const Index blocks = std::min(a.rows, resident_blocks(x, block.threads));
@@ -85,40 +82,55 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
   return {dx, recomputes ? gradient : at::Tensor()};
 }
 
-void launch_gate(const char* name, const at::Tensor& x, const at::Tensor& y, const at::Tensor& dx,
-                 bool recomputes) {
+/// The kernels for one direction of one activation.
+struct GateKernels {
+  const char* plain;
+  const char* with_amax;
+};
+
+void launch_gate(GateKernels kernels, const at::Tensor& x, const at::Tensor& y,
+                 const at::Tensor& dx, bool recomputes, const at::Tensor& amax) {
   cuda::GateArguments a{address(x), address(y), address(dx), count_rows(y), y.size(-1), recomputes};
   a.aligned = are_aligned({a.x, a.y, a.dx}, a.width, x);
+  a.amax = address<float>(amax);
   const Index vectors = vectors_in(a.width, x);
   const int threads = threads_for(vectors, kUsualThreads);
-  launch({"gate", name}, x, {a.rows, divide_up(vectors, threads), threads}, a);
+  launch({"gate", amax.defined() ? kernels.with_amax : kernels.plain}, x,
+         for_amax({a.rows, divide_up(vectors, threads), threads}, amax), a);
 }
 
-at::Tensor gate(const char* name, const at::Tensor& x) {
+at::Tensor gate(GateKernels kernels, const at::Tensor& x, const at::Tensor& amax) {
   auto sizes = x.sizes().vec();
   sizes.back() /= 2;
   auto y = at::empty(sizes, x.options());
-  launch_gate(name, dense(x), y, {}, false);
+  launch_gate(kernels, dense(x), y, {}, false, amax);
   return y;
 }
 
-InputGradient gate_backward(const char* name, const at::Tensor& x, const at::Tensor& dy,
-                            bool recomputes) {
+InputGradient gate_backward(GateKernels kernels, const at::Tensor& x, const at::Tensor& dy,
+                            bool recomputes, const at::Tensor& amax) {
   const auto gradient = dense(dy);
   const auto dx = at::empty(x.sizes(), x.options());
-  launch_gate(name, dense(x), gradient, dx, recomputes);
+  launch_gate(kernels, dense(x), gradient, dx, recomputes, amax);
   return {dx, recomputes ? gradient : at::Tensor()};
 }
 
-at::Tensor swiglu(const at::Tensor& x) { return gate("swiglu", x); }
-at::Tensor geglu(const at::Tensor& x) { return gate("geglu", x); }
-
-InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
-  return gate_backward("swiglu_backward", x, dy, recomputes);
+at::Tensor swiglu(const at::Tensor& x, const at::Tensor& amax) {
+  return gate({"swiglu", "swiglu_amax"}, x, amax);
 }
 
-InputGradient geglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
-  return gate_backward("geglu_backward", x, dy, recomputes);
+InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes,
+                              const at::Tensor& amax) {
+  return gate_backward({"swiglu_backward", "swiglu_backward_amax"}, x, dy, recomputes, amax);
+}
+
+at::Tensor geglu(const at::Tensor& x, const at::Tensor& amax) {
+  return gate({"geglu", "geglu_amax"}, x, amax);
+}
+
+InputGradient geglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes,
+                             const at::Tensor& amax) {
+  return gate_backward({"geglu_backward", "geglu_backward_amax"}, x, dy, recomputes, amax);
 }
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int64_t ignore_index,
@@ -140,110 +152,8 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int
          {a.rows, 1, threads_for(vectors_in(a.classes, logits), kMostThreads)}, a);
 }
 
-/// The addresses of a launch's tensors, on the device. They would not fit into its arguments.
-struct SliceTable {
-  Grid grid() const { return {chunks, 1, kUsualThreads}; }
-
-  cuda::Slices slices;
-  Index chunks;
-  at::Tensor memory;
-  /// A float for each chunk, if the table has only gradients.
-  at::Tensor parts;
-};
-
-// The same addresses come in every step, so their tables are kept. They go by stream too, since
-// libtorch's allocator orders a block's uses only on the one that took it.
-struct KeptTables {
-  using Key = std::pair<void*, std::vector<std::byte>>;
-  static constexpr std::size_t kMost = 256;
-
-  std::mutex mutex;
-  std::map<Key, SliceTable> tables;
-};
-
-KeptTables& kept_tables() {
-  static auto* const instance = new KeptTables;
-  return *instance;
-}
-
-SliceTable table_of(const UpdateOperands& on) {
-  std::vector<cuda::Slice> slices;
-  Index chunks = 0;
-  for (std::size_t i = 0; i < on.gradients.size(); ++i) {
-    const auto of = [i](const Tensors& all) {
-      return all.empty() ? nullptr : all[i].data_ptr<float>();
-    };
-    const Index count = on.gradients[i].numel();
-    slices.push_back({of(on.gradients),
-                      of(on.weights),
-                      {of(on.state[0]), of(on.state[1]), of(on.state[2])},
-                      of(on.steps),
-                      count,
-                      chunks});
-    chunks += divide_up(count, cuda::kChunk);
-  }
-  const auto bytes = std::as_bytes(std::span(slices));
-  const auto& like = on.gradients[0];
-
-  KeptTables::Key key{compute_stream(like.device()).handle, {bytes.begin(), bytes.end()}};
-  auto& [mutex, tables] = kept_tables();
-  const std::scoped_lock lock(mutex);
-  if (const auto known = tables.find(key); known != tables.end()) return known->second;
-  if (tables.size() == KeptTables::kMost) tables.clear();
-  const auto memory = upload(bytes, like.device());
-  return tables[std::move(key)] = {
-             {address<cuda::Slice>(memory), std::ssize(slices)},
-             chunks,
-             memory,
-             on.weights.empty() ? at::empty({chunks}, like.options()) : at::Tensor()};
-}
-
-at::Tensor squared_norm(at::TensorList gradients) {
-  const auto& like = gradients[0];
-  const auto table = table_of({.gradients = gradients.vec()});
-  auto* parts = address<float>(table.parts);
-  auto total = at::empty({}, like.options().dtype(at::kDouble));
-  launch({"update", "squares"}, like, table.grid(), cuda::SquaresArguments{table.slices, parts});
-  launch({"update", "total"}, like, {1, 1, kMostThreads},
-         cuda::TotalArguments{parts, address<double>(total), table.chunks});
-  return total;
-}
-
-cuda::UpdateArguments update_arguments(const SliceTable& table, const UpdateOperands& on) {
-  return {table.slices, on.divisor.const_data_ptr<float>(), on.skip.const_data_ptr<float>()};
-}
-
-float single(double value) { return static_cast<float>(value); }
-
-void adamw(const UpdateOperands& on, const AdamWSettings& settings) {
-  const auto table = table_of(on);
-  const auto update = update_arguments(table, on);
-  const auto beta = [](double value) {
-    return cuda::Beta{single(value), single(1 - value), single(std::log(value))};
-  };
-  launch({"update", "count_step"}, on.divisor, {divide_up(update.slices.count, kWarp), 1, kWarp},
-         update);
-  launch(
-      {"update", "adamw"}, on.divisor, table.grid(),
-      cuda::AdamWArguments{update, beta(settings.beta1), beta(settings.beta2), single(settings.lr),
-                           single(settings.eps), single(settings.lr * settings.weight_decay)});
-}
-
-void sgd(const UpdateOperands& on, const SgdSettings& settings) {
-  const auto table = table_of(on);
-  launch({"update", "sgd"}, on.divisor, table.grid(),
-         cuda::SgdArguments{update_arguments(table, on), single(settings.lr),
-                            single(settings.momentum), single(settings.weight_decay),
-                            settings.nesterov});
-}
-
 }  // namespace
 }  // namespace gpu
-
-void free_slice_tables() {
-  const std::scoped_lock lock(gpu::kept_tables().mutex);
-  gpu::kept_tables().tables.clear();
-}
 
 const Table& cuda_table() {
   static constexpr Table kTable = {gpu::norm,
@@ -258,7 +168,13 @@ const Table& cuda_table() {
                                    gpu::cross_entropy,
                                    gpu::squared_norm,
                                    gpu::adamw,
-                                   gpu::sgd};
+                                   gpu::sgd,
+                                   gpu::round_to_bf16,
+                                   gpu::raise_amax,
+                                   gpu::to_fp8,
+                                   gpu::transpose_fp8,
+                                   gpu::raise_amaxes,
+                                   gpu::slices_to_fp8};
   return kTable;
 }
 

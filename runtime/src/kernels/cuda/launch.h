@@ -24,14 +24,22 @@ inline Index divide_up(Index value, Index divisor) { return (value + divisor - 1
 
 inline cuda::Gpu& gpu_of(const at::Tensor& x) { return cuda::Gpu::at(gpu_index(x.device())); }
 
-/// In the format of `like`, on the current stream of its device.
+/// On the device's current stream.
 template <typename Arguments>
-void launch(Kernel kernel, const at::Tensor& like, Grid grid, Arguments arguments) {
+void launch(Kernel kernel, cuda::Format format, c10::Device device, Grid grid,
+            Arguments arguments) {
+  static_assert(sizeof(Arguments) <= 4096, "more would need a newer driver and GPU");
+  const c10::DeviceGuard guard(device);
+  cuda::Gpu::at(gpu_index(device)).launch(kernel, format, grid, &arguments, compute_stream(device));
+}
+
+/// In the format of `like`, on its device.
+template <typename Arguments>
+void launch(Kernel kernel, const at::Tensor& like, Grid grid, const Arguments& arguments) {
   auto format = cuda::Format::kFp32;
   if (like.scalar_type() == at::kBFloat16) format = cuda::Format::kBf16;
   if (like.scalar_type() == at::kHalf) format = cuda::Format::kFp16;
-  const c10::DeviceGuard guard(like.device());
-  gpu_of(like).launch(kernel, format, grid, &arguments, compute_stream(like.device()));
+  launch(kernel, format, like.device(), grid, arguments);
 }
 
 inline at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
@@ -55,6 +63,15 @@ inline bool are_aligned(std::initializer_list<const void*> addresses, Index stri
   return bits % cuda::kVectorBytes == 0;
 }
 
+/// `x`, or a copy if its rows are not made of whole vectors.
+inline at::Tensor in_vectors(const at::Tensor& x) {
+  if (!x.defined()) return x;
+  Index strides = 0;
+  for (Index dim = 0; dim + 1 < x.dim(); ++dim) strides |= x.size(dim) > 1 ? x.stride(dim) : 0;
+  const bool fits = x.stride(-1) == 1 && are_aligned({x.const_data_ptr()}, strides, x);
+  return fits ? x : x.clone(at::MemoryFormat::Contiguous);
+}
+
 /// Whole warps, which get through `items` in as few rounds as `most` threads would.
 inline int threads_for(Index items, int most) {
   const Index rounds = std::max<Index>(divide_up(items, most), 1);
@@ -66,6 +83,14 @@ inline Index resident_blocks(const at::Tensor& like, int threads) {
   return Index{gpu_of(like).multiprocessors()} * (kMostThreads / threads);
 }
 
+/// Each block ends with an atomic on the one amax, so with one there are fewer, which loop along x.
+inline Grid for_amax(Grid grid, const at::Tensor& amax) {
+  constexpr Index kRounds = 8;
+  if (!amax.defined() || grid.y == 0) return grid;
+  grid.x = std::min(grid.x, divide_up(kRounds * resident_blocks(amax, grid.threads), grid.y));
+  return grid;
+}
+
 /// Room for the blocks' parts of a gain's gradient, if that is wanted.
 at::Tensor gain_parts(const Destination& d_gain, Index blocks, Index width);
 /// Sums them into the gradient, which may be a whole number of times narrower than they are.
@@ -73,9 +98,22 @@ void sum_gain_parts(const at::Tensor& parts, const Destination& d_gain, const at
 
 // The table's operations on heads, in heads.cpp.
 void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
-            at::TensorList to);
+            at::TensorList to, const at::Tensor& amax);
 Tensors qk_norm(const QkNormOperands& in);
 at::Tensor qk_norm_backward(const QkNormOperands& in, at::TensorList gradients,
-                            const std::array<Destination, 2>& d_gains);
+                            const std::array<Destination, 2>& d_gains, const at::Tensor& amax);
+
+// Those of the update, in update.cpp.
+at::Tensor squared_norm(at::TensorList gradients);
+void adamw(const UpdateOperands& on, const AdamWSettings& settings);
+void sgd(const UpdateOperands& on, const SgdSettings& settings);
+void round_to_bf16(const at::Tensor& from, const at::Tensor& to, bool adds, const RandomBits& bits);
+
+// Those for FP8, in fp8.cpp.
+void raise_amax(const at::Tensor& x, const at::Tensor& amax);
+Fp8Copies to_fp8(const at::Tensor& x, const at::Tensor& amax, bool straight, bool transposed);
+at::Tensor transpose_fp8(const at::Tensor& x);
+void raise_amaxes(const Fp8Slices& slices);
+void slices_to_fp8(const Fp8Slices& slices);
 
 }  // namespace tandem::detail::kernels::gpu

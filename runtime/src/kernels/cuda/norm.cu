@@ -26,15 +26,17 @@ __device__ inline Vector take_input(const NormArguments& a, Index start, Index c
 
 template <bool kWhole>
 __device__ inline void store_normed(const NormArguments& a, Index start, Index column, Vector x,
-                                    float scale) {
+                                    float scale, Amax& amax) {
   const Vector gain = load<kWhole>(a.gain, column, a.width - column);
 #pragma unroll
   for (int i = 0; i < kVector; ++i) x.at[i] = x.at[i] * scale * (gain.at[i] + a.gain_offset);
   store<kWhole>(a.y, start + column, a.width - column, x);
+  amax.include(x);
 }
 
 TANDEM_KERNEL(norm, kMostThreads, NormArguments) {
   const bool has_column = own_column() < a.width;
+  Amax amax(a.amax);
 #pragma unroll 1
   for (Index row = blockIdx.x; row < a.rows; row += gridDim.x) {
     const Index start = row * a.width;
@@ -43,12 +45,13 @@ TANDEM_KERNEL(norm, kMostThreads, NormArguments) {
     if (has_column) x = take_input<true>(a, start, own_column(), a.branch != nullptr, squares[0]);
     reduce_block<Sum>(squares);
     if (has_column)
-      store_normed<true>(a, start, own_column(), x, inverse_rms(squares[0], a.width, a.eps));
+      store_normed<true>(a, start, own_column(), x, inverse_rms(squares[0], a.width, a.eps), amax);
   }
+  amax.finish();
 }
 
 template <bool kWhole>
-__device__ inline void normalise_row(const NormArguments& a, Index start) {
+__device__ inline void normalise_row(const NormArguments& a, Index start, Amax& amax) {
   const bool adds = a.branch != nullptr;
   float squares[1] = {0};
 #pragma unroll 1
@@ -59,13 +62,17 @@ __device__ inline void normalise_row(const NormArguments& a, Index start) {
 #pragma unroll 1
   for (Index column = own_column(); column < a.width; column += block_columns()) {
     const Vector x = load<kWhole>(adds ? a.sum : a.x, start + column, a.width - column);
-    store_normed<kWhole>(a, start, column, x, scale);
+    store_normed<kWhole>(a, start, column, x, scale, amax);
   }
 }
 
 TANDEM_KERNEL(norm_general, kUsualThreads, NormArguments) {
-  for (Index row = blockIdx.x; row < a.rows; row += gridDim.x)
-    a.aligned ? normalise_row<true>(a, row * a.width) : normalise_row<false>(a, row * a.width);
+  Amax amax(a.amax);
+  for (Index row = blockIdx.x; row < a.rows; row += gridDim.x) {
+    const Index start = row * a.width;
+    a.aligned ? normalise_row<true>(a, start, amax) : normalise_row<false>(a, start, amax);
+  }
+  amax.finish();
 }
 
 /// Backward's inputs at one place, still packed, as registers are short.
@@ -97,8 +104,8 @@ __device__ inline void add_to_sums(const NormInputs& in, float gain_offset, floa
 
 template <bool kWhole>
 __device__ inline void store_gradients(const NormBackwardArguments& a, Index start, Index column,
-                                       const NormInputs& in, const float (&sums)[2],
-                                       Vector& d_gain) {
+                                       const NormInputs& in, const float (&sums)[2], Vector& d_gain,
+                                       Amax& amax) {
   const float scale = inverse_rms(sums[0], a.width, a.eps);
   const float along = sums[1] * scale / static_cast<float>(a.width);
   const Vector dy = unpack(in.dy), gain = unpack(in.gain);
@@ -111,6 +118,7 @@ __device__ inline void store_gradients(const NormBackwardArguments& a, Index sta
     x.at[i] = unit * factor;
   }
   store<kWhole>(a.dx, start + column, a.width - column, dx);
+  amax.include(dx);
   if (a.recomputes) store<kWhole>(a.dy, start + column, a.width - column, x);
 }
 
@@ -130,6 +138,7 @@ __device__ inline void store_gain_part(const NormBackwardArguments& a, Index col
 TANDEM_KERNEL(norm_backward, kMostThreads, NormBackwardArguments) {
   const bool has_column = own_column() < a.width;
   Vector d_gain{};
+  Amax amax(a.amax);
 #pragma unroll 1
   for (Index row = blockIdx.x; row < a.rows; row += gridDim.x) {
     NormInputs in{};
@@ -137,13 +146,14 @@ TANDEM_KERNEL(norm_backward, kMostThreads, NormBackwardArguments) {
     float sums[2] = {0, 0};
     add_to_sums(in, a.gain_offset, sums);
     reduce_block<Sum>(sums);
-    if (has_column) store_gradients<true>(a, row * a.width, own_column(), in, sums, d_gain);
+    if (has_column) store_gradients<true>(a, row * a.width, own_column(), in, sums, d_gain, amax);
   }
   store_gain_part(a, own_column(), d_gain, false);
+  amax.finish();
 }
 
 template <bool kWhole>
-__device__ inline void differentiate_row(const NormBackwardArguments& a, Index row) {
+__device__ inline void differentiate_row(const NormBackwardArguments& a, Index row, Amax& amax) {
   const Index start = row * a.width;
   float sums[2] = {0, 0};
 #pragma unroll 1
@@ -154,14 +164,16 @@ __device__ inline void differentiate_row(const NormBackwardArguments& a, Index r
   for (Index column = own_column(); column < a.width; column += block_columns()) {
     const NormInputs in = load_inputs<kWhole>(a, start, column, a.d_stream != nullptr);
     Vector d_gain{};
-    store_gradients<kWhole>(a, start, column, in, sums, d_gain);
+    store_gradients<kWhole>(a, start, column, in, sums, d_gain, amax);
     store_gain_part(a, column, d_gain, row != blockIdx.x);
   }
 }
 
 TANDEM_KERNEL(norm_backward_general, kUsualThreads, NormBackwardArguments) {
+  Amax amax(a.amax);
   for (Index row = blockIdx.x; row < a.rows; row += gridDim.x)
-    a.aligned ? differentiate_row<true>(a, row) : differentiate_row<false>(a, row);
+    a.aligned ? differentiate_row<true>(a, row, amax) : differentiate_row<false>(a, row, amax);
+  amax.finish();
 }
 
 // A block for every 32 columns, whose warps share out the rows.

@@ -1,5 +1,5 @@
-// What precedes every kernel's file: the formats, access to global memory, and sums over a block.
-// TANDEM_FORMAT names the format to compile for.
+// What precedes every kernel's file: the formats, access to global memory, sums over a block, lists
+// of slices, and stochastic rounding. TANDEM_FORMAT names the format to compile for.
 
 #ifdef __CUDACC__  // the tests have their own forms of these, for the host
 #define TANDEM_PASTE(name, format) tandem_##name##_##format
@@ -25,6 +25,13 @@ __device__ inline unsigned to_fp16(float value) {
 __device__ inline unsigned to_bf16_pair(float low, float high) {
   unsigned bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+/// To the nearest, and saturating. It needs sm_89.
+__device__ inline unsigned to_e4m3_pair(float low, float high) {
+  unsigned short bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
   return bits;
 }
 
@@ -95,10 +102,22 @@ __device__ inline void write(void* base, Index index, T value) {
   *place = value;
 }
 
-__device__ inline void write(void* base, Index index, const Words& words) {
-  auto* place = reinterpret_cast<Words*>(static_cast<Bits*>(base) + index);
+template <typename Unit = Bits>
+__device__ inline void write_words(void* base, Index index, const Words& words) {
+  auto* place = reinterpret_cast<Words*>(static_cast<Unit*>(base) + index);
   TANDEM_ACCESS(base, place, true);
   store_words(place, words.at);
+}
+
+/// Magnitudes order as their bits do, with NaN above all others.
+__device__ inline void raise_magnitude(float* base, Index index, float magnitude) {
+  auto* place = reinterpret_cast<unsigned*>(base + index);
+  TANDEM_ACCESS(base, place, true);
+  atomicMax(place, __float_as_uint(magnitude));
+}
+
+__device__ inline bool is_aligned(const void* pointer) {
+  return reinterpret_cast<unsigned long long>(pointer) % kVectorBytes == 0;
 }
 
 __device__ inline Vector unpack(const Words& words) {
@@ -136,12 +155,31 @@ __device__ inline Vector load(const void* base, Index first, Index count) {
   return unpack(load_words<kWhole>(base, first, count));
 }
 
+/// As `load`, from fp32 elements if `kWide`.
+template <bool kWhole, bool kWide>
+__device__ inline Vector load_either(const void* base, Index first, Index count) {
+  Vector vector;
+  if constexpr (!kWide) {
+    vector = load<kWhole>(base, first, count);
+  } else if constexpr (kWhole) {
+#pragma unroll
+    for (int i = 0; i < kVector; i += 4) {
+      const auto words = read<Words, float>(base, first + i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) vector.at[i + j] = __uint_as_float(words.at[j]);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) vector.at[i] = i < count ? read<float>(base, first + i) : 0;
+  }
+  return vector;
+}
+
 template <bool kWhole>
 __device__ inline void store(void* base, Index first, [[maybe_unused]] Index count,
-                             const Vector& vector) {
-  const Words words = pack(vector);
+                             const Words& words) {
   if constexpr (kWhole) {
-    write(base, first, words);
+    write_words(base, first, words);
   } else {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
@@ -149,6 +187,11 @@ __device__ inline void store(void* base, Index first, [[maybe_unused]] Index cou
       if (i < count) write(base, first + i, bits);
     }
   }
+}
+
+template <bool kWhole>
+__device__ inline void store(void* base, Index first, Index count, const Vector& vector) {
+  store<kWhole>(base, first, count, pack(vector));
 }
 
 // A thread takes the vectors of a row that start at own_column(), and block_columns() apart.
@@ -169,6 +212,14 @@ struct Sum {
 struct Maximum {
   static constexpr float kNeutral = kLowest;
   __device__ static float of(float a, float b) { return fmaxf(a, b); }
+};
+
+/// Of magnitudes. Unlike fmaxf it keeps NaN.
+struct Largest {
+  static constexpr float kNeutral = 0;
+  __device__ static float of(float a, float b) {
+    return __uint_as_float(umax(__float_as_uint(a), __float_as_uint(b)));
+  }
 };
 
 template <typename Operation>
@@ -197,4 +248,102 @@ __device__ inline void reduce_block(float (&values)[kCount]) {
     values[i] = reduce_warp<Operation>(values[i]);
   }
   __syncthreads();  // all have read, before the next call writes
+}
+
+/// The largest magnitude that a thread has seen, for an amax that may be null.
+class Amax {
+ public:
+  __device__ explicit Amax(float* base) : base_(base) {}
+
+  /// As it is stored.
+  __device__ void include(const Vector& vector) {
+    if (base_ == nullptr) return;
+    const Words words = pack(vector);
+#pragma unroll
+    for (const unsigned word : words.at) {
+      word_ = kPerWord == 1 ? umax(word_, word & 0x7fffffffU) : __vmaxu2(word_, word & 0x7fff7fffU);
+    }
+  }
+
+  /// All threads of the block call it.
+  __device__ void finish(Index index = 0) const {
+    if (base_ == nullptr) return;
+    float elements[kPerWord];
+    Format::unpack(word_, elements);
+    float largest[1] = {Largest::of(elements[0], elements[kPerWord - 1])};
+    reduce_block<Largest>(largest);
+    if (threadIdx.x == 0) raise_magnitude(base_, index, largest[0]);
+  }
+
+ private:
+  float* base_;
+  /// The largest in each of a word's places.
+  unsigned word_ = 0;
+};
+
+template <typename Entry>
+__device__ inline Entry slice_at(const SliceList<Entry>& slices, Index index) {
+  return slices.table != nullptr ? read<Entry>(slices.table, index) : slices.few[index];
+}
+
+/// The elements that a block takes.
+struct Span {
+  __device__ Span(Index chunk, Index count)
+      : begin(chunk * kChunk), end(begin + kChunk < count ? begin + kChunk : count) {}
+
+  Index begin;
+  Index end;
+};
+
+/// The slice of which this block takes a chunk.
+template <typename Entry>
+__device__ inline Entry own_slice(const SliceList<Entry>& slices) {
+  Index low = 0;
+  for (Index high = slices.count; high - low > 1;) {
+    const Index middle = (low + high) / 2;
+    if (slice_at(slices, middle).first_chunk <= blockIdx.x) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return slice_at(slices, low);
+}
+
+// What follows gives the bits that random_bits.h describes.
+constexpr Key kKeyStep = 0x9e3779b97f4a7c15ULL;
+
+__device__ inline Key mix_bits(Key value) {
+  value += kKeyStep;
+  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  value = (value ^ (value >> 27)) * 0x94d049bb133111ebULL;
+  return value ^ (value >> 31);
+}
+
+/// Random bits for the elements of a vector, of which each tensor takes a quarter.
+struct Noise {
+  __device__ Noise(Key key, Index first) {
+    const Key start = key + (static_cast<Key>(first) * kKeyStep);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) at[i] = mix_bits(start + (i * kKeyStep));
+  }
+
+  Key at[kVector];
+};
+
+/// bf16 is rounded stochastically, and fp32 kept.
+__device__ inline Words pack(const Vector& vector, const Noise& noise, int quarter) {
+  constexpr float kLargestBf16 = 0x1.fep127F;
+  if (kPerWord == 1) return pack(vector);
+  Words words{};
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    const float value = vector.at[i];
+    unsigned bits = __float_as_uint(value);
+    if (fabsf(value) < kLargestBf16)
+      bits += static_cast<unsigned short>(noise.at[i] >> (16 * quarter));
+    if (isnan(value)) bits = 0x7fc00000U;
+    words.at[i / kPerWord] |= bits >> 16 << (kBits * (i % kPerWord));
+  }
+  return words;
 }

@@ -136,14 +136,18 @@ __device__ inline Vector differentiate_head(const QkNormArguments& a, const Head
 TANDEM_KERNEL(qk_norm_backward, kMostThreads, QkNormArguments) {
   const HeadPlace own = own_place(a);
   Vector d_gain{};
+  Amax amax(a.amax);
 #pragma unroll 1
   for (unsigned token = blockIdx.x; token < a.tokens; token += gridDim.x) {
     const TokenPlace here = token_place(a, own, token);
     Vector gradient = own.exists ? load<true>(own.heads.heads, here.heads, kVector) : Vector{};
     if (own.heads.gain != nullptr)
       gradient = differentiate_head(a, own, here, load_gain(own, 0), gradient, d_gain);
-    if (own.exists) store<true>(a.d_joined, here.joined, kVector, gradient);
+    if (!own.exists) continue;
+    store<true>(a.d_joined, here.joined, kVector, gradient);
+    amax.include(gradient);
   }
+  amax.finish();
   if (!own.exists || own.heads.d_gain_parts == nullptr) return;
   const Index first = (Index{blockIdx.x} * own.heads.width) + own.column;
 #pragma unroll

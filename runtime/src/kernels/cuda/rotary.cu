@@ -9,7 +9,7 @@ __device__ inline Index start_of(const Index (&strides)[3], Index batch, Index h
 
 template <bool kWhole>
 __device__ inline void rotate_vectors(const RotaryArguments& a, Index batch, Index position,
-                                      Index head, Index column, Index per_half) {
+                                      Index head, Index column, Index per_half, Amax& amax) {
   const Index queries = a.parts[0].count, keys = a.parts[1].count;
   const int part = (head >= queries ? 1 : 0) + (head >= queries + keys ? 1 : 0);
   head -= (part > 0 ? queries : 0) + (part > 1 ? keys : 0);
@@ -19,8 +19,9 @@ __device__ inline void rotate_vectors(const RotaryArguments& a, Index batch, Ind
   const Index to = start_of(heads.to_strides, batch, head, position) + column;
   if (left <= 0) {
     const Index past = column - (per_half * kVector), shift = (2 * a.half) + past - column;
-    return store<kWhole>(heads.to, to + shift, a.rest - past,
-                         load<kWhole>(heads.from, from + shift, a.rest - past));
+    const Vector copied = load<kWhole>(heads.from, from + shift, a.rest - past);
+    amax.include(copied);
+    return store<kWhole>(heads.to, to + shift, a.rest - past, copied);
   }
   Vector low = load<kWhole>(heads.from, from, left);
   Vector high = load<kWhole>(heads.from, from + a.half, left);
@@ -42,6 +43,8 @@ __device__ inline void rotate_vectors(const RotaryArguments& a, Index batch, Ind
   }
   store<kWhole>(heads.to, to, left, low);
   store<kWhole>(heads.to, to + a.half, left, high);
+  amax.include(low);
+  amax.include(high);
 }
 
 template <bool kWhole>
@@ -50,6 +53,7 @@ __device__ inline void rotate_tokens(const RotaryArguments& a) {
   const Index per_half = (a.half + kVector - 1) / kVector;
   const auto per_head = static_cast<unsigned>(per_half + ((a.rest + kVector - 1) / kVector));
   const Index items = per_head * (a.parts[0].count + a.parts[1].count + a.parts[2].count);
+  Amax amax(a.amax);
 #pragma unroll 1
   for (Index batch = blockIdx.y; batch < a.batch; batch += gridDim.y) {
 #pragma unroll 1
@@ -57,9 +61,10 @@ __device__ inline void rotate_tokens(const RotaryArguments& a) {
 #pragma unroll 1
       for (unsigned item = threadIdx.x; item < items; item += blockDim.x)
         rotate_vectors<kWhole>(a, batch, position, item / per_head,
-                               Index{item % per_head} * kVector, per_half);
+                               Index{item % per_head} * kVector, per_half, amax);
     }
   }
+  amax.finish();
 }
 
 TANDEM_KERNEL(rotary, kUsualThreads, RotaryArguments) { rotate_tokens<true>(a); }

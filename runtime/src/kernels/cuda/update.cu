@@ -1,33 +1,20 @@
-// The gradient's norm and the optimizers, in fp32, over any number of slices in one launch. A block
-// takes one chunk of one slice.
+// The gradient's norm and the optimizers, over any number of slices in one launch. A block takes
+// one chunk of one slice. They compute in fp32, and round bf16 stochastically.
+//
+// The optimizers spell out every fused multiply-add, so that the compiler cannot round whole
+// vectors and the others differently.
 
-struct Chunk {
+struct Chunk : Span {
   Slice slice;
-  Index begin;
-  Index end;
   /// Whether it consists of whole, aligned vectors.
   bool whole;
 };
 
-__device__ inline bool is_aligned(const void* pointer) {
-  return reinterpret_cast<unsigned long long>(pointer) % kVectorBytes == 0;
-}
-
 __device__ inline Chunk own_chunk(const Slices& slices) {
-  Index low = 0;
-  for (Index high = slices.count; high - low > 1;) {
-    const Index middle = (low + high) / 2;
-    if (read<Slice>(slices.table, middle).first_chunk <= blockIdx.x) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  const auto slice = read<Slice>(slices.table, low);
-  const Index begin = (blockIdx.x - slice.first_chunk) * kChunk;
-  const Index end = begin + kChunk < slice.count ? begin + kChunk : slice.count;
-  return {slice, begin, end,
-          end % kVector == 0 && is_aligned(slice.gradients) && is_aligned(slice.weights) &&
+  const Slice slice = own_slice(slices);
+  const Span span(blockIdx.x - slice.first_chunk, slice.count);
+  return {span, slice,
+          span.end % kVector == 0 && is_aligned(slice.gradients) && is_aligned(slice.weights) &&
               is_aligned(slice.state[0]) && is_aligned(slice.state[1]) &&
               is_aligned(slice.state[2])};
 }
@@ -70,17 +57,23 @@ __device__ inline bool is_skipped(const UpdateArguments& update) {
   return read<float>(update.skip, 0) != 0;
 }
 
+/// As mix_keys.
+__device__ inline Key key_of(const UpdateArguments& update, const Slice& slice) {
+  return mix_bits(mix_bits(update.step_key) ^ slice.key);
+}
+
 // A thread for each slice. It is a launch of its own, since all of a slice's blocks read the count.
 TANDEM_KERNEL(count_step, kUsualThreads, UpdateArguments) {
   const Index index = (Index{blockIdx.x} * blockDim.x) + threadIdx.x;
   if (index >= a.slices.count || is_skipped(a)) return;
-  float* step = read<Slice>(a.slices.table, index).step;
+  float* step = slice_at(a.slices, index).step;
   write(step, 0, read<float>(step, 0) + 1);
 }
 
 template <bool kWhole, bool kAmsGrad>
 __device__ inline void adamw_chunk(const AdamWArguments& a, const Chunk& chunk) {
   const Slice& slice = chunk.slice;
+  const Key key = key_of(a.update, slice);
   const float scale = 1 / read<float>(a.update.divisor, 0);
   const auto step = read<float>(slice.step, 0);
   const float rate = a.lr / -expm1f(step * a.beta1.logarithm);
@@ -96,16 +89,17 @@ __device__ inline void adamw_chunk(const AdamWArguments& a, const Chunk& chunk) 
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       const float gradient = gradients.at[i] * scale;
-      first.at[i] = (a.beta1.value * first.at[i]) + (a.beta1.complement * gradient);
-      second.at[i] = (a.beta2.value * second.at[i]) + (a.beta2.complement * gradient * gradient);
+      first.at[i] = fmaf(a.beta1.value, first.at[i], a.beta1.complement * gradient);
+      second.at[i] = fmaf(a.beta2.value, second.at[i], a.beta2.complement * gradient * gradient);
       largest.at[i] = kAmsGrad ? fmaxf(largest.at[i], second.at[i]) : second.at[i];
-      weights.at[i] -= a.decay * weights.at[i];
-      weights.at[i] -= rate * first.at[i] / ((sqrtf(largest.at[i]) * correction) + a.eps);
+      weights.at[i] = fmaf(-a.decay, weights.at[i], weights.at[i]);
+      weights.at[i] -= rate * first.at[i] / fmaf(sqrtf(largest.at[i]), correction, a.eps);
     }
-    store<kWhole>(slice.weights, at, left, weights);
-    store<kWhole>(slice.state[0], at, left, first);
-    store<kWhole>(slice.state[1], at, left, second);
-    if (kAmsGrad) store<kWhole>(slice.state[2], at, left, largest);
+    const Noise noise(key, slice.first + at);
+    store<kWhole>(slice.weights, at, left, pack(weights, noise, 0));
+    store<kWhole>(slice.state[0], at, left, pack(first, noise, 1));
+    store<kWhole>(slice.state[1], at, left, pack(second, noise, 2));
+    if (kAmsGrad) store<kWhole>(slice.state[2], at, left, pack(largest, noise, 3));
   }
 }
 
@@ -122,6 +116,7 @@ TANDEM_KERNEL(adamw, kUsualThreads, AdamWArguments) {
 template <bool kWhole>
 __device__ inline void sgd_chunk(const SgdArguments& a, const Chunk& chunk) {
   const Slice& slice = chunk.slice;
+  const Key key = key_of(a.update, slice);
   const float scale = 1 / read<float>(a.update.divisor, 0);
   const bool has_momentum = slice.state[0] != nullptr;
 #pragma unroll 1
@@ -132,13 +127,14 @@ __device__ inline void sgd_chunk(const SgdArguments& a, const Chunk& chunk) {
     Vector momentum = has_momentum ? load<kWhole>(slice.state[0], at, left) : Vector{};
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      const float gradient = (gradients.at[i] * scale) + (a.weight_decay * weights.at[i]);
-      momentum.at[i] = (a.momentum * momentum.at[i]) + gradient;
-      const float ahead = gradient + (a.momentum * momentum.at[i]);
-      weights.at[i] -= a.lr * (a.nesterov ? ahead : momentum.at[i]);
+      const float gradient = fmaf(gradients.at[i], scale, a.weight_decay * weights.at[i]);
+      momentum.at[i] = fmaf(a.momentum, momentum.at[i], gradient);
+      const float ahead = fmaf(a.momentum, momentum.at[i], gradient);
+      weights.at[i] = fmaf(-a.lr, a.nesterov ? ahead : momentum.at[i], weights.at[i]);
     }
-    store<kWhole>(slice.weights, at, left, weights);
-    if (has_momentum) store<kWhole>(slice.state[0], at, left, momentum);
+    const Noise noise(key, slice.first + at);
+    store<kWhole>(slice.weights, at, left, pack(weights, noise, 0));
+    if (has_momentum) store<kWhole>(slice.state[0], at, left, pack(momentum, noise, 1));
   }
 }
 

@@ -1,7 +1,8 @@
-// Every operation from libtorch's own, on any device and in any dtype.
+// The table, and the layers' operations from libtorch's own, on any device and in any dtype.
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include "kernels/libtorch/operations.h"
 #include "kernels/table.h"
 
 namespace tandem::detail::kernels {
@@ -14,16 +15,18 @@ at::Tensor wide_gain(const NormOperands& in) {
   return in.gain.to(wide_type(in.x)) + in.gain_offset;
 }
 
-at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum) {
+at::Tensor norm(const NormOperands& in, const at::Tensor& branch, const at::Tensor& sum,
+                const at::Tensor& amax) {
   auto x = branch.defined() ? sum : in.x;
   if (branch.defined()) at::add_out(x, in.x, branch);
-  if (in.gain_offset == 0) return at::rms_norm(x, {x.size(-1)}, in.gain, in.eps);
-  return at::rms_norm(x.to(wide_type(x)), {x.size(-1)}, wide_gain(in), in.eps).type_as(x);
+  if (in.gain_offset == 0) return with_amax(at::rms_norm(x, {x.size(-1)}, in.gain, in.eps), amax);
+  return with_amax(at::rms_norm(x.to(wide_type(x)), {x.size(-1)}, wide_gain(in), in.eps).type_as(x),
+                   amax);
 }
 
 InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
-                            const at::Tensor& d_stream, const Destination& d_gain,
-                            bool recomputes) {
+                            const at::Tensor& d_stream, const Destination& d_gain, bool recomputes,
+                            const at::Tensor& amax) {
   const auto& [x, gain, eps, gain_offset] = in;
   InputGradient result;
   if (x.is_cuda() && gain_offset == 0) {
@@ -38,41 +41,44 @@ InputGradient norm_backward(const NormOperands& in, const at::Tensor& dy,
     const auto d_unit = dy.to(wide_type(x)) * wide_gain(in);
     const auto dx = (d_unit - unit * (d_unit * unit).mean(-1, true)) * scale;
     deliver((dy * unit).sum_to_size(gain.sizes()), d_gain);
-    result = {dx.type_as(x), recomputes ? norm(in, {}, {}) : at::Tensor()};
+    result = {dx.type_as(x), recomputes ? norm(in, {}, {}, {}) : at::Tensor()};
   }
   if (d_stream.defined()) result.dx.add_(d_stream);
+  raise_amax(result.dx, amax);
   return result;
 }
 
-at::Tensor swiglu(const at::Tensor& x) {
+at::Tensor swiglu(const at::Tensor& x, const at::Tensor& amax) {
   const auto halves = x.tensor_split(2, -1);
-  return at::silu(halves[0]).mul_(halves[1]);
+  return with_amax(at::silu(halves[0]).mul_(halves[1]), amax);
 }
 
-InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+InputGradient swiglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes,
+                              const at::Tensor& amax) {
   const auto dx = at::empty(x.sizes(), x.options());
   const auto halves = x.tensor_split(2, -1);
   auto gradients = dx.tensor_split(2, -1);
   at::silu_backward_out(gradients[0], dy * halves[1], halves[0]);
   const auto gate = at::silu(halves[0]);
   at::mul_out(gradients[1], dy, gate);
-  return {dx, recomputes ? gate.mul_(halves[1]) : at::Tensor()};
+  return {with_amax(dx, amax), recomputes ? gate.mul_(halves[1]) : at::Tensor()};
 }
 
-at::Tensor geglu(const at::Tensor& x) {
+at::Tensor geglu(const at::Tensor& x, const at::Tensor& amax) {
   const auto halves = x.tensor_split(2, -1);
-  return at::gelu(halves[0], "tanh").mul_(halves[1]);
+  return with_amax(at::gelu(halves[0], "tanh").mul_(halves[1]), amax);
 }
 
-InputGradient geglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes) {
+InputGradient geglu_backward(const at::Tensor& x, const at::Tensor& dy, bool recomputes,
+                             const at::Tensor& amax) {
   const auto halves = x.tensor_split(2, -1);
   const auto gate = at::gelu(halves[0], "tanh");
   const auto dx = at::cat({at::gelu_backward(dy * halves[1], halves[0], "tanh"), dy * gate}, -1);
-  return {dx, recomputes ? gate.mul_(halves[1]) : at::Tensor()};
+  return {with_amax(dx, amax), recomputes ? gate.mul_(halves[1]) : at::Tensor()};
 }
 
 void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, bool backward,
-            at::TensorList to) {
+            at::TensorList to, const at::Tensor& amax) {
   for (std::size_t part = 0; part < from.size(); ++part) {
     const auto width = part < 2 && cos.defined() ? cos.size(-1) : 0;
     if (width < from[part].size(3)) to[part].slice(3, width).copy_(from[part].slice(3, width));
@@ -86,13 +92,14 @@ void rotary(at::TensorList from, const at::Tensor& cos, const at::Tensor& sin, b
     of_y[0].addcmul_(of_x[1], sines[backward ? 1 : 0], backward ? 1 : -1);
     of_y[1].addcmul_(of_x[0], sines[backward ? 0 : 1], backward ? -1 : 1);
   }
+  for (const auto& part : to) raise_amax(part, amax);
 }
 
 Tensors qk_norm(const QkNormOperands& in) { return qk_norm_in_steps(libtorch_table(), in); }
 
 at::Tensor qk_norm_backward(const QkNormOperands& in, at::TensorList gradients,
-                            const std::array<Destination, 2>& d_gains) {
-  return qk_norm_backward_in_steps(libtorch_table(), in, gradients, d_gains);
+                            const std::array<Destination, 2>& d_gains, const at::Tensor& amax) {
+  return qk_norm_backward_in_steps(libtorch_table(), in, gradients, d_gains, amax);
 }
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int64_t ignore_index,
@@ -110,28 +117,6 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, std::int
   if (transform.cap > 0) scores.mul_(values.div_(transform.cap).square_().neg_().add_(1));
   auto gradient = logits;
   at::mul_out(gradient, scores, (scales * transform.scale).unsqueeze(1).masked_fill_(ignored, 0));
-}
-
-at::Tensor squared_norm(at::TensorList gradients) {
-  // The CPU's dot product sums in fp32 from left to right, so it gets short pieces.
-  const std::int64_t length = gradients[0].is_cpu() ? 1 << 16 : 1 << 28;
-  const auto total = at::zeros({}, gradients[0].options().dtype(at::kDouble));
-  for (const auto& gradient : gradients) {
-    for (const auto& piece : gradient.split(length)) total.add_(at::dot(piece, piece));
-  }
-  return total;
-}
-
-void adamw(const UpdateOperands& on, const AdamWSettings& settings) {
-  at::_foreach_add_(on.steps, 1 - on.skip);  // the kernel leaves the count to us
-  at::_fused_adamw_(on.weights, on.gradients, on.state[0], on.state[1], on.state[2], on.steps,
-                    settings.lr, settings.beta1, settings.beta2, settings.weight_decay,
-                    settings.eps, !on.state[2].empty(), false, on.divisor, on.skip);
-}
-
-void sgd(const UpdateOperands& on, const SgdSettings& settings) {
-  at::_fused_sgd_(on.weights, on.gradients, on.state[0], settings.weight_decay, settings.momentum,
-                  settings.lr, 0, settings.nesterov, false, false, on.divisor, on.skip);
 }
 
 }  // namespace
@@ -154,7 +139,13 @@ const Table& libtorch_table() {
                                    libtorch::cross_entropy,
                                    libtorch::squared_norm,
                                    libtorch::adamw,
-                                   libtorch::sgd};
+                                   libtorch::sgd,
+                                   libtorch::round_to_bf16,
+                                   libtorch::raise_amax,
+                                   libtorch::to_fp8,
+                                   libtorch::transpose_fp8,
+                                   libtorch::raise_amaxes,
+                                   libtorch::slices_to_fp8};
   return kTable;
 }
 
