@@ -8,6 +8,9 @@
 #include <vector>
 
 namespace tandem {
+namespace detail {
+struct OptimizerPlacement;
+}
 
 struct AdamWOptions {
   double lr = 1e-3;
@@ -39,7 +42,8 @@ struct OptimizerSchema {
   bool counts_steps = true;
 };
 
-/// One of this rank's slices in an update. Change its tensors in place.
+/// One of this rank's slices in an update, or a piece of one. Its tensors are on the device, and
+/// fp32 whatever the engine's `state_dtype`. Change them in place.
 struct OptimizerSlice {
   at::Tensor weights;
   at::Tensor gradient;
@@ -53,6 +57,9 @@ struct OptimizerSlice {
 /// calls are local.
 ///
 /// Derive from `ElementwiseOptimizer`, unless your update must not wait for the device.
+///
+/// For offloaded slices it takes its state's host memory when it is constructed, and throws if
+/// there is too little.
 class Optimizer : public torch::optim::Optimizer {
  public:
   /// Throws: only `Engine::step` can step it.
@@ -69,7 +76,13 @@ class Optimizer : public torch::optim::Optimizer {
   /// `Engine::step` calls this, with two fp32 scalars on the device. If `skip` is 1 it must change
   /// nothing. If it is 0 it must divide the gradients by `divisor`, which normalises and clips
   /// them, add 1 to the step counts, and update the weights.
+  ///
+  /// With offloading or a bf16 state it is called many times in a step, each time for other pieces
+  /// of the slices. So keep nothing from call to call but the schema's state and step counts.
   virtual void update(const at::Tensor& divisor, const at::Tensor& skip) = 0;
+
+  /// For Tandem's own use.
+  detail::OptimizerPlacement& placement() const { return *placement_; }
 
  protected:
   /// Groups without options of their own take `defaults`. Options are libtorch's, or a class of
@@ -79,10 +92,12 @@ class Optimizer : public torch::optim::Optimizer {
             std::unique_ptr<torch::optim::OptimizerOptions> defaults);
 
   /// The slices of `group` that have a gradient and are not empty. Makes their state if need be.
+  /// With offloading or a bf16 state: those pieces of them that this call of `update` is for.
   std::vector<OptimizerSlice> slices_to_update(const torch::optim::OptimizerParamGroup& group);
 
  private:
   OptimizerSchema schema_;
+  std::shared_ptr<detail::OptimizerPlacement> placement_;
 };
 
 /// The base for an optimizer of your own that treats each element on its own. It normalises, clips,
@@ -94,7 +109,8 @@ class ElementwiseOptimizer : public Optimizer {
 
   /// Updates the weights and the state from the gradient, which is normalised and clipped.
   /// `options` are the group's. `step` counts the slice's updates from 1, or is 0 without
-  /// `counts_steps`. Ranks have different slices, so call no collective here.
+  /// `counts_steps`. Ranks have different slices, so call no collective here. With offloading or a
+  /// bf16 state a slice may come in several pieces, each with the same `step`.
   virtual void update_slice(const OptimizerSlice& slice,
                             const torch::optim::OptimizerOptions& options, std::int64_t step) = 0;
 

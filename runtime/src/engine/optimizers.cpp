@@ -1,13 +1,15 @@
 #include "engine/optimizers.h"
 
+#include <c10/util/Type.h>
+
 #include <algorithm>
 #include <iomanip>
 #include <set>
 #include <unordered_map>
 
 #include "engine/slice.h"
+#include "optim/named_state.h"
 #include "optim/stock.h"
-#include "tandem/optim.h"
 
 namespace tandem::detail {
 namespace {
@@ -49,9 +51,33 @@ void check_groups(const Optimizers& optimizers, const Model& model) {
       ". Ask the slices for neither, and use `shape` from engine.named_parameters()");
 }
 
+void check_takes_pieces(const torch::optim::Optimizer& optimizer, const EngineOptions& options) {
+  if (dynamic_cast<const Optimizer*>(&optimizer) != nullptr) return;
+  throw Error("[step] ", c10::demangle(typeid(optimizer).name()),
+              options.offload != Offload::kNone
+                  ? " cannot update offloaded slices, since it keeps its state itself"
+                  : " cannot update a state_dtype of bf16, since it would round small updates away",
+              "; use tandem::AdamW or tandem::SGD, or derive your own from "
+              "tandem::ElementwiseOptimizer");
+}
+
+// The program may have replaced it, and the kernels take its address.
+void check_slice_gradient(const Parameter& parameter, at::Device device) {
+  const auto& slice = parameter.slice;
+  const auto& gradient = slice.grad();
+  if (gradient.device() == device && gradient.scalar_type() == slice.scalar_type() &&
+      gradient.dim() == 1 && gradient.numel() == slice.numel() && gradient.is_contiguous())
+    return;
+  throw Error("[step] grad() of the slice of '", parameter.name(), "' is ", gradient.scalar_type(),
+              " of shape ", gradient.sizes(), " on ", gradient.device(), ", and must be ",
+              slice.numel(), " contiguous ", slice.scalar_type(), " on ", device,
+              "; change the engine's gradient in place");
+}
+
 }  // namespace
 
-void check_optimizers(const Optimizers& optimizers, const Model& model) {
+void check_optimizers(const Optimizers& optimizers, const Model& model,
+                      const EngineOptions& options) {
   std::unordered_map<const void*, int> uses;
   for (const auto* parameter : model.parameters()) uses[parameter->slice.unsafeGetTensorImpl()] = 0;
   const auto name_of = [&](const at::Tensor& tensor) {
@@ -70,6 +96,7 @@ void check_optimizers(const Optimizers& optimizers, const Model& model) {
       throw Error(
           "[step] LBFGS needs the whole gradient; use an optimizer that works element by element");
     }
+    if (updates_pieces(options)) check_takes_pieces(*optimizer, options);
     for (const auto& group : optimizer->param_groups()) {
       for (const auto& tensor : group.params()) {
         const auto use = uses.find(tensor.unsafeGetTensorImpl());
@@ -119,6 +146,32 @@ void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& de
     }
     optimizer->step();
   }
+}
+
+std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& model) {
+  std::unordered_map<const void*, const Parameter*> parameters;
+  for (const auto* parameter : model.parameters())
+    parameters[parameter->slice.unsafeGetTensorImpl()] = parameter;
+
+  std::vector<OptimizerWork> work;
+  for (auto* each : optimizers) {
+    auto& [optimizer, slices] =
+        work.emplace_back(OptimizerWork{dynamic_cast<Optimizer*>(each), {}});
+    reserve_host_state(*optimizer);
+    for (const auto& group : optimizer->param_groups()) {
+      for (auto& slice : slices_with_state(*optimizer, group)) {
+        const auto& parameter = *parameters.at(slice.slice);
+        check_slice_gradient(parameter, model.device());
+        slice.origin = slice_origin(parameter);
+        slices.push_back(std::move(slice));
+      }
+    }
+  }
+  return work;
+}
+
+kernels::SliceOrigin slice_origin(const Parameter& parameter) {
+  return {parameter.key, parameter.slot.begin};
 }
 
 }  // namespace tandem::detail

@@ -7,18 +7,39 @@
 
 #include "engine/model.h"
 #include "engine/step_totals.h"
+#include "optim/placement.h"
+#include "tandem/engine.h"
+#include "tandem/optim.h"
 
 namespace tandem::detail {
 
 using Optimizers = std::vector<torch::optim::Optimizer*>;
 
-/// Throws unless the optimizers work element by element, on distinct slices of `model`.
-void check_optimizers(const Optimizers& optimizers, const Model& model);
+/// Whether optimizers get pieces of their slices, which only a `tandem::Optimizer` can take.
+inline bool updates_pieces(const EngineOptions& options) {
+  return options.offload != Offload::kNone || options.state_dtype != at::kFloat;
+}
+
+/// Throws unless the optimizers work element by element, on distinct slices of `model`, and can do
+/// so with these options.
+void check_optimizers(const Optimizers& optimizers, const Model& model,
+                      const EngineOptions& options);
 
 /// Each group's learning rate, for the ranks to compare.
 std::vector<std::string> describe_learning_rates(const Optimizers& optimizers);
 
-/// Updates the slices that have gradients, as `decision` says.
+/// Updates the whole fp32 slices that have gradients, as `decision` says.
 void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision);
+
+/// What an optimizer has to update in this step: whole slices, with their state and origins.
+struct OptimizerWork {
+  Optimizer* optimizer;
+  std::vector<SlicePiece> slices;
+};
+/// For `updates_pieces`. It makes the state that is missing.
+std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& model);
+
+/// Names a slice's elements by their parameter alone, for stochastic rounding.
+kernels::SliceOrigin slice_origin(const Parameter& parameter);
 
 }  // namespace tandem::detail

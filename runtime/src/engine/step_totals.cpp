@@ -44,12 +44,11 @@ void StepTotals::sum_over_ranks(const at::Tensor& values, const char* operation)
   });
 }
 
-void StepTotals::normalise(const std::vector<at::Tensor>& gradients) {
+at::Tensor StepTotals::take_normaliser() {
   const auto weight = weight_.clone();
   sum_over_ranks(weight, "the sum of the weights");
-  const auto divisor = (or_one(weight) * state_.loss_scale).to(at::kFloat);
-  for (const auto& gradient : gradients) gradient.div_(divisor);
   normalised_ = true;
+  return (or_one(weight) * state_.loss_scale).to(at::kFloat);
 }
 
 at::Tensor StepTotals::squared_norm(std::vector<at::Tensor> gradients) const {

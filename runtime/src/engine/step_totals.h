@@ -32,9 +32,9 @@ class StepTotals {
   /// The gradient that a backward from `loss` starts with: the loss scale.
   at::Tensor loss_gradient(const at::Tensor& loss) const;
   void add(const at::Tensor& loss, const at::Tensor& weight);
-  /// Divides the gradients by the weight and the loss scale now, so that the divisor only clips.
-  /// All ranks call it.
-  void normalise(const std::vector<at::Tensor>& gradients);
+  /// The weight times the loss scale, as an fp32 scalar. The caller divides the gradients by it
+  /// now, so that the step's divisor only clips. All ranks call it.
+  at::Tensor take_normaliser();
   /// `untracked_write` is this rank's flag. Starts the next step's sums. All ranks call it.
   Decision decide(const std::vector<at::Tensor>& gradients, const at::Tensor& untracked_write);
 

@@ -8,7 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "device/host_memory.h"
+#include "engine/offloaded_update.h"
 #include "engine/slice.h"
+#include "kernels/table.h"
+#include "optim/pieces.h"
 
 namespace tandem::detail {
 namespace {
@@ -30,7 +34,22 @@ bool has_partial_slices(const Model& model) {
                              [](const auto& unit) { return unit->sharding().group.size > 1; });
 }
 
+// How much of a bf16 tensor is copied to fp32 at once. Each launch then takes longer than to queue
+// it.
+std::int64_t most_widened(const EngineOptions& options) {
+  return std::min(options.offload_chunk, std::int64_t{1} << 22);
+}
+
 }  // namespace
+
+Updater::Updater(PassDriver& passes, const EngineOptions& options)
+    : passes_(passes), options_(options), totals_(passes.world(), options) {
+  if (options.offload != Offload::kNone) HostMemory::of(passes.world()).measure();
+}
+
+std::uint64_t Updater::step_key() {
+  return kernels::mix_keys(options_.rounding_seed, totals_.state().updates);
+}
 
 void Updater::backward(const at::Tensor& loss, const at::Tensor& weight) {
   passes_.backward(loss, [&] {
@@ -46,16 +65,54 @@ void Updater::finish_gradients() {
     const at::NoGradGuard no_grad;
     passes_.finish_gradients("engine.finish_gradients");
     const auto gradients = grad_shards_of(passes_.units_with_gradients());
-    totals_.normalise(gradients);
+    const auto divisor = totals_.take_normaliser();
+    if (options_.state_dtype == at::kFloat) {
+      for (const auto& gradient : gradients) gradient.div_(divisor);
+    } else {
+      normalise_bf16_gradients(divisor);
+    }
     if (has_partial_slices(passes_.model())) clipping_check_.emplace(gradients);
   });
+}
+
+// On a GPU, `div_` would first round the divisor to bf16.
+void Updater::normalise_bf16_gradients(const at::Tensor& divisor) {
+  const auto round = kernels::table_for(divisor.device(), at::kBFloat16).round_to_bf16;
+  const auto key = kernels::mix_keys(step_key(), kernels::key_of("normalised gradients"));
+  const auto most = most_widened(options_);
+  for (const auto* parameter : passes_.model().parameters()) {
+    const auto& gradient = parameter->slice.grad();
+    if (!gradient.defined()) continue;
+    const auto origin = slice_origin(*parameter);
+    for (std::int64_t start = 0; start < gradient.numel(); start += most) {
+      const auto part = gradient.slice(0, start, start + most);
+      round(part.to(at::kFloat).div_(divisor), part, false,
+            {kernels::mix_keys(key, origin.key), origin.first + start});
+    }
+  }
+}
+
+void Updater::update(const Optimizers& optimizers, const StepTotals::Decision& decision) {
+  if (!updates_pieces(options_)) return run_optimizers(optimizers, decision);
+  auto work = work_of(optimizers, passes_.model());
+  const UpdateStep step{.divisor = decision.divisor,
+                        .skip = decision.record->skip(),
+                        .step_key = step_key(),
+                        .most_widened = most_widened(options_)};
+  if (options_.offload == Offload::kNone) {
+    for (auto& [optimizer, slices] : work) update_pieces(*optimizer, std::move(slices), step);
+    return;
+  }
+  passes_.update_offloaded(
+      std::make_shared<OffloadedUpdate>(passes_.world(), passes_.model().scheduled_units(),
+                                        std::move(work), options_.offload_chunk, step));
 }
 
 StepStats Updater::step(const Optimizers& optimizers) {
   auto& model = passes_.model();
   passes_.check_idle("step");
   record_shape_queries(false);
-  check_optimizers(optimizers, model);
+  check_optimizers(optimizers, model, options_);
   auto settings = describe_learning_rates(optimizers);
   settings.push_back(clipping_check_ ? clipping_check_->finish() : ClippingCheck::kUnscaled);
   clipping_check_.reset();
@@ -68,17 +125,19 @@ StepStats Updater::step(const Optimizers& optimizers) {
     if (!passes_.gradients_finished()) passes_.finish_gradients("engine.step");
     passes_.world().host().require_same(model.label("engine.step"), settings);
     passes_.drain();  // an evaluation since finish_gradients may have started gathers
-    const auto update = [&] {
+    const auto decide_and_update = [&] {
       const auto decision =
           totals_.decide(grad_shards_of(first_replicas(passes_.units_with_gradients())),
                          model.untracked_write_flag());
       record = decision.record;
       model.allow_slice_writes();
-      run_optimizers(optimizers, decision);
+      update(optimizers, decision);
     };
     passes_.record_span("update", "update", [&] {
-      passes_.budget().measure_update(update, [&] { return record->result().skipped(); });
+      passes_.budget().measure_update(decide_and_update,
+                                      [&] { return record->result().skipped(); });
     });
+    ++totals_.state().updates;
     record->set_stalls(passes_.end_step());
     totals_.check_finished_step();
   });

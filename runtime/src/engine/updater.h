@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <optional>
 
 #include "engine/clipping_check.h"
@@ -16,11 +17,13 @@ namespace tandem::detail {
 /// clips the gradients, decides whether to skip the step, and runs the optimizers.
 class Updater {
  public:
-  /// `passes` outlives it.
-  Updater(PassDriver& passes, const EngineOptions& options)
-      : passes_(passes), totals_(passes.world(), options) {}
+  /// `passes` outlives it. With offloading it measures the host's memory, so the ranks must meet
+  /// before they make a unit.
+  Updater(PassDriver& passes, const EngineOptions& options);
 
   StepTotals& totals() { return totals_; }
+  /// What this step's random bits follow from.
+  std::uint64_t step_key();
 
   // These are Engine's calls of the same names. All ranks make them.
   void backward(const at::Tensor& loss, const at::Tensor& weight);
@@ -31,7 +34,11 @@ class Updater {
   void check_all_steps();
 
  private:
+  void normalise_bf16_gradients(const at::Tensor& divisor);
+  void update(const Optimizers& optimizers, const StepTotals::Decision& decision);
+
   PassDriver& passes_;
+  EngineOptions options_;
   StepTotals totals_;
   std::optional<ClippingCheck> clipping_check_;
 };

@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "kernels/table.h"
+#include "optim/named_state.h"
 #include "optim/options.h"
+#include "optim/pieces.h"
 #include "optim/stock.h"
 #include "tandem/optim.h"
 
@@ -30,10 +32,13 @@ AdamW::AdamW(std::vector<at::Tensor> slices, const AdamWOptions& options)
 
 AdamW::AdamW(const std::vector<torch::optim::OptimizerParamGroup>& groups,
              const AdamWOptions& defaults)
-    : Optimizer(detail::adam_schema("AdamW"), groups, adamw_options(defaults)) {}
+    : Optimizer(detail::adam_schema("AdamW"), groups, adamw_options(defaults)) {
+  detail::reserve_host_state(*this);
+}
 
 void AdamW::add_group(std::vector<at::Tensor> slices, const AdamWOptions& options) {
   param_groups_.emplace_back(std::move(slices), adamw_options(options));
+  detail::reserve_host_state(*this);
 }
 
 bool AdamW::needs_state(const std::string& name,
@@ -44,19 +49,11 @@ bool AdamW::needs_state(const std::string& name,
 void AdamW::update(const at::Tensor& divisor, const at::Tensor& skip) {
   for (const auto& group : param_groups_) {
     const auto& options = detail::options_of<torch::optim::AdamWOptions>("AdamW", group);
-    detail::kernels::UpdateOperands operands{.divisor = divisor, .skip = skip};
-    for (const auto& [weights, gradient, moments, steps] : slices_to_update(group)) {
-      operands.weights.push_back(weights);
-      operands.gradients.push_back(gradient);
-      operands.steps.push_back(steps);
-      for (std::size_t i = 0; i < moments.size(); ++i) {
-        if (moments[i].defined()) operands.state[i].push_back(moments[i]);
-      }
-    }
+    const auto operands = detail::fused_operands(*this, group, divisor, skip);
     if (operands.weights.empty()) continue;
     const auto [beta1, beta2] = options.betas();
-    detail::kernels::table_for(divisor).adamw(
-        operands, {options.lr(), beta1, beta2, options.eps(), options.weight_decay()});
+    detail::kernels::table_for(operands.weights[0])
+        .adamw(operands, {options.lr(), beta1, beta2, options.eps(), options.weight_decay()});
   }
 }
 

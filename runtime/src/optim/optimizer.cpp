@@ -5,6 +5,8 @@
 #include <string_view>
 #include <utility>
 
+#include "optim/named_state.h"
+#include "optim/pieces.h"
 #include "optim/state_codec.h"
 #include "optim/stock.h"
 #include "tandem/error.h"
@@ -12,16 +14,6 @@
 
 namespace tandem {
 namespace {
-
-/// What an Optimizer keeps for one slice in `state()`.
-struct NamedState final : torch::optim::OptimizerParamState {
-  explicit NamedState(detail::SliceState initial) : slice(std::move(initial)) {}
-  std::unique_ptr<OptimizerParamState> clone() const override {
-    return std::make_unique<NamedState>(slice);
-  }
-
-  detail::SliceState slice;
-};
 
 [[noreturn]] void throw_no_archive() {
   throw Error(
@@ -73,17 +65,7 @@ std::vector<std::string> detail::state_names(const OptimizerSchema& schema) {
 
 std::optional<detail::StateCodec> detail::state_codec(const torch::optim::Optimizer& optimizer) {
   const auto* ours = dynamic_cast<const Optimizer*>(&optimizer);
-  if (ours == nullptr) return stock_state_codec(optimizer);
-  StateCodec codec{.schema = ours->schema()};
-  codec.needs_state = std::bind_front(&Optimizer::needs_state, ours);
-  codec.read = [](torch::optim::OptimizerParamState& state) {
-    return dynamic_cast<NamedState&>(state).slice;
-  };
-  codec.make = [](SliceState state, const at::Tensor& slice) {
-    if (state.steps.defined()) state.steps = state.steps.to(slice.options());
-    return std::make_unique<NamedState>(std::move(state));
-  };
-  return codec;
+  return ours != nullptr ? named_state_codec(*ours) : stock_state_codec(optimizer);
 }
 
 Optimizer::Optimizer(OptimizerSchema schema,
@@ -91,10 +73,12 @@ Optimizer::Optimizer(OptimizerSchema schema,
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults)
     : torch::optim::Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
                               std::move(defaults)),
-      schema_(std::move(schema)) {
+      schema_(std::move(schema)),
+      placement_(std::make_shared<detail::OptimizerPlacement>()) {
   check_schema(schema_);
   check_defaults(schema_, defaults_.get());
   for (const auto& group : groups) add_param_group(group);
+  detail::reserve_host_state(*this, false);
 }
 
 at::Tensor Optimizer::step(LossClosure /*closure*/) {
@@ -113,28 +97,9 @@ bool Optimizer::needs_state(const std::string& /*name*/,
 
 std::vector<OptimizerSlice> Optimizer::slices_to_update(
     const torch::optim::OptimizerParamGroup& group) {
-  std::vector<bool> needed(schema_.state.size(), true);
-  for (const auto& name : schema_.optional_state)
-    needed.push_back(needs_state(name, group.options()));
-  const bool has_state = schema_.counts_steps || std::ranges::count(needed, true) > 0;
-
   std::vector<OptimizerSlice> slices;
-  for (const auto& weights : group.params()) {
-    if (!weights.grad().defined() || weights.numel() == 0) continue;
-    auto& slice = slices.emplace_back(
-        OptimizerSlice{weights, weights.grad(), std::vector<at::Tensor>(needed.size())});
-    if (!has_state) continue;
-    auto& entry = state_[weights.unsafeGetTensorImpl()];
-    if (!entry) entry = std::make_unique<NamedState>(detail::SliceState{slice.state});
-    auto& [tensors, steps] = dynamic_cast<NamedState&>(*entry).slice;
-    if (schema_.counts_steps && !steps.defined()) steps = at::zeros({}, weights.options());
-    slice.steps = steps;
-    for (std::size_t i = 0; i < needed.size(); ++i) {
-      if (!needed[i]) continue;
-      if (!tensors[i].defined()) tensors[i] = at::zeros_like(weights);
-      slice.state[i] = tensors[i];
-    }
-  }
+  for (auto& piece : detail::pieces_to_update(*this, group))
+    slices.push_back(std::move(piece.tensors));
   return slices;
 }
 

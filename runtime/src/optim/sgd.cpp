@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "kernels/table.h"
+#include "optim/named_state.h"
 #include "optim/options.h"
+#include "optim/pieces.h"
 #include "optim/stock.h"
 #include "tandem/optim.h"
 
@@ -29,10 +31,13 @@ SGD::SGD(std::vector<at::Tensor> slices, const SGDOptions& options)
     : SGD(std::vector{torch::optim::OptimizerParamGroup(std::move(slices))}, options) {}
 
 SGD::SGD(const std::vector<torch::optim::OptimizerParamGroup>& groups, const SGDOptions& defaults)
-    : Optimizer(detail::sgd_schema(), groups, sgd_options(defaults)) {}
+    : Optimizer(detail::sgd_schema(), groups, sgd_options(defaults)) {
+  detail::reserve_host_state(*this);
+}
 
 void SGD::add_group(std::vector<at::Tensor> slices, const SGDOptions& options) {
   param_groups_.emplace_back(std::move(slices), sgd_options(options));
+  detail::reserve_host_state(*this);
 }
 
 bool SGD::needs_state(const std::string& name,
@@ -46,15 +51,11 @@ void SGD::update(const at::Tensor& divisor, const at::Tensor& skip) {
     // Without dampening a first step is like any other from a momentum of zero, so the host need
     // not know whether earlier steps were skipped.
     if (options.dampening() != 0) throw Error("[SGD] for dampening, use torch::optim::SGD");
-    detail::kernels::UpdateOperands operands{.divisor = divisor, .skip = skip};
-    for (const auto& slice : slices_to_update(group)) {
-      operands.weights.push_back(slice.weights);
-      operands.gradients.push_back(slice.gradient);
-      if (slice.state[0].defined()) operands.state[0].push_back(slice.state[0]);
-    }
+    const auto operands = detail::fused_operands(*this, group, divisor, skip);
     if (operands.weights.empty()) continue;
-    detail::kernels::table_for(divisor).sgd(
-        operands, {options.lr(), options.momentum(), options.weight_decay(), options.nesterov()});
+    detail::kernels::table_for(operands.weights[0])
+        .sgd(operands,
+             {options.lr(), options.momentum(), options.weight_decay(), options.nesterov()});
   }
 }
 

@@ -24,6 +24,10 @@ struct StateCodec {
   /// As `Optimizer::needs_state`.
   std::function<bool(const std::string&, const torch::optim::OptimizerOptions&)> needs_state;
   std::function<SliceState(torch::optim::OptimizerParamState&)> read;
+  /// Memory to fill for one of a slice's state tensors, by its index in `state_names`. That of an
+  /// offloaded slice is the pinned memory that the optimizer has for it, with whatever it holds.
+  std::function<at::Tensor(const at::Tensor& slice, std::size_t index)> allocate;
+  /// Keeps the tensors, which are from `allocate`. The step count may be anywhere, in any dtype.
   std::function<std::unique_ptr<torch::optim::OptimizerParamState>(const SliceState&,
                                                                    const at::Tensor& slice)>
       make;

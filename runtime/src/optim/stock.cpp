@@ -29,6 +29,9 @@ StateCodec make_stock_codec(OptimizerSchema schema, TensorsOf tensors_of) {
     if constexpr (kCounts) result.steps = at::scalar_tensor(state.step(), at::kDouble);
     return result;
   };
+  codec.allocate = [](const at::Tensor& slice, std::size_t /*index*/) {
+    return at::empty_like(slice);
+  };
   codec.make = [tensors_of](const SliceState& from, const at::Tensor& /*slice*/) {
     auto state = std::make_unique<State>();
     auto source = from.tensors.begin();
