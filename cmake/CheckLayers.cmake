@@ -10,7 +10,7 @@ set(layers
     "device collectives metrics"
     "kernels"
     "optim optim"
-    "engine engine freeze sharded step_stats verify detail"
+    "engine engine fp8 freeze sharded step_stats verify detail"
     "data batch chat_dataset data_file data_loader dataset held_out last_batch mixture storage_options subset
           tar_dataset tar_sample token_dataset token_options"
     "nn lora nn"

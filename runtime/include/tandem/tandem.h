@@ -9,6 +9,7 @@
 #include "tandem/disk_call.h"
 #include "tandem/engine.h"
 #include "tandem/error.h"
+#include "tandem/fp8.h"
 #include "tandem/freeze.h"
 #include "tandem/log.h"
 #include "tandem/lora.h"

@@ -11,8 +11,8 @@ namespace tandem {
 
 struct VerifyOptions {
   EngineOptions engine;
-  /// The largest error that passes. The default is 1e-4 in fp32, 1.6e-2 if only `reduce_dtype` is
-  /// bf16, and 3e-2 in half precision.
+  /// The largest error that passes. The default is 1e-4 in fp32, 1.6e-2 if only `reduce_dtype` or
+  /// `state_dtype` is bf16, 3e-2 in half precision, and 0.25 with FP8 on a GPU.
   std::optional<double> tolerance;
 };
 

@@ -5,12 +5,18 @@ tandem_sources(
   binding.cpp
   call.cpp
   clipping_check.cpp
+  compute_shard.cpp
+  declaration.cpp
   deterministic_mode.cpp
   edit.cpp
   engine.cpp
   engine_state.cpp
   executor.cpp
   fingerprint.cpp
+  fp8_choice.cpp
+  fp8_marks.cpp
+  fp8_scales.cpp
+  fp8_weight.cpp
   freeze.cpp
   frozen_shard.cpp
   gate.cpp
@@ -20,7 +26,9 @@ tandem_sources(
   memory_budget.cpp
   model.cpp
   module_tree.cpp
+  offloaded_update.cpp
   optimizers.cpp
+  options.cpp
   original_storage.cpp
   parameter.cpp
   pass_driver.cpp
@@ -36,4 +44,5 @@ tandem_sources(
   updater.cpp
   verify.cpp
   watched_storage.cpp
+  weight_call.cpp
   weight_gradient.cpp)

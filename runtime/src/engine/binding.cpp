@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "tandem/error.h"
+
 namespace tandem::detail {
 
 void set_version(const at::Tensor& tensor, std::int64_t version) {
@@ -10,9 +12,22 @@ void set_version(const at::Tensor& tensor, std::int64_t version) {
   counter.set_version(version);
 }
 
-Binding::Binding(at::Device device, std::int64_t bytes) : storage_(device, bytes) {}
+// An opaque parameter starts at the element whose number is that of its first byte.
+Binding::Binding(at::Device device, std::int64_t bytes)
+    : storage_(device, bytes), opaque_(device, bytes * static_cast<std::int64_t>(sizeof(float))) {}
 
 void Binding::adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start) {
+  const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
+  add({parameter, dtype, parameter.sizes().vec(), byte_start / width, &storage_});
+}
+
+void Binding::adopt_opaque(const at::Tensor& parameter, at::ScalarType dtype,
+                           std::int64_t byte_start) {
+  add({parameter, dtype, parameter.sizes().vec(), byte_start, &opaque_});
+}
+
+void Binding::add(const View& view) {
+  const auto& parameter = view.parameter;
   if (parameter.is_view()) {
     // Autograd's record of the view would keep the base's memory alive.
     const bool trained = parameter.requires_grad();
@@ -21,8 +36,7 @@ void Binding::adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int6
   }
   parameter.mutable_grad().reset();
   torch::autograd::impl::set_version_counter(parameter, c10::VariableVersion(0));
-  const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
-  point(views_.emplace_back(View{parameter, dtype, parameter.sizes().vec(), byte_start / width}));
+  point(views_.emplace_back(view));
 }
 
 void Binding::set_unbound_error(const std::string& message) {
@@ -33,7 +47,7 @@ void Binding::set_unbound_error(const std::string& message) {
 void Binding::point(const View& view) const {
   const auto data = at::empty({0}, at::dtype(view.dtype).device(storage_.storage().device()));
   auto* impl = data.unsafeGetTensorImpl();
-  impl->set_storage_keep_dtype(storage_.storage());
+  impl->set_storage_keep_dtype(view.storage->storage());
   impl->set_sizes_contiguous(view.shape);
   impl->set_storage_offset(view.offset);
   view.parameter.set_data(data);
@@ -49,6 +63,11 @@ void Binding::bind(const at::Tensor& buffer) {
 void Binding::unbind() {
   storage_.forbid_access(unbound_error_);
   switch_to(false);
+}
+
+const at::Tensor& Binding::bound_bytes() const {
+  if (!bound_) throw Error(unbound_error_);
+  return storage_.bytes();
 }
 
 void Binding::switch_to(bool bound) {
@@ -70,8 +89,8 @@ void Binding::reset_accumulators() {
 
 std::optional<std::size_t> Binding::first_modified() const {
   for (std::size_t i = 0; i < views_.size(); ++i) {
-    const auto& [parameter, dtype, shape, offset] = views_[i];
-    if (!storage_.backs(parameter) || parameter._version() != version() ||
+    const auto& [parameter, dtype, shape, offset, storage] = views_[i];
+    if (!storage->backs(parameter) || parameter._version() != version() ||
         parameter.scalar_type() != dtype || parameter.sizes() != shape ||
         parameter.storage_offset() != offset || !parameter.is_contiguous()) {
       return i;

@@ -22,11 +22,18 @@ class Binding {
 
   /// Drops the parameter's own memory and makes it a view at `byte_start`. It starts unbound.
   void adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start);
+  /// The same for a parameter whose bytes there are FP8. It keeps `dtype`, and its version follows
+  /// the others', but any use of its values throws, bound or not.
+  void adopt_opaque(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start);
+  void set_opaque_error(const std::string& message) { opaque_.forbid_access(message); }
   /// The message that a use of an unbound parameter throws.
   void set_unbound_error(const std::string& message);
 
   void bind(const at::Tensor& buffer);
   void unbind();
+  bool is_bound() const { return bound_; }
+  /// The buffer, to be read. Throws if it is unbound.
+  const at::Tensor& bound_bytes() const;
   /// A flag on the device: whether the weights have changed since `bind`. Undefined if they cannot
   /// have.
   at::Tensor changed() const { return storage_.changed(); }
@@ -40,7 +47,9 @@ class Binding {
   std::optional<std::size_t> first_modified() const;
   /// Makes the parameters views again, after an edit gave them other data.
   void restore();
-  bool shares_memory_with(const at::Tensor& tensor) const { return storage_.backs(tensor); }
+  bool shares_memory_with(const at::Tensor& tensor) const {
+    return storage_.backs(tensor) || opaque_.backs(tensor);
+  }
 
  private:
   struct View {
@@ -48,13 +57,16 @@ class Binding {
     at::ScalarType dtype;
     std::vector<std::int64_t> shape;
     std::int64_t offset;
+    const WatchedStorage* storage;
   };
 
   std::int64_t version() const { return version_ + (bound_ ? 0 : 1); }
+  void add(const View& view);
   void point(const View& view) const;
   void switch_to(bool bound);
 
   WatchedStorage storage_;
+  WatchedStorage opaque_;  // never points anywhere
   std::string unbound_error_;
   std::vector<View> views_;
   std::int64_t version_ = 0;

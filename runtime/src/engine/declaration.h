@@ -4,21 +4,28 @@
 #include <torch/csrc/autograd/function_hook.h>
 
 #include <optional>
+#include <string>
 
 #include "engine/parameter.h"
 
 namespace tandem::detail {
 
-/// What tandem/freeze.h has been told of a parameter. It is a hook only so that the tensor carries
-/// it, and frees it.
+/// What tandem/freeze.h and tandem/fp8.h have been told of a parameter. It is a hook only so that
+/// the tensor carries it, and frees it.
 struct Declaration : torch::autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& /*tensor*/) override {}
 
   bool frozen = false;
   std::optional<Adapter> adapter;
+  Fp8Mark fp8_mark;
+  /// What an engine has made of the mark.
+  Fp8Use fp8_use = Fp8Use::kNone;
 };
 
 /// Null if there is none.
 Declaration* declaration_of(const at::Tensor& tensor);
+/// Makes one if need be. Throws, naming `call` and `what`, unless `tensor` is a floating-point
+/// parameter that no engine has.
+Declaration& declaration_for(const char* call, const at::Tensor& tensor, const std::string& what);
 
 }  // namespace tandem::detail

@@ -16,10 +16,12 @@ namespace {
 
 at::Tensor gather_copy(const PassDriver& passes, const Unit& unit) {
   const auto group = unit.sharding().group;
-  if (group.size == 1) return unit.shard().clone();
-  auto whole = at::empty({unit.layout().length}, unit.shard().options());
+  auto whole =
+      at::empty({unit.layout().length}, at::dtype(at::kFloat).device(passes.model().device()));
   for (const auto& segment : unit.layout().segments) {
-    const auto part = unit.shard().narrow(0, segment.shard_start, segment.part);
+    const auto part = whole.narrow(0, segment.own_start, segment.part);
+    part.copy_(unit.shard().narrow(0, segment.shard_start, segment.part));
+    if (group.size == 1) continue;
     inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
                       [&](Communicator& communicator) {
                         communicator.all_gather(part.const_data_ptr(),
@@ -77,6 +79,22 @@ void align_replicas(const PassDriver& passes, const Unit& unit, const at::Tensor
                     });
 }
 
+// The same for a unit's shard, which passes through the device in fp32 if it is not there already.
+void align_shards(const PassDriver& passes, const Unit& unit) {
+  if (!unit.sharding().is_replicated()) return;
+  const auto& shard = unit.shard();
+  if (!unit.is_offloaded() && shard.scalar_type() == at::kFloat) {
+    align_replicas(passes, unit, shard);
+    return;
+  }
+  for (std::int64_t start = 0; start < shard.numel(); start += kStagedElements) {
+    const auto piece = shard.slice(0, start, start + kStagedElements);
+    const auto staged = piece.to(passes.model().device(), at::kFloat, false, true);
+    align_replicas(passes, unit, staged);
+    piece.copy_(staged);
+  }
+}
+
 at::Tensor edited_part(const Parameter& parameter) {
   return parameter.tensor.reshape({-1})
       .slice(0, parameter.slot.begin, parameter.slot.end)
@@ -85,7 +103,7 @@ at::Tensor edited_part(const Parameter& parameter) {
 
 // Copies this rank's part of an edited parameter into the shard. Returns whether that changed it.
 bool store_edited(const Unit& unit, const Parameter& parameter) {
-  const auto part = edited_part(parameter);
+  const auto part = edited_part(parameter).to(parameter.slice.scalar_type());
   if (part.equal(parameter.slice)) return false;
   unit.shard().narrow(0, parameter.slot.shard_start, part.numel()).copy_(part);
   return true;
@@ -151,6 +169,7 @@ void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
                     parameter->tensor.sizes(), " in place of ", at::IntArrayRef(parameter->shape));
       }
     }
+    passes.model().wait_for_readers();
     std::uint8_t changed = 0;
     for (auto* unit : units) {
       for (const auto& parameter : unit->parameters())
@@ -163,8 +182,7 @@ void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
       if (tensor.device() != device) tensor.set_data(tensor.to(device));
     }
     passes.world().host().merge_flags("the end of engine.edit", {&changed, 1});
-    for (auto* unit : changed != 0 ? units : std::vector<Unit*>())
-      align_replicas(passes, *unit, unit->shard());
+    for (auto* unit : changed != 0 ? units : std::vector<Unit*>()) align_shards(passes, *unit);
     return changed != 0;
   });
 }
@@ -174,9 +192,9 @@ void edit_slices(PassDriver& passes, const std::function<void()>& function) {
     function();
     passes.model().root().check_parameters();
     // If the root is bound to its shard, its checksum has rightly changed too.
-    if (!passes.binds_shards()) passes.check_untracked_writes("the end of engine.edit_slices");
-    for (const auto* unit : passes.model().scheduled_units())
-      align_replicas(passes, *unit, unit->shard());
+    if (!passes.binds_shards() || passes.model().has_compute_shards())
+      passes.check_untracked_writes("the end of engine.edit_slices");
+    for (const auto* unit : passes.model().scheduled_units()) align_shards(passes, *unit);
   });
 }
 

@@ -10,37 +10,13 @@
 #include "engine/edit.h"
 #include "engine/engine_state.h"
 #include "engine/module_tree.h"
+#include "engine/options.h"
 #include "engine/random_state.h"
 #include "engine/slice.h"
 #include "kernels/choice.h"
 
 namespace tandem {
 namespace {
-
-void check_options(const EngineOptions& options, int ranks) {
-  const auto require = [](bool holds, const char* name, const auto& value, const char* rule) {
-    if (!holds) throw Error("[Engine] ", name, " is ", value, "; use ", rule);
-  };
-  const auto dtype = options.compute_dtype;
-  require(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf, "compute_dtype",
-          dtype, "kFloat32, kBFloat16 or kFloat16");
-  require(options.max_grad_norm >= 0, "max_grad_norm", options.max_grad_norm,
-          "a positive norm, or 0 for no clipping");
-  require(options.max_skipped_steps >= 0, "max_skipped_steps", options.max_skipped_steps,
-          "0 or more");
-  require(options.initial_loss_scale > 0 && std::isfinite(options.initial_loss_scale),
-          "initial_loss_scale", options.initial_loss_scale, "a positive number");
-  require(options.loss_scale_interval > 0, "loss_scale_interval", options.loss_scale_interval,
-          "1 or more");
-  require(options.weight_buffers >= 2, "weight_buffers", options.weight_buffers, "2 or more");
-  require(options.shard_size == 0 || (options.shard_size > 0 && ranks % options.shard_size == 0),
-          "shard_size", options.shard_size,
-          detail::concat("a divisor of the ", ranks, " ranks, or 0 for all").c_str());
-  require(options.reduce_dtype == at::kFloat || options.reduce_dtype == at::kBFloat16,
-          "reduce_dtype", options.reduce_dtype, "kFloat32 or kBFloat16");
-  require(options.memory_budget >= 0, "memory_budget", options.memory_budget,
-          "a number of bytes, or 0 for no limit");
-}
 
 void check_scalar(const char* what, const at::Tensor& tensor, at::Device device) {
   if (!tensor.defined()) throw Error("[backward] the ", what, " is undefined");
@@ -60,10 +36,12 @@ std::int64_t bytes_of(const at::Tensor& tensor) {
 }  // namespace
 
 Engine::Engine(World& world, const EngineOptions& options) {
-  check_options(options, world.size());
   world.state()->backend().enter_thread();
+  detail::check_engine_options(options, *world.state());
   at::set_num_threads(world.threads());
   detail::kernels::agree(*world.state(), options.compute_dtype);
+  if (options.state_dtype == at::kBFloat16 && options.compute_dtype != at::kBFloat16)
+    detail::kernels::agree(*world.state(), at::kBFloat16);
   detail::kernels::free_slice_tables();  // those that the kernels' checks made
   state_ = std::make_unique<detail::EngineState>(world.state(), options);
   detail::RandomState::share(*world.state());
@@ -187,18 +165,23 @@ std::vector<FrozenParameter> Engine::frozen_parameters() const {
   return frozen;
 }
 
+const EngineOptions& Engine::options() const { return state_->options(); }
+
 at::ScalarType Engine::compute_dtype() const { return state_->options().compute_dtype; }
 
 at::Device Engine::device() const { return state_->model().device(); }
 
 std::string Engine::kernels() const { return detail::kernels::describe(device(), compute_dtype()); }
 
+Fp8Layers Engine::fp8_layers() const { return state_->model().fp8_layers(); }
+
 EngineMemory Engine::memory() const {
   if (!is_attached()) throw Error("[memory] call engine.attach(model) first");
   EngineMemory memory;
   std::int64_t largest = 0;
   for (auto* unit : state_->model().scheduled_units()) {
-    memory.shards += bytes_of(unit->shard());
+    (unit->is_offloaded() ? memory.offloaded_shards : memory.shards) += bytes_of(unit->shard());
+    memory.compute_shards += unit->compute_shard().nbytes();
     memory.gradients += bytes_of(unit->gradients().grad_shard());
     memory.frozen += bytes_of(unit->frozen().shard());
     const auto length = unit->layout().length + unit->frozen().layout().length;
@@ -206,6 +189,7 @@ EngineMemory Engine::memory() const {
     largest = length;
     memory.largest_unit = unit->name();
   }
+  memory.offload_buffers = state_->passes().executor().offload_buffer_bytes();
   memory.root_buffers = state_->passes().executor().buffer_bytes(true);
   memory.buffers = state_->passes().executor().buffer_bytes(false);
   for (const auto& unit : state_->model().units()) {

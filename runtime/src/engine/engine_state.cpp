@@ -1,11 +1,15 @@
 #include "engine/engine_state.h"
 
+#include <cstdint>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "device/device.h"
+#include "device/host_memory.h"
 #include "engine/hooks.h"
+#include "engine/options.h"
 
 namespace tandem::detail {
 namespace {
@@ -16,21 +20,17 @@ std::string next_label_suffix(WorldState& world) {
   return number > 1 ? concat(" (engine ", number, ")") : "";
 }
 
-// A line for each option, for the ranks to compare.
-std::vector<std::string> describe_options(const EngineOptions& options, const Sharding& sharding) {
-  return {concat("compute_dtype ", options.compute_dtype),
-          concat("max_grad_norm ", options.max_grad_norm),
-          concat("max_skipped_steps ", options.max_skipped_steps),
-          concat("initial_loss_scale ", options.initial_loss_scale),
-          concat("loss_scale_interval ", options.loss_scale_interval),
-          concat("weight_buffers ", options.weight_buffers),
-          concat("shard_size ", sharding.group.size),
-          concat("reduce_dtype ", options.reduce_dtype),
-          concat("overlap ", options.overlap),
-          concat("memory_budget ", options.memory_budget),
-          concat("register_buffers ", options.register_buffers),
-          concat("share_buffers ", options.share_buffers),
-          concat("deterministic ", options.deterministic)};
+ShardSpec spec_of(WorldState& world, const EngineOptions& options, const Sharding& sharding,
+                  std::function<std::uint64_t()> step_key) {
+  return {.sharding = sharding,
+          .device = tensor_device(world),
+          .device_kind = world.device_kind(),
+          .compute_dtype = options.compute_dtype,
+          .state_dtype = options.state_dtype,
+          .host = options.offload == Offload::kNone ? nullptr : &HostMemory::of(world),
+          .fp8 = options.fp8,
+          .fp8_min_width = options.fp8_min_width,
+          .step_key = std::move(step_key)};
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions&
       options_(options),
       sharding_(world_->rank(), world_->size(), options.shard_size),
       budget_(*world_, options.memory_budget),
-      model_({sharding_, tensor_device(*world_), world_->device_kind()}, options.compute_dtype,
+      model_(spec_of(*world_, options, sharding_, [this] { return updater_.step_key(); }),
              next_label_suffix(*world_)),
       passes_(std::make_shared<PassDriver>(*world_, model_, budget_)),
       updater_(*passes_, options) {

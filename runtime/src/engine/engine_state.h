@@ -18,7 +18,7 @@ namespace tandem::detail {
 /// and the memory budget, and no part knows this class.
 ///
 /// Checkpoints see an engine only through state_dict.h, and the fast layers through
-/// weight_gradient.h.
+/// weight_gradient.h and fp8_weight.h.
 class EngineState {
  public:
   EngineState(std::shared_ptr<WorldState> world, const EngineOptions& options);

@@ -1,12 +1,8 @@
 #include "tandem/freeze.h"
 
-#include <torch/csrc/autograd/variable.h>
-
 #include <cmath>
-#include <memory>
 
 #include "engine/declaration.h"
-#include "engine/hooks.h"
 #include "engine/module_tree.h"
 #include "tandem/error.h"
 
@@ -14,31 +10,12 @@ namespace tandem {
 namespace detail {
 namespace {
 
-Declaration& declaration_for(const char* call, const at::Tensor& tensor, const std::string& what) {
-  if (!tensor.defined() || !tensor.is_floating_point() || !tensor.is_leaf())
-    throw Error("[", call, "] ", what, " is not a floating-point parameter");
-  if (owner_of(tensor)) {
-    throw Error("[", call, "] ", what, " has been sharded already; call ", call,
-                " before engine.shard, or for a parameter in no unit before engine.attach");
-  }
-  if (declaration_of(tensor) == nullptr)
-    torch::autograd::impl::set_post_acc_grad_hooks(tensor, std::make_unique<Declaration>());
-  return *declaration_of(tensor);
-}
-
 void freeze_parameter(const at::Tensor& parameter, const std::string& what) {
   if (!is_frozen(parameter)) declaration_for("freeze", parameter, what).frozen = true;
   parameter.set_requires_grad(false);
 }
 
 }  // namespace
-
-Declaration* declaration_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || torch::autograd::impl::get_autograd_meta(tensor) == nullptr)
-    return nullptr;
-  return dynamic_cast<Declaration*>(torch::autograd::impl::post_acc_grad_hooks(tensor).get());
-}
-
 }  // namespace detail
 
 void freeze(const at::Tensor& parameter) { detail::freeze_parameter(parameter, "the tensor"); }

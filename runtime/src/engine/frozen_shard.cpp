@@ -43,7 +43,7 @@ FrozenShard::FrozenShard(std::vector<Parameter> parameters, const Sharding& shar
 }
 
 at::Tensor FrozenShard::part_of(const Layout::Segment& segment) const {
-  return shard_.narrow(0, segment.byte_start / sharding_.group.size, segment.part * segment.width);
+  return own_part(shard_, segment, sharding_);
 }
 
 void FrozenShard::copy_to(const at::Tensor& buffer) const {

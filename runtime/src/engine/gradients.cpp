@@ -4,11 +4,27 @@
 
 #include <algorithm>
 
+#include "kernels/table.h"
+
 namespace tandem::detail {
+namespace {
+
+// Each addition converts its operand into a temporary.
+at::Tensor sum_rows_in_pieces(const at::Tensor& rows, const at::Tensor& sum) {
+  constexpr std::int64_t kPiece = 1 << 16;
+  sum.copy_(rows[0]);
+  for (std::int64_t row = 1; row < rows.size(0); ++row) {
+    for (std::int64_t start = 0; start < sum.numel(); start += kPiece)
+      sum.slice(0, start, start + kPiece).add_(rows[row].slice(0, start, start + kPiece));
+  }
+  return sum;
+}
+
+}  // namespace
 
 Gradients::Gradients(std::vector<Parameter>& parameters, const Layout& layout,
-                     const Sharding& sharding, at::Device device)
-    : parameters_(parameters), layout_(layout), sharding_(sharding), device_(device) {}
+                     const ShardSpec& spec)
+    : parameters_(parameters), layout_(layout), spec_(spec) {}
 
 void Gradients::allocate() {
   by_position_.clear();
@@ -38,7 +54,7 @@ void Gradients::allocate() {
   }
 
   grad_shard_.reset();
-  grad_shard_ = at::zeros({length}, at::dtype(at::kFloat).device(device_));
+  grad_shard_ = at::zeros({length}, at::dtype(spec_.state_dtype).device(spec_.device));
   for (std::size_t i = 0; i < by_position_.size(); ++i) {
     auto& parameter = *by_position_[i];
     parameter.slice_gradient =
@@ -103,26 +119,53 @@ void Gradients::reduce(WorldState& world, const std::string& label, const at::Te
     float* part =
         to_shard ? grad_shard_.data_ptr<float>() + segment.shard_start : data + segment.own_start;
     world.collective(label).reduce_scatter(data + segment.start, part, segment.part,
-                                           sharding_.group);
+                                           spec_.sharding.group);
   }
+}
+
+void Gradients::begin_stores(bool is_first_of_step) {
+  if (!rounds()) return;
+  if (is_first_of_step) {
+    const auto place = kernels::mix_keys(unit_, spec_.sharding.index);
+    rounding_key_ = kernels::mix_keys(spec_.step_key(), place);
+  }
+  rounding_key_ = kernels::mix_keys(rounding_key_, kernels::key_of("gradients"));
 }
 
 void Gradients::store(const Run& run, const at::Tensor& from, bool add) const {
   const auto to = grad_shard_.narrow(0, run.shard_start, run.length);
-  if (add) {
+  if (rounds()) {
+    kernels::table_for(to).round_to_bf16(from, to, add, {rounding_key_, run.shard_start});
+  } else if (add) {
     to.add_(from);
   } else {
     to.copy_(from);
   }
 }
 
-void Gradients::store_reduced(const at::Tensor& buffer, bool add) const {
+void Gradients::store_reduced(const at::Tensor& buffer, bool add) {
+  begin_stores(!add);
   for (const auto& run : runs_) store(run, buffer.narrow(0, run.buffer_start, run.length), add);
 }
 
 void Gradients::sum_replicas(WorldState& world, const std::string& label) const {
-  world.collective(label).sum(grad_shard_.data_ptr<float>(), grad_shard_.numel(),
-                              sharding_.replicas);
+  sum_replicas(world, label, grad_shard_);
+}
+
+void Gradients::widen(const at::Tensor& buffer) const {
+  buffer.narrow(0, 0, grad_shard_.numel()).copy_(grad_shard_);
+}
+
+void Gradients::sum_replicas(WorldState& world, const std::string& label,
+                             const at::Tensor& buffer) const {
+  world.collective(label).sum(buffer.data_ptr<float>(), grad_shard_.numel(),
+                              spec_.sharding.replicas);
+}
+
+void Gradients::round_sum(const at::Tensor& buffer) {
+  const auto length = grad_shard_.numel();
+  begin_stores(false);
+  if (length > 0) store({0, 0, length}, buffer.narrow(0, 0, length), false);
 }
 
 void Gradients::pack(const at::Tensor& buffer, const at::Tensor& packed) const {
@@ -135,12 +178,13 @@ void Gradients::all_to_all(WorldState& world, const std::string& label, const at
     world.collective(label).all_to_all(
         packed.const_data_ptr<at::BFloat16>() + segment.start,
         static_cast<at::BFloat16*>(buffer.data_ptr()) + segment.start,
-        segment.part * sizeof(at::BFloat16), sharding_.group);
+        segment.part * sizeof(at::BFloat16), spec_.sharding.group);
   }
 }
 
-void Gradients::unpack(const at::Tensor& buffer, bool add) const {
-  const int ranks = sharding_.group.size;
+void Gradients::unpack(const at::Tensor& buffer, bool add) {
+  begin_stores(!add);
+  const int ranks = spec_.sharding.group.size;
   const auto arrived = buffer.view(at::kBFloat16);
   for (const auto& run : runs_) {
     const auto& segment = *std::ranges::find_if(layout_.segments, [&](const auto& each) {
@@ -150,11 +194,15 @@ void Gradients::unpack(const at::Tensor& buffer, bool add) const {
                           .view({ranks, segment.part})
                           .narrow(1, run.buffer_start - segment.own_start, run.length);
     auto scratch = buffer.narrow(0, layout_.length / 2, run.length);
-    if (!device_.is_cpu()) {
+    if (!spec_.device.is_cpu()) {
       store(run, at::sum_out(scratch, rows, {0}, false, at::kFloat), add);
       continue;
     }
     // The CPU's kernel would first allocate all rows in fp32.
+    if (rounds()) {
+      store(run, sum_rows_in_pieces(rows, scratch), add);
+      continue;
+    }
     for (int rank = 0; rank < ranks; ++rank) store(run, scratch.copy_(rows[rank]), add || rank > 0);
   }
 }

@@ -20,6 +20,8 @@ class GradientHook final : public Declaration {
       : unit_(std::move(unit)), driver_(std::move(driver)), parameter_(parameter) {
     frozen = parameter.frozen;
     adapter = parameter.adapter;
+    fp8_mark = parameter.fp8_mark;
+    fp8_use = parameter.fp8_use;
   }
 
   UnitHandle handle() const { return {unit_.lock(), driver_}; }

@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "device/host_memory.h"
+#include "engine/fp8_choice.h"
 #include "engine/hooks.h"
 #include "engine/module_tree.h"
 
@@ -27,6 +29,12 @@ bool any_lacks_unit(const torch::nn::Module& module) {
   return false;
 }
 
+std::string describe_fp8(const Parameter& parameter) {
+  if (parameter.fp8_use == Fp8Use::kNone) return "";
+  if (!parameter.fp8_scale.defined()) return ", cast to FP8";
+  return concat(", held in FP8 with the scale at ", parameter.fp8_scale.storage_offset());
+}
+
 }  // namespace
 
 std::shared_ptr<Unit> Model::make_unit(std::vector<Parameter> parameters,
@@ -39,12 +47,13 @@ std::shared_ptr<Unit> Model::add_unit(torch::nn::Module& module,
                                       std::shared_ptr<torch::nn::Module> moved_from,
                                       const UnitOptions& options) {
   sharing_.add(module, units_);
-  auto parameters = unowned_parameters(module, compute_dtype_);
+  auto parameters = unowned_parameters(module, spec_.compute_dtype);
   // A view of weights that are already sharded cannot be read. `attach` refuses it by name.
   std::erase_if(parameters, [&](const Parameter& parameter) {
     return std::ranges::any_of(
         units_, [&](const auto& other) { return other->shares_memory_with(parameter.tensor); });
   });
+  if (spec_.fp8) choose_fp8(parameters, spec_.fp8_min_width, fp8_layers_);
   auto unit = make_unit(std::move(parameters), options);
   move_unsharded(module, device());
   moved_from_.push_back(std::move(moved_from));
@@ -68,14 +77,21 @@ void Model::attach(torch::nn::Module& model) {
   });
 
   const auto index = static_cast<int>(scheduled_units().size());
-  units_.push_back(make_unit(unowned_parameters(model, compute_dtype_), {}));
+  units_.push_back(make_unit(unowned_parameters(model, spec_.compute_dtype), {}));
   root().set_name("the root", index, label_suffix_);
   move_unsharded(model, device());
   sharing_ = {};
   name_tensors(model);
   name_adapters();
+  fp8_scales_ = Fp8Scales(units_, label("the scales of FP8 weights"));
   original_storage_.set_names(all_parameters());
   module_ = model.weak_from_this();
+}
+
+bool Model::casts_weights() const {
+  if (has_compute_shards()) return false;
+  return spec_.compute_dtype != spec_.state_dtype ||
+         std::ranges::any_of(units_, [](const auto& unit) { return unit->needs_cast(); });
 }
 
 void Model::check_complete() const {
@@ -106,7 +122,12 @@ at::Tensor Model::untracked_write_flag() const {
   return any;
 }
 
+void Model::wait_for_readers() const {
+  if (spec_.offloads()) spec_.host->wait_for_readers();
+}
+
 void Model::allow_slice_writes() {
+  wait_for_readers();
   for (const auto& unit : units_) unit->allow_slice_writes();
 }
 
@@ -151,8 +172,10 @@ void Model::name_tensors(const torch::nn::Module& model) {
       return;
     }
     auto* parameter = by_tensor.at(member.tensor.unsafeGetTensorImpl());
-    if (parameter->names.empty())
+    if (parameter->names.empty()) {
       (parameter->frozen ? frozen_parameters_ : parameters_).push_back(parameter);
+      parameter->key = kernels::key_of(member.name);
+    }
     parameter->names.push_back(member.name);
   });
   for (const auto& unit : units_) {
@@ -200,10 +223,10 @@ std::vector<std::string> Model::describe() const {
     lines.push_back(
         concat("unit '", unit->name(), "'", unit->options().recompute ? " (recomputed)" : ""));
     for (const auto* parameter : unit->all_parameters()) {
-      lines.push_back(concat(parameter->tensor.requires_grad() ? "" : "frozen ", "parameter '",
-                             parameter->name(), "' of shape ", at::IntArrayRef(parameter->shape),
-                             " in ", parameter->dtype,
-                             parameter->frozen ? ", by tandem::freeze" : ""));
+      lines.push_back(concat(
+          parameter->tensor.requires_grad() ? "" : "frozen ", "parameter '", parameter->name(),
+          "' of shape ", at::IntArrayRef(parameter->shape), " in ", parameter->dtype,
+          parameter->frozen ? ", by tandem::freeze" : "", describe_fp8(*parameter)));
     }
   }
   for (const auto& adapter : adapters_)

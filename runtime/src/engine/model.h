@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/fp8_scales.h"
 #include "engine/original_storage.h"
 #include "engine/parameter.h"
 #include "engine/sharing.h"
@@ -18,8 +19,8 @@ namespace tandem::detail {
 class Model {
  public:
   /// Every unit gets `spec`. `label_suffix` tells this engine from others in the journal.
-  Model(const ShardSpec& spec, at::ScalarType compute_dtype, std::string label_suffix)
-      : spec_(spec), compute_dtype_(compute_dtype), label_suffix_(std::move(label_suffix)) {}
+  Model(ShardSpec spec, std::string label_suffix)
+      : spec_(std::move(spec)), label_suffix_(std::move(label_suffix)) {}
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -32,6 +33,12 @@ class Model {
   void attach(torch::nn::Module& model);
 
   at::Device device() const { return spec_.device; }
+  bool has_compute_shards() const { return spec_.has_compute_shard(); }
+  /// Whether weights must be cast before they are gathered or bound: `ScheduleOptions::casts`.
+  bool casts_weights() const;
+  /// These two are complete from `attach` on.
+  const Fp8Scales& fp8_scales() const { return fp8_scales_; }
+  const Fp8Layers& fp8_layers() const { return fp8_layers_; }
   /// The name in the journal of an operation on this model.
   std::string label(const std::string& operation) const { return operation + label_suffix_; }
   /// Everything that must be the same on all ranks, a line for each thing.
@@ -43,7 +50,7 @@ class Model {
   bool contains(const Unit& unit) const;
   /// The units that take part in the schedule, by their index.
   std::vector<Unit*> scheduled_units() const;
-  /// Those that have fp32 slices, in the order of the model's `named_parameters()`.
+  /// Those that have slices, in the order of the model's `named_parameters()`.
   const std::vector<Parameter*>& parameters() const { return parameters_; }
   /// The others, which are frozen for good.
   const std::vector<Parameter*>& frozen_parameters() const { return frozen_parameters_; }
@@ -60,7 +67,9 @@ class Model {
   void check_unmodified() const;
   /// A flag on the device: whether a checksum shows such a write that no check has thrown for yet.
   at::Tensor untracked_write_flag() const;
-  /// Lets the slices be written, until the new weights are published.
+  /// Precedes any write to the shards: waits for a checkpoint that still reads them on the host.
+  void wait_for_readers() const;
+  /// The same, and lets the slices be written until the new weights are published.
   void allow_slice_writes();
 
  private:
@@ -70,7 +79,6 @@ class Model {
   void name_adapters();
 
   ShardSpec spec_;
-  at::ScalarType compute_dtype_;
   std::string label_suffix_;
   std::weak_ptr<torch::nn::Module> module_;  // empty for a model on the stack
   std::vector<std::shared_ptr<Unit>> units_;
@@ -81,6 +89,8 @@ class Model {
   std::vector<Parameter*> frozen_parameters_;
   std::vector<NamedAdapter> adapters_;
   std::vector<NamedTensor> unsharded_;
+  Fp8Layers fp8_layers_;
+  Fp8Scales fp8_scales_;
 };
 
 }  // namespace tandem::detail

@@ -71,6 +71,7 @@ std::vector<Parameter> unowned_parameters(const torch::nn::Module& module,
       if (declaration->frozen && member.tensor.requires_grad()) throw_unfrozen(member.name);
       parameters[place->second].frozen = declaration->frozen;
       parameters[place->second].adapter = declaration->adapter;
+      parameters[place->second].fp8_mark = declaration->fp8_mark;
     }
     // Normalisation kernels want parameters in the dtype of the running statistics.
     if (member.owner.module.named_buffers(false).contains("running_mean")) {

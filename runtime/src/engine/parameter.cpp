@@ -21,10 +21,15 @@ Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& shardin
   std::vector<Layout::Request> requests;
   requests.reserve(parameters.size());
   for (const auto& parameter : parameters) {
-    requests.push_back(
-        {parameter.tensor.numel(), static_cast<int>(c10::elementSize(parameter.dtype))});
+    const auto width = parameter.fp8_use == Fp8Use::kStored ? 1 : c10::elementSize(parameter.dtype);
+    requests.push_back({parameter.tensor.numel(), static_cast<int>(width)});
   }
   return {requests, sharding.index, sharding.group.size};
+}
+
+at::Tensor own_part(const at::Tensor& shard, const Layout::Segment& segment,
+                    const Sharding& sharding) {
+  return shard.narrow(0, segment.byte_start / sharding.group.size, segment.part * segment.width);
 }
 
 at::Tensor take_slot(Parameter& parameter, const Layout::Slot& slot) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/fp8_weight.h"
 #include "io/safetensors.h"
 #include "schedule/layout.h"
 
@@ -49,6 +50,8 @@ struct Parameter {
   at::ScalarType dtype = at::kFloat;
   /// Its paths from the model; several if it is tied. Known from `attach` on.
   std::vector<std::string> names;
+  /// `kernels::key_of(name())`, for the random bits of rounding. Known from `attach` on.
+  std::uint64_t key = 0;
   std::vector<std::int64_t> shape;
   /// A hash of some starting values, for the ranks to compare.
   std::uint64_t initial_hash = 0;
@@ -72,10 +75,18 @@ struct Parameter {
   Origin origin;
   std::optional<Adapter> adapter;
 
+  Fp8Mark fp8_mark;
+  Fp8Use fp8_use = Fp8Use::kNone;
+  /// If it is stored in FP8, what its bytes are multiplied by. A view, from `attach` on.
+  at::Tensor fp8_scale;
+
   const std::string& name() const { return names.front(); }
 };
 
 Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding);
+/// One segment's part of `shard`, which holds this rank's bytes of a weight buffer.
+at::Tensor own_part(const at::Tensor& shard, const Layout::Segment& segment,
+                    const Sharding& sharding);
 /// Records the parameter's slot, shape and hash. Returns this rank's part of its values.
 at::Tensor take_slot(Parameter& parameter, const Layout::Slot& slot);
 

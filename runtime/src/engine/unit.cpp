@@ -3,8 +3,10 @@
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
 
+#include <algorithm>
 #include <utility>
 
+#include "device/host_memory.h"
 #include "engine/slice.h"
 
 namespace tandem::detail {
@@ -13,6 +15,11 @@ namespace {
 std::vector<Parameter> those_with(std::vector<Parameter> parameters, bool frozen) {
   std::erase_if(parameters, [&](const Parameter& each) { return each.frozen != frozen; });
   return parameters;
+}
+
+at::Tensor allocate_shard(std::int64_t length, const ShardSpec& spec) {
+  if (spec.offloads()) return spec.host->allocate(length, spec.state_dtype, "master weights");
+  return at::zeros({length}, at::dtype(spec.state_dtype).device(spec.device));
 }
 
 [[noreturn]] void throw_parameter_write(const Parameter& parameter) {
@@ -42,10 +49,11 @@ Unit::Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitO
       options_(options),
       parameters_(those_with(parameters, false)),
       layout_(lay_out(parameters_, spec.sharding)),
-      shard_(at::zeros({layout_.shard_length}, at::dtype(spec.dtype).device(spec.device))),
-      slices_(spec.device, static_cast<std::int64_t>(shard_.nbytes())),
+      shard_(allocate_shard(layout_.shard_length, spec)),
+      compute_shard_(layout_, spec_),
+      slices_(shard_.device(), static_cast<std::int64_t>(shard_.nbytes())),
       binding_(spec.device, layout_.bytes),
-      gradients_(parameters_, layout_, spec.sharding, spec.device),
+      gradients_(parameters_, layout_, spec_),
       frozen_(those_with(std::move(parameters), true), spec.sharding, spec.device) {
   const at::NoGradGuard no_grad;
   slices_.point_to(shard_);
@@ -56,11 +64,17 @@ Unit::Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitO
         make_slice(slices_.storage(), shard_, slot.shard_start, slot.end - slot.begin);
     parameter.slice.copy_(take_slot(parameter, slot));
     parameter.slice_version = parameter.slice._version();
-    binding_.adopt(parameter.tensor, parameter.dtype, slot.byte_start);
+    if (parameter.fp8_use == Fp8Use::kStored) {
+      binding_.adopt_opaque(parameter.tensor, parameter.dtype, slot.byte_start);
+    } else {
+      binding_.adopt(parameter.tensor, parameter.dtype, slot.byte_start);
+    }
   }
-  set_unbound_error(
+  const std::string unattached =
       "[Engine] these weights have been sharded and are not here. Initialise a module before "
-      "engine.shard, and use it only after engine.attach, through the Sharded module");
+      "engine.shard, and use it only after engine.attach, through the Sharded module";
+  set_unbound_error(unattached);
+  binding_.set_opaque_error(unattached);
 }
 
 void Unit::set_name(const std::string& name, int index, const std::string& label_suffix) {
@@ -79,11 +93,23 @@ void Unit::set_name(const std::string& name, int index, const std::string& label
       "penalty on them in forward, or from engine.parameters() after finish_gradients; and leave "
       "the "
       "device and dtype to the engine"));
+  binding_.set_opaque_error(concat(
+      "[Engine] unit '", name,
+      "' holds this weight in FP8, where only the linear layers of tandem::nn can use it, inside "
+      "the unit's forward. To compute anything else from it, call tandem::forbid_fp8(weight) "
+      "before "
+      "engine.shard; to read, write, save or load it use engine.edit"));
+  gradients_.set_unit(index);
 }
 
 void Unit::set_unbound_error(const std::string& message) {
   binding_.set_unbound_error(message);
   frozen_.binding().set_unbound_error(message);
+}
+
+Parameter& Unit::parameter_of(const at::Tensor& tensor) {
+  return *std::ranges::find_if(parameters_,
+                               [&](const Parameter& each) { return each.tensor.is_same(tensor); });
 }
 
 std::vector<Parameter*> Unit::all_parameters() {
@@ -94,12 +120,31 @@ std::vector<Parameter*> Unit::all_parameters() {
   return all;
 }
 
-void Unit::cast(const at::Tensor& buffer, at::ScalarType dtype) const {
+void Unit::refresh() const {
+  // A copy between devices that also converts makes a temporary of its whole length.
+  const auto length = shard_.numel();
+  const auto piece = is_offloaded() ? kStagedElements : length;
+  for (std::int64_t start = 0; start < length; start += piece)
+    compute_shard_.store(start, shard_.slice(0, start, start + piece));
+}
+
+bool Unit::needs_cast() const {
+  return !spec_.has_compute_shard() && std::ranges::any_of(layout_.segments, [&](const auto& each) {
+    return spec_.dtype_of_width(each.width) != spec_.state_dtype;
+  });
+}
+
+at::Tensor Unit::resident_part(const Layout::Segment& segment) const {
+  return spec_.has_compute_shard() ? own_part(compute_shard_.bytes(), segment, sharding())
+                                   : shard_.narrow(0, segment.shard_start, segment.part);
+}
+
+void Unit::cast(const at::Tensor& buffer) const {
   for (const auto& segment : layout_.segments) {
-    const auto before = (segment.own_start - segment.start) * segment.width;
-    buffer.narrow(0, segment.byte_start + before, segment.part * segment.width)
-        .view(segment.width == sizeof(float) ? at::kFloat : dtype)
-        .copy_(shard_.narrow(0, segment.shard_start, segment.part));
+    const auto bytes = segment.part * segment.width;
+    buffer.narrow(0, segment.byte_start + (sharding().index * bytes), bytes)
+        .view(spec_.has_compute_shard() ? at::kByte : spec_.dtype_of_width(segment.width))
+        .copy_(resident_part(segment));
   }
 }
 
@@ -107,9 +152,8 @@ void Unit::gather(WorldState& world, const at::Tensor& buffer, bool in_place) co
   for (const auto& segment : layout_.segments) {
     auto* whole = buffer.data_ptr<std::uint8_t>() + segment.byte_start;
     const auto bytes = segment.part * segment.width;
-    const void* part = static_cast<const std::uint8_t*>(shard_.const_data_ptr()) +
-                       (segment.shard_start * shard_.element_size());
-    if (in_place) part = whole + (sharding().index * bytes);
+    const void* part =
+        in_place ? whole + (sharding().index * bytes) : resident_part(segment).const_data_ptr();
     world.collective(labels_.gather)
         .all_gather(part, whole, bytes, DType::kUInt8, sharding().group);
   }
@@ -185,7 +229,7 @@ void Unit::check_slices(bool may_wait) {
                         moved ? "by set_data, to() or torch::load" : "by an in-place write");
     }
   }
-  if (read_flag(slices_.changed(), may_wait))
+  if (read_flag(slices_.changed(), may_wait || is_offloaded()))
     throw_slice_write(concat("a slice of ", name_), "through data() or a pointer");
 }
 

@@ -6,25 +6,17 @@
 #include <vector>
 
 #include "engine/binding.h"
+#include "engine/compute_shard.h"
 #include "engine/frozen_shard.h"
 #include "engine/gradients.h"
 #include "engine/parameter.h"
-#include "engine/sharding.h"
+#include "engine/shard_spec.h"
 #include "engine/watched_storage.h"
 #include "schedule/layout.h"
 #include "tandem/engine.h"
 #include "world_state.h"
 
 namespace tandem::detail {
-
-/// Over which ranks a unit is sharded, and where and in which dtype this rank stores its shard.
-struct ShardSpec {
-  Sharding sharding;
-  at::Device device;
-  /// Not implied by `device`, since the tests emulate a GPU on CPU tensors.
-  DeviceKind device_kind;
-  at::ScalarType dtype = at::kFloat;
-};
 
 /// A sharded module's weights: their layout, this rank's shard, and the parameters that view a
 /// gathered copy. A unit is passive: it knows neither its engine nor the schedule.
@@ -43,6 +35,8 @@ class Unit {
 
   /// Copies this rank's part of each parameter into the shard, and frees the rest.
   Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitOptions& options);
+  Unit(const Unit&) = delete;
+  Unit& operator=(const Unit&) = delete;
 
   /// `index` is the unit's number in the schedule, or -1 if it has no weights. `label_suffix` tells
   /// its labels from those of another engine's unit.
@@ -51,11 +45,28 @@ class Unit {
   int index() const { return index_; }
   const Labels& labels() const { return labels_; }
   const UnitOptions& options() const { return options_; }
+  /// Whether its weights have been used through `call_with_weight`, which is never recomputed.
+  bool has_weight_calls() const { return has_weight_calls_; }
+  void note_weight_call() { has_weight_calls_ = true; }
 
   const Sharding& sharding() const { return spec_.sharding; }
   const Layout& layout() const { return layout_; }
   std::vector<Parameter>& parameters() { return parameters_; }
+  /// `tensor` must be one of them.
+  Parameter& parameter_of(const at::Tensor& tensor);
+  /// The master weights, in the state's dtype. It is on the host if it is offloaded.
   const at::Tensor& shard() const { return shard_; }
+  bool is_offloaded() const { return spec_.offloads(); }
+  const ComputeShard& compute_shard() const { return compute_shard_; }
+  /// What casts, gathers and binds read: the compute shard if there is one, and else the shard.
+  const at::Tensor& resident_shard() const {
+    return spec_.has_compute_shard() ? compute_shard_.bytes() : shard_;
+  }
+  /// What the FP8 segment is cast from: the shard, or with offloading the bf16 copy of that
+  /// segment, which is undefined if there is none.
+  const at::Tensor& fp8_source() const {
+    return is_offloaded() ? compute_shard_.fp8_source() : shard_;
+  }
   Binding& binding() { return binding_; }
   Gradients& gradients() { return gradients_; }
   const FrozenShard& frozen() const { return frozen_; }
@@ -65,9 +76,19 @@ class Unit {
   /// The size of the weight buffer that it needs.
   std::int64_t buffer_bytes() const { return layout_.bytes + frozen_.buffer_bytes(); }
 
-  /// Converts the shard into this rank's parts of a weight buffer.
-  void cast(const at::Tensor& buffer, at::ScalarType dtype) const;
-  /// Queues the all-gather, from those parts if `in_place` and otherwise from the shard.
+  /// Casts the shard into the compute shard, but for what `Fp8Scales` casts. From the host it goes
+  /// piece by piece, and the host waits for each.
+  void refresh() const;
+  /// The same for flat `values` on the device, which are the shard's from `shard_start` on.
+  void refresh_range(std::int64_t shard_start, const at::Tensor& values) const {
+    compute_shard_.store(shard_start, values);
+  }
+
+  /// Whether the resident shard has another dtype than some segment, so that it must be cast.
+  bool needs_cast() const;
+  /// Converts or copies the resident shard into this rank's parts of a weight buffer.
+  void cast(const at::Tensor& buffer) const;
+  /// Queues the all-gather, from those parts if `in_place` and otherwise from the resident shard.
   void gather(WorldState& world, const at::Tensor& buffer, bool in_place) const;
   /// The same two for the frozen parameters, which need no conversion.
   void copy_frozen(const at::Tensor& buffer) const;
@@ -104,6 +125,8 @@ class Unit {
   /// Reads a checksum's flag, or defers that. In training a unit waits for a GPU only once.
   bool read_flag(const at::Tensor& changed, bool may_wait);
   void set_unbound_error(const std::string& message);
+  /// The resident shard's part of a segment, in the dtype that it has there.
+  at::Tensor resident_part(const Layout::Segment& segment) const;
   /// Undefined if they need no room there.
   at::Tensor frozen_part(const at::Tensor& buffer) const;
 
@@ -115,10 +138,12 @@ class Unit {
   std::vector<Parameter> parameters_;
   Layout layout_;
   at::Tensor shard_;
+  ComputeShard compute_shard_;
   WatchedStorage slices_;
   Binding binding_;
   Gradients gradients_;
   FrozenShard frozen_;
+  bool has_weight_calls_ = false;
   bool has_waited_ = false;
   at::Tensor pending_write_flag_;
 };

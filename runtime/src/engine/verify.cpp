@@ -8,6 +8,7 @@
 #include <map>
 
 #include "device/strict_fp32.h"
+#include "engine/declaration.h"
 #include "engine/engine_state.h"
 #include "engine/module_tree.h"
 #include "engine/random_state.h"
@@ -26,6 +27,16 @@ TensorsByName copy_values(Engine& engine, torch::nn::Module& model) {
   for (const auto& [name, tensor] : engine.state().model().unsharded())
     values.insert(name, tensor.detach().clone());
   return values;
+}
+
+// Has the plain model multiply in FP8 where the sharded one does, with the same rounding.
+void copy_fp8_choice(const Model& sharded, const torch::nn::Module& plain) {
+  const auto by_name = plain.named_parameters();
+  for (const auto* parameter : sharded.all_parameters()) {
+    const auto* weight = by_name.find(parameter->name());
+    if (weight == nullptr || parameter->fp8_use == Fp8Use::kNone) continue;
+    declaration_for("verify", *weight, "'" + parameter->name() + "'").fp8_use = Fp8Use::kCastAtUse;
+  }
 }
 
 // The model's mean gradient over the ranks, by name, as plain libtorch computes it.
@@ -54,12 +65,17 @@ TensorsByName plain_gradients(World& world, const ModelAndLoss& plain, const Ten
 // Both runs have the same weights and inputs, so right gradients differ only by the order of sums
 // and the places where they are rounded. n independent roundings of at most u each add up to about
 // u sqrt(n / 3), and two runs differ by sqrt(2) times that. Each limit leaves a factor of 2 to 4.
-double default_tolerance(const EngineOptions& options) {
+double default_tolerance(const EngineOptions& options, DeviceKind device) {
+  // E4M3 has u = 2^-4. A GPU's atomic sums flip its roundings too, and 20 of those give at most
+  // 0.23. A larger limit would hide the missing gradient of one rank in a few.
+  if (options.fp8 && device == DeviceKind::kCuda) return 0.25;
   // bf16 has u = 2^-8. Once an atomic sum has flipped one rounding, all later ones are independent
   // too: 20 of them, which are a few layers, give 1.4e-2. fp16 rounds less, but underflows.
   if (options.compute_dtype != at::kFloat) return 3e-2;
   // Each rank's gradient is rounded once, by at most 2^-8, and their sum may cancel.
   if (options.reduce_dtype != at::kFloat) return 0x1p-6;
+  // Stochastic rounding errs by less than 2^-7: in the shard, in the replicas' sum and in the mean.
+  if (options.state_dtype != at::kFloat) return 0x1p-6;
   // u = 2^-24, and a sum from left to right over 2^18 tokens or pixels gives 2.5e-5.
   return 1e-4;
 }
@@ -114,6 +130,7 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
   Engine unsharded(world, options.engine);
   unsharded.state().disable_sharding();
   const auto plain = build(unsharded);
+  copy_fp8_choice(engine.state().model(), *plain.model);
   at_forward.restore();
   const auto expected = plain_gradients(world, plain, values, options.engine);
 
@@ -131,7 +148,8 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
 
   const auto norms = squares.sqrt();
   const auto scales = error_scales(parameters, norms.select(1, 1));
-  const double tolerance = options.tolerance.value_or(default_tolerance(options.engine));
+  const double tolerance =
+      options.tolerance.value_or(default_tolerance(options.engine, world.state()->device_kind()));
   VerifyReport report;
   for (std::int64_t i = 0; i < count && report.ok; ++i) {
     const auto difference = norms[i][0].item<double>();

@@ -22,6 +22,8 @@ class WatchedStorage final : private c10::Allocator {
   WatchedStorage& operator=(const WatchedStorage&) = delete;
 
   const c10::Storage& storage() const { return storage_; }
+  /// The memory that it last pointed at. Access through this is not noticed.
+  const at::Tensor& bytes() const { return bytes_; }
   bool backs(const at::Tensor& tensor) const;
 
   /// Points at the start of `memory`, and keeps it alive for as long as tensors use the storage.

@@ -6,8 +6,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include <algorithm>
-
 #include "engine/engine_state.h"
 #include "engine/hooks.h"
 #include "tandem/freeze.h"
@@ -27,8 +25,7 @@ WeightGradient::WeightGradient(const at::Tensor& weight, bool sums) : dtype_(wei
     return;
   }
   auto& unit = *owner.unit();
-  auto& parameter = *std::ranges::find_if(
-      unit.parameters(), [&](const Parameter& each) { return each.tensor.is_same(weight); });
+  auto& parameter = unit.parameter_of(weight);
   owner.driver().check_gradient_is_expected(unit, parameter);
   adds = parameter.written;
   place = unit.gradients().claim(parameter);
