@@ -1,8 +1,11 @@
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <list>
 #include <map>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -32,6 +35,20 @@ bool is_pinned(const void* data, std::size_t bytes) {
   if (block == pinned().begin()) return false;
   --block;
   return begin + bytes <= block->first + block->second;
+}
+
+/// The sources of the copies that are queued and have not run.
+std::list<Range>& unread_sources() {
+  static std::list<Range> sources;
+  return sources;
+}
+
+bool is_yet_to_be_read(const void* data, std::size_t bytes) {
+  const auto begin = reinterpret_cast<std::uintptr_t>(data);
+  return std::ranges::any_of(unread_sources(), [&](const Range& source) {
+    const auto start = reinterpret_cast<std::uintptr_t>(source.data);
+    return start < begin + bytes && begin < start + source.bytes;
+  });
 }
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
@@ -70,7 +87,10 @@ cudaError_t TANDEM_DOUBLE(cudaGetDeviceProperties)(cudaDeviceProp* properties, i
   *properties = {.name = "CUDA double"};
   if (const char* name = std::getenv("TANDEM_DOUBLES_NAME"))
     std::strncpy(properties->name, name, sizeof(properties->name) - 1);
-  properties->major = 9;
+  const char* setting = std::getenv("TANDEM_DOUBLES_CAPABILITY");  // such as 80, for sm_80
+  const int capability = setting != nullptr ? std::stoi(setting) : 90;
+  properties->major = capability / 10;
+  properties->minor = capability % 10;
   properties->multiProcessorCount = 2;
   properties->uuid.bytes[0] = visible_gpus().at(device);
   return cudaSuccess;
@@ -211,8 +231,14 @@ cudaError_t TANDEM_DOUBLE(cudaMemcpyAsync)(void* to, const void* from, std::size
     report_violation("a copy is not between pinned and device memory");
   touch(stream, {from, bytes, false}, "a copy's source");
   touch(stream, {to, bytes, true}, "a copy's destination");
-  std::memset(to, 0xff, bytes);
-  enqueue(lock, stream, [=] { std::memcpy(to, from, bytes); });
+  // A read that comes too early finds NaN, unless an earlier copy still needs what is there.
+  if (!is_yet_to_be_read(to, bytes)) std::memset(to, 0xff, bytes);
+  const auto source = unread_sources().insert(unread_sources().end(), {from, bytes, false});
+  enqueue(lock, stream, [=] {
+    std::memcpy(to, from, bytes);
+    const auto inner = lock_model();
+    unread_sources().erase(source);
+  });
   return cudaSuccess;
 }
 

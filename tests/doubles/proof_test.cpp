@@ -8,6 +8,7 @@
 namespace tandem::test {
 namespace {
 
+using detail::Lane;
 using detail::Operation;
 using detail::Signal;
 using testing::Contains;
@@ -31,6 +32,55 @@ TEST_P(DoublesWithout, ReportARace) {
         << "late gathers show in the numbers too";
   }
   EXPECT_THAT(take_violations(), Contains(HasSubstr("races with")));
+}
+
+// A wait of the offloaded update.
+struct OffloadWait {
+  Signal signal;
+  Lane lane;
+};
+
+class DoublesWithoutOffloads : public testing::TestWithParam<OffloadWait> {};
+INSTANTIATE_TEST_SUITE_P(EachWait, DoublesWithoutOffloads,
+                         testing::Values(OffloadWait{Signal::kUploaded, Lane::kCompute},
+                                         OffloadWait{Signal::kUpdated, Lane::kUpload},
+                                         OffloadWait{Signal::kUpdated, Lane::kDownload},
+                                         OffloadWait{Signal::kDownloaded, Lane::kUpload}));
+
+// Two steps, with `before` ahead of each operation of the second. Returns the violations.
+std::vector<std::string> offload_with(
+    const std::function<void(const Operation&, const Engine&)>& before) {
+  Twins twins(five_layers, {.engine = {.offload = Offload::kOptimizer, .offload_chunk = 64}});
+  twins.train(straight_through, 1);
+  EXPECT_THAT(take_violations(), testing::IsEmpty());
+  twins.accumulate();
+  twins.watch->before = [&](const Operation& operation) { before(operation, twins.engine); };
+  twins.engine.step(*twins.optimizer);
+  // Uploads that nothing has waited for must not outlive their memory.
+  auto& backend = world().state()->backend();
+  const auto uploaded = backend.make_event();
+  uploaded->record(backend.upload_stream());
+  uploaded->synchronize();
+  return take_violations();
+}
+
+TEST_P(DoublesWithoutOffloads, ReportARace) {
+  const auto forget = [](const Operation& operation, const Engine& /*engine*/) {
+    if (operation.kind == Operation::Kind::kWait && operation.signal == GetParam().signal &&
+        operation.lane == GetParam().lane) {
+      doubles::forget_next_wait();
+    }
+  };
+  EXPECT_THAT(offload_with(forget), Contains(HasSubstr("races with")));
+}
+
+TEST(Doubles, ReportAHostThatUsesOffloadedWeightsBeforeItsWait) {
+  const auto write_early = [](const Operation& operation, const Engine& engine) {
+    if (operation.kind != Operation::Kind::kHostWait) return;
+    for (const auto& slice : engine.parameters())
+      host_writes(slice.const_data_ptr(), slice.nbytes(), "an edit");
+  };
+  EXPECT_THAT(offload_with(write_early), Contains(HasSubstr("an edit races with a copy's")));
 }
 
 TEST(Doubles, ReportACopyThatDoesNotWaitForTheLastUseOfItsBatch) {

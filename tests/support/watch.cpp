@@ -1,6 +1,7 @@
 #include "support/watch.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <thread>
 
@@ -11,6 +12,10 @@ namespace tandem::test {
 namespace {
 
 using Kind = detail::Operation::Kind;
+
+void touch(const at::Tensor& tensor, bool writes, const char* what) {
+  if (tensor.defined()) compute_touches(tensor.const_data_ptr(), tensor.nbytes(), writes, what);
+}
 
 // Fills with NaN all of a gradient shard that this step has not written.
 void poison_stale_gradients(detail::Unit& unit) {
@@ -40,8 +45,10 @@ std::vector<Watch::Operation> Watch::seen(Kind kind) const {
 
 void Watch::pause(detail::Lane lane, int microseconds) const {
   auto& backend = engine_.state().world().backend();
-  backend.call(lane == detail::Lane::kCompute ? engine_.state().passes().executor().compute()
-                                              : backend.communication_stream(),
+  const std::array<detail::Stream, detail::kLanes> streams = {
+      engine_.state().passes().executor().compute(), backend.communication_stream(),
+      backend.upload_stream(), backend.download_stream()};
+  backend.call(streams.at(static_cast<int>(lane)),
                [=] { std::this_thread::sleep_for(std::chrono::microseconds(microseconds)); });
 }
 
@@ -49,24 +56,22 @@ void Watch::observe(const Operation& operation) {
   seen_.push_back(operation);
   if (before) before(operation);
   auto& executor = engine_.state().passes().executor();
-  const auto touch = [](const at::Tensor& tensor, bool writes, const char* what) {
-    compute_touches(tensor.const_data_ptr(), tensor.nbytes(), writes, what);
-  };
-  const bool single_rank = engine_.state().model().root().sharding().group.size == 1;
+  const auto& model = engine_.state().model();
+  const auto& options = engine_.state().passes().schedule_options();
+  const auto grad_shard = [&] { return executor.unit(operation.unit).gradients().grad_shard(); };
+  const auto resident_shard = [&] { return executor.unit(operation.unit).resident_shard(); };
   const auto weights = [&] { return executor.weights_of(operation); };
   const auto gradients = [&] {
-    return single_rank ? executor.unit(operation.unit).gradients().grad_shard()
-                       : executor.gradient_buffer(operation.buffer);
+    return options.opens_grad_shards() ? grad_shard() : executor.gradient_buffer(operation.buffer);
   };
   const auto before_frozen = [&] {
-    if (engine_.state().model().frozen_parameters().empty()) return weights();
+    if (model.frozen_parameters().empty()) return weights();
     return weights().slice(0, 0, frozen_starts_[operation.buffer]);
   };
 
   switch (operation.kind) {
     case Kind::kRecord:
-      if (operation.signal == detail::Signal::kFree && engine_.compute_dtype() == at::kFloat &&
-          !engine_.state().options().register_buffers)
+      if (operation.signal == detail::Signal::kFree && !options.casts && !options.in_place)
         before_frozen().fill_(0xff);
       break;
     case Kind::kCast:
@@ -78,7 +83,7 @@ void Watch::observe(const Operation& operation) {
     case Kind::kBind:
     case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;
     case Kind::kOpen:
-      if (single_rank) {
+      if (options.opens_grad_shards()) {
         poison_stale_gradients(executor.unit(operation.unit));
       } else {
         gradients().fill_(NAN);
@@ -92,11 +97,37 @@ void Watch::observe(const Operation& operation) {
     case Kind::kStore:
     case Kind::kAccumulate:
       touch(gradients(), false, "an accumulation's source");
-      touch(executor.unit(operation.unit).gradients().grad_shard(), true, "an accumulation");
+      touch(grad_shard(), true, "an accumulation");
+      break;
+    case Kind::kWiden:
+      touch(grad_shard(), false, "widening's source");
+      touch(gradients().fill_(NAN), true, "widening");
+      break;
+    case Kind::kRoundSum:
+      touch(gradients(), false, "a sum that is rounded");
+      touch(grad_shard().fill_(NAN), true, "the rounding of a sum");
+      break;
+    case Kind::kUpdateChunk:
+      touch(executor.offload_buffer(operation.buffer), true, "a chunk's update");
+      touch(grad_shard(), true, "a chunk's gradient");
+      touch(resident_shard(), true, "a chunk's cast");
+      break;
+    case Kind::kRefresh: touch(resident_shard().fill_(0xff), true, "a refresh"); break;
+    case Kind::kFindMaxima: touch(model.fp8_scales().maxima(), true, "finding maxima"); break;
+    case Kind::kQuantize:
+      touch(model.fp8_scales().maxima(), false, "the maxima of a cast to FP8");
+      for (const auto* unit : model.scheduled_units())
+        touch(unit->resident_shard(), true, "a cast to FP8");
       break;
     case Kind::kUpdate:
-      for (auto* unit : engine_.state().model().scheduled_units()) {
-        touch(unit->shard(), true, "an update");
+      for (int buffer = 0; buffer < detail::kOffloadBuffers; ++buffer)
+        touch(executor.offload_buffer(buffer), true, "a new use of an offload buffer's memory");
+      for (auto* unit : model.scheduled_units()) {
+        if (const auto& shard = unit->shard(); options.offloads) {
+          host_writes(shard.const_data_ptr(), shard.nbytes(), "the host's use of a shard");
+        } else {
+          touch(shard, true, "an update");
+        }
         touch(unit->gradients().grad_shard(), true, "an update's gradient");
         if (!operation.keeps_frozen)
           touch(unit->frozen().shard(), true, "an edit of frozen weights");

@@ -8,6 +8,7 @@
 #include "support/tensor_memory.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
+#include "tandem/nn.h"
 #include "tandem/optim.h"
 
 namespace tandem::test {
@@ -122,6 +123,49 @@ TEST_F(Budget, ThatIsImpossibleIsRefusedWithTheLeastThatWouldDo) {
                                                 testing::Gt(least * 98 / 100)));
   const auto again = words + std::to_string(held_already() + least);
   EXPECT_TRUE(refuses([&] { train(least - 1); }, {again}));
+}
+
+// Six layers whose state weighs as much as their activations, so that a budget must count both.
+void train_wide_layers(EngineOptions options, std::int64_t budget) {
+  constexpr std::int64_t kWide = 96;
+  options.memory_budget = budget;
+  Engine engine(world(), options);
+  Net net(&engine, false, options.compute_dtype);
+  while (net.size() < 6) {
+    const nn::Linear linear(kWide, kWide);
+    const auto layer = make_layer([linear = linear.ptr()](LayerImpl&, const Tensors& in) {
+      return Tensors{in[0] + linear->forward(in[0].sin()).sin().cos()};
+    });
+    layer->register_module("linear", linear);
+    net.push(layer);
+  }
+  engine.attach(net);
+  AdamW optimizer(engine.parameters());
+  const auto like_weights = torch::dtype(options.compute_dtype).device(engine.device());
+  for (int step = 0; step < 3; ++step) {
+    for (int micro = 0; micro < 2; ++micro)
+      engine.backward(net.through(torch::ones({256, kWide}, like_weights)).sum());
+    engine.step(optimizer);
+  }
+}
+
+TEST_F(Budget, HoldsWithFp8OffloadingAndABf16State) {
+  for (const int choice : {1, 2, 4, 7}) {
+    SCOPED_TRACE(choice);
+    const EngineOptions options{.compute_dtype = torch::kBFloat16,
+                                .offload = (choice & 1) != 0 ? Offload::kOptimizer : Offload::kNone,
+                                .state_dtype = (choice & 2) != 0 ? torch::kBFloat16 : torch::kFloat,
+                                .fp8 = (choice & 4) != 0,
+                                .fp8_min_width = 16};
+    const auto run = [&](std::int64_t budget) { train_wide_layers(options, budget); };
+    run(0);  // makes what libtorch keeps for later calls
+    const auto unbounded = peak_under(0, run);
+    const auto budget = unbounded * 85 / 100;
+    // A layer's activations are less than a sixth of the peak.
+    EXPECT_THAT(peak_under(budget, run),
+                testing::AllOf(testing::Le(budget), testing::Gt(budget - (unbounded / 6))));
+    EXPECT_GT(peak_under(unbounded * 102 / 100, run), unbounded * 98 / 100);
+  }
 }
 
 TEST_F(Budget, CountsTheSharedBuffersOfAnotherEngine) {

@@ -3,10 +3,12 @@
 
 #include <future>
 
+#include "device/host_memory.h"
 #include "engine/engine_state.h"
 #include "support/tensor_memory.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
+#include "tandem/optim.h"
 
 namespace tandem::test {
 namespace {
@@ -99,6 +101,28 @@ TEST(Buffers, DelayingEitherStreamGivesTheBitsOfASerialRun) {
   }
 }
 
+TEST(Buffers, TransfersThatAnErrorLeavesRunningKeepTheirMemory) {
+  auto& state = *world().state();
+  const auto before = detail::HostMemory::of(state).allocated();
+  std::int64_t offloaded = 0;
+  {
+    Twins twins(five_layers, {.engine = {.offload = Offload::kOptimizer, .offload_chunk = 64}});
+    twins.train(straight_through, 1);
+    offloaded = detail::HostMemory::of(state).allocated() - before;
+    twins.accumulate();
+    twins.watch->before = [](const Operation& operation) {
+      if (operation.kind == Kind::kHostWait) throw Error("no wait");
+    };
+    EXPECT_TRUE(refuses([&] { twins.engine.step(*twins.optimizer); }, {"no wait"}));
+    EXPECT_TRUE(refuses([&] { twins.accumulate(); }, {"earlier error"}));
+  }
+  ASSERT_GT(offloaded, 0);
+  EXPECT_EQ(detail::HostMemory::of(state).allocated() - before, offloaded);
+  const auto downloaded = state.backend().make_event();
+  downloaded->record(state.backend().download_stream());
+  downloaded->synchronize();
+}
+
 constexpr std::int64_t kSide = 128;
 constexpr std::int64_t kUnitBytes = kSide * kSide * 4;
 
@@ -135,6 +159,34 @@ TEST(Memory, TheEngineAllocatesNothingAfterTheFirstStep) {
     const auto update = measure_device_tensors([&] { twins.engine.step(*twins.optimizer); });
     EXPECT_EQ(update.allocated > room_for_scalars(), step == 0) << update.allocated;
   }
+}
+
+TEST(Memory, OffloadedStateTakesThreeFixedBuffersOnTheDevice) {
+  constexpr std::int64_t kChunk = 1024;
+  Engine engine(world(), {.offload = Offload::kOptimizer, .offload_chunk = kChunk});
+  Net net(&engine, false, torch::kFloat);
+  wide_layers(net, 6);
+  engine.attach(net);
+  AdamW optimizer(engine.parameters());
+  const auto x = torch::randn({1, kSide}).to(device(world()));
+  constexpr std::int64_t kBuffers = 3 * (3 * kChunk * 4);  // each with weights and two moments
+  for (int step = 0; step < 3; ++step) {
+    engine.backward(score(net.through(x)));
+    const auto update = measure_device_tensors([&] { engine.step(optimizer); });
+    EXPECT_NEAR(update.peak, step == 0 ? kBuffers : 0, room_for_scalars());
+    EXPECT_EQ(engine.memory().offload_buffers, kBuffers);
+  }
+}
+
+TEST(Memory, AGroupOfOneRankWithABf16StateHasOneGradientBufferForItsUnits) {
+  Engine engine(
+      world(),
+      {.compute_dtype = torch::kBFloat16, .shard_size = 1, .state_dtype = torch::kBFloat16});
+  Net net(&engine, false, torch::kBFloat16);
+  wide_layers(net, 6);
+  engine.attach(net);
+  // Replicas compute with a copy of the weights.
+  EXPECT_EQ(engine.memory().buffers, kUnitBytes + (world().size() > 1 ? kUnitBytes / 2 : 0));
 }
 
 TEST(Memory, NoRankEverHoldsTheWholeModel) {

@@ -2,12 +2,16 @@
 #include <torch/utils.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <numeric>
 #include <random>
 
 #include "support/twins.h"
 #include "tandem/collectives.h"
 #include "tandem/freeze.h"
+#include "tandem/optim.h"
+#include "world_state.h"
 
 namespace tandem::test {
 namespace {
@@ -103,22 +107,39 @@ void random_pass(const Pass& pass, std::uint64_t seed) {
   for (const auto& loss : losses) pass.backward(loss, 1 + own.below(9));
 }
 
+void build_at_random(Net& net, std::uint64_t seed) {
+  Dice dice(seed + 1);
+  Dice frost(~(seed + 1));
+  const bool freezes = frost.one_in(2);
+  net.add("entry", {kWidth, kWidth});
+  if (freezes) freeze_for_good(net, frost);
+  net.add("exit", {kWidth, 1 + dice.below(9)});
+  for (int count = 1 + dice.below(7); count > 0; --count) {
+    const auto layer = random_layer(dice);
+    if (freezes) freeze_for_good(*layer, frost);
+    net.push(layer, dice.one_in(2));
+  }
+}
+
+void offload_at_random(EngineOptions& options, Dice& dice) {
+  options.offload = Offload::kOptimizer;
+  options.offload_chunk = std::int64_t{64} * (1 + dice.below(6));
+}
+
+void delay_transfers(Watch& watch, std::uint64_t seed) {
+  watch.before =
+      [&watch, delays = Dice(seed + world().rank())](const detail::Operation& operation) mutable {
+        if (operation.lane != detail::Lane::kCompute && delays.one_in(8))
+          watch.pause(operation.lane, delays.below(600));
+      };
+}
+
+std::uint64_t seed_of_case(int number) {
+  return 1000 * (static_cast<std::uint64_t>(number) * 8 + world().size());
+}
+
 void run_case(std::uint64_t seed) {
-  const auto build = [&](Net& net) {
-    Dice dice(seed + 1);
-    Dice frost(~(seed + 1));
-    const bool freezes = frost.one_in(2);
-    net.add("entry", {kWidth, kWidth});
-    if (freezes) freeze_for_good(net, frost);
-    net.add("exit", {kWidth, 1 + dice.below(9)});
-    for (int count = 1 + dice.below(7); count > 0; --count) {
-      const auto layer = random_layer(dice);
-      if (freezes) freeze_for_good(*layer, frost);
-      net.push(layer, dice.one_in(2));
-    }
-  };
   Dice dice(seed);
-  Dice delays(seed + world().rank());
   TwinOptions options{.engine = {.max_grad_norm = dice.one_in(2) ? 1.0 : 0.0}};
   Dice choices(~seed);
   options.engine.weight_buffers += choices.below(2) * choices.below(6);
@@ -133,11 +154,9 @@ void run_case(std::uint64_t seed) {
     options.engine.reduce_dtype = torch::kBFloat16;
     options.tolerance = 0x1p-6;
   }
-  Twins twins(build, options);
-  twins.watch->before = [&](const detail::Operation& operation) {
-    if (operation.lane == detail::Lane::kCommunication && delays.one_in(8))
-      twins.watch->pause(operation.lane, delays.below(600));
-  };
+  if (choices.one_in(4)) offload_at_random(options.engine, choices);
+  Twins twins([&](Net& net) { build_at_random(net, seed); }, options);
+  delay_transfers(*twins.watch, seed);
   for (int step = 0; step < 3; ++step) {
     if (dice.one_in(2)) twins.both([&](Net& net) { freeze_at_random(net, Dice(seed + 2 + step)); });
     for (int micro = 1 + dice.below(3); micro > 0; --micro) {
@@ -150,7 +169,85 @@ void run_case(std::uint64_t seed) {
 TEST(Property, RandomModelsMatchTheReference) {
   for (int number = 0; number < case_count(100); ++number) {
     SCOPED_TRACE("case " + std::to_string(number));
-    run_case(1000 * (static_cast<std::uint64_t>(number) * 8 + world().size()));
+    run_case(seed_of_case(number));
+  }
+}
+
+// Every weight of each step, and what the steps reported. One step is skipped, and an edit follows
+// another.
+Tensors train_at_random(std::uint64_t seed, const EngineOptions& options) {
+  Engine engine(world(), options);
+  torch::manual_seed(1);
+  Net net(&engine, false, options.compute_dtype);
+  build_at_random(net, seed);
+  engine.attach(net);
+  Watch watch(engine);
+  delay_transfers(watch, seed);
+  Dice dice(seed);
+  // Every other slice has one tensor of state in place of two.
+  std::array<Tensors, 2> halves;
+  int count = 0;
+  for (const auto& slice : engine.parameters()) halves.at(count++ % 2).push_back(slice);
+  AdamW adam(halves[0], {.lr = 0.01});
+  SGD sgd(halves[1], {.lr = 0.001, .momentum = 0.9});
+
+  Tensors results;
+  const int skipped = dice.below(4);
+  const int edited = dice.below(4);
+  for (int step = 0; step < 4; ++step) {
+    if (dice.one_in(2)) freeze_at_random(net, Dice(seed + 2 + step));
+    const auto backward = [&](const Tensor& loss, double weight) {
+      engine.backward(step == skipped && is_last_rank() ? loss * INFINITY : loss, weight);
+    };
+    for (int micro = dice.below(3); micro >= 0; --micro) {
+      torch::manual_seed((1000 * ((10 * step) + micro)) + world().rank());
+      random_pass({net, world().rank(), step, micro, backward}, seed);
+    }
+    if (dice.one_in(2)) engine.finish_gradients();
+    const auto stats = engine.step({&adam, &sgd});
+    EXPECT_EQ(stats.skipped(), step == skipped);
+    if (!stats.skipped())
+      results.push_back(torch::tensor({stats.loss(), stats.grad_norm()}, torch::kDouble));
+    for (const auto& slice : engine.parameters())
+      results.push_back(slice.detach().to(torch::kCPU, torch::kFloat, false, true));
+    if (step != edited) continue;
+    engine.edit_slices([&] {
+      for (const auto& slice : engine.parameters()) slice.mul_(0.5);
+    });
+  }
+  return results;
+}
+
+// Whether all ranks that hold the same slices hold the same bits.
+bool is_same_on_replicas(const Tensors& results, int shard_size) {
+  const auto own = torch::cat(results);
+  const auto all = world().state()->host().all_gather(
+      "comparing replicas", {static_cast<const char*>(own.const_data_ptr()), own.nbytes()});
+  return shard_size == 0 || all[world().rank()] == all[world().rank() % shard_size];
+}
+
+TEST(Property, WhereTheStateIsAndHowItTravelsChangesNoBit) {
+  for (int number = 0; number < case_count(100) / 4; ++number) {
+    SCOPED_TRACE("case " + std::to_string(number));
+    const auto seed = seed_of_case(number);
+    Dice dice(~seed);
+    EngineOptions plain{.max_grad_norm = dice.one_in(2) ? 1.0 : 0.0};
+    if (dice.one_in(2)) plain.compute_dtype = torch::kBFloat16;
+    if (dice.one_in(2)) plain.state_dtype = torch::kBFloat16;
+    if (dice.one_in(4)) plain.reduce_dtype = torch::kBFloat16;
+    if (const int size = 1 + dice.below(3); world().size() % size == 0) plain.shard_size = size;
+    plain.share_buffers = !dice.one_in(3);
+    plain.register_buffers = dice.one_in(4);
+
+    auto other = plain;
+    if (!dice.one_in(4)) offload_at_random(other, dice);
+    // No matrix here allows FP8, so this only makes the gathers start from compute shards.
+    other.fp8 = plain.compute_dtype == torch::kBFloat16 && dice.one_in(2);
+    other.weight_buffers += dice.below(2) * dice.below(6);
+    other.overlap = !dice.one_in(4);
+    const auto expected = train_at_random(seed, plain);
+    EXPECT_TRUE(identical(train_at_random(seed, other), expected));
+    EXPECT_TRUE(is_same_on_replicas(expected, plain.shard_size));
   }
 }
 

@@ -13,6 +13,11 @@ using Json = nlohmann::json;
 using testing::ElementsAre;
 using testing::Key;
 
+bool ends_before(const Json& first, const Json& second) {
+  constexpr int kRounding = 2;
+  return first["ts"].get<int>() + first["dur"].get<int>() <= second["ts"].get<int>() + kRounding;
+}
+
 TEST(Trace, ShowsEachRanksUnitsAndTransfersInAnOrderThatCanBe) {
   const SharedFolder folder;
   Twins twins(with_head);
@@ -46,9 +51,7 @@ TEST(Trace, ShowsEachRanksUnitsAndTransfersInAnOrderThatCanBe) {
               ElementsAre("layer4", "layer3", "layer2", "layer1", "layer0", "the root"));
   EXPECT_EQ(names["gather"].size(), 9);
   const auto precedes = [&](const char* first, const char* second) {
-    constexpr int kRounding = 2;
-    return spans.at(first)["ts"].get<int>() + spans.at(first)["dur"].get<int>() <=
-           spans.at(second)["ts"].get<int>() + kRounding;
+    return ends_before(spans.at(first), spans.at(second));
   };
   EXPECT_TRUE(precedes("gather layer3", "forward layer3"));
   EXPECT_TRUE(precedes("backward layer3", "reduce layer3"));
@@ -57,6 +60,46 @@ TEST(Trace, ShowsEachRanksUnitsAndTransfersInAnOrderThatCanBe) {
             spans.at("forward layer3")["args"]["weight_buffer"]);
   EXPECT_EQ(spans.at("reduce layer3")["args"]["gradient_buffer"],
             spans.at("backward layer3")["args"]["gradient_buffer"]);
+}
+
+TEST(Trace, ShowsEachOffloadedChunkOnItsWayThroughABuffer) {
+  const SharedFolder folder;
+  Twins twins(five_layers, {.engine = {.offload = Offload::kOptimizer, .offload_chunk = 64}});
+  twins.train(straight_through, 1);
+  Trace trace(world());
+  twins.accumulate();
+  const auto stats = twins.step(false);
+  trace.write(folder.path() / "trace.json");
+
+  std::map<std::string, std::vector<Json>> spans;
+  std::map<int, std::string> lanes;
+  const auto file = Json::parse(std::ifstream(folder.path() / "trace.json"));
+  for (const auto& event : file["traceEvents"]) {
+    if (event["pid"] != world().rank()) continue;
+    if (event["name"] == "thread_name") lanes[event["tid"]] = event["args"]["name"];
+    if (event["ph"] == "X") spans[event["cat"]].push_back(event);
+  }
+  ASSERT_EQ(spans["update"].size(), 1);
+  const auto chunks = spans["chunk"].size();
+  ASSERT_GE(chunks, 5);
+  ASSERT_EQ(spans["upload"].size(), chunks);
+  ASSERT_EQ(spans["download"].size(), chunks);
+  for (std::size_t i = 0; i < chunks; ++i) {
+    const auto& upload = spans["upload"][i];
+    const auto& chunk = spans["chunk"][i];
+    const auto& download = spans["download"][i];
+    EXPECT_EQ(lanes[upload["tid"]], "upload");
+    EXPECT_EQ(lanes[chunk["tid"]], "compute");
+    EXPECT_EQ(lanes[download["tid"]], "download");
+    for (const auto* span : {&upload, &chunk, &download}) {
+      EXPECT_EQ(span->at("name"), chunk["name"]);
+      EXPECT_EQ(span->at("args")["offload_buffer"], i % 3);
+    }
+    EXPECT_TRUE(ends_before(upload, chunk));
+    EXPECT_TRUE(ends_before(chunk, download));
+    EXPECT_TRUE(i < 3 || ends_before(spans["download"][i - 3], upload));
+  }
+  EXPECT_TRUE(world().size() > 1 || stats.exposed_communication_seconds() == 0);
 }
 
 TEST(Trace, ExposedCommunicationIsTheTimeThatComputeWaited) {
