@@ -51,10 +51,6 @@ void add_job(CLI::App& command, PlanRequest& request) {
              "Sequences that a rank runs at once (default: its whole share)");
   add_number(command, "--global-batch", request.global_batch, std::int64_t{1}, kMostCount,
              "Sequences in a step (default: one micro-batch per rank, or else the trainer's)");
-  command
-      .add_option("--dtype", request.dtype,
-                  "Of forward and backward; auto is bf16 with --gpu, else fp32")
-      ->check(CLI::IsMember({"auto", "fp32", "bf16", "fp16"}));
   add_layers(command, "--recompute", request.recompute, 0,
              "Recompute the first N layers in backward (default: 0)");
   add_layers(command, "--weight-buffers", request.weight_buffers, 2,
@@ -63,6 +59,10 @@ void add_job(CLI::App& command, PlanRequest& request) {
              "Shard inside groups of N ranks (default: all)");
   command.add_option("--reduce-dtype", request.reduce_dtype, "Of gradients on the wire")
       ->check(CLI::IsMember({"fp32", "bf16"}));
+  command
+      .add_option("--shard-embeddings", request.shard_embeddings,
+                  "Make units of an untied embedding and head; auto does where that saves memory")
+      ->check(CLI::IsMember({"auto", "on", "off"}));
   command.add_flag("--plain-layers", request.plain_layers, "With libtorch's own operations");
   command.add_option("--accumulate-by", request.accumulate_by, "The order of the micro-batches")
       ->check(CLI::IsMember({"batch", "layer"}));
@@ -71,6 +71,23 @@ void add_job(CLI::App& command, PlanRequest& request) {
                   "Inside the fused layers (default: as TANDEM_KERNELS says)")
       ->check(CLI::IsMember({"tandem", "libtorch"}));
   command.add_flag("--no-overlap", request.no_overlap, "Compute waits for each collective");
+}
+
+void add_precision(CLI::App& command, PlanRequest& request) {
+  command
+      .add_option("--dtype", request.dtype,
+                  "Of forward and backward; auto is bf16 with --gpu, else fp32")
+      ->check(CLI::IsMember({"auto", "fp32", "bf16", "fp16", "fp8"}));
+  add_number(command, "--fp8-min-width", request.fp8_min_width, std::int64_t{0}, kMostCount,
+             "With --dtype fp8, narrower layers stay in bf16 (default: 1536)");
+  command
+      .add_option("--offload", request.offload,
+                  "optimizer keeps the master weights and the optimizer's state in host memory")
+      ->check(CLI::IsMember({"none", "optimizer"}));
+  command
+      .add_option("--state-dtype", request.state_dtype,
+                  "Of the master weights, gradients and optimizer state")
+      ->check(CLI::IsMember({"fp32", "bf16"}));
 }
 
 void add_tuning(CLI::App& command, PlanRequest& request) {
@@ -112,6 +129,8 @@ void add_cluster(CLI::App& command, PlanRequest& request) {
        "Bytes per second that a rank can send inside its node");
   rate("--inter-bandwidth", request.inter_bandwidth,
        "Bytes per second that a whole node can send to others");
+  rate("--host-bandwidth", request.host_bandwidth,
+       "Bytes per second that a rank copies from host memory, and as many to it, for --offload");
   add_number(command, "--latency", request.latency, 0.0, 10.0,
              "Seconds that a collective takes for each peer");
 }
@@ -123,6 +142,7 @@ void add_plan_command(CLI::App& app) {
   command->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   const auto request = std::make_shared<PlanRequest>();
   add_job(*command, *request);
+  add_precision(*command, *request);
   add_tuning(*command, *request);
   add_cluster(*command, *request);
   command->add_flag("--json", request->json, "Print JSON");

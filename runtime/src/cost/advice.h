@@ -1,32 +1,21 @@
 #pragma once
 
-#include <optional>
+#include <cstdint>
 #include <string>
-#include <vector>
 
 #include "cost/cluster.h"
+#include "cost/remedies.h"
 #include "cost/workload.h"
 
-// What to tell a user whose job has run out of memory.
+// What to tell a user whose job does not fit.
 namespace tandem::detail::cost {
 
-/// A job that trains on the same samples in each step as the one that did not fit.
-struct Remedy {
-  Job job;
-  /// How it differs, in the trainer's flags.
-  std::vector<std::string> changes;
-  /// As predicted, for one rank and step.
-  double bytes = 0;
-  double seconds = 0;
-};
+/// A running job's cluster has rates that rank the remedies, but may be far from its own.
+enum class StepTimes : std::uint8_t { kLeftOut, kShown };
 
-/// The jobs on the same ranks that fit with AdamW, the fastest first. None changes all the flags
-/// that a faster one does and more.
-std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster);
-
-/// The leanest job on the fewest ranks with which it fits, of twice as many, four times, and so on.
-/// Its global batch grows only if it has to, to a multiple of the ranks.
-std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster);
+/// Lines on the fastest flags with which it fits. One set keeps the arithmetic, if any does.
+std::string remedies_text(const Model& model, const Job& job, const Cluster& cluster,
+                          StepTimes times = StepTimes::kLeftOut);
 
 /// Lines on what holds a rank's memory, and on the remedies.
 std::string advise(const Model& model, const Job& job, Cluster cluster);

@@ -24,6 +24,9 @@ constexpr double kFlopsShare = 0.73;
 constexpr double kMemoryShare = 0.8;
 constexpr double kNetworkShare = 0.95;
 constexpr double kLinkShare = 0.8;
+// An H200's large products in FP8 reach 1250 of 1979 TFLOP/s, and its pinned copies 55 of 64 GB/s.
+constexpr double kFp8FlopsShare = 0.63;
+constexpr double kHostShare = 0.86;
 
 // On an H200: the idle time of a step for each of its launches, and the time for each launch of a
 // step that waits for the host. The second includes autograd's and the engine's own work.
@@ -36,6 +39,10 @@ double mapped_beside_data() {
   std::ifstream statm("/proc/self/statm");
   for (auto& count : pages) statm >> count;
   return statm ? (pages.front() - pages.back()) * static_cast<double>(sysconf(_SC_PAGESIZE)) : 0;
+}
+
+double physical_memory() {
+  return static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
 }
 
 }  // namespace
@@ -55,22 +62,26 @@ Cluster gpu_cluster(const Gpu& gpu, bool half_precision, int ranks_per_node) {
           .ranks_per_node = ranks_per_node,
           .intra_bandwidth = kLinkShare * gpu.link_bandwidth,
           .inter_bandwidth = kNetworkShare * gpu.network_bandwidth * ranks_per_node,
-          .latency = 5e-6};
+          .latency = 5e-6,
+          .has_fp8 = gpu.has_fp8,
+          .fp8_gain = 2 * kFp8FlopsShare / kFlopsShare,
+          .host_bandwidth = kHostShare * gpu.host_bandwidth};
 }
 
 Cluster cpu_cluster(int ranks_per_node) {
-  const auto host_memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   return {.device = "cpu",
           .flops = 60e9,
           .memory_bandwidth = std::numeric_limits<double>::infinity(),
-          .memory = host_memory / ranks_per_node,
+          .memory = physical_memory() / ranks_per_node,
           // Libtorch and MPI as loaded, and the freed memory that malloc keeps.
           .fixed_overhead = 500 * kMiB,
           .overhead_share = 0.2,
           .ranks_per_node = ranks_per_node,
           .intra_bandwidth = 3e9,
           .inter_bandwidth = 1.2e9,
-          .latency = 100e-6};
+          .latency = 100e-6,
+          .host_bandwidth = 3e9,
+          .memory_is_hosts = true};
 }
 
 Cluster exhausted_gpu(std::string_view device_name, std::string_view message, bool half_precision,
@@ -78,6 +89,7 @@ Cluster exhausted_gpu(std::string_view device_name, std::string_view message, bo
   const Gpu* gpu = find_gpu(device_name);
   auto cluster =
       gpu_cluster(gpu != nullptr ? *gpu : known_gpus()[0], half_precision, ranks_per_node);
+  cluster.host_memory = physical_memory() / ranks_per_node;
   constexpr std::string_view kBefore = "total capacity of ";
   if (const auto place = message.find(kBefore); place != std::string_view::npos) {
     const auto rest = message.substr(place + kBefore.size());

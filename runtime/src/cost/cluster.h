@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <string_view>
 
@@ -34,6 +35,16 @@ struct Cluster {
   double inter_bandwidth = 0;
   /// Seconds for each peer in a collective.
   double latency = 0;
+
+  /// Whether the device itself multiplies in FP8, and the rate of that as a multiple of `flops`.
+  bool has_fp8 = false;
+  double fp8_gain = 1;
+  /// Of a rank's copies from pinned memory, and of those to it at the same time.
+  double host_bandwidth = std::numeric_limits<double>::infinity();
+  /// The bytes that a rank may offload.
+  double host_memory = std::numeric_limits<double>::infinity();
+  /// Whether they count against `memory` too, as those of a CPU rank do.
+  bool memory_is_hosts = false;
 
   /// The most bytes of tensors that fit.
   double room_for_tensors() const { return (memory - fixed_overhead) / (1 + overhead_share); }

@@ -24,6 +24,10 @@ struct Gpu {
   double link_bandwidth;
   /// Of the network adapter that each GPU has in NVIDIA's own servers of that generation.
   double network_bandwidth;
+  /// To the host's memory, over PCIe.
+  double host_bandwidth;
+  /// Whether it multiplies in FP8, which has twice the peak of half precision.
+  bool has_fp8;
 };
 
 std::span<const Gpu> known_gpus();

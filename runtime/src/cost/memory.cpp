@@ -1,10 +1,12 @@
 #include "cost/memory.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 #include <ranges>
 #include <span>
+#include <vector>
+
+#include "cost/unit_sizes.h"
 
 namespace tandem::detail::cost {
 namespace {
@@ -25,61 +27,64 @@ Footprint peak_footprint(const Workload& workload, const Job& job, Purpose purpo
     return peak;
   }
   run(workload.before.training.forward);
-  for (const auto& call : workload.calls) run(passes_of(call, job).forward);
+  const auto calls = passes_of_calls(workload, job);
+  for (const auto* call : calls) run(call->forward);
   run(workload.after.training.forward);
   run(workload.after.training.backward);
-  for (const auto& call : std::views::reverse(workload.calls)) run(passes_of(call, job).backward);
+  for (const auto* call : std::views::reverse(calls)) run(call->backward);
   run(workload.before.training.backward);
   return peak;
 }
 
-// Of the parameters that have fp32 shards.
+// Of the parameters that have master weights.
 double trained_share(const Workload& workload) {
-  const double all = count_parameters(workload, &Weights::in_fp32);
+  const double all = count_parameters(workload, &Weights::with_masters);
   return all > 0 ? count_parameters(workload, &Weights::trained) / all : 1;
 }
 
-double sum_of(const std::vector<double>& lengths) {
-  return std::reduce(lengths.begin(), lengths.end());
+// The root's buffer, which comes last, and `count` that each hold any other unit.
+double buffer_bytes(const std::vector<double>& bytes, int count) {
+  const auto units = std::span(bytes).first(bytes.size() - 1);
+  return bytes.back() + (units.empty() ? 0 : count * std::ranges::max(units));
 }
 
-// The elements of the root's buffer, which comes last, and of `count` that hold any other unit.
-double buffer_elements(const std::vector<double>& lengths, int count) {
-  const auto units = std::span(lengths).first(lengths.size() - 1);
-  return lengths.back() + (units.empty() ? 0 : count * std::ranges::max(units));
-}
-
-// What the engine and the optimizer keep.
-MemoryPlan sharded_state(const Workload& workload, const Job& job, Purpose purpose) {
-  const auto lengths = flat_lengths(workload, job.shard_size);
-  const auto frozen = flat_lengths(workload, job.shard_size, &Weights::stored_frozen);
-  const auto options = schedule_options(job);
-  const auto units = static_cast<int>(workload.units.size());
-  const int buffers = options.unit_buffers(units);
+double weight_buffer_bytes(const std::vector<UnitSize>& sizes, const ScheduleOptions& options) {
+  if (options.binds_shards()) return 0;
+  std::vector<double> bytes;
+  bytes.reserve(sizes.size());
   // A single rank computes with the frozen shards themselves.
-  auto gathered = lengths;
-  if (!options.single_rank) std::ranges::transform(lengths, frozen, gathered.begin(), std::plus());
-
-  MemoryPlan plan;
-  const double shards = kFloat * sum_of(lengths) / job.shard_size;
-  plan.weights = shards + (job.width * sum_of(frozen) / job.shard_size);
-  if (!options.binds_shards()) {
-    plan.buffers =
-        job.width * (buffers == units ? sum_of(gathered) : buffer_elements(gathered, buffers));
-  }
-  if (purpose == Purpose::kInference) return plan;
-  plan.gradients = trained_share(workload) * shards;
-  plan.optimizer = (moments(purpose) * plan.gradients) + (job.weight_copies * shards);
-  if (!options.single_rank)
-    plan.buffers += (job.packs() ? 1.5 : 1) * kFloat * buffer_elements(lengths, 2);
-  return plan;
+  for (const auto& size : sizes)
+    bytes.push_back(size.bytes + (options.single_rank ? 0 : size.frozen_bytes));
+  const auto units = static_cast<int>(sizes.size()) - 1;
+  const int buffers = options.unit_buffers(units);
+  return buffers == units ? std::reduce(bytes.begin(), bytes.end()) : buffer_bytes(bytes, buffers);
 }
 
-double frozen_elements(const Weights& weights) { return weights.total() - weights.in_fp32(); }
-
-double stored_bytes(const Weights& weights, const Job& job) {
-  return (kFloat * weights.in_fp32()) + (job.width * frozen_elements(weights));
+double gradient_buffer_bytes(const std::vector<UnitSize>& sizes, const ScheduleOptions& options) {
+  if (options.gradient_buffers() == 0) return 0;
+  std::vector<double> bytes;
+  bytes.reserve(sizes.size());
+  for (const auto& size : sizes)
+    bytes.push_back(size.elements * (kFloat + (options.packs ? kBFloat16 : 0)));
+  return buffer_bytes(bytes, options.gradient_buffers() - 1);
 }
+
+double offload_buffer_bytes(const std::vector<UnitSize>& sizes, const Job& job, Purpose purpose) {
+  const double longest = std::ranges::max(sizes, {}, &UnitSize::elements).elements / job.shard_size;
+  return kOffloadBuffers * (1 + moments(purpose)) * job.state_width *
+         std::min(longest, real(job.offload_chunk));
+}
+
+// What a rank keeps on the device of weights whose parts have these sizes in the whole group.
+double resident_bytes(const UnitSize& size, const Job& job) {
+  double bytes = size.frozen_bytes + (job.offloads ? 0 : job.state_width * size.elements);
+  if (job.offloads || job.fp8) bytes += size.bytes;
+  // FP8 is cast from a bf16 copy if the master weights are not at hand.
+  if (job.offloads) bytes += kBFloat16 * size.fp8_elements;
+  return bytes / job.shard_size;
+}
+
+double frozen_elements(const Weights& weights) { return weights.total() - weights.with_masters(); }
 
 // What a rank owns of each frozen weight, at most `part` elements, is fingerprinted in pieces, with
 // an fp32 and an int64 copy. By then the whole weights before it are gone.
@@ -98,9 +103,10 @@ double fingerprint_bytes(const Weights& weights, double part, bool cuda) {
 // The bytes that exist whole, in fp32, beside the shards while a model is built: the root at the
 // end, and before it has a shard, its first part and a unit.
 double whole_at_start(const Workload& workload, const Job& job, bool cuda) {
+  const auto sizes = unit_sizes(workload, job);
   const double before = workload.early_root.total();
   // Of the shards that do not exist yet.
-  double missing = stored_bytes(workload.early_root, job) + stored_bytes(workload.late_root, job);
+  double missing = resident_bytes(sizes.back(), job);
   const double early_gone = kFloat * frozen_elements(workload.early_root);
   // The root's two parts are sharded as one.
   const double root_part =
@@ -108,11 +114,12 @@ double whole_at_start(const Workload& workload, const Job& job, bool cuda) {
   double most = (kFloat * (before + workload.late_root.total())) +
                 std::max(fingerprint_bytes(workload.early_root, root_part, cuda),
                          fingerprint_bytes(workload.late_root, root_part, cuda) - early_gone);
-  for (const auto& unit : std::views::reverse(workload.units)) {
+  for (auto i = workload.units.size(); i-- > 0;) {
+    const auto& unit = workload.units[i];
     const double whole = (kFloat * (before + unit.total())) +
                          fingerprint_bytes(unit, frozen_elements(unit) / job.shard_size, cuda);
-    most = std::max(most, whole - (missing / job.shard_size));
-    missing += stored_bytes(unit, job);
+    most = std::max(most, whole - missing);
+    missing += resident_bytes(sizes[i], job);
   }
   return most;
 }
@@ -126,16 +133,34 @@ MemoryPlan complete(MemoryPlan plan, const Footprint& footprint, const Cluster& 
 
 MemoryPlan while_building(const MemoryPlan& state, const Workload& workload, const Job& job,
                           const Cluster& cluster) {
-  return complete(
-      {.weights = state.weights, .buffers = whole_at_start(workload, job, cluster.cuda)}, {},
-      cluster);
+  return complete({.weights = state.weights,
+                   .buffers = whole_at_start(workload, job, cluster.cuda),
+                   .host = state.host},
+                  {}, cluster);
 }
 
 }  // namespace
 
+MemoryPlan state_memory(const Workload& workload, const Job& job, Purpose purpose) {
+  const auto sizes = unit_sizes(workload, job);
+  const auto options = schedule_options(job);
+  const double elements = total_of(sizes, &UnitSize::elements) / job.shard_size;
+  MemoryPlan plan{.buffers = weight_buffer_bytes(sizes, options),
+                  .host = job.offloads ? job.state_width * elements : 0};
+  for (const auto& size : sizes) plan.weights += resident_bytes(size, job);
+  if (purpose == Purpose::kInference) return plan;
+
+  plan.gradients = trained_share(workload) * job.state_width * elements;
+  (job.offloads ? plan.host : plan.optimizer) +=
+      (moments(purpose) * plan.gradients) + (job.weight_copies * kFloat * elements);
+  plan.buffers += gradient_buffer_bytes(sizes, options);
+  if (job.offloads) plan.buffers += offload_buffer_bytes(sizes, job, purpose);
+  return plan;
+}
+
 MemoryPlan step_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                        Purpose purpose) {
-  return complete(sharded_state(workload, job, purpose), peak_footprint(workload, job, purpose),
+  return complete(state_memory(workload, job, purpose), peak_footprint(workload, job, purpose),
                   cluster);
 }
 
@@ -151,7 +176,7 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
   const double count = count_parameters(workload);
   MemoryPlan plan{.weights = job.width * count};
   if (purpose != Purpose::kInference) {
-    const double in_fp32 = count_parameters(workload, &Weights::in_fp32);
+    const double in_fp32 = count_parameters(workload, &Weights::with_masters);
     plan.buffers = job.width < kFloat ? job.width * in_fp32 : 0;  // the copy in the compute dtype
     plan.weights = (kFloat * in_fp32) + (job.width * (count - in_fp32));
     plan.gradients = kFloat * count_parameters(workload, &Weights::trained);
@@ -161,9 +186,9 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
 }
 
 std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cluster& cluster) {
-  const auto state = sharded_state(workload, job, Purpose::kAdamW);
+  const auto state = state_memory(workload, job, Purpose::kAdamW);
   if (!while_building(state, workload, job, cluster).fits(cluster)) return std::nullopt;
-  for (job.recompute = 0; job.recompute <= std::ssize(workload.units); ++job.recompute) {
+  for (job.recompute = 0; job.recompute <= workload.recomputable_units(); ++job.recompute) {
     if (complete(state, peak_footprint(workload, job, Purpose::kAdamW), cluster).fits(cluster))
       return job.recompute;
   }

@@ -21,12 +21,20 @@ struct MemoryPlan {
   double buffers = 0;
   double activations = 0;
   double logits = 0;
+  /// What is offloaded. No other figure includes it.
+  double host = 0;
 
   double tensors() const {
     return weights + gradients + optimizer + buffers + activations + logits;
   }
   double total() const { return overhead + tensors(); }
-  bool fits(const Cluster& cluster) const { return total() <= cluster.memory; }
+  /// What counts against `Cluster::memory`.
+  double needed(const Cluster& cluster) const {
+    return total() + (cluster.memory_is_hosts ? host : 0);
+  }
+  bool fits(const Cluster& cluster) const {
+    return needed(cluster) <= cluster.memory && host <= cluster.host_memory;
+  }
 };
 
 struct MemoryCategory {
@@ -46,6 +54,8 @@ inline constexpr auto kMemoryCategories = std::to_array<MemoryCategory>({
     {"logits", "logits", &MemoryPlan::logits},
 });
 
+/// What the engine and the optimizer keep, without overhead. It needs only the workload's weights.
+MemoryPlan state_memory(const Workload& workload, const Job& job, Purpose purpose);
 /// In a step.
 MemoryPlan step_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                        Purpose purpose);

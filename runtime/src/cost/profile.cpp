@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 
@@ -26,6 +27,8 @@ OrderedJson span_json(const Span& span) {
 OrderedJson weights_json(const Weights& weights) {
   OrderedJson json = {{"parameters", weights.counts}, {"frozen", std::llround(weights.frozen)}};
   if (!weights.stored_frozen.empty()) json["stored_frozen"] = weights.stored_frozen;
+  if (!weights.in_fp8.empty()) json["in_fp8"] = weights.in_fp8;
+  if (!weights.is_recomputable) json["recomputable"] = false;
   return json;
 }
 
@@ -53,9 +56,13 @@ Span read_span(const Json& json) {
 Weights read_weights(const Json& json) {
   Weights weights;
   for (const auto& count : json.at("parameters")) weights.counts.push_back(count_of(count));
-  weights.frozen = number_at(json, "frozen", 0, weights.in_fp32());
+  weights.frozen = number_at(json, "frozen", 0, weights.with_masters());
   for (const auto& count : json.value("stored_frozen", Json::array()))
     weights.stored_frozen.push_back(count_of(count));
+  const double last = real(std::ssize(weights.counts)) - 1;
+  for (const auto& index : json.value("in_fp8", Json::array()))
+    weights.in_fp8.insert(static_cast<std::size_t>(number_within(index, "in_fp8", 0, last)));
+  weights.is_recomputable = json.value("recomputable", true);
   return weights;
 }
 
@@ -71,8 +78,8 @@ Profile read_profile(const Json& json) {
                   .before = read_span(json.at("before")),
                   .head = read_span(json.at("head"))};
   if (const auto& dtype = profile.measurement.dtype;
-      dtype != "fp32" && dtype != "bf16" && dtype != "fp16") {
-    throw Error("dtype is ", excerpt(dtype), ", and not fp32, bf16 or fp16");
+      dtype != "fp32" && dtype != "bf16" && dtype != "fp16" && dtype != "fp8") {
+    throw Error("dtype is ", excerpt(dtype), ", and not fp32, bf16, fp16 or fp8");
   }
   double count = profile.root.total();
   for (const auto& unit : json.at("units"))

@@ -21,12 +21,19 @@ struct StepPlan {
   double summed = 0;
   /// Bytes that the busiest node sends to other nodes.
   double sent_by_node = 0;
+  /// Bytes of offloaded state that come from the host. As many go back.
+  double uploaded = 0;
+  /// How long compute waits for those copies.
+  double offload_seconds = 0;
 
-  double exposed_seconds() const { return std::max(seconds - compute_seconds, 0.0); }
+  /// Of communication.
+  double exposed_seconds() const {
+    return std::max(seconds - compute_seconds - offload_seconds, 0.0);
+  }
   double sent() const { return gathered + reduced + summed; }
 };
 
-/// Drives the engine's Schedule through steps with AdamW, and times its operations on two lanes.
+/// Drives the engine's Schedule through steps with AdamW, and times its operations on its lanes.
 StepPlan simulate_step(const Workload& workload, const Job& job, const Cluster& cluster);
 
 }  // namespace tandem::detail::cost

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "schedule/fp8_rule.h"
+
 namespace tandem::detail::cost {
 namespace {
 
@@ -83,10 +85,12 @@ Symbol Tape::parameter(std::int64_t rows, std::int64_t columns, bool is_frozen) 
   check_parameter_count(parameter_count_ += real(rows) * real(columns));
   auto& root = units_.empty() ? early_root_ : late_root_;
   auto& weights = is_building_unit_ ? units_.back() : root;
+  // The root's gradient stays from one backward to the next, as do those in the shards.
+  const bool stays = !is_building_unit_ || job_.writes_gradient_shards();
+  parameters_.push_back({.unit = is_building_unit_ ? static_cast<int>(units_.size()) - 1 : -1,
+                         .index = weights.counts.size(),
+                         .is_written = stays && job_.micro_batches > job_.together()});
   (is_frozen ? weights.stored_frozen : weights.counts).push_back(rows * columns);
-  // The root's gradient stays from one backward to the next, as do all in a group of one rank.
-  const bool stays = !is_building_unit_ || job_.shard_size == 1;
-  parameters_.push_back({is_building_unit_, stays && job_.micro_batches > job_.together()});
   return {.tape = this,
           .rows = real(rows),
           .columns = real(columns),
@@ -95,11 +99,29 @@ Symbol Tape::parameter(std::int64_t rows, std::int64_t columns, bool is_frozen) 
           .parameter = static_cast<int>(parameters_.size()) - 1};
 }
 
-void Tape::add_unit(const std::function<void()>& build) {
-  units_.emplace_back();
+void Tape::add_unit(const std::function<void()>& build, bool is_recomputable) {
+  units_.push_back({.is_recomputable = is_recomputable});
   is_building_unit_ = true;
   build();
   is_building_unit_ = false;
+}
+
+void Tape::allow_fp8(const Symbols& joined) {
+  if (!job_.fp8 || joined.empty() || parameters_[joined[0].parameter].unit < 0) return;
+  std::vector<std::int64_t> outputs;
+  outputs.reserve(joined.size());
+  for (const auto& weight : joined) outputs.push_back(std::llround(weight.rows));
+  switch (fp8_fit(outputs, std::llround(joined[0].columns), job_.fp8_min_width)) {
+    case Fp8Fit::kTooSmall: fp8_layers_.too_small += std::ssize(joined); return;
+    case Fp8Fit::kMisshapen: fp8_layers_.misshapen += std::ssize(joined); return;
+    case Fp8Fit::kFits: fp8_layers_.in_fp8 += std::ssize(joined); break;
+  }
+  const bool is_gathered = std::ranges::all_of(joined, &Symbol::needs_gradient);
+  for (const auto& weight : joined) {
+    auto& state = parameters_[weight.parameter];
+    state.fp8_use = is_gathered ? Fp8Use::kGathered : Fp8Use::kCastAtUse;
+    if (is_gathered) units_[state.unit].in_fp8.insert(state.index);
+  }
 }
 
 Symbol Tape::call_unit(int unit, const Symbol& x, const Forward& forward) {
@@ -111,7 +133,7 @@ Symbol Tape::call_unit(int unit, const Symbol& x, const Forward& forward) {
   const auto earlier_nodes = nodes_.size();
   auto y = forward(x);
   calls_.back().has_backward = y.needs_gradient();
-  if (mode_ == Mode::kRecomputed && nodes_.size() > earlier_nodes) {
+  if (mode_ == Mode::kRecomputed && units_[unit].is_recomputable && nodes_.size() > earlier_nodes) {
     nodes_.resize(earlier_nodes);
     add_node({x}, {&y}, [this, x, forward](const Symbols& gradients) {
       return Symbols{recompute(x, forward, gradients[0])};
@@ -128,9 +150,14 @@ Symbol Tape::recompute(const Symbol& x, const Forward& forward, const Symbol& gr
   is_recording_ = true;
   const auto y = forward(leaf);
   is_recording_ = false;
-  accumulate(y, gradient);
+  // The largest magnitude of a gradient does not cross the gate, in either direction.
+  const auto without_amax = [](Symbol symbol) {
+    symbol.has_amax = false;
+    return symbol;
+  };
+  accumulate(y, without_amax(gradient));
   run_backward(earlier_nodes);
-  return take_gradient(leaf.slot);
+  return without_amax(take_gradient(leaf.slot));
 }
 
 void Tape::begin_head() { pass_ = &after_.forward; }
@@ -190,6 +217,10 @@ bool Tape::write_gradient(const Symbol& weight) {
   return std::exchange(parameters_[weight.parameter].is_written, true);
 }
 
+Fp8Use Tape::fp8_use(const Symbol& weight) const {
+  return weight.parameter < 0 ? Fp8Use::kNone : parameters_[weight.parameter].fp8_use;
+}
+
 // As autograd does on one thread: in the reverse of their creation, and each node lets go of its
 // gradients and its saved tensors before its results are added up.
 void Tape::run_backward(std::size_t kept) {
@@ -226,13 +257,14 @@ void Tape::accumulate(const Symbol& input, Symbol gradient) {
   }
   add(dense_kernel(3 * sum.bytes()));
   if (sum.is_view || sum.memory.use_count() > 1) sum = sum.like();
+  sum.has_amax = false;
 }
 
 // The engine's hook copies or adds a gradient into the fp32 buffer. Each call of a unit has a hook
 // of its own.
 void Tape::deliver(const Symbol& weight) {
   auto& state = parameters_[weight.parameter];
-  if (!state.is_in_unit && --state.uses > 0) return;
+  if (state.unit < 0 && --state.uses > 0) return;
   const auto gradient = take_gradient(weight.slot);
   if (!gradient.defined()) return;
   const bool adds = write_gradient(weight);
@@ -245,6 +277,7 @@ void Tape::describe(Workload& workload) const {
   workload.early_root = early_root_;
   workload.late_root = late_root_;
   workload.units = units_;
+  workload.fp8_layers = fp8_layers_;
   workload.calls.resize(calls_.size());
   const auto fill = [&](Stage& stage, const Passes& passes) {
     if (mode_ == Mode::kInference) {

@@ -33,6 +33,8 @@ struct Symbol {
   /// Its number, if it is a parameter. Those have no memory here, since the engine holds them.
   int parameter = -1;
   std::shared_ptr<void> memory;
+  /// Whether the kernel that wrote it has found its largest magnitude. A sum of gradients has none.
+  bool has_amax = false;
 
   bool defined() const { return tape != nullptr; }
   bool needs_gradient() const { return slot >= 0; }
@@ -51,6 +53,15 @@ struct Symbol {
 };
 
 using Symbols = std::vector<Symbol>;
+
+/// How a weight gets into a product in FP8.
+enum class Fp8Use : std::uint8_t {
+  kNone,
+  /// The engine casts it once in a step, and gathers the bytes.
+  kGathered,
+  /// It is held in bf16, since it or one that is joined with it is frozen for good.
+  kCastAtUse,
+};
 
 /// One of libtorch's elementwise kernels on operands that are strided, broadcast or widened. It
 /// works out each element's address apart, which takes longer than moving the bytes.
@@ -81,7 +92,10 @@ class Tape {
   /// Of the root, or of the unit that is being built. `is_frozen` stands for `tandem::freeze`.
   Symbol parameter(std::int64_t rows, std::int64_t columns, bool is_frozen = false);
   /// Makes a unit of the parameters that `build` asks for. Units are numbered from 0.
-  void add_unit(const std::function<void()>& build);
+  void add_unit(const std::function<void()>& build, bool is_recomputable = true);
+  /// As `tandem::allow_fp8`: for weights of [outputs, inputs] that are joined in this order. Once
+  /// for each, and it does nothing outside a unit or without `Job::fp8`.
+  void allow_fp8(const Symbols& joined);
   /// `forward` may be kept and run again in backward.
   Symbol call_unit(int unit, const Symbol& x, const Forward& forward);
   /// Follows the last call of a unit.
@@ -100,6 +114,7 @@ class Tape {
   void record(const Symbols& inputs, const std::vector<Symbol*>& outputs, Backward backward);
   /// Notes a write to a weight's range of the gradient buffer. Says whether it has to add.
   bool write_gradient(const Symbol& weight);
+  Fp8Use fp8_use(const Symbol& weight) const;
 
   /// After `finish`: fills in the weights, and the passes of this tape's mode.
   void describe(Workload& workload) const;
@@ -113,8 +128,12 @@ class Tape {
     Pass* opens = nullptr;
   };
   struct ParameterState {
-    bool is_in_unit;
+    /// -1 for the root.
+    int unit;
+    /// In its `Weights::counts`, unless it is frozen.
+    std::size_t index;
     bool is_written;
+    Fp8Use fp8_use = Fp8Use::kNone;
     /// Autograd holds a root parameter's gradient back until all its uses have added theirs.
     int uses = 0;
   };
@@ -144,6 +163,7 @@ class Tape {
   Weights late_root_;
   std::vector<Weights> units_;
   std::vector<ParameterState> parameters_;
+  Fp8Counts fp8_layers_;
 
   Passes before_;
   std::deque<UnitCall> calls_;

@@ -1,22 +1,24 @@
 #include "cost/workload.h"
 
 #include <algorithm>
-#include <initializer_list>
 #include <numeric>
 
-#include "schedule/layout.h"
 #include "tandem/error.h"
 
 namespace tandem::detail::cost {
 
 Work Work::operator+(const Work& other) const {
-  return {flops + other.flops, traffic + other.traffic, cycles + other.cycles,
-          launches + other.launches, measured_seconds + other.measured_seconds};
+  return {flops + other.flops,
+          traffic + other.traffic,
+          cycles + other.cycles,
+          launches + other.launches,
+          measured_seconds + other.measured_seconds,
+          fp8_flops + other.fp8_flops};
 }
 
 Work Work::operator*(double factor) const {
-  return {flops * factor, traffic * factor, cycles * factor, launches * factor,
-          measured_seconds * factor};
+  return {flops * factor,    traffic * factor,          cycles * factor,
+          launches * factor, measured_seconds * factor, fp8_flops * factor};
 }
 
 Pass Pass::then(const Pass& next) const {
@@ -24,10 +26,14 @@ Pass Pass::then(const Pass& next) const {
   return {work + next.work, later.total() > rise.total() ? later : rise, change + next.change};
 }
 
-double Weights::in_fp32() const { return std::accumulate(counts.begin(), counts.end(), 0.0); }
+double Weights::with_masters() const { return std::accumulate(counts.begin(), counts.end(), 0.0); }
 
 double Weights::total() const {
-  return std::accumulate(stored_frozen.begin(), stored_frozen.end(), in_fp32());
+  return std::accumulate(stored_frozen.begin(), stored_frozen.end(), with_masters());
+}
+
+int Workload::recomputable_units() const {
+  return static_cast<int>(std::ranges::count_if(units, &Weights::is_recomputable));
 }
 
 void Job::split(std::int64_t samples, std::int64_t most) {
@@ -36,28 +42,16 @@ void Job::split(std::int64_t samples, std::int64_t most) {
 }
 
 ScheduleOptions schedule_options(const Job& job) {
-  return {.casts = job.width != sizeof(float),
+  const bool differs = job.width != job.state_width || job.fp16;
+  return {.casts = differs && !job.offloads && !job.fp8,
           .weight_buffers = job.weight_buffers,
           .packs = job.packs(),
           .replicated = job.shard_size < job.ranks,
           .overlaps = job.overlaps,
-          .single_rank = job.shard_size == 1};
-}
-
-std::vector<double> flat_lengths(const Workload& workload, int shard_size,
-                                 std::vector<std::int64_t> Weights::* parameters) {
-  const auto length = [&](std::initializer_list<const Weights*> parts) {
-    std::vector<Layout::Request> requests;
-    for (const auto* part : parts) {
-      for (const auto count : part->*parameters) requests.push_back({count, sizeof(float)});
-    }
-    return real(Layout(requests, 0, shard_size).length);
-  };
-  std::vector<double> lengths;
-  lengths.reserve(workload.units.size() + 1);
-  for (const auto& unit : workload.units) lengths.push_back(length({&unit}));
-  lengths.push_back(length({&workload.early_root, &workload.late_root}));
-  return lengths;
+          .single_rank = job.shard_size == 1,
+          .offloads = job.offloads,
+          .fp8 = job.fp8,
+          .rounds_gradients = job.has_bf16_state()};
 }
 
 double count_parameters(const Workload& workload, double (Weights::*which)() const) {
@@ -77,11 +71,26 @@ double flops_per_sample(const Model& model) {
   // In half precision, a GPU's attention passes over the masked scores.
   const auto workload = model.workload({.width = 2, .plain_layers = model.plain_layers}, true);
   const auto flops = [](const Stage& stage) {
-    return stage.training.forward.work.flops + stage.training.backward.work.flops;
+    const auto work = stage.training.forward.work + stage.training.backward.work;
+    return work.flops + work.fp8_flops;
   };
   double sum = flops(workload.before) + flops(workload.after);
   for (const auto& call : workload.calls) sum += flops(call);
   return sum;
+}
+
+std::vector<const Passes*> passes_of_calls(const Workload& workload, const Job& job) {
+  std::vector<bool> is_recomputed;
+  is_recomputed.reserve(workload.units.size());
+  int left = job.recompute;
+  for (const auto& unit : workload.units)
+    is_recomputed.push_back(unit.is_recomputable && left-- > 0);
+  std::vector<const Passes*> passes;
+  passes.reserve(workload.calls.size());
+  for (const auto& call : workload.calls)
+    passes.push_back(call.unit >= 0 && is_recomputed[call.unit] ? &call.recomputed
+                                                                : &call.training);
+  return passes;
 }
 
 }  // namespace tandem::detail::cost

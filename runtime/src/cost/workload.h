@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,16 +15,20 @@
 namespace tandem::detail::cost {
 
 constexpr double kFloat = 4;
+constexpr double kBFloat16 = 2;
 /// Limits on a model, which keep counts within 64 bits and the simulation quick.
 constexpr double kMostParameters = 1e15;
 constexpr int kMostUnits = 4096;
 constexpr int kUsualLoraRank = 16;
+/// The defaults of `EngineOptions`.
+constexpr std::int64_t kUsualFp8MinWidth = 1536;
+constexpr std::int64_t kUsualOffloadChunk = std::int64_t{1} << 24;
 
 inline double real(std::int64_t count) { return static_cast<double>(count); }
 
 /// What kernels ask of a device. The times for these add up.
 struct Work {
-  /// Of matrix products.
+  /// Of matrix products that are not in FP8.
   double flops = 0;
   /// Bytes read and written by kernels that run at the speed of memory.
   double traffic = 0;
@@ -31,6 +37,7 @@ struct Work {
   double launches = 0;
   /// Stands for all of the above where a real step was timed.
   double measured_seconds = 0;
+  double fp8_flops = 0;
 
   Work operator+(const Work& other) const;
   Work operator*(double factor) const;
@@ -81,16 +88,27 @@ struct Stage {
 };
 
 struct Weights {
-  /// The elements of each parameter that has an fp32 shard.
+  /// The elements of each parameter that has master weights.
   std::vector<std::int64_t> counts;
   /// How many of all those elements are not trained.
   double frozen = 0;
   /// The elements of each other parameter: `freeze` has those stored in the compute dtype alone.
   std::vector<std::int64_t> stored_frozen;
+  /// The indices in `counts` of the matrices that are gathered in FP8.
+  std::set<std::size_t> in_fp8;
+  /// Of a unit: whether `Job::recompute` counts it. An embedding and a head are never recomputed.
+  bool is_recomputable = true;
 
-  double in_fp32() const;
-  double trained() const { return in_fp32() - frozen; }
+  double with_masters() const;
+  double trained() const { return with_masters() - frozen; }
   double total() const;
+};
+
+/// As `tandem::Fp8Layers`.
+struct Fp8Counts {
+  std::int64_t in_fp8 = 0;
+  std::int64_t too_small = 0;
+  std::int64_t misshapen = 0;
 };
 
 /// A model that calls its units between two parts of the root. Backward takes the reverse order.
@@ -102,6 +120,10 @@ struct Workload {
   Stage before;
   std::vector<Stage> calls;
   Stage after;
+  Fp8Counts fp8_layers;
+
+  /// How many units `Job::recompute` counts.
+  int recomputable_units() const;
 };
 
 struct Job {
@@ -109,7 +131,7 @@ struct Job {
   /// Ranks in a shard group; it divides `ranks`.
   int shard_size = 1;
   int weight_buffers = 2;
-  /// How many of the first units are recomputed.
+  /// How many of the first recomputable units are recomputed.
   int recompute = 0;
   /// Bytes per element of the compute dtype.
   int width = 4;
@@ -129,12 +151,25 @@ struct Job {
   bool libtorch_kernels = false;
   /// Sharded fp32 copies of the weights, which count as optimizer state.
   int weight_copies = 0;
+  /// Whether the matrices that allow it run in FP8. `width` is then bf16's.
+  bool fp8 = false;
+  std::int64_t fp8_min_width = kUsualFp8MinWidth;
+  /// Whether the master weights and the optimizer's state are in host memory.
+  bool offloads = false;
+  std::int64_t offload_chunk = kUsualOffloadChunk;
+  /// Bytes per element of the master weights, the gradient shards and the optimizer's state.
+  int state_width = 4;
+  /// Whether an untied embedding and head are units. Empty leaves that to the model.
+  std::optional<bool> embedding_units;
 
   /// How many micro-batches share a backward.
   double together() const { return by_layer ? micro_batches : 1; }
   /// Samples per rank and step.
   double share() const { return micro_batches * real(micro_batch); }
   bool packs() const { return reduces_in_bf16 && shard_size > 1; }
+  bool has_bf16_state() const { return state_width < kFloat; }
+  /// Whether backward writes and adds into the gradient shards, with no buffer between.
+  bool writes_gradient_shards() const { return shard_size == 1 && !has_bf16_state(); }
 
   /// Splits a rank's `samples` into micro-batches of at most `most`, or with 0 into one.
   void split(std::int64_t samples, std::int64_t most);
@@ -145,7 +180,7 @@ struct Measurement {
   /// As `World::device_name` has it.
   std::string device;
   bool cuda = false;
-  /// "fp32", "bf16" or "fp16".
+  /// "fp32", "bf16", "fp16" or "fp8".
   std::string dtype;
   std::int64_t samples = 1;
 };
@@ -153,7 +188,7 @@ struct Measurement {
 /// A model, as what it costs in any job.
 struct Model {
   /// `cuda` says whose kernels run, since they make different tensors. The result holds for any
-  /// `recompute` and `weight_buffers`.
+  /// `recompute`.
   std::function<Workload(const Job& job, bool cuda)> workload;
   std::int64_t seq_len = 1;
   /// What `Job::plain_layers` is, unless a job is to differ from the model as it was built.
@@ -166,12 +201,7 @@ struct Model {
 /// Those that an engine would give its schedule.
 ScheduleOptions schedule_options(const Job& job);
 
-/// The elements of each unit's flat array of those `parameters`, padding included. The root comes
-/// last.
-std::vector<double> flat_lengths(
-    const Workload& workload, int shard_size,
-    std::vector<std::int64_t> Weights::* parameters = &Weights::counts);
-/// All of them, or those that `which` counts.
+/// All parameters, or those that `which` counts.
 double count_parameters(const Workload& workload,
                         double (Weights::*which)() const = &Weights::total);
 /// Throws if that is absurdly many.
@@ -181,9 +211,7 @@ void check_parameter_count(double count);
 /// a model that was measured.
 double flops_per_sample(const Model& model);
 
-/// The passes that the job makes through a call.
-inline const Passes& passes_of(const Stage& call, const Job& job) {
-  return call.unit >= 0 && call.unit < job.recompute ? call.recomputed : call.training;
-}
+/// The passes that the job makes through each of the workload's calls.
+std::vector<const Passes*> passes_of_calls(const Workload& workload, const Job& job);
 
 }  // namespace tandem::detail::cost

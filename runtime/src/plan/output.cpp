@@ -6,8 +6,10 @@
 #include <iomanip>
 #include <sstream>
 
+#include "cost/advice.h"
 #include "io/json.h"
 #include "io/text.h"
+#include "schedule/fp8_rule.h"
 
 namespace tandem::detail::cost {
 namespace {
@@ -41,13 +43,36 @@ std::string count_text(double count) {
   return count < 1e9 ? format_fixed(count / 1e6, 1) + " M" : format_fixed(count / 1e9, 2) + " B";
 }
 
+bool has_embedding_units(const Plan& plan) {
+  return plan.workload.recomputable_units() < std::ssize(plan.workload.units);
+}
+
+// A measured step does not say which of its layers stayed in bf16.
+void describe_options(std::ostream& out, const Plan& plan) {
+  const auto& job = plan.job;
+  if (const auto& layers = plan.workload.fp8_layers; job.fp8 && !plan.model.measurement) {
+    out << layers.in_fp8 << " matrices in FP8; " << layers.too_small << " too small and "
+        << layers.misshapen << " with widths that are no multiples of " << kFp8Multiple
+        << " stay in bf16\n";
+  }
+  if (job.has_bf16_state() || job.offloads) {
+    out << "Master weights and optimizer state " << (job.offloads ? "in host memory, " : "")
+        << "in " << plan.request.state_dtype
+        << (job.has_bf16_state() ? ", as are the gradient shards\n" : "\n");
+  }
+}
+
 void describe_job(std::ostream& out, const Plan& plan) {
   const auto& [request, model, workload, job, cluster, step, fewest, model_flops] = plan;
   const double count = count_parameters(workload);
   const double trained = count_parameters(workload, &Weights::trained);
   out << "Predictions for " << request.model << ": " << count_text(count) << " parameters"
       << (trained < count ? " (" + count_text(trained) + " trained)" : "") << " in "
-      << workload.units.size() << " layers, " << job.recompute << " recomputed\n"
+      << workload.recomputable_units() << " layers, " << job.recompute << " recomputed"
+      << (has_embedding_units(plan)
+              ? concat(", and ", std::ssize(workload.units) - workload.recomputable_units(),
+                       " units for embedding and head\n")
+              : "\n")
       << job.ranks << " x " << cluster.device << " in shard groups of " << job.shard_size << ", "
       << job.weight_buffers << " weight buffers, " << request.dtype << " compute, "
       << request.reduce_dtype << " reductions" << (job.overlaps ? "" : ", no overlap") << '\n'
@@ -55,17 +80,21 @@ void describe_job(std::ostream& out, const Plan& plan) {
       << (model.measurement ? " samples" : concat(" x ", model.seq_len, " tokens"))
       << " per rank and step" << (job.by_layer ? ", layer by layer" : "")
       << (job.plain_layers ? ", plain layers" : "")
-      << (job.libtorch_kernels ? ", libtorch's kernels\n" : "\n")
-      << "Assumed per rank: " << format_bytes(cluster.memory) << " and ";
+      << (job.libtorch_kernels ? ", libtorch's kernels\n" : "\n");
+  describe_options(out, plan);
+  out << "Assumed per rank: " << format_bytes(cluster.memory) << " and ";
   if (const auto& measured = model.measurement) {
     out << "the times measured on " << measured->device << " with " << measured->samples
         << " samples\n";
   } else {
-    out << rate(cluster.flops, "FLOP") << " sustained\n";
+    out << rate(cluster.flops, "FLOP") << " sustained"
+        << (job.fp8 ? ", " + rate(cluster.flops * cluster.fp8_gain, "FLOP") + " in FP8\n" : "\n");
   }
   out << "Assumed links: " << rate(cluster.intra_bandwidth, "B") << " per rank inside a node of "
       << cluster.ranks_per_node << ", " << rate(cluster.inter_bandwidth, "B")
-      << " per node between nodes\n";
+      << " per node between nodes"
+      << (job.offloads ? ", " + rate(cluster.host_bandwidth, "B") + " each way to the host\n"
+                       : "\n");
 }
 
 bool peaks_at_start(const Plan& plan, Purpose purpose) {
@@ -103,6 +132,9 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
   if (std::ranges::any_of(kPurposes,
                           [&](const auto& each) { return peaks_at_start(plan, each.value); }))
     row("  peak, with building", total, false);
+  if (plan.job.offloads)
+    row("  and on the host",
+        [&](const MemoryPlan& memory, const char*) { return number(memory.host); });
   const auto fits = [&](const MemoryPlan& memory, const char*) {
     return memory.fits(plan.cluster) ? "yes" : "no";
   };
@@ -112,16 +144,23 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
 void give_verdict(std::ostream& out, const Plan& plan) {
   const auto memory = plan.memory(Purpose::kAdamW);
   out << "Training with AdamW is predicted " << (memory.fits(plan.cluster) ? "" : "not ")
-      << "to fit: " << format_bytes(memory.total()) << " of " << format_bytes(plan.cluster.memory)
-      << ", with " << format_bytes(memory.tensors()) << " of tensors.\n";
+      << "to fit: " << format_bytes(memory.needed(plan.cluster)) << " of "
+      << format_bytes(plan.cluster.memory) << ", with " << format_bytes(memory.tensors())
+      << " of tensors.\n";
   if (peaks_at_start(plan, Purpose::kAdamW))
     out << "That is while the model is built, with a part of it whole in fp32.\n";
+  if (plan.job.offloads) {
+    out << "Offloaded state takes " << format_bytes(memory.host)
+        << " of host memory for each rank, and "
+        << format_bytes(plan.host_bytes_by_node(Purpose::kAdamW)) << " on a node.\n";
+  }
   if (plan.fewest_recomputed) {
     out << "The fewest recomputed layers that fit: " << *plan.fewest_recomputed << ".\n";
   } else {
-    out << "No number of recomputed layers fits; shard over more ranks, or lower --micro-batch, "
-           "--seq-len or --weight-buffers.\n";
+    out << "No number of recomputed layers fits.\n";
   }
+  if (!memory.fits(plan.cluster))
+    out << remedies_text(plan.model, plan.job, plan.cluster, StepTimes::kShown) << '\n';
 }
 
 void describe_step(std::ostream& out, const Plan& plan) {
@@ -139,6 +178,10 @@ void describe_step(std::ostream& out, const Plan& plan) {
       << duration(step.compute_seconds) << ", communication "
       << duration(step.communication_seconds) << ", of which " << duration(step.exposed_seconds())
       << " is exposed\n";
+  if (plan.job.offloads) {
+    out << "  offloaded state: " << format_bytes(step.uploaded)
+        << " each way, for which compute waits " << duration(step.offload_seconds) << '\n';
+  }
 }
 
 OrderedJson memory_json(const Plan& plan, bool sharded) {
@@ -150,9 +193,30 @@ OrderedJson memory_json(const Plan& plan, bool sharded) {
       entry[category.key] = std::llround(memory.*category.bytes);
     entry["peak_bytes"] = std::llround(memory.tensors());
     entry["total_bytes"] = std::llround(memory.total());
+    entry["host_bytes"] = std::llround(memory.host);
     entry["fits"] = memory.fits(plan.cluster);
   }
   return json;
+}
+
+OrderedJson remedies_json(const Plan& plan) {
+  auto json = OrderedJson::array();
+  if (plan.memory(Purpose::kAdamW).fits(plan.cluster)) return json;
+  for (const auto& remedy : find_remedies(plan.model, plan.job, plan.cluster)) {
+    json.push_back({{"flags", join(remedy.changes, " ")},
+                    {"changes_arithmetic", remedy.changes_arithmetic},
+                    {"total_bytes", std::llround(remedy.memory.total())},
+                    {"host_bytes", std::llround(remedy.memory.host)},
+                    {"step_seconds", remedy.seconds}});
+  }
+  return json;
+}
+
+OrderedJson fp8_json(const Plan& plan) {
+  if (!plan.job.fp8 || plan.model.measurement) return {};
+  const auto& layers = plan.workload.fp8_layers;
+  return {
+      {"in_fp8", layers.in_fp8}, {"too_small", layers.too_small}, {"misshapen", layers.misshapen}};
 }
 
 }  // namespace
@@ -173,15 +237,21 @@ std::string plan_json(const Plan& plan) {
       {"kind", "prediction"},
       {"peak_bytes", std::llround(memory.tensors())},
       {"total_bytes", std::llround(memory.total())},
+      {"host_bytes", std::llround(memory.host)},
+      {"host_bytes_by_node", std::llround(plan.host_bytes_by_node(Purpose::kAdamW))},
       {"fits", memory.fits(cluster)},
       {"fewest_recomputed", fewest ? OrderedJson(*fewest) : OrderedJson()},
+      {"remedies", remedies_json(plan)},
       {"step_seconds", step.seconds},
       {"compute_seconds", step.compute_seconds},
       {"communication_seconds", step.communication_seconds},
       {"exposed_seconds", step.exposed_seconds()},
+      {"offload_seconds", step.offload_seconds},
       {"tokens_per_second", plan.tokens_per_second()},
       {"parameters", std::llround(count_parameters(workload))},
       {"trained_parameters", std::llround(count_parameters(workload, &Weights::trained))},
+      {"embedding_units", has_embedding_units(plan)},
+      {"fp8_layers", fp8_json(plan)},
       {"model_flops", model_flops},
       {"computed_flops", step.flops},
       {"sent_bytes",
@@ -210,7 +280,11 @@ std::string plan_json(const Plan& plan) {
         {"kernels", request.kernels},
         {"lora_rank", request.lora_rank},
         {"lora_targets", request.lora_targets},
-        {"freeze", request.freeze}}},
+        {"freeze", request.freeze},
+        {"fp8_min_width", job.fp8_min_width},
+        {"offload", request.offload},
+        {"state_dtype", request.state_dtype},
+        {"shard_embeddings", request.shard_embeddings}}},
       {"cluster",
        {{"device", cluster.device},
         {"flops", cluster.flops},
@@ -219,6 +293,9 @@ std::string plan_json(const Plan& plan) {
         {"ranks_per_node", cluster.ranks_per_node},
         {"intra_bandwidth", cluster.intra_bandwidth},
         {"inter_bandwidth", cluster.inter_bandwidth},
+        {"fp8_flops",
+         cluster.has_fp8 ? OrderedJson(cluster.flops * cluster.fp8_gain) : OrderedJson()},
+        {"host_bandwidth", cluster.host_bandwidth},
         {"latency", cluster.latency}}}};
   return dump_json(json, 2) + '\n';
 }

@@ -7,6 +7,7 @@
 #include <ranges>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "io/environment.h"
 #include "io/text.h"
@@ -35,6 +36,7 @@ void check_as_measured(const PlanRequest& request, const Measurement& measured) 
                 measured.dtype, " on ", measured.device, "; leave it out, or measure again");
   };
   refuse(request.dtype != "auto" && request.dtype != measured.dtype, "--dtype " + request.dtype);
+  refuse(request.fp8_min_width.has_value(), "--fp8-min-width");
   refuse(request.seq_len.has_value(), "--seq-len");
   refuse(request.accumulate_by == "layer", "--accumulate-by layer");
   refuse(request.flops.has_value(), "--flops");
@@ -49,6 +51,12 @@ models::DecoderConfig config_of(const std::string& name) {
   return models::find_model(cached ? (*cached / "config.json").string() : name).config;
 }
 
+models::EmbeddingUnits embedding_units_of(const PlanRequest& request) {
+  if (request.shard_embeddings == "auto") return models::EmbeddingUnits::kAuto;
+  return request.shard_embeddings == "on" ? models::EmbeddingUnits::kAlways
+                                          : models::EmbeddingUnits::kNever;
+}
+
 Model model_of(const PlanRequest& request) {
   const auto seq_len = request.seq_len.value_or(kUsualSeqLen);
   const models::Tuning tuning = {.lora_rank = request.lora_rank,
@@ -56,7 +64,9 @@ Model model_of(const PlanRequest& request) {
                                  .freeze = request.freeze};
   if (!models::is_costs_file(request.model)) {
     const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
-    return *models::decoder_costs(config_of(request.model), seq_len, layers, tuning).model;
+    return *models::decoder_costs(config_of(request.model), seq_len, layers, tuning,
+                                  embedding_units_of(request))
+                .model;
   }
   auto model = *models::read_costs(request.model, seq_len).model;
   const auto refuse = [&](bool is_given, const char* flag) {
@@ -65,6 +75,7 @@ Model model_of(const PlanRequest& request) {
                 "' has its own operations; leave it out");
   };
   refuse(request.plain_layers, "--plain-layers");
+  refuse(request.shard_embeddings != "auto", "--shard-embeddings");
   refuse(tuning.lora_rank > 0, "--lora-rank");
   refuse(!tuning.lora_targets.empty(), "--lora-targets");
   refuse(!tuning.freeze.empty(), "--freeze");
@@ -89,6 +100,25 @@ void settle_defaults(PlanRequest& request, const Model& model) {
   if (request.dtype == "auto") request.dtype = request.gpu.empty() ? "fp32" : "bf16";
   if (request.kernels.empty())
     request.kernels = environment_variable("TANDEM_KERNELS") == "libtorch" ? "libtorch" : "tandem";
+}
+
+void check_fp8(const PlanRequest& request, const Cluster& cluster) {
+  if (request.dtype != "fp8") {
+    if (request.fp8_min_width)
+      throw Error("--fp8-min-width needs --dtype fp8, but that is ", request.dtype);
+    return;
+  }
+  if (request.plain_layers) {
+    throw Error(
+        "--dtype fp8 needs Tandem's layers, and --plain-layers takes libtorch's; leave one out");
+  }
+  if (cluster.cuda && !cluster.has_fp8) {
+    auto with_fp8 =
+        known_gpus() | std::views::filter(&Gpu::has_fp8) | std::views::transform(&Gpu::name);
+    throw Error("--dtype is fp8, but --gpu ", request.gpu,
+                " has no FP8; use --dtype bf16, or one of ",
+                join(std::vector(with_fp8.begin(), with_fp8.end()), ", "));
+  }
 }
 
 // As the trainer does, but one of the two batches is enough.
@@ -126,6 +156,7 @@ Cluster cluster_of(const PlanRequest& request) {
   cluster.memory_bandwidth = request.memory_bandwidth.value_or(cluster.memory_bandwidth);
   cluster.intra_bandwidth = request.intra_bandwidth.value_or(cluster.intra_bandwidth);
   cluster.inter_bandwidth = request.inter_bandwidth.value_or(cluster.inter_bandwidth);
+  cluster.host_bandwidth = request.host_bandwidth.value_or(cluster.host_bandwidth);
   cluster.latency = request.latency.value_or(cluster.latency);
   return cluster;
 }
@@ -146,13 +177,18 @@ Job job_of(const PlanRequest& request, std::int64_t global_batch) {
           .overlaps = !request.no_overlap,
           .by_layer = request.accumulate_by == "layer",
           .plain_layers = request.plain_layers,
-          .libtorch_kernels = request.kernels == "libtorch"};
+          .libtorch_kernels = request.kernels == "libtorch",
+          .fp8 = request.dtype == "fp8",
+          .fp8_min_width = request.fp8_min_width.value_or(kUsualFp8MinWidth),
+          .offloads = request.offload == "optimizer",
+          .state_width = request.state_dtype == "fp32" ? 4 : 2};
   job.split(global_batch / request.ranks, request.micro_batch);
   return job;
 }
 
-void limit_to_layers(Job& job, int layers) {
-  job.recompute = std::min(job.recompute, layers);
+void limit_to_layers(Job& job, const Workload& workload) {
+  const auto layers = static_cast<int>(workload.units.size());
+  job.recompute = std::min(job.recompute, workload.recomputable_units());
   job.weight_buffers = std::min(job.weight_buffers, std::max(layers, 2));
   if (const auto most = static_cast<int>(std::sqrt(kMostSearches / std::max(layers, 1)));
       job.weight_buffers > most) {
@@ -173,6 +209,10 @@ double Plan::sent_if_replicated() const {
   return 2 * width * count_parameters(workload, &Weights::trained) * (job.ranks - 1) / job.ranks;
 }
 
+double Plan::host_bytes_by_node(Purpose purpose) const {
+  return memory(purpose).host * std::min(cluster.ranks_per_node, job.ranks);
+}
+
 double Plan::tokens_per_second() const {
   return real(request.global_batch.value_or(0)) * real(model.seq_len) / step.seconds;
 }
@@ -184,13 +224,14 @@ Plan make_plan(PlanRequest request) {
   request.global_batch = global_batch;
   plan.job = job_of(request, global_batch);
   plan.cluster = cluster_of(request);
+  check_fp8(request, plan.cluster);
   plan.workload = plan.model.workload(plan.job, plan.cluster.cuda);
-  limit_to_layers(plan.job, static_cast<int>(plan.workload.units.size()));
+  limit_to_layers(plan.job, plan.workload);
 
   plan.step = simulate_step(plan.workload, plan.job, plan.cluster);
   const double most =
       std::max({plan.memory(Purpose::kAdamW, false).total(), plan.memory(Purpose::kAdamW).total(),
-                plan.step.sent(), plan.step.sent_by_node});
+                plan.step.sent(), plan.step.sent_by_node, plan.step.uploaded});
   if (most > kMostBytes) {
     throw Error("this job would hold or send ", most, " bytes, and the planner counts up to ",
                 kMostBytes, "; lower --seq-len, --micro-batch or --global-batch");

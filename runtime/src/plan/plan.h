@@ -25,6 +25,8 @@ struct Plan {
   MemoryPlan memory(Purpose purpose, bool sharded = true) const;
   /// What a rank sends in a step of plain data parallelism: one all-reduce of the gradients.
   double sent_if_replicated() const;
+  /// What the ranks of a full node offload together.
+  double host_bytes_by_node(Purpose purpose) const;
   double tokens_per_second() const;
 };
 

@@ -8,11 +8,13 @@
 namespace tandem::detail {
 
 /// An attached engine's weights, for the planner: the units by their index, and then the root.
-inline std::vector<cost::Weights> engine_weights(const Engine& engine) {
+inline std::vector<cost::Weights> engine_weights(EngineState& engine) {
   std::vector<cost::Weights> all;
-  for (auto* unit : engine.state().model().scheduled_units()) {
+  for (auto* unit : engine.model().scheduled_units()) {
     auto& weights = all.emplace_back();
+    weights.is_recomputable = !unit->has_weight_calls();
     for (const auto& parameter : unit->parameters()) {
+      if (parameter.fp8_use == Fp8Use::kStored) weights.in_fp8.insert(weights.counts.size());
       weights.counts.push_back(parameter.slot.count);
       if (!parameter.trained) weights.frozen += cost::real(parameter.slot.count);
     }

@@ -12,6 +12,7 @@
 #include "io/environment.h"
 #include "io/text.h"
 #include "tandem/planning.h"
+#include "trace/engine_job.h"
 #include "trace/engine_weights.h"
 
 namespace tandem {
@@ -36,6 +37,8 @@ Shortage shortage_in(const std::exception_ptr& error) {
     const auto says = [text = std::string_view(cause.what())](std::string_view words) {
       return text.find(words) != std::string_view::npos;
     };
+    // That error has its own remedies, and may quote CUDA's failure to pin memory.
+    if (says("[offload] too little host memory")) return Shortage::kNone;
     if (says("DefaultCPUAllocator") && says(" memory")) return Shortage::kHost;
     // CUDA and its libraries also allocate outside libtorch's allocator.
     if (says("CUDA error: out of memory") || says("_STATUS_ALLOC_FAILED") ||
@@ -52,18 +55,12 @@ Shortage shortage_in(const std::exception_ptr& error) {
 cost::Job running_job(const World& world, const RunSettings& settings) {
   const auto& options = settings.engine;
   const auto recompute = options.memory_budget > 0 ? cost::kMostUnits : settings.recompute;
-  cost::Job job{.ranks = world.size(),
-                .shard_size = options.shard_size > 0 ? options.shard_size : world.size(),
-                .weight_buffers = std::min(options.weight_buffers, cost::kMostUnits),
-                .recompute = static_cast<int>(std::min<std::int64_t>(recompute, cost::kMostUnits)),
-                .width = options.compute_dtype == at::kFloat ? 4 : 2,
-                .fp16 = options.compute_dtype == at::kHalf,
-                .reduces_in_bf16 = options.reduce_dtype == at::kBFloat16,
-                .overlaps = options.overlap,
-                .by_layer = settings.by_layer,
-                .plain_layers = settings.costs.model && settings.costs.model->plain_layers,
-                .libtorch_kernels = detail::environment_variable("TANDEM_KERNELS") == "libtorch",
-                .weight_copies = settings.weight_copies};
+  auto job = detail::engine_job(options, world.size());
+  job.recompute = static_cast<int>(std::min<std::int64_t>(recompute, cost::kMostUnits));
+  job.by_layer = settings.by_layer;
+  job.plain_layers = settings.costs.model && settings.costs.model->plain_layers;
+  job.libtorch_kernels = detail::environment_variable("TANDEM_KERNELS") == "libtorch";
+  job.weight_copies = settings.weight_copies;
   const auto share = settings.global_batch > 0 ? (settings.global_batch + job.ranks - 1) / job.ranks
                                                : settings.micro_batch;
   job.split(std::max<std::int64_t>(share, 1), settings.micro_batch);
@@ -73,11 +70,14 @@ cost::Job running_job(const World& world, const RunSettings& settings) {
 std::string advice_for(Shortage shortage, const std::string& message, const World& world,
                        const RunSettings& settings, const Engine* engine) {
   const bool has_gpu = world.device_kind() == DeviceKind::kCuda;
-  if (has_gpu && shortage == Shortage::kHost) {
-    return "It is the host's memory that ran out, and not the GPU's. The host holds the loader's "
-           "batches and cache, and a copy of the shards while a checkpoint is written.";
-  }
   const auto job = running_job(world, settings);
+  if (has_gpu && shortage == Shortage::kHost) {
+    return detail::concat(
+        "It is the host's memory that ran out, and not the GPU's. The host holds the loader's "
+        "batches and cache, and ",
+        job.offloads ? "the offloaded master weights and optimizer state of all its ranks."
+                     : "a copy of the shards while a checkpoint is written.");
+  }
   auto cluster = has_gpu ? cost::exhausted_gpu(world.device_name(), message, job.width == 2,
                                                world.local_size())
                          : cost::exhausted_host(world.local_size());
@@ -85,6 +85,7 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
   if (shortage == Shortage::kBudget) {  // which counts tensors alone
     cluster.memory = budget;
     cluster.fixed_overhead = cluster.overhead_share = 0;
+    cluster.memory_is_hosts = false;
   } else if (const double room = cluster.room_for_tensors(); budget > room && room > 0) {
     return detail::concat("--memory-budget is more than a rank has room for; lower it to ",
                           detail::format_bytes(room), ".");
@@ -93,10 +94,11 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
   if (const auto& model = settings.costs.model) return cost::advise(*model, job, cluster);
   if (engine == nullptr || !engine->state().passes().is_attached()) {
     return "The model was still being built. A rank then holds its shards, with one unit and the "
-           "root whole in fp32, and last the gradients and buffers. Shard over more ranks, or make "
-           "smaller units and shard each as soon as it is built.";
+           "root whole in fp32, and last the gradients and buffers. Shard over more ranks, make "
+           "smaller units and shard each as soon as it is built, or shrink the shards with "
+           "--offload optimizer or with --state-dtype bf16, which changes the arithmetic.";
   }
-  cost::Workload weights{.units = detail::engine_weights(*engine)};
+  cost::Workload weights{.units = detail::engine_weights(engine->state())};
   weights.late_root = weights.units.back();
   weights.units.pop_back();
   return cost::advise(weights, job, cluster);

@@ -18,6 +18,15 @@
 
 namespace tandem {
 namespace detail {
+namespace {
+
+const char* dtype_flag_of(const EngineOptions& options) {
+  if (options.fp8) return "fp8";
+  if (options.compute_dtype == at::kFloat) return "fp32";
+  return options.compute_dtype == at::kHalf ? "fp16" : "bf16";
+}
+
+}  // namespace
 
 /// Turns an engine's events into a profile. Memory is read on the host as the work is queued, and
 /// times come from stamps on the compute stream.
@@ -61,6 +70,7 @@ class StepProfiler {
   double live() const { return cost::real(meter_->live()); }
   Stamp stamp() const { return driver_.world().backend().stamp(compute_stream(driver_.world())); }
 
+  EngineState& engine_;
   PassDriver& driver_;
   /// Until backward has ended.
   std::unique_ptr<MemoryMeter> meter_;
@@ -77,18 +87,13 @@ class StepProfiler {
 };
 
 StepProfiler::StepProfiler(Engine& engine, std::int64_t samples)
-    : driver_(engine.state().passes()) {
+    : engine_(engine.state()), driver_(engine.state().passes()) {
   if (samples < 1) throw Error("[StepProfile] samples is ", samples, "; use 1 or more");
   driver_.check_idle("StepProfile");
-  const auto dtype = engine.compute_dtype();
-  profile_.measurement = {
-      .device = driver_.world().backend().device_name(),
-      .cuda = driver_.world().device_kind() == DeviceKind::kCuda,
-      .dtype = dtype == at::kFloat ? "fp32" : (dtype == at::kHalf ? "fp16" : "bf16"),
-      .samples = samples};
-  profile_.units = engine_weights(engine);
-  profile_.root = profile_.units.back();
-  profile_.units.pop_back();
+  profile_.measurement = {.device = driver_.world().backend().device_name(),
+                          .cuda = driver_.world().device_kind() == DeviceKind::kCuda,
+                          .dtype = dtype_flag_of(engine.options()),
+                          .samples = samples};
   meter_ = std::make_unique<MemoryMeter>(engine.device());
   begin_span(profile_.before);
   driver_.observe([this](const PassEvent& event) { on_event(event); });
@@ -111,6 +116,9 @@ void StepProfiler::on_event(const PassEvent& event) {
     case Kind::kBackwardEnd:
       end_span();
       meter_.reset();
+      profile_.units = engine_weights(engine_);
+      profile_.root = profile_.units.back();
+      profile_.units.pop_back();
       break;
   }
 }

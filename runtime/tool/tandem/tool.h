@@ -48,6 +48,12 @@ struct PlanRequest {
   std::int64_t lora_rank = 0;
   std::vector<std::string> lora_targets;
   std::vector<std::string> freeze;
+
+  std::optional<std::int64_t> fp8_min_width;
+  std::string offload = "none";
+  std::string state_dtype = "fp32";
+  std::string shard_embeddings = "auto";
+  std::optional<double> host_bandwidth;
 };
 
 /// `tandem plan`. Throws if the settings contradict each other.

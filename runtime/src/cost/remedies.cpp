@@ -1,0 +1,191 @@
+#include "cost/remedies.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <set>
+#include <string_view>
+#include <utility>
+
+#include "cost/simulator.h"
+#include "io/text.h"
+#include "schedule/layout.h"
+
+namespace tandem::detail::cost {
+namespace {
+
+constexpr int kMostRanksTried = 1 << 16;
+// The simulator is slow with more, and they hardly change its answer.
+constexpr int kMostBuffersTimed = 64;
+// These may also make a step faster, which is no reason to name them.
+constexpr auto kFlagsOnlyIfNeeded = std::to_array<std::string_view>(
+    {"--dtype", "--offload", "--shard-embeddings", "--state-dtype"});
+
+// Adds a copy of each job with `choice` set to `value`, unless the first has that already.
+template <typename Value>
+void also_try(std::vector<Job>& jobs, Value Job::* choice, Value value) {
+  if (jobs[0].*choice == value) return;
+  for (std::size_t i = 0, count = jobs.size(); i < count; ++i) {
+    auto other = jobs[i];
+    other.*choice = value;
+    jobs.push_back(other);
+  }
+}
+
+// `job`, and `job` with each set of its choices that cost memory taken back. The last has none
+// left.
+std::vector<Job> leaner_jobs(const Job& job) {
+  std::vector<Job> jobs = {job};
+  also_try(jobs, &Job::shard_size, job.ranks);
+  also_try(jobs, &Job::weight_buffers, 2);
+  also_try(jobs, &Job::reduces_in_bf16, false);
+  also_try(jobs, &Job::by_layer, false);
+  also_try(jobs, &Job::plain_layers, false);
+  return jobs;
+}
+
+bool gains_fp8_layers(const Model& model, Job job, const Cluster& cluster) {
+  if (!cluster.has_fp8 || job.width != kBFloat16 || job.fp16) return false;
+  job.fp8 = true;
+  job.plain_layers = false;
+  return model.workload(job, cluster.cuda).fp8_layers.in_fp8 > 0;
+}
+
+// Those, with each set of the options that shrink the state or move it.
+std::vector<Job> candidate_jobs(const Model& model, const Job& job, const Cluster& cluster) {
+  auto jobs = leaner_jobs(job);
+  also_try(jobs, &Job::offloads, true);
+  also_try(jobs, &Job::state_width, 2);
+  // A measured step has the dtype and the units that it had.
+  if (model.measurement) return jobs;
+  // FP8 has smaller buffers than bf16, but a compute shard.
+  if (job.fp8 || gains_fp8_layers(model, job, cluster)) also_try(jobs, &Job::fp8, !job.fp8);
+  std::erase_if(jobs, [](const Job& each) { return each.fp8 && each.plain_layers; });
+  const auto units = model.workload(job, cluster.cuda).units.size();
+  for (const bool are_units : {true, false}) {
+    auto other = job;
+    other.embedding_units = are_units;
+    if (model.workload(other, cluster.cuda).units.size() != units)
+      also_try(jobs, &Job::embedding_units, other.embedding_units);
+  }
+  return jobs;
+}
+
+Remedy remedy_for(const Job& old, const Job& job, const Workload& workload,
+                  const MemoryPlan& memory) {
+  Remedy remedy{.job = job,
+                .changes_arithmetic = job.fp8 != old.fp8 || job.state_width != old.state_width,
+                .memory = memory};
+  const auto note = [&](bool differs, const auto&... words) {
+    if (differs) remedy.changes.push_back(concat(words...));
+  };
+  note(job.offloads != old.offloads, "--offload optimizer");
+  note(job.state_width != old.state_width, "--state-dtype bf16");
+  note(job.fp8 != old.fp8, "--dtype ", job.fp8 ? "fp8" : "bf16");
+  note(job.embedding_units != old.embedding_units, "--shard-embeddings ",
+       job.embedding_units == true ? "on" : "off");
+  note(job.recompute != old.recompute, "--recompute ",
+       job.recompute < workload.recomputable_units() ? concat(job.recompute) : "all");
+  note(job.micro_batch != old.micro_batch, "--micro-batch ", job.micro_batch);
+  note(job.shard_size == job.ranks && old.shard_size != old.ranks, "--shard-size 0");
+  note(job.weight_buffers != old.weight_buffers, "--weight-buffers ", job.weight_buffers);
+  note(job.reduces_in_bf16 != old.reduces_in_bf16, "--reduce-dtype fp32");
+  note(job.by_layer != old.by_layer, "--accumulate-by batch");
+  note(job.plain_layers != old.plain_layers, "without --plain-layers");
+  note(old.fp8 && !job.fp8 && old.fp8_min_width != kUsualFp8MinWidth, "without --fp8-min-width");
+  return remedy;
+}
+
+std::set<std::string> changed_flags(const Remedy& remedy) {
+  std::set<std::string> names;
+  for (const auto& change : remedy.changes) {
+    const auto start = change.find("--");
+    names.insert(change.substr(start, change.find(' ', start) - start));
+  }
+  return names;
+}
+
+// Whether one of `others` fits with only some of `remedy`'s flags, and without one that is to be
+// named only if it is needed.
+bool has_needless_flag(const Remedy& remedy, const std::vector<Remedy>& others) {
+  return std::ranges::any_of(kFlagsOnlyIfNeeded, [&](std::string_view flag) {
+    auto rest = changed_flags(remedy);
+    return rest.erase(std::string(flag)) > 0 &&
+           std::ranges::any_of(others, [&](const Remedy& other) {
+             return std::ranges::includes(rest, changed_flags(other));
+           });
+  });
+}
+
+// For each candidate, the largest micro-batch that fits with more recomputation, and the largest
+// without.
+std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Cluster& cluster) {
+  std::vector<Remedy> found;
+  const auto keep_if_it_fits = [&](const Workload& workload, Job other) {
+    const auto memory = sharded_memory(workload, other, cluster, Purpose::kAdamW);
+    if (!memory.fits(cluster)) return false;
+    found.push_back(remedy_for(job, other, workload, memory));
+    other.weight_buffers = std::min(other.weight_buffers, kMostBuffersTimed);
+    found.back().seconds = simulate_step(workload, other, cluster).seconds;
+    return true;
+  };
+  for (auto other : candidate_jobs(model, job, cluster)) {
+    for (bool may_recompute = true;;) {
+      const auto workload = model.workload(other, cluster.cuda);
+      if (!state_memory(workload, other, Purpose::kAdamW).fits(cluster)) break;
+      if (keep_if_it_fits(workload, other)) break;
+      if (const auto fewest =
+              may_recompute ? fewest_recomputed(workload, other, cluster) : std::nullopt;
+          fewest && *fewest > job.recompute) {
+        auto recomputing = other;
+        recomputing.recompute = *fewest;
+        may_recompute = !keep_if_it_fits(workload, recomputing);
+      }
+      if (other.micro_batch == 1) break;
+      other.split(std::llround(job.share()), (other.micro_batch + 1) / 2);
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster) {
+  auto found = fitting_jobs(model, job, cluster);
+  // Of those that are as fast, or nearly, the simplest comes first.
+  std::ranges::stable_sort(found, {}, [](const Remedy& remedy) {
+    const auto changes = std::ssize(remedy.changes) + (remedy.changes_arithmetic ? 1 : 0);
+    return std::pair(remedy.seconds * (1 + (0.01 * real(changes))), changes);
+  });
+  std::vector<Remedy> remedies;
+  for (const auto& remedy : found) {
+    const auto is_enough = [&](const Remedy& faster) {
+      return std::ranges::includes(changed_flags(remedy), changed_flags(faster));
+    };
+    if (std::ranges::none_of(remedies, is_enough) && !has_needless_flag(remedy, found))
+      remedies.push_back(remedy);
+  }
+  return remedies;
+}
+
+std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster) {
+  auto lean = leaner_jobs(job).back();
+  lean.split(std::llround(job.share()), 1);
+  while (2 * lean.ranks <= kMostRanksTried) {
+    lean.shard_size = lean.ranks *= 2;
+    const auto workload = model.workload(lean, cluster.cuda);
+    const auto fewest = fewest_recomputed(workload, lean, cluster);
+    if (!fewest) continue;
+    lean.recompute = std::max(*fewest, job.recompute);
+    const auto memory = sharded_memory(workload, lean, cluster, Purpose::kAdamW);
+    if (!memory.fits(cluster)) continue;
+    auto remedy = remedy_for(job, lean, workload, memory);
+    if (const auto batch = std::llround(job.share()) * job.ranks; batch % lean.ranks != 0)
+      remedy.changes.push_back(concat("--global-batch ", round_up(batch, lean.ranks)));
+    return remedy;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tandem::detail::cost
