@@ -87,8 +87,8 @@ void align_shards(const PassDriver& passes, const Unit& unit) {
     align_replicas(passes, unit, shard);
     return;
   }
-  for (std::int64_t start = 0; start < shard.numel(); start += kStagedElements) {
-    const auto piece = shard.slice(0, start, start + kStagedElements);
+  for (std::int64_t start = 0; start < shard.numel(); start += kShardPiece) {
+    const auto piece = shard.slice(0, start, start + kShardPiece);
     const auto staged = piece.to(passes.model().device(), at::kFloat, false, true);
     align_replicas(passes, unit, staged);
     piece.copy_(staged);

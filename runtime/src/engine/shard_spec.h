@@ -14,7 +14,7 @@ namespace tandem::detail {
 class HostMemory;
 
 /// The most elements of a shard that are converted at once where that takes a temporary.
-constexpr std::int64_t kStagedElements = std::int64_t{1} << 20;
+constexpr std::int64_t kShardPiece = std::int64_t{1} << 20;
 
 /// Over which ranks a unit is sharded, and where and in which dtypes this rank stores its part.
 struct ShardSpec {

@@ -123,7 +123,7 @@ std::vector<Parameter*> Unit::all_parameters() {
 void Unit::refresh() const {
   // A copy between devices that also converts makes a temporary of its whole length.
   const auto length = shard_.numel();
-  const auto piece = is_offloaded() ? kStagedElements : length;
+  const auto piece = is_offloaded() ? kShardPiece : length;
   for (std::int64_t start = 0; start < length; start += piece)
     compute_shard_.store(start, shard_.slice(0, start, start + piece));
 }
