@@ -50,7 +50,7 @@ void raise_amax(const at::Tensor& x, const at::Tensor& amax) {
 
 Fp8Copies to_fp8(const at::Tensor& x, const at::Tensor& amax, bool straight, bool transposed) {
   auto copies = empty_copies(x, straight, transposed);
-  const auto scale = scales_of(amax.view({}), copies.inverse_scale);
+  const auto scale = scales_of(amax.squeeze(), copies.inverse_scale);
   const auto rows = x.size(0);
   const auto straight_bytes = straight ? copies.straight.view(at::kByte) : at::Tensor();
   const auto transposed_bytes = transposed ? copies.transposed.view(at::kByte).t() : at::Tensor();

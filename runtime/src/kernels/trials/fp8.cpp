@@ -22,7 +22,7 @@ Fp8Slices fp8_slices(Operands& make, const Problem& problem) {
     slices.scale_of.push_back(std::ssize(slices.to) % 3);
     // With a byte more, which must stay as it is.
     slices.to.push_back(
-        at::zeros({problem.offset + from.numel() + 1}, from.options().dtype(at::kByte))
+        at::ones({problem.offset + from.numel() + 1}, from.options().dtype(at::kByte))
             .narrow(0, problem.offset, from.numel()));
   }
   return slices;
@@ -64,7 +64,7 @@ Trial try_raise_amaxes(Operands& make, const Problem& problem) {
 
 Trial try_slices_to_fp8(Operands& make, const Problem& problem) {
   const auto slices = fp8_slices(make, problem);
-  slices.amaxes.add_(1.25).cumsum_(0);
+  slices.amaxes.copy_(at::arange(1, 5, slices.amaxes.options()) * 1.25);
   return [slices](const Table& table) {
     table.slices_to_fp8(slices);
     Tensors results = {slices.inverse_scales};
