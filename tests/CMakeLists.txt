@@ -73,7 +73,8 @@ function(python_test suite)
   endforeach()
 endfunction()
 
-set(schedule_tests runtime/schedule/race_checker.cpp runtime/schedule/schedule_test.cpp)
+set(schedule_tests runtime/schedule/race_checker.cpp runtime/schedule/race_checker_test.cpp
+                   runtime/schedule/schedule_test.cpp)
 test_objects(local_tests ${schedule_tests} collectives/local_test.cpp)
 target_link_libraries(local_tests PUBLIC tandem_plain GTest::gtest_main)
 target_compile_options(local_tests PRIVATE -O1)
@@ -88,8 +89,13 @@ test_objects(test_net TORCH support/net.cpp)
 test_objects(faulty_job TORCH runtime/faulty_job.cpp)
 test_objects(
   runtime_tests TORCH
+  runtime/kernels/fp8_test.cpp
   runtime/kernels/kernels_test.cpp
+  runtime/kernels/rounding_test.cpp
   runtime/nn/attention_test.cpp
+  runtime/nn/fp8_sharded_test.cpp
+  runtime/nn/fp8_test.cpp
+  runtime/nn/gradient_amax_test.cpp
   runtime/nn/layers_test.cpp
   runtime/nn/lora_test.cpp
   runtime/nn/loss_test.cpp
@@ -123,6 +129,7 @@ if(TANDEM_HAS_CUDA)
     mpi_test(runtime-gpu ${ranks} gpu test-runtime --device=cuda)
   endforeach()
   include(doubles/Doubles.cmake)
+  target_sources(doubles_tests PRIVATE runtime/nn/fp8_launches_test.cpp)
   test_program(world-job-doubles world_job doubles)
   mpi_test(runtime-doubles 1 doubles test-runtime-doubles --gtest_filter=GroupOfOne.*:*RunOnAGpu*:Decoder.*)
 endif()

@@ -30,13 +30,20 @@ struct Affine {
   at::Tensor lora_a;
   at::Tensor lora_b;
   double lora_scale = 1;
+  /// Whether the three products with `weight` are in FP8 (E4M3), with or without an engine. Each
+  /// operand has one scale, from its present largest magnitude; the bias and the adapter stay as
+  /// they are. It needs bf16 tensors, widths that are multiples of 16, and no autocast. The weight
+  /// is cast at each use; `EngineOptions::fp8` casts it once in a step, and does not need this.
+  bool fp8 = false;
 };
 
 /// As `torch::linear`.
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {});
 at::Tensor linear(const at::Tensor& x, const Affine& layer);
 /// The results of several layers, side by side. A unit's matrices take one product if they have no
-/// biases, were registered in this order, and have a multiple of 64 elements each.
+/// biases, were registered in this order, and have a multiple of 64 elements each. In FP8,
+/// neighbours share a scale and a product, with biases too, if they were allowed together or all
+/// have `fp8` set.
 at::Tensor joined_linear(const at::Tensor& x, const std::vector<Affine>& layers);
 /// As `torch::embedding`. The row `padding_idx` gets no gradient; -1 for none.
 at::Tensor embedding(const at::Tensor& weight, const at::Tensor& ids,
@@ -123,12 +130,16 @@ struct CrossEntropyOptions {
 };
 
 /// The cross-entropy of `linear(hidden, head)` for each int64 target, in fp32 or wider. The logits
-/// are made a chunk at a time, and once more in backward.
+/// are made a chunk at a time, and once more in backward. The head may be in a unit, as for
+/// `DeferredLoss`. Its products are never in FP8.
 at::Tensor linear_cross_entropy(const at::Tensor& hidden, const Affine& head,
                                 const at::Tensor& targets, const CrossEntropyOptions& options = {});
 
 /// A sum of losses whose cross-entropies are computed during backward, so that each chunk of logits
-/// is made only once. The head's weights must be in no unit.
+/// is made only once.
+///
+/// The head may be in a unit. Pass its weights from outside that unit's `forward`: adding the
+/// cross-entropy is then a call of the unit, which all ranks make.
 class DeferredLoss {
  public:
   /// Adds `(linear_cross_entropy(hidden, head, targets) * scales).sum()`. Undefined scales are 1.
@@ -159,10 +170,12 @@ void by_layer(Layers&& layers, States& states, const Call& call) {
   }
 }
 
-/// `torch::nn::Linear`, through `linear`.
+/// `torch::nn::Linear`, through `linear`. Its weight allows FP8 (see tandem/fp8.h).
 class LinearImpl : public torch::nn::LinearImpl {
  public:
-  using torch::nn::LinearImpl::LinearImpl;
+  LinearImpl(std::int64_t in_features, std::int64_t out_features)
+      : LinearImpl(torch::nn::LinearOptions(in_features, out_features)) {}
+  explicit LinearImpl(const torch::nn::LinearOptions& linear_options);
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): holders call it by type
   at::Tensor forward(const at::Tensor& x) { return linear(x, weight, bias); }
   std::shared_ptr<Module> clone(const std::optional<at::Device>& device = {}) const override;
@@ -194,12 +207,13 @@ class RMSNormImpl : public torch::nn::Cloneable<RMSNormImpl> {
 };
 TORCH_MODULE(RMSNorm);
 
-/// Llama's feed-forward layer, under Hugging Face's names.
+/// Llama's feed-forward layer, under Hugging Face's names. Its weights allow FP8.
 class SwiGLUImpl : public torch::nn::Cloneable<SwiGLUImpl> {
  public:
   SwiGLUImpl(std::int64_t width, std::int64_t inner_width, bool has_bias = false);
   void reset() override;
   at::Tensor forward(const at::Tensor& x);
+  std::shared_ptr<Module> clone(const std::optional<at::Device>& device = {}) const override;
 
   Linear gate_proj{nullptr}, up_proj{nullptr}, down_proj{nullptr};
 

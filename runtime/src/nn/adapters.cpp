@@ -63,8 +63,8 @@ at::Tensor Adapters::inner_gradient(const at::Tensor& dy) const {
   return d_inner;
 }
 
-void Adapters::input_gradient(const at::Tensor& d_inner, const at::Tensor& dx) const {
-  multiply_into(dx, d_inner, joined_a(), false);
+void Adapters::input_gradient(const at::Tensor& d_inner, const at::Tensor& dx, bool adds) const {
+  multiply_into(dx, d_inner, joined_a(), adds);
 }
 
 Tensors Adapters::a_gradients(const at::Tensor& x, const at::Tensor& d_inner,

@@ -27,8 +27,8 @@ class Adapters {
   void forward(const at::Tensor& x, const at::Tensor& inner, const at::Tensor& y, bool adds) const;
   /// The gradient of the input's product with the A matrices.
   at::Tensor inner_gradient(const at::Tensor& dy) const;
-  /// Overwrites `dx`.
-  void input_gradient(const at::Tensor& d_inner, const at::Tensor& dx) const;
+  /// Writes or adds to `dx`.
+  void input_gradient(const at::Tensor& d_inner, const at::Tensor& dx, bool adds) const;
   /// The gradients of A and of B for the layers that are `wanted`, as autograd is to get them. Both
   /// vectors have an entry for each layer.
   std::vector<at::Tensor> a_gradients(const at::Tensor& x, const at::Tensor& d_inner,

@@ -17,6 +17,12 @@ bool has_own_kernels(const Tape& tape) {
   return !tape.job().libtorch_kernels && (tape.is_cuda() || !tape.job().fp16);
 }
 
+// For a result whose kernel would find its amax on the way. With libtorch's, that takes a pass.
+Symbol with_amax(Symbol x) {
+  x.has_amax = has_own_kernels(*x.tape);
+  return x;
+}
+
 // Its input's gradient, and its result again if a product is to read that.
 using Recomputed = std::array<Symbol, 2>;
 
@@ -24,7 +30,7 @@ Symbol norm_forward(const Symbol& x, const Symbol& gain, double offset) {
   if (!has_own_kernels(*x.tape))
     return LibtorchCosts::rms_norm(x.detached(), gain.detached(), offset);
   x.tape->add(dense_kernel(2 * x.bytes()));
-  return x.like();
+  return with_amax(x.like());
 }
 
 Recomputed norm_backward(const Symbol& x, const Symbol& gain, double offset, const Symbol& dy,
@@ -33,7 +39,7 @@ Recomputed norm_backward(const Symbol& x, const Symbol& gain, double offset, con
   if (has_own_kernels(tape)) {  // the result takes the place of `dy`
     const double tensors = 3 + (adds_stream ? 1 : 0) + (recomputes ? 1 : 0);
     tape.add({.traffic = tensors * x.bytes(), .launches = gain.needs_gradient() ? 2.0 : 1.0});
-    return {x.like(), recomputes ? dy : Symbol()};
+    return {with_amax(x.like()), recomputes ? dy : Symbol()};
   }
   if (adds_stream) tape.add(dense_kernel(3 * x.bytes()));
   if (tape.is_cuda() && offset == 0) {  // the input's gradient, the gain's, and the copy of that
@@ -53,14 +59,14 @@ Symbol gate_forward(const Symbol& x) {
   auto y = x.with_columns(x.columns / 2);
   x.tape->add(has_own_kernels(*x.tape) ? dense_kernel(3 * y.bytes())
                                        : strided_kernel(y.elements()) * 2);
-  return y;
+  return with_amax(y);
 }
 
 Recomputed gate_backward(GateKind kind, const Symbol& x, const Symbol& dy, bool recomputes) {
   auto& tape = *x.tape;
   if (has_own_kernels(tape)) {  // the result takes the place of `dy`
     tape.add(dense_kernel((recomputes ? 6 : 5) * dy.bytes()));
-    return {x.like(), recomputes ? dy : Symbol()};
+    return {with_amax(x.like()), recomputes ? dy : Symbol()};
   }
   tape.add(strided_kernel(dy.elements()) * (recomputes ? 5 : 4));
   const auto dx = x.like();
@@ -134,14 +140,15 @@ struct PrologueCosts {
 };
 
 Symbol project_backward(const Symbol& dy, const ProductCosts& layers, const PrologueCosts& before) {
+  auto in_fp8 = layers.begin_backward(dy, before.needs_gradient);
   const auto d_inner = layers.inner_gradient(dy, before.needs_gradient);
   Recomputed results;
   if (before.needs_gradient) {
-    results = before.backward(layers.input_gradient(dy), layers.reads_input());
+    results = before.backward(layers.input_gradient(dy, in_fp8), layers.reads_input());
   } else if (layers.reads_input()) {
     results[1] = before.forward();
   }
-  layers.parameter_gradients(dy);
+  layers.parameter_gradients(dy, std::move(results[1]), in_fp8);
   return results[0];
 }
 
@@ -258,10 +265,12 @@ Symbol FusedCosts::linear(const Symbol& x, const Affine& layer) {
 
 Symbol FusedCosts::joined_linear(const Symbol& x, const std::vector<Affine>& layers) {
   const ProductCosts products(layers);
+  auto saved = products.reads_input() ? x : x.shape();
+  saved.has_amax = false;  // in forward, none passes from one node to the next
   return project_node(
       x, products,
-      {x.needs_gradient(), [saved = products.reads_input() ? x : x.shape()] { return saved; },
-       [](const Symbol& dy, bool /*recomputes*/) { return Recomputed{dy}; }});
+      {x.needs_gradient(), [saved] { return saved; },
+       [saved](const Symbol& dy, bool /*recomputes*/) { return Recomputed{dy, saved}; }});
 }
 
 Symbol FusedCosts::rms_norm(const Symbol& x, const Symbol& gain, double gain_offset) {
@@ -337,7 +346,7 @@ std::array<Symbol, 3> FusedCosts::rotary_heads(const Symbol& joined, const HeadS
   rotate_parts(parts);
   const auto backward = [parts, heads, normalises, saved = normalises ? joined : joined.shape()](
                             const Symbols& /*gradients*/) {
-    Symbols results = {saved.like()};
+    Symbols results = {with_amax(saved.like())};
     rotate_parts(parts);
     if (normalises) qk_norm_backward(saved, parts, heads);
     return results;

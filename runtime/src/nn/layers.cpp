@@ -7,6 +7,8 @@
 
 #include "engine/weight_gradient.h"
 #include "kernels/table.h"
+#include "nn/fp8_products.h"
+#include "nn/gradient_amax.h"
 #include "nn/node.h"
 #include "nn/products.h"
 #include "tandem/error.h"
@@ -16,8 +18,8 @@
 namespace tandem::nn {
 namespace {
 
+using detail::AmaxSender;
 using detail::as_one_node;
-using detail::checked_layers;
 using detail::needs_plain_operations;
 using detail::Tensors;
 using detail::kernels::Table;
@@ -43,7 +45,8 @@ struct BackwardRequest {
 /// An operation before a matrix product, whose result is cheaper to recompute than to save.
 struct Prologue {
   Tensors inputs;
-  std::function<at::Tensor(const Tensors& inputs)> forward;
+  /// It raises `amax` to its result's, unless that is undefined.
+  std::function<at::Tensor(const Tensors& inputs, const at::Tensor& amax)> forward;
   std::function<PrologueGradients(const BackwardRequest&)> backward;
   /// Whether its own gradients depend on the inputs.
   bool needs_inputs = true;
@@ -54,9 +57,17 @@ std::int64_t width_of(const char* call, const at::Tensor& x) {
   return x.size(-1);
 }
 
+std::vector<Affine> prepared(const char* call, const std::vector<Affine>& layers,
+                             std::int64_t width) {
+  return detail::with_fp8(call, detail::checked_layers(call, layers, width));
+}
+
 Prologue identity_prologue(const at::Tensor& x) {
   return {{x},
-          [](const Tensors& in) { return in[0]; },
+          [](const Tensors& in, const at::Tensor& amax) {
+            if (amax.defined()) table_for(in[0]).raise_amax(in[0], amax);
+            return in[0];
+          },
           [](const BackwardRequest& request) {
             return PrologueGradients{{request.dy}, request.saved[0]};
           },
@@ -75,13 +86,16 @@ Prologue norm_prologue(const char* call, const at::Tensor& x, const at::Tensor& 
       const auto& gradient = of_gain.emplace(in[1], true);
       destination = {gradient.place, gradient.adds};
     }
-    const auto [dx, y] = table_for(in[0]).norm_backward(
-        {in[0], in[1], eps, offset}, request.dy, request.d_stream, destination, request.recomputes);
+    const AmaxSender sender(in[0]);
+    const auto [dx, y] =
+        table_for(in[0]).norm_backward({in[0], in[1], eps, offset}, request.dy, request.d_stream,
+                                       destination, request.recomputes, sender.amax());
+    sender.send(dx);
     return PrologueGradients{{dx, of_gain ? of_gain->for_autograd() : at::Tensor()}, y};
   };
   return {{x, gain},
-          [eps, offset](const Tensors& in) {
-            return table_for(in[0]).norm({in[0], in[1], eps, offset}, {}, {});
+          [eps, offset](const Tensors& in, const at::Tensor& amax) {
+            return table_for(in[0]).norm({in[0], in[1], eps, offset}, {}, {}, amax);
           },
           backward};
 }
@@ -102,11 +116,15 @@ Prologue gate_prologue(const char* call, const Gate& gate, const at::Tensor& x) 
   if (width_of(call, x) % 2 != 0)
     throw Error("[", call, "] the input is ", x.sizes(), "; its last dimension must be even");
   return {{x},
-          [gate](const Tensors& in) { return (table_for(in[0]).*gate.forward)(in[0]); },
+          [gate](const Tensors& in, const at::Tensor& amax) {
+            return (table_for(in[0]).*gate.forward)(in[0], amax);
+          },
           [gate](const BackwardRequest& request) {
             const auto& both = request.saved[0];
-            const auto [dx, y] =
-                (table_for(both).*gate.backward)(both, request.dy, request.recomputes);
+            const AmaxSender sender(both);
+            const auto [dx, y] = (table_for(both).*gate.backward)(
+                both, request.dy, request.recomputes, sender.amax());
+            sender.send(dx);
             return PrologueGradients{{dx}, y};
           }};
 }
@@ -114,7 +132,7 @@ Prologue gate_prologue(const char* call, const Gate& gate, const at::Tensor& x) 
 at::Tensor as_own_node(const char* call, const Prologue& prologue) {
   return as_one_node(
       call, prologue.inputs, prologue.inputs,
-      [&] { return Tensors{prologue.forward(prologue.inputs)}; },
+      [&] { return Tensors{prologue.forward(prologue.inputs, {})}; },
       [backward = prologue.backward](const Tensors& saved, const Tensors& gradients,
                                      const std::vector<bool>& needed) {
         return backward({saved, needed, gradients[0]}).of_inputs;
@@ -127,38 +145,43 @@ Tensors with_layers(Tensors inputs, const std::vector<Affine>& layers) {
   return inputs;
 }
 
-/// A prologue's inputs, the layers' tensors, and the inner tensor of their adapters.
-Tensors to_save(const Tensors& own, const std::vector<Affine>& layers, const at::Tensor& inner) {
+/// A prologue's inputs, the layers' tensors, their amaxes, and the inner tensor of their adapters.
+Tensors to_save(const Tensors& own, const std::vector<Affine>& layers, const at::Tensor& amaxes,
+                const at::Tensor& inner) {
   auto all = with_layers(own, layers);
-  all.push_back(inner);
+  all.insert(all.end(), {amaxes, inner});
   return all;
 }
 
-std::vector<double> scales_of(const std::vector<Affine>& layers) {
-  std::vector<double> scales(layers.size());
-  std::ranges::transform(layers, scales.begin(), &Affine::lora_scale);
-  return scales;
+/// What a backward keeps of the layers beside the saved tensors.
+std::vector<Affine> without_tensors(std::vector<Affine> layers) {
+  for (auto& layer : layers) layer = {.lora_scale = layer.lora_scale, .fp8 = layer.fp8};
+  return layers;
 }
 
 /// Backward through a prologue, which has `count` inputs, and the layers after it. The saved
 /// tensors are those of `to_save`, and the request's `dy` is the layers'.
-Tensors project_backward(const Prologue& prologue, std::size_t count,
-                         const std::vector<double>& scales, BackwardRequest request) {
+Tensors project_backward(const Prologue& prologue, std::size_t count, std::vector<Affine> layers,
+                         BackwardRequest request) {
   const auto& saved = request.saved;
   const auto& needed = request.needed;
   const bool needs_dx = needed[0] || needed[count - 1];
   bool needs_d_inner = needs_dx;
-  std::vector<Affine> layers;
-  for (const double scale : scales) {
-    const auto i = count + (layers.size() * detail::kLayerTensors);
-    layers.push_back({saved[i + detail::kLayerWeight], saved[i + detail::kLayerBias],
-                      saved[i + detail::kLayerA], saved[i + detail::kLayerB], scale});
+  for (auto i = count; auto& layer : layers) {
+    layer = {saved[i + detail::kLayerWeight],
+             saved[i + detail::kLayerBias],
+             saved[i + detail::kLayerA],
+             saved[i + detail::kLayerB],
+             layer.lora_scale,
+             layer.fp8};
     needs_d_inner = needs_d_inner || needed[i + detail::kLayerA];
     request.recomputes =
         request.recomputes || needed[i + detail::kLayerWeight] || needed[i + detail::kLayerA];
+    i += detail::kLayerTensors;
   }
-  const detail::Products products(std::move(layers));
+  detail::Products products(std::move(layers), saved[saved.size() - 2]);
   const auto dy = request.dy.contiguous();
+  products.begin_backward(dy, needs_dx, needed, count);
   const auto d_inner = needs_d_inner && !products.adapters().empty()
                            ? products.adapters().inner_gradient(detail::as_rows(dy))
                            : at::Tensor();
@@ -168,29 +191,33 @@ Tensors project_backward(const Prologue& prologue, std::size_t count,
     gradients = prologue.backward(request);
     request.dy.reset();
   } else if (request.recomputes) {
-    gradients.result = prologue.forward(saved);
+    gradients.result = prologue.forward(saved, {});
   }
-  for (auto& each : products.gradients(gradients.result, saved.back(), dy, d_inner, needed, count))
+  for (auto& each : products.gradients(std::move(gradients.result), saved.back(), dy, d_inner))
     gradients.of_inputs.push_back(std::move(each));
   return gradients.of_inputs;
 }
 
 at::Tensor project(const char* call, Prologue prologue, const std::vector<Affine>& layers) {
   const auto own = std::exchange(prologue.inputs, {});
-  const auto backward = [prologue, count = own.size(), scales = scales_of(layers)](
+  const auto backward = [prologue, count = own.size(), settings = without_tensors(layers)](
                             const Tensors& saved, const Tensors& gradients,
                             const std::vector<bool>& needed) {
-    return project_backward(prologue, count, scales, {saved, needed, gradients[0]});
+    return project_backward(prologue, count, settings, {saved, needed, gradients[0]});
   };
   const bool saves_own =
       prologue.needs_inputs || std::ranges::any_of(layers, [](const Affine& layer) {
         return layer.weight.requires_grad() || layer.lora_a.requires_grad();
       });
   const auto inner = detail::Adapters(layers).make_inner(own[0]);
-  return as_one_node(
-      call, with_layers(own, layers), to_save(saves_own ? own : Tensors(own.size()), layers, inner),
-      [&] { return Tensors{detail::Products(layers).forward(prologue.forward(own), inner)}; },
-      backward)[0];
+  const auto amaxes = detail::make_amaxes(layers);
+  const auto forward = [&] {
+    auto x = prologue.forward(own, detail::input_amax(amaxes));
+    return Tensors{detail::Products(layers, amaxes).forward(std::move(x), inner)};
+  };
+  return as_one_node(call, with_layers(own, layers),
+                     to_save(saves_own ? own : Tensors(own.size()), layers, amaxes, inner), forward,
+                     backward, amaxes.defined())[0];
 }
 
 at::Tensor plain_gate(const Gate& gate, const at::Tensor& gate_and_up) {
@@ -207,7 +234,7 @@ at::Tensor gated(const char* call, const Gate& gate, const at::Tensor& gate_and_
 at::Tensor gated_linear(const char* call, const Gate& gate, const at::Tensor& gate_and_up,
                         const Affine& layer) {
   auto prologue = gate_prologue(call, gate, gate_and_up);
-  const auto layers = checked_layers(call, {layer}, gate_and_up.size(-1) / 2);
+  const auto layers = prepared(call, {layer}, gate_and_up.size(-1) / 2);
   if (needs_plain_operations(with_layers(prologue.inputs, layers)))
     return detail::plain_linear(gated(call, gate, gate_and_up), layers[0]);
   return project(call, std::move(prologue), layers);
@@ -220,13 +247,13 @@ at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
 }
 
 at::Tensor linear(const at::Tensor& x, const Affine& layer) {
-  const auto layers = checked_layers("linear", {layer}, width_of("linear", x));
+  const auto layers = prepared("linear", {layer}, width_of("linear", x));
   if (needs_plain_operations(with_layers({x}, layers))) return detail::plain_linear(x, layers[0]);
   return project("linear", identity_prologue(x), layers);
 }
 
 at::Tensor joined_linear(const at::Tensor& x, const std::vector<Affine>& layers) {
-  const auto adapted = checked_layers("joined_linear", layers, width_of("joined_linear", x));
+  const auto adapted = prepared("joined_linear", layers, width_of("joined_linear", x));
   if (!needs_plain_operations(with_layers({x}, adapted)))
     return project("joined_linear", identity_prologue(x), adapted);
   Tensors results;
@@ -271,7 +298,7 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& gain, double eps, dou
 at::Tensor norm_linear(const at::Tensor& x, const at::Tensor& gain, double eps,
                        const std::vector<Affine>& layers, double gain_offset) {
   auto prologue = norm_prologue("norm_linear", x, gain, eps, gain_offset);
-  const auto adapted = checked_layers("norm_linear", layers, x.size(-1));
+  const auto adapted = prepared("norm_linear", layers, x.size(-1));
   if (needs_plain_operations(with_layers(prologue.inputs, adapted)))
     return joined_linear(rms_norm(x, gain, eps, gain_offset), adapted);
   return project("norm_linear", std::move(prologue), adapted);
@@ -281,7 +308,7 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
                                           const at::Tensor& gain, double eps,
                                           const std::vector<Affine>& layers, double gain_offset) {
   auto prologue = norm_prologue("add_norm_linear", x, gain, eps, gain_offset);
-  const auto adapted = checked_layers("add_norm_linear", layers, x.size(-1));
+  const auto adapted = prepared("add_norm_linear", layers, x.size(-1));
   if (branch.defined() && branch.sizes() != x.sizes()) {
     throw Error("[add_norm_linear] the branch is ", branch.sizes(), "; it must be ", x.sizes(),
                 ", like the stream");
@@ -292,15 +319,15 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
     const auto stream = branch.defined() ? x + branch : x;
     return {stream, norm_linear(stream, gain, eps, adapted, gain_offset)};
   }
-  const auto backward = [prologue, scales = scales_of(adapted)](const Tensors& saved,
-                                                                const Tensors& gradients,
-                                                                std::vector<bool> needed) {
+  const auto backward = [prologue, settings = without_tensors(adapted)](const Tensors& saved,
+                                                                        const Tensors& gradients,
+                                                                        std::vector<bool> needed) {
     needed[0] = needed[0] || needed.back();
     Tensors all(needed.size() - 1);
     all[0] = gradients[0];
     if (gradients[1].defined()) {
-      all =
-          project_backward(prologue, 2, scales, {saved, needed, gradients[1], false, gradients[0]});
+      all = project_backward(prologue, 2, settings,
+                             {saved, needed, gradients[1], false, gradients[0]});
     }
     all.push_back(needed.back() ? all[0] : at::Tensor());
     return all;
@@ -308,13 +335,15 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
   // What is saved shares its version with the stream, so that backward refuses an edit of that.
   const auto sum = branch.defined() ? at::empty(x.sizes(), x.options()) : x.detach();
   const auto inner = detail::Adapters(adapted).make_inner(x);
+  const auto amaxes = detail::make_amaxes(adapted);
   const auto forward = [&] {
-    const auto y = table_for(x).norm({x, gain, eps, gain_offset}, branch,
-                                     branch.defined() ? sum : at::Tensor());
-    return Tensors{sum.detach(), detail::Products(adapted).forward(y, inner)};
+    auto y = table_for(x).norm({x, gain, eps, gain_offset}, branch,
+                               branch.defined() ? sum : at::Tensor(), detail::input_amax(amaxes));
+    return Tensors{sum.detach(), detail::Products(adapted, amaxes).forward(std::move(y), inner)};
   };
-  const auto outputs = as_one_node("add_norm_linear", inputs, to_save({sum, gain}, adapted, inner),
-                                   forward, backward);
+  const auto outputs =
+      as_one_node("add_norm_linear", inputs, to_save({sum, gain}, adapted, amaxes, inner), forward,
+                  backward, amaxes.defined());
   return {outputs[0], outputs[1]};
 }
 

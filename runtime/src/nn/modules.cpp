@@ -5,6 +5,8 @@
 #include <optional>
 
 #include "nn/adapters.h"
+#include "nn/fp8_products.h"
+#include "tandem/fp8.h"
 #include "tandem/freeze.h"
 #include "tandem/lora.h"
 #include "tandem/nn.h"
@@ -21,14 +23,22 @@ std::shared_ptr<Impl> as_fused(const Impl& original, const std::optional<at::Dev
 
 }  // namespace
 
+LinearImpl::LinearImpl(const torch::nn::LinearOptions& linear_options)
+    : torch::nn::LinearImpl(linear_options) {
+  allow_fp8({weight});
+}
+
 std::shared_ptr<torch::nn::Module> LinearImpl::clone(
     const std::optional<at::Device>& device) const {
-  if (!named_children().contains("lora_A"))
-    return as_fused<LinearImpl, torch::nn::LinearImpl>(*this, device);
   // libtorch clones only what a module's `reset` makes.
+  const bool has_adapter = named_children().contains("lora_A");
   LinearImpl bare(*this);
-  for (const auto* child : {"lora_A", "lora_B"}) bare.unregister_module(child);
+  if (has_adapter) {
+    for (const auto* child : {"lora_A", "lora_B"}) bare.unregister_module(child);
+  }
   auto copy = as_fused<LinearImpl, torch::nn::LinearImpl>(bare, device);
+  if (allows_fp8(weight)) allow_fp8({copy->weight});
+  if (!has_adapter) return copy;
   freeze(*copy);
   auto layer = with_adapter({weight});
   layer.weight = copy->weight;
@@ -67,6 +77,16 @@ void SwiGLUImpl::reset() {
   gate_proj = make("gate_proj", width_, inner_width_);
   up_proj = make("up_proj", width_, inner_width_);
   down_proj = make("down_proj", inner_width_, width_);
+  allow_fp8({gate_proj->weight, up_proj->weight});
+}
+
+std::shared_ptr<torch::nn::Module> SwiGLUImpl::clone(
+    const std::optional<at::Device>& device) const {
+  auto copy = std::dynamic_pointer_cast<SwiGLUImpl>(Cloneable::clone(device));
+  // Each layer's clone has marked its weight alone.
+  if (detail::are_allowed_together(gate_proj->weight, up_proj->weight))
+    allow_fp8({copy->gate_proj->weight, copy->up_proj->weight});
+  return copy;
 }
 
 at::Tensor SwiGLUImpl::forward(const at::Tensor& x) {

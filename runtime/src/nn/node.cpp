@@ -11,6 +11,7 @@
 
 #include "engine/make_node.h"
 #include "kernels/choice.h"
+#include "nn/gradient_amax.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -18,7 +19,7 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-class FusedNode final : public autograd::Node {
+class FusedNode : public autograd::Node {
  public:
   FusedNode(const char* name, const Tensors& inputs, const Tensors& saved, Backward backward)
       : Node(autograd::collect_next_edges(inputs)), name_(name), backward_(std::move(backward)) {
@@ -54,18 +55,27 @@ class FusedNode final : public autograd::Node {
   Backward backward_;
 };
 
+class Fp8Node final : public FusedNode, public AmaxReceiver {
+ public:
+  using FusedNode::FusedNode;
+};
+
 }  // namespace
 
 Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& saved,
-                    const std::function<Tensors()>& forward, Backward backward) {
+                    const std::function<Tensors()>& forward, Backward backward, bool casts_to_fp8) {
   const bool records = autograd::compute_requires_grad(inputs);
   Tensors outputs;
   {
     const at::NoGradGuard no_grad;
     outputs = forward();
   }
-  if (records)
+  if (!records) return outputs;
+  if (casts_to_fp8) {
+    autograd::set_history(outputs, make_node<Fp8Node>(name, inputs, saved, std::move(backward)));
+  } else {
     autograd::set_history(outputs, make_node<FusedNode>(name, inputs, saved, std::move(backward)));
+  }
   return outputs;
 }
 

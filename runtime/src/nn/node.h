@@ -16,9 +16,11 @@ using Backward = std::function<Tensors(const Tensors& saved, const Tensors& grad
                                        std::vector<bool> needed)>;
 
 /// Runs `forward` outside autograd, and gives its outputs one node that leads to `inputs`. Inputs
-/// and saved tensors may be undefined. Outputs must be new tensors, and no views.
+/// and saved tensors may be undefined. Outputs must be new tensors, and no views. With
+/// `casts_to_fp8`, the nodes that make the last output's gradient send its amax along.
 Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& saved,
-                    const std::function<Tensors()>& forward, Backward backward);
+                    const std::function<Tensors()>& forward, Backward backward,
+                    bool casts_to_fp8 = false);
 
 /// Whether to fall back to libtorch's own operations, which handle autocast and type promotion, and
 /// have errors for a wrong device or layout.

@@ -19,10 +19,19 @@ void write_matrix_gradient(const Symbol& matrix) {
 }  // namespace
 
 ProductCosts::ProductCosts(std::vector<Affine> layers)
-    : layers_(std::move(layers)), inputs_(layers_[0].weight.columns) {
+    : layers_(std::move(layers)), fp8_(layers_), inputs_(layers_[0].weight.columns) {
   bool may_join = false;
   for (const auto& layer : layers_) {
     const auto& weight = layer.weight;
+    columns_ += weight.rows;
+    if (layer.lora_a.defined()) {
+      adapted_.push_back(layer);
+      rank_ += layer.lora_a.rows;
+    }
+    if (Fp8Costs::covers(layer)) {
+      may_join = false;
+      continue;
+    }
     // Frozen weights lie apart from the others.
     if (may_join && !layer.bias.defined() &&
         matrices_.back().needs_gradient() == weight.needs_gradient()) {
@@ -31,9 +40,6 @@ ProductCosts::ProductCosts(std::vector<Affine> layers)
       matrices_.push_back(weight);
     }
     may_join = !layer.bias.defined() && std::fmod(weight.elements(), real(kAlignment)) == 0;
-    if (!layer.lora_a.defined()) continue;
-    adapted_.push_back(layer);
-    rank_ += layer.lora_a.rows;
   }
 }
 
@@ -72,14 +78,19 @@ void ProductCosts::multiply_by_b(const Symbol& like) const {
   like.tape->add(dense_kernel(2 * like.rows * rank_ * like.width));
 }
 
-Symbol ProductCosts::forward(const Symbol& x) const {
-  double columns = 0;
-  for (const auto& matrix : matrices_) columns += matrix.rows;
-  auto y = x.with_columns(columns);
+Symbol ProductCosts::forward(Symbol x) const {
+  const auto in_fp8 = fp8_.cast_input(x);
+  if (matrices_.empty() && adapted_.empty()) x = x.shape();
+  auto y = x.with_columns(columns_);
+  fp8_.forward(y);
   multiply_by_a(x);
   multiply_by_b(x);
   multiply_rows(x);
   return y;
+}
+
+Fp8Costs::Gradient ProductCosts::begin_backward(const Symbol& dy, bool needs_dx) const {
+  return fp8_.cast_gradient(dy, needs_dx);
 }
 
 Symbol ProductCosts::inner_gradient(const Symbol& dy, bool needs_dx) const {
@@ -89,8 +100,9 @@ Symbol ProductCosts::inner_gradient(const Symbol& dy, bool needs_dx) const {
   return make_inner(dy);
 }
 
-Symbol ProductCosts::input_gradient(const Symbol& dy) const {
+Symbol ProductCosts::input_gradient(const Symbol& dy, Fp8Costs::Gradient& in_fp8) const {
   auto dx = dy.with_columns(inputs_);
+  fp8_.input_gradient(dx, in_fp8);
   multiply_by_a(dy);
   multiply_rows(dy);
   return dx;
@@ -108,6 +120,12 @@ void ProductCosts::parameter_gradients(const Symbol& dy) const {
       tape.add({.traffic = dy.rows * layer.weight.rows * dy.width, .launches = 2});
   }
   adapter_gradients(dy);
+}
+
+void ProductCosts::parameter_gradients(const Symbol& dy, Symbol x,
+                                       Fp8Costs::Gradient& in_fp8) const {
+  parameter_gradients(dy);
+  fp8_.weight_gradients(std::move(x), in_fp8);
 }
 
 // Several A matrices share one product, into fp32, and each takes its part of that.

@@ -49,10 +49,10 @@ bool takes_tiles(const at::Tensor& to, const at::Tensor& a, const at::Tensor& b)
   return tiles::are_faster() && tiles::suit(to, a, b);
 }
 
-at::Tensor with_columns(const at::Tensor& like, std::int64_t columns) {
+std::vector<std::int64_t> with_columns(const at::Tensor& like, std::int64_t columns) {
   auto sizes = like.sizes().vec();
   sizes.back() = columns;
-  return at::empty(sizes, like.options());
+  return sizes;
 }
 
 void check_adapter(const char* call, const nn::Affine& layer) {
@@ -109,41 +109,37 @@ std::vector<nn::Affine> checked_layers(const char* call, std::vector<nn::Affine>
 }
 
 at::Tensor plain_linear(const at::Tensor& x, const nn::Affine& layer) {
+  if (layer.fp8) {
+    throw Error("[linear] a layer in FP8 got an input of ", x.scalar_type(), " on ", x.device(),
+                ". It takes only dense bf16 tensors on its weight's device, outside autocast; "
+                "convert them and turn autocast off, or keep the layer in bf16 (unset Affine::fp8, "
+                "or call forbid_fp8 before sharding)");
+  }
   auto y = at::linear(x, layer.weight, layer.bias);
   if (!layer.lora_a.defined()) return y;
   return y + at::linear(at::linear(x, layer.lora_a) * layer.lora_scale, layer.lora_b);
 }
 
-Products::Products(std::vector<nn::Affine> layers)
-    : layers_(std::move(layers)), adapters_(layers_) {
+Products::Products(std::vector<nn::Affine> layers, at::Tensor amaxes)
+    : layers_(std::move(layers)), adapters_(layers_), fp8_(layers_, std::move(amaxes)) {
   for (const auto& layer : layers_) {
-    extend(runs_, {layer.weight, columns_, layer.bias});
+    if (!layer.fp8) extend_runs(runs_, {layer.weight, columns_, layer.bias});
     columns_ += layer.weight.size(0);
   }
 }
 
-void Products::extend(std::vector<Run>& runs, Run next) {
-  const auto continues = [&](const Run& last) {
-    const auto& a = last.matrix;
-    const auto& b = next.matrix;
-    return !last.bias.defined() && !next.bias.defined() && last.adds == next.adds &&
-           last.column + a.size(0) == next.column && a.is_contiguous() && b.is_contiguous() &&
-           a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl() &&
-           a.storage_offset() + a.numel() == b.storage_offset();
-  };
-  if (runs.empty() || !continues(runs.back())) return runs.push_back(std::move(next));
-  auto& matrix = runs.back().matrix;
-  matrix = matrix.as_strided({matrix.size(0) + next.matrix.size(0), matrix.size(1)},
-                             {matrix.size(1), 1});
-}
-
-at::Tensor Products::forward(const at::Tensor& x, const at::Tensor& inner) const {
-  auto y = with_columns(x, columns_);
-  const auto rows = as_rows(x);
+at::Tensor Products::forward(at::Tensor x, const at::Tensor& inner) const {
+  const auto sizes = with_columns(x, columns_);
+  const auto options = x.options();
+  const auto in_fp8 = fp8_.cast_input(x);
+  const auto rows = runs_.empty() && adapters_.empty() ? at::Tensor() : as_rows(x);
+  x.reset();
+  auto y = at::empty(sizes, options);
+  fp8_.forward(in_fp8, y);
   // A thin product costs what moving its result does, while a wide one hides the reading of that.
   // So the adapters write first where they can, and the weights add.
-  const bool adapters_lead =
-      adapters_.cover_all() && std::ranges::none_of(runs_, &at::Tensor::defined, &Run::bias);
+  const bool adapters_lead = adapters_.cover_all() && fp8_.empty() &&
+                             std::ranges::none_of(runs_, &at::Tensor::defined, &MatrixRun::bias);
   if (adapters_lead) adapters_.forward(rows, inner, as_rows(y), false);
   for (const auto& run : runs_) {
     auto part = as_rows(y).narrow(1, run.column, run.matrix.size(0));
@@ -160,47 +156,58 @@ at::Tensor Products::forward(const at::Tensor& x, const at::Tensor& inner) const
   return y;
 }
 
-at::Tensor Products::input_gradient(const at::Tensor& dy, const at::Tensor& d_inner) const {
-  auto dx = with_columns(dy, runs_.front().matrix.size(1));
+void Products::begin_backward(const at::Tensor& dy, bool needs_dx, const std::vector<bool>& needed,
+                              std::size_t first) {
+  needed_.assign(needed.begin() + static_cast<std::ptrdiff_t>(first), needed.end());
+  fp8_.cast_gradient(dy, needs_dx, wanted(kLayerWeight));
+}
+
+std::vector<bool> Products::wanted(LayerTensor tensor) const {
+  std::vector<bool> all(layers_.size());
+  for (std::size_t i = 0; i < all.size(); ++i) all[i] = needed_[(i * kLayerTensors) + tensor];
+  return all;
+}
+
+at::Tensor Products::input_gradient(const at::Tensor& dy, const at::Tensor& d_inner) {
+  auto dx = at::empty(with_columns(dy, layers_[0].weight.size(1)), dy.options());
   const auto rows = as_rows(dy);
-  if (!adapters_.empty()) adapters_.input_gradient(d_inner, as_rows(dx));
+  fp8_.input_gradient(dx);  // first, since it adds only through a temporary
+  bool adds = !fp8_.empty();
+  if (!adapters_.empty()) adapters_.input_gradient(d_inner, as_rows(dx), std::exchange(adds, true));
   for (const auto& run : runs_) {
     multiply_into(as_rows(dx), rows.narrow(1, run.column, run.matrix.size(0)), run.matrix,
-                  !adapters_.empty() || &run != runs_.data());
+                  std::exchange(adds, true));
   }
   return dx;
 }
 
-Tensors Products::gradients(const at::Tensor& x, const at::Tensor& inner, const at::Tensor& dy,
-                            const at::Tensor& d_inner, const std::vector<bool>& needed,
-                            std::size_t first) const {
+Tensors Products::gradients(at::Tensor x, const at::Tensor& inner, const at::Tensor& dy,
+                            const at::Tensor& d_inner) {
   const auto rows = as_rows(dy);
   Tensors gradients(layers_.size() * kLayerTensors);
-  std::vector<Run> places;
-  std::vector<bool> wants_a;
-  std::vector<bool> wants_b;
+  std::vector<MatrixRun> places;
   std::int64_t column = 0;
   for (std::size_t i = 0; i < layers_.size(); ++i) {
     const auto& weight = layers_[i].weight;
     const auto own = i * kLayerTensors;
-    if (needed[first + own + kLayerWeight]) {
+    if (needed_[own + kLayerWeight] && !layers_[i].fp8) {
       const WeightGradient gradient(weight);
-      extend(places, {.matrix = gradient.place, .column = column, .adds = gradient.adds});
+      extend_runs(places, {.matrix = gradient.place, .column = column, .adds = gradient.adds});
       gradients[own + kLayerWeight] = gradient.for_autograd();  // the place itself, filled below
     }
-    if (needed[first + own + kLayerBias])
+    if (needed_[own + kLayerBias])
       gradients[own + kLayerBias] = rows.narrow(1, column, weight.size(0)).sum(0);
-    wants_a.push_back(needed[first + own + kLayerA]);
-    wants_b.push_back(needed[first + own + kLayerB]);
     column += weight.size(0);
   }
-  const bool reads_input = !places.empty() || std::ranges::count(wants_a, true) > 0;
-  const auto inputs = reads_input ? as_rows(x) : x;
+  const auto wants_a = wanted(kLayerA);
+  if (!places.empty() || std::ranges::count(wants_a, true) > 0) x = as_rows(x);
   for (const auto& run : places)
-    multiply_into(run.matrix, rows.narrow(1, run.column, run.matrix.size(0)).t(), inputs, run.adds);
-  const auto of_b = adapters_.b_gradients(inner, rows, wants_b);
-  const auto of_a = adapters_.a_gradients(inputs, d_inner, wants_a);
+    multiply_into(run.matrix, rows.narrow(1, run.column, run.matrix.size(0)).t(), x, run.adds);
+  const auto of_b = adapters_.b_gradients(inner, rows, wanted(kLayerB));
+  const auto of_a = adapters_.a_gradients(x, d_inner, wants_a);
+  const auto in_fp8 = fp8_.weight_gradients(std::move(x));
   for (std::size_t i = 0; i < layers_.size(); ++i) {
+    if (layers_[i].fp8) gradients[(i * kLayerTensors) + kLayerWeight] = in_fp8[i];
     gradients[(i * kLayerTensors) + kLayerA] = of_a[i];
     gradients[(i * kLayerTensors) + kLayerB] = of_b[i];
   }

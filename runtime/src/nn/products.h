@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "nn/adapters.h"
+#include "nn/fp8_products.h"
+#include "nn/matrix_run.h"
 #include "nn/node.h"
 #include "tandem/nn.h"
 
@@ -21,7 +23,7 @@ void multiply_into(at::Tensor to, const at::Tensor& a, const at::Tensor& b, bool
 std::vector<nn::Affine> checked_layers(const char* call, std::vector<nn::Affine> layers,
                                        std::int64_t width);
 
-/// By libtorch's own operations, with autograd.
+/// By libtorch's own operations, with autograd. Throws if the layer has `fp8` set.
 at::Tensor plain_linear(const at::Tensor& x, const nn::Affine& layer);
 
 /// The places of a layer's tensors among a node's inputs, and their number.
@@ -30,35 +32,37 @@ enum LayerTensor : std::uint8_t { kLayerWeight, kLayerBias, kLayerA, kLayerB, kL
 /// Linear layers that read one input, and whose results lie side by side.
 class Products {
  public:
-  explicit Products(std::vector<nn::Affine> layers);
+  /// Layers that have `fp8` set need `amaxes`, from `make_amaxes`, with the input's filled in.
+  explicit Products(std::vector<nn::Affine> layers, at::Tensor amaxes = {});
 
   const Adapters& adapters() const { return adapters_; }
 
-  /// It fills `inner`, which comes from the adapters' `make_inner`.
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& inner = {}) const;
+  /// It fills `inner`, which comes from the adapters' `make_inner`. Here and below, `x` is let go
+  /// of early if only its copy in FP8 is needed.
+  at::Tensor forward(at::Tensor x, const at::Tensor& inner = {}) const;
+
+  /// Comes before the next two. `needed`, from `first` on, says which of the layers' tensors need a
+  /// gradient.
+  void begin_backward(const at::Tensor& dy, bool needs_dx, const std::vector<bool>& needed,
+                      std::size_t first);
   /// `d_inner` comes from the adapters' `inner_gradient`, if there are any.
-  at::Tensor input_gradient(const at::Tensor& dy, const at::Tensor& d_inner) const;
-  /// The gradients of each layer's tensors, where `needed`, from `first` on, asks for them. `x` may
-  /// be undefined if no weight and no A needs one, and `d_inner` if no A does.
-  Tensors gradients(const at::Tensor& x, const at::Tensor& inner, const at::Tensor& dy,
-                    const at::Tensor& d_inner, const std::vector<bool>& needed,
-                    std::size_t first) const;
+  at::Tensor input_gradient(const at::Tensor& dy, const at::Tensor& d_inner);
+  /// The gradients of each layer's tensors. `x` may be undefined if no weight and no A needs one,
+  /// and `d_inner` if no A does.
+  Tensors gradients(at::Tensor x, const at::Tensor& inner, const at::Tensor& dy,
+                    const at::Tensor& d_inner);
 
  private:
-  /// Matrices that follow each other in memory, as one, and the result's columns that they make.
-  struct Run {
-    at::Tensor matrix;
-    std::int64_t column;
-    at::Tensor bias;
-    bool adds = false;
-  };
-
-  static void extend(std::vector<Run>& runs, Run next);
+  /// For each layer, whether this tensor of it needs a gradient.
+  std::vector<bool> wanted(LayerTensor tensor) const;
 
   std::vector<nn::Affine> layers_;
   Adapters adapters_;
-  std::vector<Run> runs_;
+  Fp8Products fp8_;
+  /// Of the other layers.
+  std::vector<MatrixRun> runs_;
   std::int64_t columns_ = 0;
+  std::vector<bool> needed_;
 };
 
 }  // namespace tandem::detail

@@ -7,6 +7,7 @@
 #include "engine/weight_gradient.h"
 #include "kernels/choice.h"
 #include "kernels/table.h"
+#include "nn/gradient_amax.h"
 #include "nn/node.h"
 #include "tandem/error.h"
 #include "tandem/nn.h"
@@ -14,6 +15,7 @@
 namespace tandem::nn {
 namespace {
 
+using detail::AmaxSender;
 using detail::as_one_node;
 using detail::Tensors;
 using detail::kernels::QkNormOperands;
@@ -90,14 +92,17 @@ Tensors rotated_heads(const at::Tensor& joined, const at::Tensor& cos, const at:
   const auto forward = [&] {
     const auto from = split_heads(joined, size, key_heads);
     auto to = detail::kernels::empty_heads(from);
-    table_for(joined).rotary(from, cos, sin, false, to);
+    table_for(joined).rotary(from, cos, sin, false, to, {});
     return to;
   };
   const auto backward = [=, sizes = joined.sizes().vec(), options = joined.options()](
                             const Tensors& tables, const Tensors& gradients, const auto&) {
     const auto all = at::empty(sizes, options);
     const auto to = split_heads(all, size, key_heads);
-    table_for(all).rotary(all_defined(gradients, to), tables[0], tables[1], true, to);
+    const AmaxSender sender(all);
+    table_for(all).rotary(all_defined(gradients, to), tables[0], tables[1], true, to,
+                          sender.amax());
+    sender.send(all);
     return Tensors{all};
   };
   return as_one_node("rotary_heads", {joined}, {cos, sin}, forward, backward);
@@ -115,9 +120,11 @@ Tensors normed_heads(const QkNormOperands& in) {
       const auto& gradient = of_gains[part].emplace(saved[1 + part], true);
       destinations[part] = {gradient.place, gradient.adds};
     }
+    const AmaxSender sender(joined);
     Tensors all = {table_for(joined).qk_norm_backward(
         {joined, size, key_heads, {saved[1], saved[2]}, eps, offset, saved[3], saved[4]},
-        all_defined(gradients, split_heads(joined, size, key_heads)), destinations)};
+        all_defined(gradients, split_heads(joined, size, key_heads)), destinations, sender.amax())};
+    sender.send(all[0]);
     for (const auto& each : of_gains) all.push_back(each ? each->for_autograd() : at::Tensor());
     return all;
   };
@@ -140,7 +147,7 @@ at::Tensor rotary(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
   const auto rotate = [](const at::Tensor& from, const Tensors& tables, bool backward) {
     auto to = at::empty_like(from);
     if (to.stride(3) != 1) to = at::empty(from.sizes(), from.options());
-    table_for(from).rotary(from, tables[0], tables[1], backward, to);
+    table_for(from).rotary(from, tables[0], tables[1], backward, to, {});
     return Tensors{to};
   };
   return as_one_node(
