@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "device/device.h"
+#include "engine/fp8_weight.h"
+#include "engine/weight_call.h"
 #include "engine/weight_gradient.h"
 #include "kernels/table.h"
 #include "nn/chunk.h"
@@ -37,6 +39,18 @@ void check_loss_options(const char* call, const CrossEntropyOptions& options) {
     throw Error("[", call, "] counted_targets is negative; use 0 or more, or leave it unset");
 }
 
+void check_head_is_not_fp8(const char* call, const Affine& head) {
+  if (head.fp8) {
+    throw Error("[", call, "] the head has fp8 set, but logits are never made in FP8 here; unset ",
+                "it, or use nn::linear and libtorch's cross-entropy");
+  }
+  if (head.weight.defined() && detail::fp8_use(head.weight) == detail::Fp8Use::kStored) {
+    throw Error("[", call, "] the engine holds the head's weight, ", head.weight.sizes(),
+                ", in FP8, but logits are never made in FP8 here; call tandem::forbid_fp8 on the ",
+                "head before engine.shard");
+  }
+}
+
 /// Returns the head with its adapter.
 Affine checked_head(const char* call, const at::Tensor& hidden, const Affine& layer,
                     const at::Tensor& targets, const CrossEntropyOptions& options) {
@@ -46,6 +60,7 @@ Affine checked_head(const char* call, const at::Tensor& hidden, const Affine& la
                 "; there must be one int64 for each row of the hidden states, ", hidden.toString(),
                 hidden.sizes());
   }
+  check_head_is_not_fp8(call, layer);
   auto head = detail::checked_layers(call, {layer}, hidden.size(-1))[0];
   check_loss_options(call, options);
   if (!targets.is_cpu()) return head;  // the kernels assert it, which avoids a wait
@@ -282,13 +297,9 @@ at::Tensor plain_losses(const at::Tensor& hidden, const Affine& head, const at::
       .view_as(targets);
 }
 
-}  // namespace
-
-at::Tensor linear_cross_entropy(const at::Tensor& hidden, const Affine& head,
-                                const at::Tensor& targets, const CrossEntropyOptions& options) {
-  const auto adapted = checked_head("linear_cross_entropy", hidden, head, targets, options);
-  if (needs_plain_head(hidden, adapted)) return plain_losses(hidden, adapted, targets, options);
-  const auto inputs = head_inputs(hidden, adapted);
+at::Tensor chunked_losses(const at::Tensor& hidden, const Affine& head, const at::Tensor& targets,
+                          const CrossEntropyOptions& options) {
+  const auto inputs = head_inputs(hidden, head);
   auto saved = inputs;
   saved.push_back(targets);
   return detail::as_one_node(
@@ -297,6 +308,17 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const Affine& head,
       [options](const Tensors& in, const Tensors& gradients, const std::vector<bool>& needed) {
         return run_chunks(in, options, gradients[0], needed).gradients;
       })[0];
+}
+
+}  // namespace
+
+at::Tensor linear_cross_entropy(const at::Tensor& hidden, const Affine& head,
+                                const at::Tensor& targets, const CrossEntropyOptions& options) {
+  const auto adapted = checked_head("linear_cross_entropy", hidden, head, targets, options);
+  return detail::call_with_weight(adapted.weight, {hidden}, [&] {
+    return needs_plain_head(hidden, adapted) ? plain_losses(hidden, adapted, targets, options)
+                                             : chunked_losses(hidden, adapted, targets, options);
+  });
 }
 
 void DeferredLoss::add_cross_entropy(const at::Tensor& hidden, const Affine& head,
@@ -322,12 +344,14 @@ void DeferredLoss::add_cross_entropy(const at::Tensor& hidden, const Affine& hea
     sum.add_((pass.losses * all).sum());
     return std::move(pass.gradients);
   };
-  const auto inputs = head_inputs(hidden, adapted);
-  auto saved = inputs;
-  saved.insert(saved.end(), {targets, each.to(wide_options(hidden))});
-  add(detail::as_one_node(
-      "DeferredLoss", inputs, saved, [&] { return Tensors{at::zeros({}, wide_options(hidden))}; },
-      backward)[0]);
+  add(detail::call_with_weight(adapted.weight, {hidden}, [&] {
+    const auto inputs = head_inputs(hidden, adapted);
+    auto saved = inputs;
+    saved.insert(saved.end(), {targets, each.to(wide_options(hidden))});
+    return detail::as_one_node(
+        "DeferredLoss", inputs, saved, [&] { return Tensors{at::zeros({}, wide_options(hidden))}; },
+        backward)[0];
+  }));
 }
 
 void DeferredLoss::add(const at::Tensor& loss) {

@@ -1,10 +1,11 @@
-// The chunked cross-entropy, without an engine.
+// The chunked cross-entropy, without an engine and with its head in a unit.
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/nn/fused.h"
 #include "runtime/nn/plain.h"
 #include "support/libtorch_calls.h"
+#include "tandem/fp8.h"
 #include "tandem/nn.h"
 
 namespace tandem::test {
@@ -91,6 +92,80 @@ TEST(FusedLayers, MistakesInALossesOptionsAreNamed) {
   EXPECT_TRUE(refuses(with({.soft_cap = -1}), {"soft_cap is -1", "0 for none"}));
   EXPECT_TRUE(refuses(with({.counted_targets = -1}), {"counted_targets is negative"}));
   EXPECT_TRUE(refuses(with({.counted_targets = 1}), {"counted_targets is 1", "2 targets"}));
+}
+
+constexpr std::int64_t kHeadClasses = 23;
+
+// The last layer's forward only multiplies by its gain. The loss takes its other two parameters.
+void with_head_unit(Net& net) {
+  net.fill(3);
+  const auto head =
+      make_layer([](LayerImpl& self, const Tensors& in) { return Tensors{in[0] * self["gain"]}; });
+  head->add("gain", {kWidth});
+  head->add("weight", {kHeadClasses, kWidth});
+  head->add("bias", {kHeadClasses});
+  net.push(head);
+}
+
+nn::Affine head_in_unit(const Net& net) { return {net["layer3.weight"], net["layer3.bias"]}; }
+
+TEST(HeadInAUnit, GetsThePlainGradientsFromBothCrossEntropies) {
+  for (const bool recompute : {false, true}) {
+    Twins twins(with_head_unit, {.recompute = recompute});
+    const auto step = [&](const Pass& pass) {
+      const auto head = head_in_unit(pass.net);
+      const auto first = pass.net.through(pass.net.input(5));
+      const auto second = pass.net.through(pass.net.input(5), {1, 0});
+      const auto targets = on_device(torch::randint(kHeadClasses, {5}));
+      if (&pass.net != twins.sharded.get()) {
+        return pass.backward(plain::losses(first, head, targets).sum() +
+                             score(plain::losses(second, head, targets)));
+      }
+      nn::DeferredLoss loss;
+      loss.add_cross_entropy(first, head, targets, {}, {.chunk_tokens = 2});
+      loss.add(score(nn::linear_cross_entropy(second, head, targets)));
+      loss.backward(twins.engine);
+    };
+    twins.train(step, 2);
+    twins.both([](Net& net) { net["layer3.weight"].set_requires_grad(false); });
+    twins.train(step, 1);
+  }
+}
+
+TEST(HeadInAUnit, ReportsItsLossAndIsRefusedInsideAnotherUnit) {
+  Twins twins([](Net& net) {
+    with_head_unit(net);
+    net.push(make_layer([&net](LayerImpl& /*self*/, const Tensors& in) {
+      return Tensors{nn::linear_cross_entropy(in[0], head_in_unit(net), in[1])};
+    }));
+  });
+  torch::manual_seed(1);
+  const auto hidden = twins.sharded->input(5);
+  const auto targets = on_device(torch::randint(kHeadClasses, {5}));
+  nn::DeferredLoss loss;
+  loss.add_cross_entropy(hidden, head_in_unit(*twins.sharded), targets);
+  const auto expected = plain::losses(hidden, head_in_unit(*twins.plain), targets).sum();
+  EXPECT_LE(relative_error(loss.backward(twins.engine), expected), 1e-5);
+  EXPECT_NEAR(twins.engine.step(*twins.optimizer).loss(), expected.item<double>(), 1e-4);
+  EXPECT_TRUE(refuses([&] { twins.sharded->call(4, {hidden, targets}); }, {"units do not nest"}));
+}
+
+TEST(HeadInAUnit, IsRefusedInFp8WithTheRemedy) {
+  const auto hidden = on_device(torch::randn({4, 16})).to(torch::kBFloat16);
+  const auto targets = on_device(torch::randint(32, {4}));
+  Engine engine(world(), {.compute_dtype = torch::kBFloat16, .fp8 = true, .fp8_min_width = 0});
+  torch::nn::Module model;
+  const nn::Linear forbidden(16, 32);
+  forbid_fp8(*forbidden);
+  const auto in_bf16 = model.register_module("in_bf16", engine.shard(forbidden));
+  const auto in_fp8 = model.register_module("in_fp8", engine.shard(nn::Linear(16, 32)));
+  engine.attach(model);
+  const auto loss_of = [&](const nn::Affine& head) {
+    return nn::linear_cross_entropy(hidden, head, targets);
+  };
+  EXPECT_TRUE(refuses([&] { loss_of({in_fp8->weight}); }, {"[32, 16]", "forbid_fp8"}));
+  EXPECT_TRUE(refuses([&] { loss_of({.weight = in_bf16->weight, .fp8 = true}); }, {"fp8 set"}));
+  EXPECT_TRUE(loss_of({in_bf16->weight}).isfinite().all().item<bool>());
 }
 
 }  // namespace
