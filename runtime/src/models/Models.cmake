@@ -5,6 +5,7 @@ add_library(tandem_models_plain STATIC)
 tandem_own_target(tandem_models_plain)
 tandem_sources(tandem_models_plain costs.cpp decoder_config.cpp families.cpp family_fields.cpp hub_cache.cpp
                model_source.cpp operation_list.cpp rope.cpp token_folder.cpp tuned_weights.cpp)
+tandem_sources(tandem_models_plain decoder_symbols.cpp embedding_units.cpp listed_operations.cpp)
 tandem_sources(tandem_models_plain pretrained_resnet.cpp resnet_config.cpp resnet_tensors.cpp)
 target_compile_options(tandem_models_plain PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(tandem_models_plain PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>" PRIVATE src)

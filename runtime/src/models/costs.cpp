@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,6 +13,8 @@
 #include "io/text.h"
 #include "models/cost_files.h"
 #include "models/decoder_forward.h"
+#include "models/decoder_symbols.h"
+#include "models/embedding_units.h"
 #include "models/tuned_weights.h"
 #include "nn/costs.h"
 
@@ -26,35 +27,6 @@ using cost::Symbol;
 using cost::Symbols;
 
 constexpr std::int64_t kLargestCostsFileMib = 64;
-
-struct SymbolMaker {
-  cost::Affine linear(const char* name, std::int64_t in, std::int64_t out, bool has_bias) const {
-    cost::Affine layer{parameter(name, ".weight", out, in),
-                       has_bias ? parameter(name, ".bias", 1, out) : Symbol()};
-    if (!tuned.adapted.contains(prefix + name)) return layer;
-    layer.lora_a = parameter(name, ".lora_A.weight", lora_rank, in);
-    layer.lora_b = parameter(name, ".lora_B.weight", out, lora_rank);
-    return layer;
-  }
-  static cost::Affine tied(const char* /*name*/, const Symbol& matrix) { return {matrix}; }
-  Symbol gain(const char* name, std::int64_t width) const {
-    return parameter(name, ".weight", 1, width);
-  }
-  Symbol embedding(const char* name, std::int64_t rows, std::int64_t width,
-                   std::optional<std::int64_t> /*padding*/) const {
-    return parameter(name, ".weight", rows, width);
-  }
-  Symbol parameter(const char* name, const char* suffix, std::int64_t rows,
-                   std::int64_t columns) const {
-    return tape.parameter(rows, columns, tuned.frozen.contains(prefix + name + suffix));
-  }
-
-  cost::Tape& tape;
-  const TunedWeights& tuned;
-  std::int64_t lora_rank;
-  /// Of the names, such as "model.layers.3.".
-  std::string prefix;
-};
 
 /// What the decoder's two tables on symbols share. They are the twins of tensor_tables.h.
 template <typename Costs>
@@ -100,15 +72,12 @@ struct FusedSymbols : SymbolTable<cost::FusedCosts> {
 };
 
 template <typename Table, auto kLoss>
-void run_decoder(SymbolMaker make, const DecoderConfig& config, std::int64_t seq_len) {
-  auto& tape = make.tape;
-  std::vector<BlockWeights<cost::Affine>> blocks;
-  const auto root =
-      make_decoder_weights<cost::Affine>(config, make, [&](const char* list, std::int64_t number) {
-        make.prefix = detail::concat(list, ".", number, ".");
-        tape.add_unit([&] { blocks.push_back(make_block_weights<cost::Affine>(config, make)); });
-        make.prefix.clear();
-      });
+void run_decoder(cost::Tape& tape, const DecoderConfig& config, const DecoderSymbols& weights,
+                 std::int64_t seq_len) {
+  const auto call_outer = [&](int unit, const Symbol& x, const cost::Tape::Forward& forward) {
+    return weights.has_embedding_units ? tape.call_unit(unit, x, forward) : forward(x);
+  };
+  const int first_block = weights.has_embedding_units ? 1 : 0;
 
   Symbols tokens;
   Symbols targets;
@@ -122,30 +91,41 @@ void run_decoder(SymbolMaker make, const DecoderConfig& config, std::int64_t seq
     const auto cos = tape.tensor(real(seq_len), real(rotary_size(config)), tape.job().width);
     return Positions<Symbol>{cos, cos.like()};
   };
+  const auto call_embedding = [&](const Symbol& ids, const cost::Tape::Forward& embed) {
+    return call_outer(0, ids, embed);
+  };
   const auto call_block = [&](std::int64_t number, const Symbol& x,
                               const Positions<Symbol>& positions) {
-    return tape.call_unit(static_cast<int>(number), x, [&, number, positions](const Symbol& input) {
-      return block_forward<Table>(config, number, blocks[number], input, positions);
+    const int unit = first_block + static_cast<int>(number);
+    return tape.call_unit(unit, x, [&, number, positions](const Symbol& input) {
+      return block_forward<Table>(config, number, weights.blocks[number], input, positions);
     });
   };
-  auto losses = decoder_forward<Table>(config, root, tokens, positions_for, call_block);
-  tape.begin_head();
+  const auto loss = [&](const Symbol& hidden) {
+    return kLoss(hidden, weights.root.head, config.final_logit_softcapping.value_or(0));
+  };
+  auto losses = decoder_forward<Table>(config, weights.root, tokens, positions_for, call_embedding,
+                                       call_block);
+  if (!weights.has_embedding_units) tape.begin_head();
   for (auto& each : losses)
-    each = kLoss(each, root.head, config.final_logit_softcapping.value_or(0));
+    each = call_outer(first_block + static_cast<int>(weights.blocks.size()), each, loss);
+  tape.begin_head();
   tape.finish(losses);
 }
 
 cost::Model decoder_model(const DecoderConfig& config, std::int64_t seq_len, Layers layers,
-                          const Tuning& tuning) {
-  const auto workload = [config, seq_len, tuned = select_tuned(config, tuning),
-                         rank = tuning.lora_rank](const cost::Job& job, bool cuda) {
+                          const Tuning& tuning, EmbeddingUnits choice) {
+  const auto workload = [config, seq_len, choice, tuned = select_tuned(config, tuning)](
+                            const cost::Job& job, bool cuda) {
+    const bool has_units = makes_embedding_units(config, tuned, choice, job);
     return cost::trace_workload(job, cuda, [&](cost::Tape& tape) {
-      const SymbolMaker make{tape, tuned, rank};
+      const auto weights = make_decoder_symbols(tape, config, tuned, has_units);
       if (job.plain_layers) {
         using Table = PlainLayers<LibtorchSymbols>;
-        run_decoder<Table, Table::linear_cross_entropy>(make, config, seq_len);
+        run_decoder<Table, Table::linear_cross_entropy>(tape, config, weights, seq_len);
       } else {
-        run_decoder<FusedSymbols, FusedSymbols::deferred_cross_entropy>(make, config, seq_len);
+        run_decoder<FusedSymbols, FusedSymbols::deferred_cross_entropy>(tape, config, weights,
+                                                                        seq_len);
       }
     });
   };
@@ -163,19 +143,20 @@ bool names_format(std::string_view text, std::string_view format) {
 }  // namespace
 
 ModelCosts decoder_costs(const DecoderConfig& config, std::int64_t seq_len, Layers layers,
-                         const Tuning& tuning) {
+                         const Tuning& tuning, EmbeddingUnits embedding_units) {
   check_config(config);
+  check_embedding_units(config, embedding_units);
   check_seq_len("decoder_costs", seq_len);
-  auto model = decoder_model(config, seq_len, layers, tuning);
+  auto model = decoder_model(config, seq_len, layers, tuning, embedding_units);
   if (tuning.lora_rank == 0 && tuning.freeze.empty()) {
-    model.with_lora = std::make_shared<cost::Model>(
-        decoder_model(config, seq_len, layers, {.lora_rank = cost::kUsualLoraRank}));
+    model.with_lora = std::make_shared<cost::Model>(decoder_model(
+        config, seq_len, layers, {.lora_rank = cost::kUsualLoraRank}, embedding_units));
   }
   return {std::make_shared<cost::Model>(std::move(model))};
 }
 
 double flops_per_token(const DecoderConfig& config, std::int64_t seq_len, const Tuning& tuning) {
-  const auto costs = decoder_costs(config, seq_len, Layers::kFused, tuning);
+  const auto costs = decoder_costs(config, seq_len, Layers::kFused, tuning, EmbeddingUnits::kNever);
   return cost::flops_per_sample(*costs.model) / real(seq_len);
 }
 

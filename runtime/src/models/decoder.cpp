@@ -10,15 +10,20 @@
 #include <utility>
 
 #include "device/upload.h"
+#include "engine/engine_state.h"
+#include "engine/weight_call.h"
 #include "io/text.h"
 #include "models/block_placement.h"
 #include "models/decoder_forward.h"
+#include "models/embedding_units.h"
 #include "models/parameter_maker.h"
 #include "models/rotary.h"
 #include "models/tensor_tables.h"
 #include "models/tuner.h"
+#include "tandem/fp8.h"
 #include "tandem/nn.h"
 #include "tandem/weights.h"
+#include "trace/engine_job.h"
 
 namespace tandem::models {
 namespace {
@@ -32,6 +37,8 @@ class DecoderBlock : public Module {
       : Module("DecoderBlock"), config_(config), number_(number), layers_(layers) {
     ParameterMaker make(*this, config, device);
     weights_ = make_block_weights<nn::Affine>(config, make);
+    if (layers == Layers::kPlain) return;
+    for (const auto& joined : product_weights(weights_)) allow_fp8(joined);
   }
 
   // The engine finds a unit's tensors among its arguments, but not inside a struct.
@@ -88,6 +95,23 @@ void check_micro_batch(const MicroBatch& batch) {
   check_micro_batch_tokens(batch);
 }
 
+// Whether the embedding and the head become units of `engine`, which may be null.
+bool shards_embeddings(const Engine* engine, const DecoderConfig& config, const Tuner& tuner,
+                       EmbeddingUnits choice) {
+  if (engine == nullptr) return false;
+  check_embedding_units(config, choice);
+  const auto job = detail::engine_job(engine->options(), engine->state().world().size());
+  return makes_embedding_units(config, tuner.tuned(), choice, job);
+}
+
+void check_layers(const Engine* engine, Layers layers) {
+  if (engine != nullptr && engine->options().fp8 && layers == Layers::kPlain) {
+    throw Error(
+        "[Decoder] the engine has the option fp8, but plain layers are libtorch's own, which "
+        "cannot run in FP8; use the fused layers, or bf16");
+  }
+}
+
 // A multimodal checkpoint has the text model below one of these.
 std::string without_language_model(const std::string& stored) {
   for (const std::string_view outer : {"language_model.", "model.language_model."}) {
@@ -111,14 +135,17 @@ struct DecoderImpl::Parts {
                            const std::vector<std::int64_t>& documents);
 
   Parts(Module& model, const DecoderConfig& description, at::Device device, Layers table,
-        const Tuning& choice, const BlockPlacement& placement)
+        const Tuning& choice, const BlockPlacement& placement, EmbeddingUnits embedding_units)
       : config(description), layers(table), tuning(choice) {
+    check_layers(placement.engine, layers);
     const Tuner tuner(config, tuning);
+    has_embedding_units = shards_embeddings(placement.engine, config, tuner, embedding_units);
     ParameterMaker make(model, config, device);
+    if (has_embedding_units) make.make_units(*placement.engine, tuner);
     root =
         make_decoder_weights<nn::Affine>(config, make, [&](const char* list, std::int64_t number) {
           auto block = std::make_shared<DecoderBlock>(config, number, device, layers);
-          tuner.tune_block(*block, detail::concat(list, ".", number));
+          tuner.tune_unit(*block, detail::concat(list, ".", number));
           blocks.push_back(placement.add<BlockCall>(make.module(list), std::move(block), number));
         });
     tuner.tune_rest(model);
@@ -137,6 +164,9 @@ struct DecoderImpl::Parts {
       const auto& tables = config.sliding_rope == rope ? rotary.back() : rotary.front();
       return tables.positions(tokens[i], batches[i].documents, dtype);
     };
+    const auto call_embedding = [&](const Tensor& ids, const auto& embed) {
+      return detail::call_with_weight(root.embedding, {ids}, [&] { return embed(ids); });
+    };
     const auto call_block = [&](std::int64_t number, const Tensor& x,
                                 const Positions<Tensor>& positions) {
       return blocks[number](x, positions.cos, positions.sin, positions.documents);
@@ -148,7 +178,8 @@ struct DecoderImpl::Parts {
           torch::scalar_tensor(config.embedding_multiplier, dtype).item<double>();
     }
     return with_table(layers, [&]<typename Table>(Table) {
-      return decoder_forward<Table>(rounded, root, tokens, positions_for, call_block);
+      return decoder_forward<Table>(rounded, root, tokens, positions_for, call_embedding,
+                                    call_block);
     });
   }
 
@@ -157,6 +188,7 @@ struct DecoderImpl::Parts {
   DecoderConfig config;
   Layers layers;
   Tuning tuning;
+  bool has_embedding_units = false;
   RootWeights<nn::Affine> root;
   std::vector<std::function<BlockCall>> blocks;
   /// The model's, and then those of `sliding_rope`.
@@ -174,16 +206,20 @@ Tensor target_weights(const MicroBatch& batch) {
 
 DecoderImpl::DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers,
                          const Tuning& tuning)
-    : parts_(std::make_shared<Parts>(*this, config, device, layers, tuning, BlockPlacement())) {}
+    : parts_(std::make_shared<Parts>(*this, config, device, layers, tuning, BlockPlacement(),
+                                     EmbeddingUnits::kNever)) {}
 
 DecoderImpl::DecoderImpl(const DecoderConfig& config, Engine& engine, Layers layers,
-                         std::int64_t recompute, const Tuning& tuning)
+                         std::int64_t recompute, const Tuning& tuning,
+                         EmbeddingUnits embedding_units)
     : parts_(std::make_shared<Parts>(*this, config, engine.device(), layers, tuning,
-                                     BlockPlacement{&engine, recompute})) {}
+                                     BlockPlacement{&engine, recompute}, embedding_units)) {}
 
 const DecoderConfig& DecoderImpl::config() const { return parts_->config; }
 
 const Tuning& DecoderImpl::tuning() const { return parts_->tuning; }
+
+bool DecoderImpl::has_embedding_units() const { return parts_->has_embedding_units; }
 
 Tensor DecoderImpl::forward(const Tensor& tokens) {
   return LibtorchOperations::logits(hidden({tokens})[0], parts_->root.head, parts_->soft_cap());
@@ -226,7 +262,8 @@ Tensor DecoderImpl::add_losses(nn::DeferredLoss& loss, const std::vector<MicroBa
 
 Decoder build_decoder(Engine& engine, const DecoderConfig& config, const DecoderOptions& options) {
   torch::manual_seed(options.seed);
-  Decoder model(config, engine, options.layers, options.recompute, options.tuning);
+  Decoder model(config, engine, options.layers, options.recompute, options.tuning,
+                options.embedding_units);
   engine.attach(*model);
   return model;
 }

@@ -126,21 +126,25 @@ Tensor block_forward(const DecoderConfig& config, std::int64_t number,
 }
 
 /// What the head reads, for each micro-batch of tokens. All go through a block before the next, by
-/// `call_block(number, x, positions)`. `positions_for(i, rope)` makes those of micro-batch `i`.
-template <typename Table, typename Tensor, typename PositionsFor, typename CallBlock>
+/// `call_block(number, x, positions)`. `positions_for(i, rope)` makes those of micro-batch `i`, and
+/// `call_embedding(ids, forward)` runs `forward(ids)` where the embedding can be read.
+template <typename Table, typename Tensor, typename PositionsFor, typename CallEmbedding,
+          typename CallBlock>
 std::vector<Tensor> decoder_forward(const DecoderConfig& config,
                                     const RootWeights<typename Table::Affine>& weights,
                                     const std::vector<Tensor>& batches,
                                     const PositionsFor& positions_for,
+                                    const CallEmbedding& call_embedding,
                                     const CallBlock& call_block) {
+  const auto embed = [&](const Tensor& ids) {
+    return Table::embedding(weights.embedding, ids, config.pad_token_id.value_or(-1));
+  };
   const Rope rope = {config.rope_theta, config.rope_scaling};
   std::vector<Tensor> states;
   std::vector<Positions<Tensor>> full;
   std::vector<Positions<Tensor>> sliding;
   for (std::size_t i = 0; i < batches.size(); ++i) {
-    states.push_back(scaled<Table>(
-        Table::embedding(weights.embedding, batches[i], config.pad_token_id.value_or(-1)),
-        config.embedding_multiplier));
+    states.push_back(scaled<Table>(call_embedding(batches[i], embed), config.embedding_multiplier));
     full.push_back(positions_for(i, rope));
     sliding.push_back(config.sliding_rope ? positions_for(i, *config.sliding_rope) : full.back());
   }

@@ -86,6 +86,18 @@ BlockWeights<Affine> make_block_weights(const DecoderConfig& config, Make& make)
   return block;
 }
 
+/// The matrices of each of a block's four products, in the order in which they are joined.
+template <typename Affine>
+auto product_weights(const BlockWeights<Affine>& block) {
+  std::vector<std::vector<typename BlockWeights<Affine>::Tensor>> products;
+  for (const auto* branch : {&block.attention, &block.feed_forward}) {
+    auto& joined = products.emplace_back();
+    for (const auto& layer : branch->inputs) joined.push_back(layer.weight);
+    products.push_back({branch->output.weight});
+  }
+  return products;
+}
+
 /// `add_block(name, number)` makes each block in its turn.
 template <typename Affine, typename Make, typename AddBlock>
 RootWeights<Affine> make_decoder_weights(const DecoderConfig& config, Make& make,

@@ -1,12 +1,8 @@
 // A model of the user's own, as a JSON file that lists its operations.
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
-#include <functional>
 #include <map>
-#include <optional>
 #include <ranges>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,265 +10,17 @@
 #include "io/text.h"
 #include "models/cost_files.h"
 #include "models/json_fields.h"
-#include "nn/costs.h"
+#include "models/listed_operations.h"
 
 namespace tandem::models {
 namespace {
 
 namespace cost = detail::cost;
-using cost::FusedCosts;
-using cost::LibtorchCosts;
 using cost::real;
 using cost::Symbol;
 using cost::Symbols;
 
 constexpr std::size_t kMostListed = 1000;
-
-void check_keys(const Json& object, const std::set<std::string>& known) {
-  if (!object.is_object()) throw Error("it is no JSON object");
-  for (const auto& item : object.items()) {
-    if (!known.contains(item.key()))
-      throw Error(detail::excerpt(item.key()), " is no setting here; use ",
-                  detail::quoted_list(known));
-  }
-}
-
-/// One entry of a list, while its operation is made. It notes the settings that are asked for, so
-/// that any other can be refused.
-class ListEntry {
- public:
-  ListEntry(const Json& json, cost::Tape& tape, std::map<std::string, Symbol>* shared_weights)
-      : json_(json), tape_(tape), shared_weights_(shared_weights) {}
-
-  std::int64_t count(const char* key, std::optional<std::int64_t> fallback = {}) {
-    return count_field(asked(key), key, fallback);
-  }
-  bool flag(const char* key, bool fallback) {
-    return find_field(asked(key), key) != nullptr ? flag_field(json_, key) : fallback;
-  }
-  /// 0 or more.
-  double amount(const char* key, double fallback = 0) {
-    const Json* value = find_field(asked(key), key);
-    if (value == nullptr) return fallback;
-    if (!value->is_number() || *value < 0 || *value > cost::kMostParameters)
-      throw Error(key, " is ", dump_json(*value), "; use a number from 0 to ",
-                  cost::kMostParameters);
-    return value->get<double>();
-  }
-  /// One name or a list of them.
-  std::vector<std::string> names(const char* key) {
-    const Json* value = find_field(asked(key), key);
-    if (value == nullptr) return {};
-    const Json list = value->is_array() ? *value : Json::array({*value});
-    if (!std::all_of(list.begin(), list.end(), [](const Json& each) { return each.is_string(); }))
-      throw Error(key, " is ", dump_json(*value), "; use a name in quotes");
-    return list.get<std::vector<std::string>>();
-  }
-
-  Symbol vector(std::int64_t elements) { return tape_.parameter(1, elements, is_frozen()); }
-  /// Entries of the root that name the same "weight" share it.
-  Symbol matrix(std::int64_t rows, std::int64_t columns) {
-    const auto name = names("weight");
-    const bool frozen = is_frozen();
-    if (name.empty()) return tape_.parameter(rows, columns, frozen);
-    if (shared_weights_ == nullptr) throw Error("only the root's weights can be tied");
-    auto& weight = (*shared_weights_)[name[0]];
-    if (!weight.defined()) weight = tape_.parameter(rows, columns, frozen);
-    if (weight.rows != real(rows) || weight.columns != real(columns)) {
-      throw Error("the weight ", detail::excerpt(name[0]), " is ", weight.rows, " x ",
-                  weight.columns, ", but here it would be ", rows, " x ", columns);
-    }
-    if (weight.needs_gradient() == frozen)
-      throw Error("the weight ", detail::excerpt(name[0]), " is frozen in only one of its uses");
-    return weight;
-  }
-  cost::Affine layer(std::int64_t inputs, std::int64_t outputs) {
-    const auto rank = count("lora_rank", 0);
-    cost::Affine made{matrix(outputs, inputs), flag("bias", false) ? vector(outputs) : Symbol()};
-    if (rank == 0) return made;
-    made.lora_a = tape_.parameter(rank, inputs);
-    made.lora_b = tape_.parameter(outputs, rank);
-    return made;
-  }
-
-  void check_settings() const { check_keys(json_, keys_); }
-
- private:
-  /// As `add_lora` does, an adapter freezes the rest of its entry.
-  bool is_frozen() { return flag("frozen", find_field(json_, "lora_rank") != nullptr); }
-
-  const Json& asked(const char* key) {
-    keys_.insert(key);
-    return json_;
-  }
-
-  const Json& json_;
-  cost::Tape& tape_;
-  std::map<std::string, Symbol>* shared_weights_;
-  std::set<std::string> keys_;
-};
-
-/// An operation with its weights made.
-struct Listed {
-  /// Of its result.
-  std::int64_t width;
-  std::function<Symbol(const Symbols& inputs)> run;
-};
-
-struct Operands {
-  std::vector<std::int64_t> widths;
-  std::int64_t seq_len;
-
-  std::int64_t width() const { return widths[0]; }
-  std::int64_t half() const {
-    if (width() % 2 != 0) throw Error("its input's width is ", width(), "; it must be even");
-    return width() / 2;
-  }
-};
-
-template <auto kOperation>
-Listed list_unary(ListEntry& /*entry*/, const Operands& in) {
-  return {in.width(), [](const Symbols& x) { return kOperation(x[0]); }};
-}
-
-template <auto kOperation>
-Listed list_binary(ListEntry& /*entry*/, const Operands& in) {
-  if (in.widths[0] != in.widths[1])
-    throw Error("its inputs' widths are ", detail::join(in.widths, " and "),
-                "; they must be equal");
-  return {in.width(), [](const Symbols& x) { return kOperation(x[0], x[1]); }};
-}
-
-template <typename Costs>
-Listed list_embedding(ListEntry& entry, const Operands& /*in*/) {
-  const auto width = entry.count("width");
-  return {width, [weight = entry.matrix(entry.count("vocabulary"), width)](const Symbols& x) {
-            return Costs::embedding(weight, x[0], -1);
-          }};
-}
-
-template <typename Costs>
-Listed list_linear(ListEntry& entry, const Operands& in) {
-  const auto outputs = entry.count("outputs");
-  return {outputs, [layer = entry.layer(in.width(), outputs)](const Symbols& x) {
-            return Costs::linear(x[0], layer);
-          }};
-}
-
-template <typename Costs>
-Listed list_rms_norm(ListEntry& entry, const Operands& in) {
-  return {in.width(), [gain = entry.vector(in.width())](const Symbols& x) {
-            return Costs::rms_norm(x[0], gain, 0);
-          }};
-}
-
-Listed list_layer_norm(ListEntry& entry, const Operands& in) {
-  const cost::Affine weights{entry.vector(in.width()), entry.vector(in.width())};
-  return {in.width(),
-          [weights](const Symbols& x) { return LibtorchCosts::layer_norm(x[0], weights); }};
-}
-
-Listed list_cross_entropy(ListEntry& /*entry*/, const Operands& /*in*/) {
-  return {1, [](const Symbols& x) { return LibtorchCosts::cross_entropy(x[0]); }};
-}
-
-Listed list_norm_linear(ListEntry& entry, const Operands& in) {
-  const auto outputs = entry.count("outputs");
-  const auto gain = entry.vector(in.width());
-  return {outputs, [gain, layer = entry.layer(in.width(), outputs)](const Symbols& x) {
-            return FusedCosts::add_norm_linear(x[0], {}, gain, 0, {layer})[1];
-          }};
-}
-
-Listed list_swiglu(ListEntry& /*entry*/, const Operands& in) {
-  return {in.half(), [](const Symbols& x) { return FusedCosts::swiglu(x[0]); }};
-}
-
-template <auto kOperation>
-Listed list_gated_linear(ListEntry& entry, const Operands& in) {
-  const auto outputs = entry.count("outputs");
-  return {outputs, [layer = entry.layer(in.half(), outputs)](const Symbols& x) {
-            return kOperation(x[0], layer);
-          }};
-}
-
-Listed list_attention(ListEntry& entry, const Operands& in) {
-  const cost::AttentionShape shape{in.seq_len, entry.count("head_size"), entry.count("window", 0),
-                                   entry.flag("causal", true)};
-  const auto keys = in.widths[1];
-  if (keys != in.widths[2] || keys % shape.head_size != 0 || in.width() % keys != 0) {
-    throw Error("the widths of query, key and value are ", detail::join(in.widths, ", "),
-                "; the last two must be equal, divide the first, and be whole heads of ",
-                shape.head_size);
-  }
-  if (shape.window > 0 && !shape.causal) throw Error("a window needs causal attention");
-  return {in.width(),
-          [shape](const Symbols& x) { return cost::attention(x[0], x[1], x[2], shape); }};
-}
-
-template <auto kLoss>
-Listed list_head(ListEntry& entry, const Operands& in) {
-  return {1, [head = entry.layer(in.width(), entry.count("classes"))](const Symbols& x) {
-            return kLoss(x[0], head, 0);
-          }};
-}
-
-// The user's own figures, for one row in forward. Backward takes twice the work.
-Listed list_custom(ListEntry& entry, const Operands& in) {
-  const auto outputs = entry.count("outputs", in.width());
-  const auto elements = std::llround(entry.amount("parameters"));
-  const auto weight = elements > 0 ? entry.vector(elements) : Symbol();
-  const cost::Work per_row{.flops = entry.amount("flops"), .traffic = entry.amount("bytes_moved")};
-  const cost::Work launches{.launches = entry.amount("launches", 1)};
-  return {outputs, [=, bytes_saved = entry.amount("bytes_saved")](const Symbols& inputs) {
-            const auto& x = inputs[0];
-            auto& tape = *x.tape;
-            const auto work = (per_row * x.rows) + launches;
-            const auto saved = tape.tensor(x.rows, bytes_saved, 1);
-            auto y = tape.tensor(x.rows, real(outputs), tape.job().width);
-            tape.add(work);
-            tape.record({x, weight}, {&y},
-                        [work, saved, weight, input = x.shape()](const Symbols&) {
-                          saved.tape->add(work * 2);
-                          return Symbols{input.needs_gradient() ? input.like() : Symbol(),
-                                         weight.needs_gradient() ? weight.like() : Symbol()};
-                        });
-            return y;
-          }};
-}
-
-struct ListedKind {
-  std::size_t inputs;
-  Listed (*make)(ListEntry& entry, const Operands& in);
-};
-
-// Those of tandem::nn have its prefix. The others are libtorch's own.
-const std::map<std::string, ListedKind>& listed_kinds() {
-  static const std::map<std::string, ListedKind> kKinds = {
-      {"add", {2, list_binary<LibtorchCosts::add>}},
-      {"cross_entropy", {1, list_cross_entropy}},
-      {"custom", {1, list_custom}},
-      {"embedding", {1, list_embedding<LibtorchCosts>}},
-      {"gelu", {1, list_unary<LibtorchCosts::silu>}},
-      {"layer_norm", {1, list_layer_norm}},
-      {"linear", {1, list_linear<LibtorchCosts>}},
-      {"multiply", {2, list_binary<LibtorchCosts::multiply>}},
-      {"relu", {1, list_unary<LibtorchCosts::relu>}},
-      {"rms_norm", {1, list_rms_norm<LibtorchCosts>}},
-      {"silu", {1, list_unary<LibtorchCosts::silu>}},
-      {"nn::DeferredLoss", {1, list_head<FusedCosts::deferred_cross_entropy>}},
-      {"nn::attention", {3, list_attention}},
-      {"nn::embedding", {1, list_embedding<FusedCosts>}},
-      {"nn::geglu_linear", {1, list_gated_linear<FusedCosts::geglu_linear>}},
-      {"nn::linear", {1, list_linear<FusedCosts>}},
-      {"nn::linear_cross_entropy", {1, list_head<FusedCosts::linear_cross_entropy>}},
-      {"nn::norm_linear", {1, list_norm_linear}},
-      {"nn::rms_norm", {1, list_rms_norm<FusedCosts>}},
-      {"nn::rotary", {1, list_unary<FusedCosts::rotary>}},
-      {"nn::swiglu", {1, list_swiglu}},
-      {"nn::swiglu_linear", {1, list_gated_linear<FusedCosts::swiglu_linear>}}};
-  return kKinds;
-}
 
 /// A list of operations: a unit's forward, or a part of the root's. Each reads the result of the
 /// one before it, or those that "of" names. A result with a name lives to the end, as a variable
@@ -374,12 +122,15 @@ void run_listed(cost::Tape& tape, const Json& json, std::int64_t seq_len) {
   for (std::size_t i = 0; i < groups->size(); ++i) {
     within(detail::concat("entry ", i + 1, " of units"), [&] {
       const auto& group = groups->at(i);
-      check_keys(group, {"operations", "repeat"});
+      check_keys(group, {"operations", "recomputable", "repeat"});
       const auto list = group.value("operations", Json());
+      const bool is_recomputable =
+          find_field(group, "recomputable") == nullptr || flag_field(group, "recomputable");
       for (auto left = count_field(group, "repeat", 1, cost::kMostUnits); left > 0; --left) {
         if (std::ssize(units) == cost::kMostUnits)
           throw Error("the planner takes up to ", cost::kMostUnits, " units");
-        tape.add_unit([&] { units.emplace_back(list, tape, seq_len, width, nullptr); });
+        tape.add_unit([&] { units.emplace_back(list, tape, seq_len, width, nullptr); },
+                      is_recomputable);
       }
     });
   }

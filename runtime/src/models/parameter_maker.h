@@ -8,8 +8,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "io/text.h"
+#include "models/tuner.h"
+#include "tandem/engine.h"
 #include "tandem/lora.h"
 #include "tandem/models/decoder_config.h"
 #include "tandem/nn.h"
@@ -25,6 +28,13 @@ class ParameterMaker {
         deviation_(config.initializer_range),
         first_gain_(1 - config.gain_offset),
         device_(device) {}
+
+  /// From now on, each embedding and linear layer is tuned and becomes a unit as soon as it is
+  /// made.
+  void make_units(Engine& engine, const Tuner& tuner) {
+    engine_ = &engine;
+    tuner_ = &tuner;
+  }
 
   /// Makes it, and those above it, if need be.
   torch::nn::Module& module(std::string_view path) {
@@ -49,13 +59,16 @@ class ParameterMaker {
     return add_linear(name, matrix, {});
   }
   at::Tensor gain(const char* name, std::int64_t width) {
-    return weight(name, torch::full({width}, first_gain_, device_));
+    return module(name).register_parameter("weight", torch::full({width}, first_gain_, device_));
   }
   at::Tensor embedding(const char* name, std::int64_t rows, std::int64_t width,
                        std::optional<std::int64_t> padding) {
-    const auto matrix = random_matrix(rows, width);
+    auto matrix = random_matrix(rows, width);
     if (padding) matrix[*padding].zero_();
-    return weight(name, matrix);
+    auto table = std::make_shared<torch::nn::Module>(last_name(name));
+    table->register_parameter("weight", matrix);
+    add(name, std::move(table));
+    return matrix;
   }
 
  private:
@@ -63,21 +76,30 @@ class ParameterMaker {
     return torch::empty({rows, columns}, device_).normal_(0, deviation_);
   }
   nn::Affine add_linear(std::string_view path, const at::Tensor& matrix, const at::Tensor& bias) {
-    const auto dot = path.rfind('.');
-    const bool is_nested = dot != std::string_view::npos;
-    auto& parent = is_nested ? module(path.substr(0, dot)) : root_;
-    const auto layer = parent.register_module(std::string(path.substr(is_nested ? dot + 1 : 0)),
-                                              std::make_shared<nn::LinearWeights>(matrix, bias));
-    return {layer->weight, layer->bias};
+    add(path, std::make_shared<nn::LinearWeights>(matrix, bias));
+    return {matrix, bias};
   }
-  at::Tensor weight(const char* name, const at::Tensor& values) {
-    return module(name).register_parameter("weight", values);
+  template <typename Layer>
+  void add(std::string_view path, std::shared_ptr<Layer> layer) {
+    const auto dot = path.rfind('.');
+    auto& parent = dot == std::string_view::npos ? root_ : module(path.substr(0, dot));
+    if (engine_ == nullptr) {
+      parent.register_module(last_name(path), std::move(layer));
+      return;
+    }
+    tuner_->tune_unit(*layer, std::string(path));
+    parent.register_module(last_name(path), engine_->shard(std::move(layer)).ptr());
+  }
+  static std::string last_name(std::string_view path) {
+    return std::string(path.substr(path.rfind('.') + 1));
   }
 
   torch::nn::Module& root_;
   double deviation_;
   double first_gain_;
   at::Device device_;
+  Engine* engine_ = nullptr;
+  const Tuner* tuner_ = nullptr;
 };
 
 }  // namespace tandem::models

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "engine/weight_call.h"
 #include "models/decoder_forward.h"
 #include "tandem/lora.h"
 #include "tandem/nn.h"
@@ -72,7 +73,8 @@ struct LibtorchOperations : TensorTable {
     return x * cos + torch::cat({-halves[1], halves[0]}, -1) * sin;
   }
   static Tensor logits(const Tensor& hidden, const Affine& head, double soft_cap) {
-    auto scores = linear(hidden, head);
+    auto scores =
+        detail::call_with_weight(head.weight, {hidden}, [&] { return linear(hidden, head); });
     if (soft_cap == 0) return scores;
     return (scores / soft_cap).tanh() * soft_cap;
   }

@@ -99,7 +99,7 @@ std::vector<std::string> lora_targets(const NameMaker& names, const Tuning& tuni
 TunedWeights select_tuned(const DecoderConfig& config, const Tuning& tuning) {
   check_tuning(tuning);
   const auto names = list_names(config);
-  TunedWeights tuned;
+  TunedWeights tuned{.lora_rank = tuning.lora_rank};
   NamePatterns patterns("--freeze", tuning.freeze);
   for (const auto& name : names.parameters) {
     if (patterns.match(name)) tuned.frozen.insert(name);

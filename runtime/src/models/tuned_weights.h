@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <set>
 #include <string>
 
@@ -13,6 +14,7 @@ struct TunedWeights {
   std::set<std::string> adapted;
   /// Parameters, such as "model.norm.weight". A tied one has its first name.
   std::set<std::string> frozen;
+  std::int64_t lora_rank = 0;
 };
 
 /// Throws for a bad setting, for a pattern that matches nothing, and if nothing is left to train.

@@ -13,7 +13,7 @@
 
 namespace tandem::models {
 
-/// Adds adapters and freezes weights: in each block before it is sharded, and then in the rest.
+/// Adds adapters and freezes weights: in each unit before it is sharded, and then in the rest.
 class Tuner {
  public:
   Tuner(const DecoderConfig& config, const Tuning& tuning) : tuned_(select_tuned(config, tuning)) {
@@ -25,9 +25,11 @@ class Tuner {
              .seed = static_cast<std::int64_t>(seed)};
   }
 
-  void tune_block(torch::nn::Module& block, const std::string& name) const {
-    if (lora_) nn::add_lora_to_unit(block, name, *lora_);
-    freeze_chosen(block, name + ".");
+  const TunedWeights& tuned() const { return tuned_; }
+
+  void tune_unit(torch::nn::Module& part, const std::string& name) const {
+    if (lora_) nn::add_lora_to_unit(part, name, *lora_);
+    freeze_chosen(part, name + ".");
   }
   void tune_rest(torch::nn::Module& model) const {
     if (lora_) nn::add_lora(model, *lora_);

@@ -11,7 +11,8 @@ namespace tandem::models {
 
 /// The decoder's, on sequences of `seq_len` tokens.
 ModelCosts decoder_costs(const DecoderConfig& config, std::int64_t seq_len,
-                         Layers layers = Layers::kFused, const Tuning& tuning = {});
+                         Layers layers = Layers::kFused, const Tuning& tuning = {},
+                         EmbeddingUnits embedding_units = EmbeddingUnits::kAuto);
 
 /// Those of any model, from a file that `tandem plan --model` takes: a list of its operations,
 /// which run on `seq_len` rows for each sample, or a step that `StepProfile` has measured.

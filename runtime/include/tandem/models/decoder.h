@@ -34,6 +34,7 @@ struct DecoderOptions {
   Layers layers = Layers::kFused;
   /// Adapters leave the other weights' random values as they are without them.
   Tuning tuning;
+  EmbeddingUnits embedding_units = EmbeddingUnits::kAuto;
 };
 
 /// Tokens and their targets, as [batch, length]. A target of -100 has no loss.
@@ -57,16 +58,17 @@ MicroBatch micro_batch_of(const Batch& batch);
 at::Tensor target_weights(const MicroBatch& batch);
 
 /// A decoder-only transformer, with Hugging Face's parameter names. If it is sharded, all ranks
-/// make the calls that run its blocks.
+/// make the calls that run its blocks or its head.
 class DecoderImpl : public torch::nn::Module {
  public:
   /// A whole model with random weights. Local.
   DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers = Layers::kFused,
               const Tuning& tuning = {});
   /// Makes each block a unit as soon as it is built, and leaves `engine.attach` to the caller. The
-  /// first `recompute` are recomputed. All ranks call it.
+  /// first `recompute` blocks are recomputed. All ranks call it.
   DecoderImpl(const DecoderConfig& config, Engine& engine, Layers layers = Layers::kFused,
-              std::int64_t recompute = 0, const Tuning& tuning = {});
+              std::int64_t recompute = 0, const Tuning& tuning = {},
+              EmbeddingUnits embedding_units = EmbeddingUnits::kAuto);
 
   /// The logits, [batch, length, vocabulary], for tokens of shape [batch, length].
   at::Tensor forward(const at::Tensor& tokens);
@@ -74,15 +76,17 @@ class DecoderImpl : public torch::nn::Module {
   std::vector<at::Tensor> hidden(const std::vector<at::Tensor>& batches);
   /// The same for one micro-batch with its `documents`. Its targets and weights are not read.
   at::Tensor packed_hidden(const MicroBatch& batch);
-  /// The cross-entropy of each target, in fp32. Local.
+  /// The cross-entropy of each target, in fp32. Local, unless `has_embedding_units`.
   at::Tensor losses(const at::Tensor& hidden_states, const at::Tensor& targets);
   /// Adds the weighted cross-entropies of micro-batches, which go layer by layer. Returns the
   /// weighted count of their targets, for `loss.backward(engine, count)`.
   at::Tensor add_losses(nn::DeferredLoss& loss, const std::vector<MicroBatch>& batches);
 
-  /// These two are local.
+  /// These three are local.
   const DecoderConfig& config() const;
   const Tuning& tuning() const;
+  /// Whether the embedding and the head are units.
+  bool has_embedding_units() const;
 
  private:
   struct Parts;

@@ -118,6 +118,16 @@ struct Tuning {
 /// Whose operations compute: libtorch's own, or those of tandem::nn. The parameters are the same.
 enum class Layers : std::uint8_t { kPlain, kFused };
 
+/// Whether the embedding and the head are two units, or stay in the root. Names, initial values and
+/// checkpoints are the same either way.
+enum class EmbeddingUnits : std::uint8_t {
+  /// Units, if they are not tied and the planner shows that this saves a rank 256 MiB or more.
+  kAuto,
+  /// An error if they are tied.
+  kAlways,
+  kNever,
+};
+
 /// Reads the text of a config.json. Refuses a field that would change the result and is
 /// unsupported.
 DecoderConfig parse_config(const std::string& json);
