@@ -53,6 +53,7 @@ void Watch::pause(detail::Lane lane, int microseconds) const {
 }
 
 void Watch::observe(const Operation& operation) {
+  const bool follows_chunk = !seen_.empty() && seen_.back().kind == Kind::kUpdateChunk;
   seen_.push_back(operation);
   if (before) before(operation);
   auto& executor = engine_.state().passes().executor();
@@ -73,6 +74,11 @@ void Watch::observe(const Operation& operation) {
     case Kind::kRecord:
       if (operation.signal == detail::Signal::kFree && !options.casts && !options.in_place)
         before_frozen().fill_(0xff);
+      // An offloaded update begins. Its buffers may have been compute's memory until now.
+      if (operation.signal == detail::Signal::kUpdated && !follows_chunk) {
+        for (int buffer = 0; buffer < detail::kOffloadBuffers; ++buffer)
+          touch(executor.offload_buffer(buffer).fill_(0xff), true, "the memory's earlier use");
+      }
       break;
     case Kind::kCast:
       touch((operation.keeps_frozen ? before_frozen() : weights()).fill_(0xff), true, "a cast");
@@ -120,8 +126,6 @@ void Watch::observe(const Operation& operation) {
         touch(unit->resident_shard(), true, "a cast to FP8");
       break;
     case Kind::kUpdate:
-      for (int buffer = 0; buffer < detail::kOffloadBuffers; ++buffer)
-        touch(executor.offload_buffer(buffer), true, "a new use of an offload buffer's memory");
       for (auto* unit : model.scheduled_units()) {
         if (const auto& shard = unit->shard(); options.offloads) {
           host_writes(shard.const_data_ptr(), shard.nbytes(), "the host's use of a shard");

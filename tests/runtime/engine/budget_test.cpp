@@ -125,9 +125,11 @@ TEST_F(Budget, ThatIsImpossibleIsRefusedWithTheLeastThatWouldDo) {
   EXPECT_TRUE(refuses([&] { train(least - 1); }, {again}));
 }
 
+constexpr std::int64_t kWide = 96;
+constexpr std::int64_t kWideRows = 256;
+
 // Six layers whose state weighs as much as their activations, so that a budget must count both.
 void train_wide_layers(EngineOptions options, std::int64_t budget) {
-  constexpr std::int64_t kWide = 96;
   options.memory_budget = budget;
   Engine engine(world(), options);
   Net net(&engine, false, options.compute_dtype);
@@ -144,13 +146,13 @@ void train_wide_layers(EngineOptions options, std::int64_t budget) {
   const auto like_weights = torch::dtype(options.compute_dtype).device(engine.device());
   for (int step = 0; step < 3; ++step) {
     for (int micro = 0; micro < 2; ++micro)
-      engine.backward(net.through(torch::ones({256, kWide}, like_weights)).sum());
+      engine.backward(net.through(torch::ones({kWideRows, kWide}, like_weights)).sum());
     engine.step(optimizer);
   }
 }
 
 TEST_F(Budget, HoldsWithFp8OffloadingAndABf16State) {
-  for (const int choice : {1, 2, 4, 7}) {
+  for (const int choice : {0, 1, 2, 4, 7}) {
     SCOPED_TRACE(choice);
     const EngineOptions options{.compute_dtype = torch::kBFloat16,
                                 .offload = (choice & 1) != 0 ? Offload::kOptimizer : Offload::kNone,
@@ -164,7 +166,10 @@ TEST_F(Budget, HoldsWithFp8OffloadingAndABf16State) {
     // A layer's activations are less than a sixth of the peak.
     EXPECT_THAT(peak_under(budget, run),
                 testing::AllOf(testing::Le(budget), testing::Gt(budget - (unbounded / 6))));
-    EXPECT_GT(peak_under(unbounded * 102 / 100, run), unbounded * 98 / 100);
+    // It measures a step that recomputes, and so errs high. With or without these options, that is
+    // by less than the three tensors that a layer saves.
+    const auto enough = unbounded + (3 * kWideRows * kWide * 2);
+    EXPECT_NEAR(peak_under(enough, run), unbounded, room_for_scalars());
   }
 }
 
