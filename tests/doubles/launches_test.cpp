@@ -234,7 +234,7 @@ TEST_F(HugeTensors, TheCastsReachTheirEnd) {
   ours.raise_amax(x, amax);
   EXPECT_EQ(amax.item<float>(), row.max().item<float>());
   const auto end_of = [](const Tensor& all) { return last(all).view(at::kByte).slice(1, -128); };
-  const auto expected = ours.to_fp8(row, amax, true, false).straight;
+  const auto expected = kernels::libtorch_table().to_fp8(row, amax, true, false).straight;
   const auto copies = ours.to_fp8(x, amax, true, true);
   EXPECT_TRUE(end_of(copies.straight).equal(end_of(expected)));
   EXPECT_TRUE(end_of(copies.transposed.t().slice(0, 0, kRows)).equal(end_of(expected)));

@@ -120,7 +120,7 @@ Table table_for(c10::Device device, c10::ScalarType dtype) {
   return chosen.tables[dtype] = table;
 }
 
-void agree(WorldState& world, c10::ScalarType dtype) {
+void agree(WorldState& world, c10::ScalarType dtype, c10::ScalarType state_dtype) {
   const char* call = "choosing the kernels";
   world.host().all_or_none(call, [] { choice(); });
   auto& chosen = choice();
@@ -138,7 +138,8 @@ void agree(WorldState& world, c10::ScalarType dtype) {
   if (world.device_kind() != DeviceKind::kCuda) return;
   {
     const auto paused = world.pause_timeout();
-    for (const auto each : {at::kFloat, dtype}) chosen.check_table(tensor_device(world), each);
+    for (const auto each : {at::kFloat, dtype, state_dtype})
+      chosen.check_table(tensor_device(world), each);
   }
   share_faults(world);
 }

@@ -16,9 +16,8 @@ class WorldState;
 
 namespace tandem::detail::kernels {
 
-/// Checks the kernels of the update, and those for `dtype`, and then shares the faults. All ranks
-/// call it.
-void agree(WorldState& world, c10::ScalarType dtype);
+/// Checks the kernels for fp32 and for these dtypes, and then shares the faults. All ranks call it.
+void agree(WorldState& world, c10::ScalarType dtype, c10::ScalarType state_dtype = c10::kFloat);
 
 /// Whether this rank has found a fault since the ranks last shared theirs.
 bool has_unshared_faults();

@@ -60,11 +60,11 @@ void Operation::check(const Problem& problem, c10::Device device, at::ScalarType
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const bool is_exact = first_dtype() == at::kBFloat16;
   Operands on_cpu(is_exact ? dtype : at::kDouble, dtype, problem.offset);
-  const auto agree = is_exact ? has_same_bits : is_close;
+  const auto matches = is_exact ? has_same_bits : is_close;
   const auto expected = make_trial(on_cpu, problem)(libtorch_table());
   const auto actual = trial(problem, device, dtype)(cuda_table());
   for (std::size_t i = 0; i < actual.size(); ++i) {
-    if (!expected[i].defined() || agree(actual[i], expected[i])) continue;
+    if (!expected[i].defined() || matches(actual[i], expected[i])) continue;
     throw Error("it differs from libtorch in its result ", i, ", on ", problem.rows, " rows of ",
                 problem.width, " in ", dtype, " (variant ", problem.variant, ", offset ",
                 problem.offset, ")");
