@@ -5,6 +5,7 @@
 #include "cost/workload.h"
 #include "decoder_steps.h"
 #include "engine/fp8_weight.h"
+#include "runtime/nn/fp8.h"
 #include "small_families.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
@@ -15,6 +16,8 @@ namespace tandem::test {
 namespace {
 
 constexpr EngineOptions kSmallFp8{.compute_dtype = at::kBFloat16, .fp8 = true, .fp8_min_width = 0};
+
+using Fp8Decoder = Fp8Test;
 
 // Queries are 48 wide and keys 16, and the head would fit too.
 models::DecoderConfig with_widths_for_fp8(models::DecoderConfig config) {
@@ -89,8 +92,9 @@ void expect_close_to_bf16(const models::DecoderConfig& config,
   EXPECT_LT(ratio, 32);
 }
 
-TEST(Fp8Decoder, EachFamilyTrainsCloseToBf16) {
+TEST_F(Fp8Decoder, EachFamilyTrainsCloseToBf16) {
   auto families = small_families();
+  if (uses_doubles()) families.resize(1);  // emulated kernels are slow
   families.push_back(small_family("qwen2"));
   int turn = 0;
   for (const auto& config : families) {
@@ -102,13 +106,13 @@ TEST(Fp8Decoder, EachFamilyTrainsCloseToBf16) {
   }
 }
 
-TEST(Fp8Decoder, TakesAdaptersAndAFrozenMatrixAmongJoinedOnes) {
+TEST_F(Fp8Decoder, TakesAdaptersAndAFrozenMatrixAmongJoinedOnes) {
   const auto config = with_widths_for_fp8(small_family("llama"));
   expect_close_to_bf16(config, {.tuning = {.lora_rank = 4}}, false);
   expect_close_to_bf16(config, {.tuning = {.freeze = {"k_proj", "layers.1"}}}, true);
 }
 
-TEST(Fp8Decoder, JudgesMatricesAsTheyAreJoined) {
+TEST_F(Fp8Decoder, JudgesMatricesAsTheyAreJoined) {
   const auto counts_with = [](std::int64_t inner_width, std::int64_t min_width) {
     auto config = with_widths_for_fp8(small_family("llama"));
     config.intermediate_size = inner_width;
@@ -123,7 +127,7 @@ TEST(Fp8Decoder, JudgesMatricesAsTheyAreJoined) {
   EXPECT_THAT(counts_with(41, 0), testing::ElementsAre(4 * 4, 0, 4 * 3));
 }
 
-TEST(Fp8Decoder, RefusesPlainLayers) {
+TEST_F(Fp8Decoder, RefusesPlainLayers) {
   Engine engine(world(), kSmallFp8);
   const auto build = [&] {
     models::build_decoder(engine, small_family("llama"), {.layers = models::Layers::kPlain});

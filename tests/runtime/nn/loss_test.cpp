@@ -2,6 +2,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "kernels/table.h"
 #include "runtime/nn/fused.h"
 #include "runtime/nn/plain.h"
 #include "support/libtorch_calls.h"
@@ -151,6 +152,7 @@ TEST(HeadInAUnit, ReportsItsLossAndIsRefusedInsideAnotherUnit) {
 }
 
 TEST(HeadInAUnit, IsRefusedInFp8WithTheRemedy) {
+  if (!detail::kernels::has_fp8(device(world()))) GTEST_SKIP() << "this GPU has no FP8";
   const auto hidden = on_device(torch::randn({4, 16})).to(torch::kBFloat16);
   const auto targets = on_device(torch::randint(32, {4}));
   Engine engine(world(), {.compute_dtype = torch::kBFloat16, .fp8 = true, .fp8_min_width = 0});
