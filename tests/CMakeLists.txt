@@ -115,7 +115,7 @@ foreach(ranks 1 2 3)
   mpi_test(runtime ${ranks} cpu test-runtime)
 endforeach()
 # The fewest ranks that make several groups of several.
-set(hybrid_tests --gtest_filter=Sharding.*:FrozenSharding.*:Property.* --cases=25)
+set(hybrid_tests --gtest_filter=Sharding.*:FrozenSharding.*:StateStorage.Edits*:StateStorage.Gradients*:Property.* --cases=25)
 mpi_test(runtime 4 cpu test-runtime ${hybrid_tests})
 mpi_test(collectives 4 cpu test-collectives)
 mpi_test(property-long 2 full test-runtime --gtest_filter=Property.* --cases=1000)

@@ -39,9 +39,7 @@ Engine::Engine(World& world, const EngineOptions& options) {
   world.state()->backend().enter_thread();
   detail::check_engine_options(options, *world.state());
   at::set_num_threads(world.threads());
-  detail::kernels::agree(*world.state(), options.compute_dtype);
-  if (options.state_dtype == at::kBFloat16 && options.compute_dtype != at::kBFloat16)
-    detail::kernels::agree(*world.state(), at::kBFloat16);
+  detail::kernels::agree(*world.state(), options.compute_dtype, options.state_dtype);
   detail::kernels::free_slice_tables();  // those that the kernels' checks made
   state_ = std::make_unique<detail::EngineState>(world.state(), options);
   detail::RandomState::share(*world.state());

@@ -1,12 +1,16 @@
 tandem_sources(
   runtime_tests
+  bf16_update_test.cpp
   binding_test.cpp
   budget_test.cpp
   buffers_test.cpp
   calls_test.cpp
   edit_test.cpp
+  fp8_storage_test.cpp
   frozen_test.cpp
+  host_memory_test.cpp
   interface_test.cpp
+  offload_test.cpp
   parameters_test.cpp
   parts_test.cpp
   porting_test.cpp
@@ -14,5 +18,6 @@ tandem_sources(
   property_test.cpp
   recompute_test.cpp
   sharding_test.cpp
+  state_storage_test.cpp
   trace_test.cpp
   update_test.cpp)
