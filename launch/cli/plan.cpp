@@ -79,7 +79,8 @@ void add_precision(CLI::App& command, PlanRequest& request) {
                   "Of forward and backward; auto is bf16 with --gpu, else fp32")
       ->check(CLI::IsMember({"auto", "fp32", "bf16", "fp16", "fp8"}));
   add_number(command, "--fp8-min-width", request.fp8_min_width, std::int64_t{0}, kMostCount,
-             "With --dtype fp8, narrower layers stay in bf16 (default: 1536)");
+             "With --dtype fp8, narrower layers stay in bf16 (default: " +
+                 std::to_string(tool::usual_fp8_min_width()) + ")");
   command
       .add_option("--offload", request.offload,
                   "optimizer keeps the master weights and the optimizer's state in host memory")

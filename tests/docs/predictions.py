@@ -60,6 +60,7 @@ def h200_row(cells, text):
     measured_ms = float(measured[3 if layers == "Plain" else 2].split("/")[0])
     sequences, _, length = batch.split()
     flags = ["--gpu", "h200", "--kernels", "libtorch", "--micro-batch", sequences]
+    flags += ["--shard-embeddings", "off"]  # as in the measured runs
     flags += ["--seq-len", length, *(["--plain-layers"] if layers == "Plain" else [])]
     ms = 1000 * predict(model, *flags)["step_seconds"]
     return [*cells[:3], f"{ms:.1f}", f"{ms / measured_ms - 1:+.0%}"]
@@ -81,11 +82,32 @@ def a100_row(cells, _text):
     ]
 
 
+def one_h100_row(cells, _text):
+    """The first cell has the flags in backticks, or else says that there are none."""
+    flags = "".join(re.findall(r"`(.*)`", cells[0])).split()
+    job = ["--gpu", "h100", "--seq-len", 4096, "--micro-batch", 1, *flags]
+    fewest = predict("Llama 3 8B", *job)["fewest_recomputed"]
+    job += ["--recompute", fewest or 0]
+    one, many = (predict("Llama 3 8B", *job, "--global-batch", count) for count in (1, 32))
+    return [
+        cells[0],
+        "does not fit" if fewest is None else str(fewest),
+        f"{one['total_bytes'] / 2**30:.1f}",
+        f"{one['host_bytes'] / 2**30:.1f}",
+        *("" if fewest is None else f"{each['tokens_per_second']:,.0f}" for each in (one, many)),
+    ]
+
+
 def refreshed(text):
     text, samples = SAMPLE.subn(lambda found: found[1] + plan(*found[2].split()), text)
     if samples == 0:
         raise ValueError(f"{PAGE} shows no output of tandem plan; change SAMPLE to match it")
-    for heading, row in (("Predicted on an H200, ms", h200_row), ("Published, s", a100_row)):
+    tables = {
+        "Predicted on an H200, ms": h200_row,
+        "Published, s": a100_row,
+        "Llama 3 8B on one H100": one_h100_row,
+    }
+    for heading, row in tables.items():
         for line, cells in rows_under(heading, text):
             text = text.replace(line, f"| {' | '.join(row(cells, text))} |")
     return text

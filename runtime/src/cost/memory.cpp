@@ -13,7 +13,17 @@ namespace {
 
 int moments(Purpose purpose) { return purpose == Purpose::kAdamW ? 2 : 1; }
 
-Footprint peak_footprint(const Workload& workload, const Job& job, Purpose purpose) {
+// The temporaries of libtorch's operations, when they round this many fp32 copies of a piece of a
+// bf16 state. Tandem's kernels for a GPU have none.
+Pass rounding_pass(int copies, const Job& job, const Cluster& cluster) {
+  if (!job.has_bf16_state() || (cluster.cuda && !job.libtorch_kernels)) return {};
+  constexpr double kBytesForRandomBits = 21;
+  const double piece = cluster.cuda ? 1 << 22 : 1 << 13;
+  return {.rise = {piece * ((copies * kFloat) + kBytesForRandomBits)}};
+}
+
+Footprint peak_footprint(const Workload& workload, const Job& job, const Cluster& cluster,
+                         Purpose purpose) {
   Footprint live;
   Footprint peak;
   const auto run = [&](const Pass& pass) {
@@ -31,8 +41,14 @@ Footprint peak_footprint(const Workload& workload, const Job& job, Purpose purpo
   for (const auto* call : calls) run(call->forward);
   run(workload.after.training.forward);
   run(workload.after.training.backward);
-  for (const auto* call : std::views::reverse(calls)) run(call->backward);
+  const auto storing = rounding_pass(1, job, cluster);
+  for (const auto* call : std::views::reverse(calls)) {
+    run(call->backward);
+    run(storing);
+  }
   run(workload.before.training.backward);
+  live = {};
+  run(rounding_pass(2 + moments(purpose), job, cluster));
   return peak;
 }
 
@@ -160,8 +176,8 @@ MemoryPlan state_memory(const Workload& workload, const Job& job, Purpose purpos
 
 MemoryPlan step_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                        Purpose purpose) {
-  return complete(state_memory(workload, job, purpose), peak_footprint(workload, job, purpose),
-                  cluster);
+  return complete(state_memory(workload, job, purpose),
+                  peak_footprint(workload, job, cluster, purpose), cluster);
 }
 
 MemoryPlan sharded_memory(const Workload& workload, const Job& job, const Cluster& cluster,
@@ -182,14 +198,17 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
     plan.gradients = kFloat * count_parameters(workload, &Weights::trained);
     plan.optimizer = moments(purpose) * plan.gradients;
   }
-  return complete(plan, peak_footprint(workload, job, purpose), cluster);
+  auto plain = job;
+  plain.state_width = sizeof(float);
+  return complete(plan, peak_footprint(workload, plain, cluster, purpose), cluster);
 }
 
 std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cluster& cluster) {
   const auto state = state_memory(workload, job, Purpose::kAdamW);
   if (!while_building(state, workload, job, cluster).fits(cluster)) return std::nullopt;
   for (job.recompute = 0; job.recompute <= workload.recomputable_units(); ++job.recompute) {
-    if (complete(state, peak_footprint(workload, job, Purpose::kAdamW), cluster).fits(cluster))
+    if (complete(state, peak_footprint(workload, job, cluster, Purpose::kAdamW), cluster)
+            .fits(cluster))
       return job.recompute;
   }
   return std::nullopt;

@@ -118,8 +118,8 @@ bool has_needless_flag(const Remedy& remedy, const std::vector<Remedy>& others) 
   });
 }
 
-// For each candidate, the largest micro-batch that fits with more recomputation, and the largest
-// without.
+// For each candidate, the largest micro-batch that fits, and each larger one that does with more
+// recomputation.
 std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Cluster& cluster) {
   std::vector<Remedy> found;
   const auto keep_if_it_fits = [&](const Workload& workload, Job other) {
@@ -131,16 +131,15 @@ std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Clust
     return true;
   };
   for (auto other : candidate_jobs(model, job, cluster)) {
-    for (bool may_recompute = true;;) {
+    while (true) {
       const auto workload = model.workload(other, cluster.cuda);
       if (!state_memory(workload, other, Purpose::kAdamW).fits(cluster)) break;
       if (keep_if_it_fits(workload, other)) break;
-      if (const auto fewest =
-              may_recompute ? fewest_recomputed(workload, other, cluster) : std::nullopt;
+      if (const auto fewest = fewest_recomputed(workload, other, cluster);
           fewest && *fewest > job.recompute) {
         auto recomputing = other;
         recomputing.recompute = *fewest;
-        may_recompute = !keep_if_it_fits(workload, recomputing);
+        keep_if_it_fits(workload, recomputing);
       }
       if (other.micro_batch == 1) break;
       other.split(std::llround(job.share()), (other.micro_batch + 1) / 2);

@@ -253,6 +253,8 @@ void print_plan(const PlanRequest& request) {
 
 std::string preset_names() { return models::preset_names(); }
 
+std::int64_t usual_fp8_min_width() { return detail::cost::kUsualFp8MinWidth; }
+
 std::string gpu_names() {
   return detail::join(detail::known_gpus() | std::views::transform(&detail::Gpu::name), ", ");
 }

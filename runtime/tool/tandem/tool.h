@@ -61,6 +61,8 @@ void print_plan(const PlanRequest& request);
 /// What --model and --gpu take, as lists for the help.
 std::string preset_names();
 std::string gpu_names();
+/// The default of --fp8-min-width, for the help.
+std::int64_t usual_fp8_min_width();
 
 // `tandem checkpoint`. A path is a checkpoint, a folder of them, or a trainer's --out folder.
 

@@ -33,6 +33,14 @@ tool::PlanRequest with_flags(tool::PlanRequest request, const std::vector<std::s
       request.reduce_dtype = value;
     } else if (flag == "--accumulate-by") {
       request.accumulate_by = value;
+    } else if (flag == "--offload") {
+      request.offload = value;
+    } else if (flag == "--state-dtype") {
+      request.state_dtype = value;
+    } else if (flag == "--dtype") {
+      request.dtype = value;
+    } else if (flag == "--shard-embeddings") {
+      request.shard_embeddings = value;
     } else {
       EXPECT_EQ(flag, "without");
       EXPECT_EQ(value, "--plain-layers");
@@ -57,12 +65,15 @@ tool::PlanRequest on_h100s(const char* model, int ranks, std::int64_t micro_batc
 }
 
 TEST(Advice, EverySetOfFlagsThatItNamesFitsByThePlanner) {
-  std::vector requests(4, on_h100s("llama3-8b", 8, 4));
+  std::vector requests(7, on_h100s("llama3-8b", 8, 4));
   requests[1].plain_layers = true;
   requests[2].accumulate_by = "layer";
   requests[2].weight_buffers = 32;
   requests[3].shard_size = 2;
   requests[3].reduce_dtype = "bf16";
+  requests[4].dtype = "fp8";
+  requests[5].shard_embeddings = "off";
+  requests[6] = on_h100s("llama3-8b", 1, 1);
   for (const auto& request : requests) {
     ASSERT_FALSE(plan_fits(request));
     const auto plan = make_plan(request);
@@ -93,9 +104,46 @@ TEST(Advice, ASmallerMicroBatchComesBeforeTheFewestRecomputedLayers) {
           "--recompute ", fewest_recomputed(plan.workload, plan.job, cluster).value_or(0))));
 }
 
+std::vector<std::string> flags_that_fit(const detail::cost::Plan& plan) {
+  std::vector<std::string> flags;
+  for (const auto& remedy : find_remedies(plan.model, plan.job, plan.cluster))
+    flags.push_back(detail::join(remedy.changes, " "));
+  return flags;
+}
+
+TEST(Advice, OnlyAsManyLayersAreRecomputedAsTheSmallestMicroBatchNeeds) {
+  auto request = on_h100s("llama3-8b", 1, 2);
+  const auto named = flags_that_fit(make_plan(request));
+  request.micro_batch = 1;
+  request.state_dtype = "bf16";
+  EXPECT_THAT(named, testing::Contains(detail::concat(
+                         "--state-dtype bf16 --recompute ",
+                         make_plan(request).fewest_recomputed.value_or(0), " --micro-batch 1")));
+}
+
+TEST(Advice, OffloadingIsNotNamedIfTheHostHasNoRoomAndMoreRanksThenKeepTheArithmetic) {
+  auto plan = make_plan(on_h100s("llama3-8b", 1, 1));
+  EXPECT_THAT(flags_that_fit(plan), testing::Contains("--offload optimizer"));
+  plan.cluster.host_memory = 32e9;
+  EXPECT_THAT(flags_that_fit(plan),
+              testing::ElementsAre(testing::StartsWith("--state-dtype bf16")));
+  EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
+              testing::HasSubstr(
+                  "changes the arithmetic)\nWith the same arithmetic it would fit on 2 ranks"));
+}
+
+TEST(Advice, UnitsOfEmbeddingAndHeadAreNamedIfTheyAreTurnedOffAndWouldBeEnough) {
+  auto request = on_h100s("llama3-70b", 256, 1);
+  request.seq_len = 2048;
+  request.global_batch = 256;
+  request.memory = make_plan(request).memory(detail::cost::Purpose::kAdamW).total();
+  request.shard_embeddings = "off";
+  EXPECT_THAT(flags_that_fit(make_plan(request)), testing::Contains("--shard-embeddings on"));
+}
+
 TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
-  auto request = on_h100s("llama3-70b", 8, 2);
-  request.global_batch = 16;  // too few for the ranks that it needs
+  auto request = on_h100s("llama3-70b", 4, 2);
+  request.global_batch = 8;  // too few for the ranks that it needs
   const auto plan = make_plan(request);
   EXPECT_THAT(find_remedies(plan.model, plan.job, plan.cluster), testing::IsEmpty());
   const auto larger =
@@ -110,7 +158,7 @@ TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
 }
 
 TEST(Advice, WhereOnlyLoraFitsTheseRanksItIsNamedLast) {
-  auto request = on_h100s("llama3-8b", 1, 8);
+  auto request = on_h100s("llama3-70b", 4, 2);
   const auto text_for = [](const tool::PlanRequest& each) {
     const auto plan = make_plan(each);
     return advise(plan.model, plan.job, plan.cluster);

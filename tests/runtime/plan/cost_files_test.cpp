@@ -68,6 +68,16 @@ TEST_F(CostsFile, AListsEntriesMayBeFrozenOrHaveAdapters) {
   EXPECT_THAT(plan.workload.units[0].counts, testing::ElementsAre(2 * 8, 32 * 2, 8 * 16));
 }
 
+TEST_F(CostsFile, OnlyTandemsLinearLayersInAListRunInFp8) {
+  const auto plan = plan_of(list_with(R"({"op": "nn::linear", "outputs": 32},
+      {"op": "nn::linear", "outputs": 64}, {"op": "linear", "outputs": 32},
+      {"op": "nn::linear", "outputs": 32, "fp8": false}, {"op": "nn::linear", "outputs": 16},
+      {"op": "linear", "outputs": 8})"),
+                            {.micro_batch = 1, .dtype = "fp8", .fp8_min_width = 32});
+  EXPECT_THAT(plan.workload.units[0].in_fp8, testing::ElementsAre(1));
+  EXPECT_THAT(plan.workload.fp8_layers, testing::FieldsAre(3, 3, 3));
+}
+
 TEST_F(CostsFile, AProfileKeepsItsFrozenWeights) {
   auto profile = one_call();
   const auto weights = [&] {
@@ -144,6 +154,9 @@ TEST_F(CostsFile, AProfileRefusesWhatItCannotTell) {
   EXPECT_TRUE(is_refused({.seq_len = 128}, "--seq-len"));
   EXPECT_TRUE(is_refused({.accumulate_by = "layer"}, "--accumulate-by"));
   EXPECT_TRUE(is_refused({.flops = 1e12}, "--flops"));
+  EXPECT_TRUE(is_refused({.dtype = "fp8"}, "--dtype fp8"));
+  EXPECT_TRUE(is_refused({.fp8_min_width = 64}, "--fp8-min-width"));
+  EXPECT_TRUE(refuses([&] { plan_of(text, {.shard_embeddings = "on"}); }, {"--shard-embeddings"}));
   auto elsewhere = one_call();
   elsewhere.measurement.device = "NVIDIA L4";
   EXPECT_TRUE(refuses([&] { plan_of(profile_text(elsewhere)); }, {"NVIDIA L4", "nearest --gpu"}));
@@ -154,7 +167,8 @@ TEST_F(CostsFile, ADamagedProfileIsRefused) {
       {R"("version":1)", R"("version":2)"}, {R"("unit":0)", R"("unit":1)"},
       {R"("samples":2)", R"("samples":0)"}, {"[64]", "[-64]"},
       {"[64]", "[9000000000000000000]"},    {R"("dtype":"bf16")", R"("dtype":8)"},
-      {R"("head")", R"("tail")"},           {"}\n", ""}};
+      {R"("head")", R"("tail")"},           {"}\n", ""},
+      {"[64]", R"([64],"in_fp8":[1])"}};
   for (const auto& [from, to] : cases) {
     auto text = profile_text(one_call());
     text.replace(text.find(from), from.size(), to);

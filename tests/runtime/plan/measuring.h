@@ -32,14 +32,19 @@ inline double peak_of(const std::function<void()>& action) {
 
 inline EngineOptions options_for(const tool::PlanRequest& request) {
   const auto dtype = [](const std::string& name) {
-    return name == "bf16" ? at::kBFloat16 : (name == "fp16" ? at::kHalf : at::kFloat);
+    if (name == "bf16" || name == "fp8") return at::kBFloat16;
+    return name == "fp16" ? at::kHalf : at::kFloat;
   };
   return {.compute_dtype = dtype(request.dtype),
           .max_grad_norm = 1,
           .initial_loss_scale = 1,
           .weight_buffers = request.weight_buffers,
           .shard_size = request.shard_size,
-          .reduce_dtype = dtype(request.reduce_dtype)};
+          .reduce_dtype = dtype(request.reduce_dtype),
+          .offload = request.offload == "none" ? Offload::kNone : Offload::kOptimizer,
+          .state_dtype = dtype(request.state_dtype),
+          .fp8 = request.dtype == "fp8",
+          .fp8_min_width = request.fp8_min_width.value_or(EngineOptions().fp8_min_width)};
 }
 
 }  // namespace tandem::test

@@ -2,10 +2,13 @@
 #include <gmock/gmock.h>
 #include <torch/utils.h>
 
+#include <bit>
 #include <functional>
 #include <iostream>
+#include <memory>
 #include <random>
 
+#include "device/host_memory.h"
 #include "io/text.h"
 #include "plan/plan.h"
 #include "runtime/plan/measuring.h"
@@ -107,8 +110,28 @@ Point draw(std::mt19937& random, const std::vector<models::DecoderConfig>& confi
   return point;
 }
 
+enum Option : std::uint8_t { kFp8 = 1, kOffload = 2, kBf16State = 4, kEmbeddingUnits = 8 };
+
+Point draw_with(unsigned options, std::mt19937& random,
+                std::vector<models::DecoderConfig> configs = shapes()) {
+  if ((options & kEmbeddingUnits) != 0)
+    std::erase_if(configs, [](const auto& config) { return config.tie_word_embeddings; });
+  auto point = draw(random, configs);
+  auto& request = point.request;
+  if ((options & kFp8) != 0) {
+    request.dtype = "fp8";
+    request.fp8_min_width = random() % 3 == 0 ? 100 : 0;
+    request.plain_layers = false;
+  }
+  if ((options & kOffload) != 0) request.offload = "optimizer";
+  if ((options & kBf16State) != 0) request.state_dtype = "bf16";
+  if ((options & kEmbeddingUnits) != 0) request.shard_embeddings = "on";
+  return point;
+}
+
 // From the model's construction to the end of the second step, the first with optimizer state.
-void run(const Point& point) {
+// Returns the bytes that are then offloaded.
+std::int64_t run(const Point& point) {
   const auto& request = point.request;
   Engine engine(world(), options_for(request));
   const auto batch = [&] {
@@ -116,21 +139,30 @@ void run(const Point& point) {
                           {request.micro_batch, request.seq_len.value_or(0)});
   };
   const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
+  const auto embedding_units = request.shard_embeddings == "on" ? models::EmbeddingUnits::kAlways
+                                                                : models::EmbeddingUnits::kAuto;
+  const auto& host = detail::HostMemory::of(*world().state());
   if (point.purpose == Purpose::kInference) {
     const torch::NoGradGuard no_grad;
     torch::manual_seed(0);
-    models::Decoder model(point.config, engine, layers, 0, point.tuning);
+    models::Decoder model(point.config, engine, layers, 0, point.tuning, embedding_units);
     for (auto& parameter : model->parameters()) parameter.set_requires_grad(false);
     engine.attach(*model);
     const auto targets = batch();
     model->losses(model->hidden({batch()})[0], targets);
-    return;
+    return host.allocated();
   }
-  auto model = models::build_decoder(
-      engine, point.config,
-      {.recompute = request.recompute, .layers = layers, .tuning = point.tuning});
-  AdamW adamw(engine.parameters());
-  SGD sgd(engine.parameters(), {.momentum = 0.9});
+  auto model = models::build_decoder(engine, point.config,
+                                     {.recompute = request.recompute,
+                                      .layers = layers,
+                                      .tuning = point.tuning,
+                                      .embedding_units = embedding_units});
+  std::unique_ptr<Optimizer> optimizer;
+  if (point.purpose == Purpose::kSgd) {
+    optimizer = std::make_unique<SGD>(engine.parameters(), SGDOptions{.momentum = 0.9});
+  } else {
+    optimizer = std::make_unique<AdamW>(engine.parameters());
+  }
   for (int step = 0; step < 2; ++step) {
     const auto count = request.global_batch.value_or(0) / (request.micro_batch * request.ranks);
     std::vector<models::MicroBatch> together;
@@ -139,8 +171,9 @@ void run(const Point& point) {
       if (request.accumulate_by == "batch" || done == count)
         models::accumulate(engine, model, std::exchange(together, {}));
     }
-    point.purpose == Purpose::kSgd ? engine.step(sgd) : engine.step(adamw);
+    engine.step(*optimizer);
   }
+  return host.allocated();
 }
 
 std::string describe(const Point& point) {
@@ -152,7 +185,9 @@ std::string describe(const Point& point) {
                 request.global_batch.value_or(0), " by ", request.accumulate_by,
                 request.plain_layers ? ", plain" : "", ", purpose ",
                 static_cast<int>(point.purpose), ", LoRA rank ", point.tuning.lora_rank,
-                ", frozen ", detail::join(point.tuning.freeze, " "));
+                ", frozen ", detail::join(point.tuning.freeze, " "), ", offload ", request.offload,
+                ", state ", request.state_dtype, ", embedding units ", request.shard_embeddings,
+                ", FP8 from ", request.fp8_min_width.value_or(0));
 }
 
 double highest_of_ranks(double value) {
@@ -173,8 +208,12 @@ void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, in
     point.request.lora_targets = point.tuning.lora_targets;
     point.request.freeze = point.tuning.freeze;
     point.request.model = folder.write("model.json", models::config_text(point.config));
-    const double predicted = detail::cost::make_plan(point.request).memory(point.purpose).tensors();
-    double measured = peak_of([&] { run(point); });
+    const auto memory = detail::cost::make_plan(point.request).memory(point.purpose);
+    const double predicted = memory.tensors();
+    double offloaded = 0;
+    double measured = peak_of([&] { offloaded = static_cast<double>(run(point)); });
+    EXPECT_NEAR(memory.host, highest_of_ranks(offloaded), kTolerance * memory.host)
+        << "point " << number << ", " << describe(point);
     // Ranks own different parts of the frozen weights, whose fingerprints take memory.
     if (point.tuning.lora_rank > 0 || !point.tuning.freeze.empty())
       measured = highest_of_ranks(measured);
@@ -216,6 +255,37 @@ TEST_F(PlannedMemory, HoldsWithAnAdapterOnTheHead) {
     auto point = draw(random, {shapes()[1]});
     point.request.plain_layers = number % 2 == 1;
     point.tuning = {.lora_rank = 32, .lora_targets = {"v_proj", "lm_head"}};
+    return point;
+  });
+}
+
+void expect_planned_peaks_with(unsigned options) {
+  expect_planned_peaks(3 + (case_count(10) / 10), [&](std::mt19937& random, int /*number*/) {
+    return draw_with(options, random);
+  });
+}
+
+TEST_F(PlannedMemory, HoldsInFp8) { expect_planned_peaks_with(kFp8); }
+
+TEST_F(PlannedMemory, HoldsWithOffloading) { expect_planned_peaks_with(kOffload); }
+
+TEST_F(PlannedMemory, HoldsWithABf16State) { expect_planned_peaks_with(kBf16State); }
+
+TEST_F(PlannedMemory, HoldsWithUnitsOfEmbeddingAndHead) {
+  expect_planned_peaks_with(kEmbeddingUnits);
+}
+
+// Each set of two or more in turn. Some points have another family, or are fine-tuned.
+TEST_F(PlannedMemory, HoldsWithThoseOptionsTogether) {
+  std::vector<unsigned> sets;
+  for (unsigned set = 0; set < 2 * kEmbeddingUnits; ++set) {
+    if (std::popcount(set) >= 2) sets.push_back(set);
+  }
+  const auto all = tunings();
+  expect_planned_peaks(9 + (case_count(10) / 4), [&](std::mt19937& random, int number) {
+    auto point =
+        draw_with(sets[number % sets.size()], random, number % 3 == 1 ? families() : shapes());
+    if (number % 4 == 3) point.tuning = all[random() % all.size()];
     return point;
   });
 }

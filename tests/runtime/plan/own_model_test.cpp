@@ -152,6 +152,60 @@ TEST_F(PlannedMemory, OfAMeasuredStepScalesToOtherRanksBatchesAndRecomputation) 
   }
 }
 
+TEST_F(PlannedMemory, OfAnOwnModelHoldsWithASmallerState) {
+  const Folder folder;
+  const auto profiled = folder.path() / "profile.json";
+  {
+    OwnJob job({.dtype = "bf16"});
+    job.step(1);
+    const StepProfile profile(job.engine, 1);
+    job.step(1);
+    profile.write(profiled);
+  }
+  expect_its_peak({.micro_batch = 1, .dtype = "bf16", .offload = "optimizer"}, profiled);
+  expect_its_peak({.micro_batch = 1, .dtype = "bf16", .state_dtype = "bf16"}, profiled);
+  expect_its_peak({.seq_len = kRows,
+                   .micro_batch = 1,
+                   .dtype = "fp32",
+                   .offload = "optimizer",
+                   .state_dtype = "bf16"},
+                  folder.write("own.json", kOwnOperations));
+}
+
+TEST_F(PlannedMemory, OfAMeasuredStepKnowsFp8MatricesAndUnitsThatAreNeverRecomputed) {
+  const Folder folder;
+  const models::DecoderConfig config{256, 64, 160, 3, 4, 2, 16};
+  tool::PlanRequest described{.model = folder.write("model.json", models::config_text(config)),
+                              .ranks = world().size(),
+                              .seq_len = 32,
+                              .micro_batch = 4,
+                              .dtype = "fp8",
+                              .recompute = 2,
+                              .fp8_min_width = 0,
+                              .shard_embeddings = "on"};
+  const std::string file = folder.path() / "profile.json";
+  {
+    Engine engine(world(), options_for(described));
+    auto model =
+        models::build_decoder(engine, config, {.embedding_units = models::EmbeddingUnits::kAlways});
+    const auto tokens = torch::zeros({4, 32}, at::kLong);
+    const StepProfile profile(engine, 4);
+    models::accumulate(engine, model, {{tokens, tokens, torch::ones({4})}});
+    profile.write(file);
+  }
+  const auto expected = detail::cost::make_plan(described);
+  const auto measured =
+      detail::cost::make_plan({.model = file, .ranks = world().size(), .recompute = 2});
+  EXPECT_EQ(measured.request.dtype, "fp8");
+  EXPECT_EQ(measured.workload.units.size(), 5);
+  EXPECT_EQ(measured.workload.recomputable_units(), 3);
+  EXPECT_EQ(measured.step.gathered, expected.step.gathered);
+  const auto peak = [](const auto& plan) {
+    return plan.memory(detail::cost::Purpose::kAdamW).tensors();
+  };
+  EXPECT_NEAR(peak(measured) / peak(expected), 1, kTolerance);
+}
+
 TEST(MeasuredStep, HasTimesThatGrowWithTheBatchAndWithRecomputation) {
   const Folder folder;
   const std::string file = folder.path() / "own.json";
@@ -214,6 +268,9 @@ TEST(OutOfMemory, IsRecognisedInsideOtherErrorsAndNothingElseIs) {
   EXPECT_NE(explain([] { throw Error("CUBLAS_STATUS_ALLOC_FAILED in cublasCreate"); }),
             std::nullopt);
   EXPECT_EQ(explain([] { throw Error("the memory of a goldfish"); }), std::nullopt);
+  EXPECT_EQ(
+      explain([] { throw Error("[offload] too little host memory: CUDA error: out of memory"); }),
+      std::nullopt);
   EXPECT_EQ(explain([] {}), std::nullopt);
 }
 
@@ -222,7 +279,28 @@ TEST(OutOfMemory, OfAnUnknownModelTellsWhatTheEngineHoldsAndWhatToTry) {
   EXPECT_THAT(
       explain_out_of_memory(error_of(allocate_too_much), world(), {.micro_batch = 8}, &job.engine),
       Optional(AllOf(HasSubstr("optimizer state"), HasSubstr("--recompute all or --micro-batch 4"),
+                     HasSubstr("--state-dtype bf16 (changes the arithmetic)"),
                      HasSubstr("--profile FILE"))));
+}
+
+TEST_F(PlannedMemory, ABudgetThatTheStateExceedsIsMetWithTheOffloadingThatIsNamed) {
+  const models::DecoderConfig config{256, 128, 352, 24, 4, 2, 32};
+  RunSettings settings{.micro_batch = 1, .costs = models::decoder_costs(config, 8)};
+  const auto first_step = [&] {
+    Engine engine(world(), settings.engine);
+    auto model = models::build_decoder(engine, config);
+    AdamW optimizer(engine.parameters());
+    const auto tokens = torch::zeros({1, 8}, at::kLong);
+    models::accumulate(engine, model, {{tokens, tokens, torch::ones({1})}});
+    engine.step(optimizer);
+  };
+  settings.engine.memory_budget = std::llround(0.8 * peak_of(first_step));
+  const auto text = explain_out_of_memory(error_of(first_step), world(), settings).value_or("");
+  ASSERT_THAT(text, AllOf(HasSubstr("cannot be met"), HasSubstr("\n  --offload optimizer  ("),
+                          HasSubstr(" of host memory"), HasSubstr("\n  --state-dtype bf16  ("),
+                          HasSubstr("changes the arithmetic")));
+  settings.engine.offload = Offload::kOptimizer;
+  EXPECT_NO_THROW(first_step()) << text;
 }
 
 TEST_F(PlannedMemory, ABudgetThatIsRefusedIsMetWithTheMicroBatchThatIsNamed) {

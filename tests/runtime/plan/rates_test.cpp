@@ -57,7 +57,8 @@ class MeasuredOnAnH200 : public testing::Test {
                                     .micro_batch = sequences,
                                     .plain_layers = plain_layers,
                                     .kernels = "libtorch",
-                                    .gpu = "h200"});
+                                    .gpu = "h200",
+                                    .shard_embeddings = "off"});
   }
 
   Folder folder;

@@ -141,6 +141,64 @@ TEST(Simulator, OneRankMovesOnlyItsCastsAndTheUpdate) {
   EXPECT_DOUBLE_EQ(moved(4), 9 * 4 * kUnits);
 }
 
+// Ten chunks of 3 tensors take 1 s each way, and compute takes no time for them.
+TEST(Simulator, OffloadedStateGoesBothWaysAtOnceUnlessOverlapIsOff) {
+  Cluster cluster = linked(1);
+  cluster.host_bandwidth = 3 * kUnitBytes;
+  const auto step = simulate_step(stack(), {.offloads = true}, cluster);
+  EXPECT_DOUBLE_EQ(step.uploaded, kUnits * 3 * kUnitBytes);
+  EXPECT_DOUBLE_EQ(step.offload_seconds, kUnits + 1);
+  EXPECT_DOUBLE_EQ(step.seconds, (3 * kUnits) + kUnits + 1);
+  EXPECT_EQ(step.exposed_seconds(), 0);
+  const auto waited = [&](const Job& job) {
+    return simulate_step(stack(), job, cluster).offload_seconds;
+  };
+  EXPECT_DOUBLE_EQ(waited({.overlaps = false, .offloads = true}), 2 * kUnits);
+  EXPECT_DOUBLE_EQ(waited({.offloads = true, .offload_chunk = kElements / 4}), kUnits + 0.25);
+  EXPECT_DOUBLE_EQ(waited({.offloads = true, .state_width = 2}), (kUnits + 1) / 2.0);
+  EXPECT_NEAR(waited({.micro_batches = 100, .offloads = true}), kUnits + 1, 1e-9);
+}
+
+TEST(Simulator, Fp8WeightsAreCastOnceInAStepAndGatheredAsBytes) {
+  auto workload = stack();
+  for (auto& unit : workload.units) unit.in_fp8 = {0};
+  Cluster cluster = linked(1);
+  cluster.memory_bandwidth = 1;
+  const auto moved = [&](double micro_batches) {
+    const auto step =
+        simulate_step(workload, {.width = 2, .micro_batches = micro_batches, .fp8 = true}, cluster);
+    return (step.compute_seconds - step.flops) / kElements / kUnits;
+  };
+  EXPECT_DOUBLE_EQ(moved(1), (9 * 4) + 4 + (4 + 1));  // the update, the maxima and the cast
+  EXPECT_DOUBLE_EQ(moved(7), moved(1));
+  const auto gathered = [&](bool fp8) {
+    return simulate_step(workload, {.ranks = 2, .shard_size = 2, .width = 2, .fp8 = fp8}, cluster)
+        .gathered;
+  };
+  EXPECT_DOUBLE_EQ(gathered(true), gathered(false) / 2);
+}
+
+TEST(Simulator, RecomputationPassesOverUnitsThatAreNeverRecomputed) {
+  auto workload = stack();
+  workload.units.front().is_recomputable = workload.units.back().is_recomputable = false;
+  workload.calls.front().recomputed.backward.work.flops = 1000;
+  const auto more_flops = [&](int recompute) {
+    return simulate_step(workload, {.recompute = recompute}, linked(1)).flops - (3 * kUnits);
+  };
+  EXPECT_EQ(more_flops(1), 1);
+  EXPECT_EQ(more_flops(kUnits), kUnits - 2);
+}
+
+TEST(MemoryPlan, WhatACpuRankOffloadsStillTakesItsMemory) {
+  Cluster cluster = linked(1);
+  const auto plan = sharded_memory(stack(), {.offloads = true}, cluster, Purpose::kAdamW);
+  EXPECT_EQ(plan.host, 3 * kUnits * kUnitBytes);
+  cluster.memory = plan.total();
+  EXPECT_TRUE(plan.fits(cluster));
+  cluster.memory_is_hosts = true;
+  EXPECT_FALSE(plan.fits(cluster));
+}
+
 TEST(MemoryPlan, AGroupOfOneRankHasOnlyBuffersToCastInto) {
   const auto buffers = [](const Job& job) {
     return sharded_memory(stack(), job, linked(1), Purpose::kAdamW).buffers / kUnitBytes;

@@ -39,7 +39,8 @@ def plan(*flags):
     return json.loads(outcome.out)
 
 
-# From YaFSDP's README. The share of the network's rate was fitted to these five.
+# From YaFSDP's README. The share of the network's rate was fitted to these five, with the
+# embedding and head in the root.
 @pytest.mark.parametrize(
     ("shape", "ranks", "seq_len", "recompute", "seconds"),
     [
@@ -50,13 +51,14 @@ def plan(*flags):
         (LLAMA2_70B, 256, 4096, 50, 11.07),
     ],
 )
+@pytest.mark.parametrize("embeddings", ["off", "auto"])
 def test_published_a100_runs_are_predicted_within_a_fifth_and_to_fit(
-    tmp_path, shape, ranks, seq_len, recompute, seconds
+    tmp_path, shape, ranks, seq_len, recompute, seconds, embeddings
 ):
     predicted = plan(
         *("--model", write_model(tmp_path, shape), "--ranks", ranks, "--seq-len", seq_len),
         *("--micro-batch", 1, "--recompute", recompute, "--gpu", "a100", "--reduce-dtype", "bf16"),
-        "--plain-layers",
+        *("--plain-layers", "--shard-embeddings", embeddings),
     )
     assert predicted["step_seconds"] == pytest.approx(seconds, rel=0.2)
     assert predicted["fits"]
@@ -173,6 +175,10 @@ def test_a_measured_rate_and_link_give_compute_and_communication_their_times():
     ("flags", "words"),
     [
         (("--gpu", "a10"), "use one of a100"),
+        (("--dtype", "fp8"), "a100 has no FP8; use --dtype bf16, or one of h100"),
+        (("--dtype", "fp8", "--gpu", "h100", "--plain-layers"), "leave one out"),
+        (("--fp8-min-width", 64), "needs --dtype fp8"),
+        (("--model", "llama3-1b", "--shard-embeddings", "on"), "use auto or off"),
         (("--shard-size", 3), "3 does not divide 8 ranks"),
         (("--global-batch", 12), "use 8 or 16"),
         (("--weight-buffers", 1), "--weight-buffers (N or all) is '1'"),
