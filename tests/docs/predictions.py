@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "speed-and-memory.md"
+PLANNING = ROOT / "docs" / "speed-and-memory.md"
+PRECISION = ROOT / "docs" / "precision-and-offloading.md"
 TANDEM = Path(os.environ.get("TANDEM_BIN", ROOT / "build" / "bin")) / "tandem"
 SAMPLE = re.compile(r"(build/bin/tandem plan (.*)\n```\n\n```text\n)[^`]*")
 
@@ -98,20 +99,24 @@ def one_h100_row(cells, _text):
     ]
 
 
-def refreshed(text):
+# Each page's tables, by the heading of one column.
+TABLES = {
+    PLANNING: {"Predicted on an H200, ms": h200_row, "Published, s": a100_row},
+    PRECISION: {"Llama 3 8B on one H100": one_h100_row},
+}
+
+
+def refreshed(page):
+    text = page.read_text(encoding="utf-8")
     text, samples = SAMPLE.subn(lambda found: found[1] + plan(*found[2].split()), text)
-    if samples == 0:
-        raise ValueError(f"{PAGE} shows no output of tandem plan; change SAMPLE to match it")
-    tables = {
-        "Predicted on an H200, ms": h200_row,
-        "Published, s": a100_row,
-        "Llama 3 8B on one H100": one_h100_row,
-    }
-    for heading, row in tables.items():
+    if page == PLANNING and samples == 0:
+        raise ValueError(f"{page} shows no output of tandem plan; change SAMPLE to match it")
+    for heading, row in TABLES[page].items():
         for line, cells in rows_under(heading, text):
             text = text.replace(line, f"| {' | '.join(row(cells, text))} |")
     return text
 
 
 if __name__ == "__main__":
-    PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for each in TABLES:
+        each.write_text(refreshed(each), encoding="utf-8")

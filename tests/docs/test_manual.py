@@ -171,9 +171,9 @@ def test_a_flag_of_another_program_or_of_none_is_noticed():
     assert unknown_flags("--lr 1 --no-such-flag") == {"--no-such-flag"}
 
 
-def test_the_predictions_are_those_of_this_planner():
-    text = read(predictions.PAGE)
-    assert text == predictions.refreshed(text), "run tests/docs/predictions.py"
+@pytest.mark.parametrize("page", predictions.TABLES, ids=lambda page: page.name)
+def test_the_predictions_are_those_of_this_planner(page):
+    assert read(page) == predictions.refreshed(page), "run tests/docs/predictions.py"
 
 
 def anchors(page):
