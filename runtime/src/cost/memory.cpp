@@ -70,7 +70,7 @@ double weight_buffer_bytes(const std::vector<UnitSize>& sizes, const ScheduleOpt
   bytes.reserve(sizes.size());
   // A single rank computes with the frozen shards themselves.
   for (const auto& size : sizes)
-    bytes.push_back(size.bytes + (options.single_rank ? 0 : size.frozen_bytes));
+    bytes.push_back(size.mastered.bytes + (options.single_rank ? 0 : size.frozen.bytes));
   const auto units = static_cast<int>(sizes.size()) - 1;
   const int buffers = options.unit_buffers(units);
   return buffers == units ? std::reduce(bytes.begin(), bytes.end()) : buffer_bytes(bytes, buffers);
@@ -81,23 +81,27 @@ double gradient_buffer_bytes(const std::vector<UnitSize>& sizes, const ScheduleO
   std::vector<double> bytes;
   bytes.reserve(sizes.size());
   for (const auto& size : sizes)
-    bytes.push_back(size.elements * (kFloat + (options.packs ? kBFloat16 : 0)));
+    bytes.push_back(size.mastered.elements * (kFloat + (options.packs ? kBFloat16 : 0)));
   return buffer_bytes(bytes, options.gradient_buffers() - 1);
 }
 
 double offload_buffer_bytes(const std::vector<UnitSize>& sizes, const Job& job, Purpose purpose) {
-  const double longest = std::ranges::max(sizes, {}, &UnitSize::elements).elements / job.shard_size;
+  double longest = 0;
+  for (const auto& size : sizes)
+    longest = std::max(longest, size.mastered.elements / job.shard_size);
   return kOffloadBuffers * (1 + moments(purpose)) * job.state_width *
          std::min(longest, real(job.offload_chunk));
 }
 
-// What a rank keeps on the device of weights whose parts have these sizes in the whole group.
+// What a rank keeps of a unit's weights on the device. FP8 is cast from a bf16 copy, unless master
+// weights are at hand.
 double resident_bytes(const UnitSize& size, const Job& job) {
-  double bytes = size.frozen_bytes + (job.offloads ? 0 : job.state_width * size.elements);
-  if (job.offloads || job.fp8) bytes += size.bytes;
-  // FP8 is cast from a bf16 copy if the master weights are not at hand.
-  if (job.offloads) bytes += kBFloat16 * size.fp8_elements;
-  return bytes / job.shard_size;
+  const auto& [mastered, frozen, is_trained] = size;
+  const double sources =
+      job.offloads ? kBFloat16 * mastered.fp8_elements : job.state_width * mastered.elements;
+  const double compute_shard = job.offloads || job.fp8 ? mastered.bytes : 0;
+  return (sources + compute_shard + frozen.bytes + (kBFloat16 * frozen.fp8_elements)) /
+         job.shard_size;
 }
 
 double frozen_elements(const Weights& weights) { return weights.total() - weights.with_masters(); }
@@ -160,7 +164,7 @@ MemoryPlan while_building(const MemoryPlan& state, const Workload& workload, con
 MemoryPlan state_memory(const Workload& workload, const Job& job, Purpose purpose) {
   const auto sizes = unit_sizes(workload, job);
   const auto options = schedule_options(job);
-  const double elements = total_of(sizes, &UnitSize::elements) / job.shard_size;
+  const double elements = total_of(sizes, &ArraySize::elements) / job.shard_size;
   MemoryPlan plan{.buffers = weight_buffer_bytes(sizes, options),
                   .host = job.offloads ? job.state_width * elements : 0};
   for (const auto& size : sizes) plan.weights += resident_bytes(size, job);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <set>
 #include <utility>
 
 #include "io/json.h"
@@ -28,6 +29,7 @@ OrderedJson weights_json(const Weights& weights) {
   OrderedJson json = {{"parameters", weights.counts}, {"frozen", std::llround(weights.frozen)}};
   if (!weights.stored_frozen.empty()) json["stored_frozen"] = weights.stored_frozen;
   if (!weights.in_fp8.empty()) json["in_fp8"] = weights.in_fp8;
+  if (!weights.frozen_in_fp8.empty()) json["frozen_in_fp8"] = weights.frozen_in_fp8;
   if (!weights.is_recomputable) json["recomputable"] = false;
   return json;
 }
@@ -53,15 +55,22 @@ Span read_span(const Json& json) {
   return span;
 }
 
+std::set<std::size_t> read_indices(const Json& json, const char* key, std::size_t count) {
+  std::set<std::size_t> indices;
+  for (const auto& index : json.value(key, Json::array()))
+    indices.insert(
+        static_cast<std::size_t>(number_within(index, key, 0, static_cast<double>(count) - 1)));
+  return indices;
+}
+
 Weights read_weights(const Json& json) {
   Weights weights;
   for (const auto& count : json.at("parameters")) weights.counts.push_back(count_of(count));
   weights.frozen = number_at(json, "frozen", 0, weights.with_masters());
   for (const auto& count : json.value("stored_frozen", Json::array()))
     weights.stored_frozen.push_back(count_of(count));
-  const double last = real(std::ssize(weights.counts)) - 1;
-  for (const auto& index : json.value("in_fp8", Json::array()))
-    weights.in_fp8.insert(static_cast<std::size_t>(number_within(index, "in_fp8", 0, last)));
+  weights.in_fp8 = read_indices(json, "in_fp8", weights.counts.size());
+  weights.frozen_in_fp8 = read_indices(json, "frozen_in_fp8", weights.stored_frozen.size());
   weights.is_recomputable = json.value("recomputable", true);
   return weights;
 }

@@ -97,7 +97,7 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
       units_(static_cast<int>(workload.units.size())),
       sizes_(unit_sizes(workload, job)),
       passes_(passes_of_calls(workload, job)),
-      elements_(part_of(total_of(sizes_, &UnitSize::elements))),
+      elements_(part_of(total_of(sizes_, &ArraySize::elements))),
       chunk_(std::max(real(job.offload_chunk), std::ceil(elements_ / kMostChunksPlayed))),
       gather_(cluster, job.ranks, job.shard_size, 1,
               cluster.cuda ? Pattern::kRing : Pattern::kDirect),
@@ -113,7 +113,7 @@ Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cl
       schedule_.set_trained(unit, Trained::kSome);
     }
   }
-  if (sizes_.back().elements == 0 && sizes_.back().frozen_bytes > 0)
+  if (sizes_.back().mastered.elements == 0 && sizes_.back().frozen.bytes > 0)
     schedule_.set_trained(schedule_.root(), Trained::kNone);
   schedule_.weights_changed();
   play();
@@ -170,8 +170,9 @@ void Simulator::update() {
   std::vector<int> chunks;
   chunks.reserve(sizes_.size());
   for (const auto& size : sizes_)
-    chunks.push_back(size.is_trained ? static_cast<int>(std::ceil(part_of(size.elements) / chunk_))
-                                     : 0);
+    chunks.push_back(size.is_trained
+                         ? static_cast<int>(std::ceil(part_of(size.mastered.elements) / chunk_))
+                         : 0);
   const double idle = clock(Lane::kCompute) - plan_.compute_seconds;
   schedule_.update_offloaded(chunks);
   play();
@@ -203,17 +204,18 @@ void Simulator::communicate(const Route& route, double bytes, double StepPlan::*
 // FP8 matrices take a collective of their own. So do frozen weights, unless the buffer still holds
 // them.
 void Simulator::gather(const Operation& operation) {
-  const auto& size = sizes_[operation.unit];
-  if (size.fp8_elements > 0) communicate(gather_, size.fp8_elements, &StepPlan::gathered);
-  if (size.bytes > size.fp8_elements || size.bytes + size.frozen_bytes == 0)
-    communicate(gather_, size.bytes - size.fp8_elements, &StepPlan::gathered);
-  if (size.frozen_bytes > 0 && !operation.keeps_frozen)
-    communicate(gather_, size.frozen_bytes, &StepPlan::gathered);
+  const auto gather_array = [&](const ArraySize& array) {
+    for (const double bytes : {array.fp8_elements, array.bytes - array.fp8_elements}) {
+      if (bytes > 0) communicate(gather_, bytes, &StepPlan::gathered);
+    }
+  };
+  gather_array(sizes_[operation.unit].mastered);
+  if (!operation.keeps_frozen) gather_array(sizes_[operation.unit].frozen);
 }
 
 void Simulator::pass_chunk(const Operation& operation) {
-  const double elements =
-      std::min(chunk_, part_of(sizes_[operation.unit].elements) - (operation.chunk * chunk_));
+  const double elements = std::min(
+      chunk_, part_of(sizes_[operation.unit].mastered.elements) - (operation.chunk * chunk_));
   if (operation.kind == Kind::kUpdateChunk) {
     compute(adamw_work(elements, job_, cluster_));
     return move(elements * (job_.state_width + job_.width));
@@ -227,7 +229,7 @@ void Simulator::pass_chunk(const Operation& operation) {
 
 void Simulator::scan_fp8(double width) {
   const double read = job_.offloads ? kBFloat16 : job_.state_width;
-  move(part_of(total_of(sizes_, &UnitSize::fp8_elements)) * (read + width));
+  move(part_of(total_of(sizes_, &ArraySize::fp8_elements)) * (read + width));
 }
 
 void Simulator::play() {
@@ -235,7 +237,7 @@ void Simulator::play() {
 }
 
 void Simulator::play(const Operation& operation) {
-  const auto size = operation.unit >= 0 ? sizes_[operation.unit] : UnitSize();
+  const auto size = operation.unit >= 0 ? sizes_[operation.unit].mastered : ArraySize();
   const double whole = size.elements;
   const double part = part_of(whole);
   const double state = job_.state_width;

@@ -85,12 +85,13 @@ Symbol Tape::parameter(std::int64_t rows, std::int64_t columns, bool is_frozen) 
   check_parameter_count(parameter_count_ += real(rows) * real(columns));
   auto& root = units_.empty() ? early_root_ : late_root_;
   auto& weights = is_building_unit_ ? units_.back() : root;
+  auto& counts = is_frozen ? weights.stored_frozen : weights.counts;
   // The root's gradient stays from one backward to the next, as do those in the shards.
   const bool stays = !is_building_unit_ || job_.writes_gradient_shards();
   parameters_.push_back({.unit = is_building_unit_ ? static_cast<int>(units_.size()) - 1 : -1,
-                         .index = weights.counts.size(),
+                         .index = counts.size(),
                          .is_written = stays && job_.micro_batches > job_.together()});
-  (is_frozen ? weights.stored_frozen : weights.counts).push_back(rows * columns);
+  counts.push_back(rows * columns);
   return {.tape = this,
           .rows = real(rows),
           .columns = real(columns),
@@ -116,11 +117,11 @@ void Tape::allow_fp8(const Symbols& joined) {
     case Fp8Fit::kMisshapen: fp8_layers_.misshapen += std::ssize(joined); return;
     case Fp8Fit::kFits: fp8_layers_.in_fp8 += std::ssize(joined); break;
   }
-  const bool is_gathered = std::ranges::all_of(joined, &Symbol::needs_gradient);
   for (const auto& weight : joined) {
     auto& state = parameters_[weight.parameter];
-    state.fp8_use = is_gathered ? Fp8Use::kGathered : Fp8Use::kCastAtUse;
-    if (is_gathered) units_[state.unit].in_fp8.insert(state.index);
+    auto& unit = units_[state.unit];
+    state.is_in_fp8 = true;
+    (weight.needs_gradient() ? unit.in_fp8 : unit.frozen_in_fp8).insert(state.index);
   }
 }
 
@@ -217,8 +218,8 @@ bool Tape::write_gradient(const Symbol& weight) {
   return std::exchange(parameters_[weight.parameter].is_written, true);
 }
 
-Fp8Use Tape::fp8_use(const Symbol& weight) const {
-  return weight.parameter < 0 ? Fp8Use::kNone : parameters_[weight.parameter].fp8_use;
+bool Tape::is_in_fp8(const Symbol& weight) const {
+  return weight.parameter >= 0 && parameters_[weight.parameter].is_in_fp8;
 }
 
 // As autograd does on one thread: in the reverse of their creation, and each node lets go of its

@@ -54,15 +54,6 @@ struct Symbol {
 
 using Symbols = std::vector<Symbol>;
 
-/// How a weight gets into a product in FP8.
-enum class Fp8Use : std::uint8_t {
-  kNone,
-  /// The engine casts it once in a step, and gathers the bytes.
-  kGathered,
-  /// It is held in bf16, since it or one that is joined with it is frozen for good.
-  kCastAtUse,
-};
-
 /// One of libtorch's elementwise kernels on operands that are strided, broadcast or widened. It
 /// works out each element's address apart, which takes longer than moving the bytes.
 Work strided_kernel(double elements);
@@ -114,7 +105,8 @@ class Tape {
   void record(const Symbols& inputs, const std::vector<Symbol*>& outputs, Backward backward);
   /// Notes a write to a weight's range of the gradient buffer. Says whether it has to add.
   bool write_gradient(const Symbol& weight);
-  Fp8Use fp8_use(const Symbol& weight) const;
+  /// Whether the engine holds the weight in FP8.
+  bool is_in_fp8(const Symbol& weight) const;
 
   /// After `finish`: fills in the weights, and the passes of this tape's mode.
   void describe(Workload& workload) const;
@@ -130,10 +122,10 @@ class Tape {
   struct ParameterState {
     /// -1 for the root.
     int unit;
-    /// In its `Weights::counts`, unless it is frozen.
+    /// In its `Weights::counts`, or if it is frozen in `stored_frozen`.
     std::size_t index;
     bool is_written;
-    Fp8Use fp8_use = Fp8Use::kNone;
+    bool is_in_fp8 = false;
     /// Autograd holds a root parameter's gradient back until all its uses have added theirs.
     int uses = 0;
   };

@@ -6,16 +6,19 @@
 
 namespace tandem::detail::cost {
 
-/// A unit's flat arrays as the engine lays them out: whole, and with their padding.
-struct UnitSize {
-  /// Of the parameters that have master weights.
+/// A flat array as the engine lays it out: whole, and with its padding.
+struct ArraySize {
   double elements = 0;
   /// The part of those that is gathered in FP8.
   double fp8_elements = 0;
-  /// What those take in a weight buffer.
+  /// What all take in a weight buffer.
   double bytes = 0;
-  /// Of the parameters that are frozen for good, which have an array of their own.
-  double frozen_bytes = 0;
+};
+
+struct UnitSize {
+  /// Of the parameters that have master weights, and of those that are frozen for good.
+  ArraySize mastered;
+  ArraySize frozen;
   /// Whether it has a gradient shard and optimizer state.
   bool is_trained = false;
 };
@@ -23,6 +26,7 @@ struct UnitSize {
 /// The root comes last.
 std::vector<UnitSize> unit_sizes(const Workload& workload, const Job& job);
 
-double total_of(const std::vector<UnitSize>& sizes, double UnitSize::* figure);
+/// Of the arrays that have master weights.
+double total_of(const std::vector<UnitSize>& sizes, double ArraySize::* figure);
 
 }  // namespace tandem::detail::cost

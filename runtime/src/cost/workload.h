@@ -94,8 +94,9 @@ struct Weights {
   double frozen = 0;
   /// The elements of each other parameter: `freeze` has those stored in the compute dtype alone.
   std::vector<std::int64_t> stored_frozen;
-  /// The indices in `counts` of the matrices that are gathered in FP8.
+  /// The indices in `counts`, and in `stored_frozen`, of the matrices that are gathered in FP8.
   std::set<std::size_t> in_fp8;
+  std::set<std::size_t> frozen_in_fp8;
   /// Of a unit: whether `Job::recompute` counts it. An embedding and a head are never recomputed.
   bool is_recomputable = true;
 

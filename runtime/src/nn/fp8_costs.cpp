@@ -12,10 +12,6 @@ namespace {
 
 constexpr double kFp8 = 1;
 
-double padded_for_fp8(double rows) {
-  return std::ceil(rows / real(kFp8Multiple)) * real(kFp8Multiple);
-}
-
 void amax_pass(const Symbol& x) { x.tape->add(dense_kernel(x.bytes())); }
 
 /// The straight copy and the transposed one, where they are asked for.
@@ -23,7 +19,9 @@ std::array<Symbol, 2> fp8_copies(const Symbol& x, bool straight, bool transposed
   auto& tape = *x.tape;
   std::array<Symbol, 2> copies = {
       straight ? x.with_width(kFp8) : Symbol(),
-      transposed ? tape.tensor(x.columns, padded_for_fp8(x.rows), kFp8) : Symbol()};
+      transposed
+          ? tape.tensor(x.columns, real(padded_for_fp8(std::llround(std::ceil(x.rows)))), kFp8)
+          : Symbol()};
   tape.add(dense_kernel(x.bytes() + copies[0].bytes() + copies[1].bytes()));
   // libtorch widens, scales, clamps and rounds in a pass each.
   if (tape.job().libtorch_kernels && x.width > kFp8)
@@ -49,33 +47,23 @@ void scaled_product_costs(const Symbol& to, double depth, bool adds) {
 
 }  // namespace
 
-bool Fp8Costs::covers(const Affine& layer) {
-  return layer.weight.tape->fp8_use(layer.weight) != Fp8Use::kNone;
-}
+bool Fp8Costs::covers(const Affine& layer) { return layer.weight.tape->is_in_fp8(layer.weight); }
 
 // A model's layers that read one input are taken to have been allowed together.
 Fp8Costs::Fp8Costs(const std::vector<Affine>& layers) {
   bool follows_fp8 = false;
-  bool follows_trained = false;
   for (const auto& layer : layers) {
     const auto& weight = layer.weight;
     const bool joins = std::exchange(follows_fp8, covers(layer));
     if (!follows_fp8) continue;
-    if (joins) {
+    if (joins && groups_.back().matrix.needs_gradient() == weight.needs_gradient()) {
       groups_.back().matrix.rows += weight.rows;
     } else {
-      groups_.push_back({weight, weight.tape->fp8_use(weight) == Fp8Use::kCastAtUse});
+      groups_.push_back({weight});
     }
     auto& group = groups_.back();
     ++group.layers;
     group.has_bias = group.has_bias || layer.bias.defined();
-    const bool extends = std::exchange(follows_trained, weight.needs_gradient()) && joins;
-    if (!follows_trained) continue;
-    if (extends) {
-      group.trained.back().rows += weight.rows;
-    } else {
-      group.trained.push_back(weight);
-    }
   }
 }
 
@@ -89,9 +77,7 @@ Symbol Fp8Costs::cast_input(const Symbol& x) const {
 void Fp8Costs::forward(const Symbol& y) const {
   for (const auto& group : groups_) {
     const auto& matrix = group.matrix;
-    if (group.is_cast_at_use) amax_pass(matrix);
-    const auto cast = group.is_cast_at_use ? fp8_copies(matrix, true, false)[0] : Symbol();
-    if (group.has_bias && group.layers > 1) y.tape->add({.launches = 1});
+    if (group.has_bias) y.tape->add({.launches = group.layers > 1 ? 2.0 : 1.0});  // join, copy
     auto part = y.shape();
     part.columns = matrix.rows;
     scaled_product_costs(part, matrix.columns, part.columns < y.columns);
@@ -102,7 +88,7 @@ Fp8Costs::Gradient Fp8Costs::cast_gradient(const Symbol& dy, bool needs_dx) cons
   Gradient gradient{Symbols(groups_.size()), Symbols(groups_.size())};
   bool has_begun = false;
   for (std::size_t i = 0; i < groups_.size(); ++i) {
-    const bool is_trained = !groups_[i].trained.empty();
+    const bool is_trained = groups_[i].matrix.needs_gradient();
     if (!needs_dx && !is_trained) continue;
     if (!std::exchange(has_begun, true)) {
       dy.tape->add({.launches = 1});  // the amax starts as zero, here or in the node that sent it
@@ -120,7 +106,7 @@ Fp8Costs::Gradient Fp8Costs::cast_gradient(const Symbol& dy, bool needs_dx) cons
 void Fp8Costs::input_gradient(const Symbol& dx, Gradient& dy) const {
   for (std::size_t i = 0; i < groups_.size(); ++i) {
     auto matrix = groups_[i].matrix;
-    if (!groups_[i].is_cast_at_use) matrix.width = kFp8;
+    matrix.width = kFp8;
     const auto transposed = fp8_copies(matrix, false, true)[1];
     scaled_product_costs(dx, matrix.rows, i > 0);
     dy.straight[i] = {};
@@ -130,13 +116,12 @@ void Fp8Costs::input_gradient(const Symbol& dx, Gradient& dy) const {
 void Fp8Costs::weight_gradients(Symbol x, Gradient& dy) const {
   Symbol inputs;
   for (std::size_t i = 0; i < groups_.size(); ++i) {
-    if (groups_[i].trained.empty()) continue;
+    auto place = groups_[i].matrix;
+    if (!place.needs_gradient()) continue;
     if (!inputs.defined()) inputs = fp8_copies(std::exchange(x, {}), false, true)[1];
-    for (auto place : groups_[i].trained) {
-      const bool adds = place.tape->write_gradient(place);
-      place.width = kFloat;
-      scaled_product_costs(place, inputs.columns, adds);
-    }
+    const bool adds = place.tape->write_gradient(place);
+    place.width = kFloat;
+    scaled_product_costs(place, inputs.columns, adds);
     dy.transposed[i] = {};
   }
 }

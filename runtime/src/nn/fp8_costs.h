@@ -31,13 +31,10 @@ class Fp8Costs {
   void weight_gradients(Symbol x, Gradient& dy) const;
 
  private:
-  /// Neighbours that take one product.
+  /// Neighbours that take one product. All are trained, or all are frozen.
   struct Group {
     /// Their weights, as one.
     Symbol matrix;
-    bool is_cast_at_use;
-    /// Those that need a gradient, with neighbours joined.
-    Symbols trained;
     int layers = 0;
     bool has_bias = false;
   };

@@ -14,12 +14,14 @@ inline std::vector<cost::Weights> engine_weights(EngineState& engine) {
     auto& weights = all.emplace_back();
     weights.is_recomputable = !unit->has_weight_calls();
     for (const auto& parameter : unit->parameters()) {
-      if (parameter.fp8_use == Fp8Use::kStored) weights.in_fp8.insert(weights.counts.size());
+      if (parameter.in_fp8) weights.in_fp8.insert(weights.counts.size());
       weights.counts.push_back(parameter.slot.count);
       if (!parameter.trained) weights.frozen += cost::real(parameter.slot.count);
     }
-    for (const auto& parameter : unit->frozen_parameters())
+    for (const auto& parameter : unit->frozen_parameters()) {
+      if (parameter.in_fp8) weights.frozen_in_fp8.insert(weights.stored_frozen.size());
       weights.stored_frozen.push_back(parameter.slot.count);
+    }
   }
   return all;
 }

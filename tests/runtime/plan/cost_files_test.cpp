@@ -86,6 +86,10 @@ TEST_F(CostsFile, AProfileKeepsItsFrozenWeights) {
   const double without = weights();
   profile.units[0].stored_frozen = {640};
   EXPECT_EQ(weights() - without, 2 * 640);
+  profile.measurement.dtype = "fp8";
+  const double in_bf16 = weights();
+  profile.units[0].frozen_in_fp8 = {0};
+  EXPECT_EQ(weights() - in_bf16, 640);
 }
 
 TEST_F(CostsFile, ACustomOperationCostsWhatItsEntryStates) {

@@ -267,6 +267,16 @@ void expect_planned_peaks_with(unsigned options) {
 
 TEST_F(PlannedMemory, HoldsInFp8) { expect_planned_peaks_with(kFp8); }
 
+TEST_F(PlannedMemory, HoldsInFp8WithLoraAndFrozenWeights) {
+  auto all = tunings();
+  all.push_back({.freeze = {"k_proj", "up_proj"}});
+  expect_planned_peaks(5 + (case_count(10) / 7), [&](std::mt19937& random, int number) {
+    auto point = draw_with(kFp8, random);
+    point.tuning = all[number % all.size()];
+    return point;
+  });
+}
+
 TEST_F(PlannedMemory, HoldsWithOffloading) { expect_planned_peaks_with(kOffload); }
 
 TEST_F(PlannedMemory, HoldsWithABf16State) { expect_planned_peaks_with(kBf16State); }

@@ -97,6 +97,15 @@ def test_fp8_is_faster_and_gathers_less_but_counts_the_same_flops():
     assert fp8["model_flops"] == bf16["model_flops"]
 
 
+def test_frozen_matrices_have_a_copy_in_fp8_which_is_gathered_in_their_place():
+    job = "--model llama3-8b --ranks 8 --gpu h100 --micro-batch 4 --seq-len 4096 --lora-rank 16"
+    bf16, fp8 = plan(job), plan(f"{job} --dtype fp8")
+    in_blocks = PARAMETERS_8B - 2 * 128256 * 4096
+    added = fp8["memory"]["adamw"]["weights"] - bf16["memory"]["adamw"]["weights"]
+    assert added == pytest.approx(in_blocks / 8, rel=0.02)
+    assert fp8["sent_bytes"]["gathers"] < 0.6 * bf16["sent_bytes"]["gathers"]
+
+
 def test_narrow_layers_stay_in_bf16():
     job = "--model 135m --gpu h100 --dtype fp8"
     assert plan(job)["fp8_layers"] == {"in_fp8": 0, "too_small": 30 * 7, "misshapen": 0}
