@@ -44,7 +44,7 @@ void check_head_is_not_fp8(const char* call, const Affine& head) {
     throw Error("[", call, "] the head has fp8 set, but logits are never made in FP8 here; unset ",
                 "it, or use nn::linear and libtorch's cross-entropy");
   }
-  if (head.weight.defined() && detail::fp8_use(head.weight) == detail::Fp8Use::kStored) {
+  if (head.weight.defined() && detail::is_held_in_fp8(head.weight)) {
     throw Error("[", call, "] the engine holds the head's weight, ", head.weight.sizes(),
                 ", in FP8, but logits are never made in FP8 here; call tandem::forbid_fp8 on the ",
                 "head before engine.shard");

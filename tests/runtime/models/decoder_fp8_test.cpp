@@ -65,7 +65,7 @@ void expect_close_to_bf16(const models::DecoderConfig& config,
   EXPECT_THAT(
       fp8_counts(engine, model),
       testing::ElementsAre((config.fused_projections ? 4 : 7) * config.num_hidden_layers, 0, 0));
-  EXPECT_EQ(detail::fp8_use(model->named_parameters()["lm_head.weight"]), detail::Fp8Use::kNone);
+  EXPECT_FALSE(detail::is_held_in_fp8(model->named_parameters()["lm_head.weight"]));
 
   std::vector<double> losses;
   for (int step = 0; step < 4; ++step) {
