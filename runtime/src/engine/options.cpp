@@ -70,4 +70,19 @@ std::vector<std::string> describe_options(const EngineOptions& options, const Sh
           concat("fp8_min_width ", options.fp8_min_width)};
 }
 
+ScheduleOptions schedule_options_for(const EngineOptions& options, const Sharding& sharding,
+                                     bool casts) {
+  const bool single_rank = sharding.group.size == 1;
+  return {.casts = casts,
+          .weight_buffers = options.weight_buffers,
+          .packs = options.reduce_dtype != at::kFloat && !single_rank,
+          .replicated = sharding.is_replicated(),
+          .overlaps = options.overlap,
+          .in_place = options.register_buffers,
+          .single_rank = single_rank,
+          .offloads = options.offload != Offload::kNone,
+          .fp8 = options.fp8,
+          .rounds_gradients = options.state_dtype != at::kFloat};
+}
+
 }  // namespace tandem::detail

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/sharding.h"
+#include "schedule/schedule.h"
 #include "tandem/engine.h"
 #include "world_state.h"
 
@@ -14,5 +15,9 @@ void check_engine_options(const EngineOptions& options, WorldState& world);
 
 /// A line for each option, for the ranks to compare.
 std::vector<std::string> describe_options(const EngineOptions& options, const Sharding& sharding);
+
+/// `casts` is `Model::casts_weights`.
+ScheduleOptions schedule_options_for(const EngineOptions& options, const Sharding& sharding,
+                                     bool casts);
 
 }  // namespace tandem::detail

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "engine/offloaded_update.h"
+#include "engine/options.h"
 #include "engine/random_state.h"
 #include "engine/slice.h"
 #include "failure.h"
@@ -31,21 +32,6 @@ void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& gradient)
 // An engine that only passes gradients on never steps, and would collect spans for ever.
 constexpr std::size_t kMostCallSpans = 1 << 16;
 
-ScheduleOptions schedule_options_for(const EngineOptions& options, const Sharding& sharding,
-                                     const Model& model) {
-  const bool single_rank = sharding.group.size == 1;
-  return {.casts = model.casts_weights(),
-          .weight_buffers = options.weight_buffers,
-          .packs = options.reduce_dtype != at::kFloat && !single_rank,
-          .replicated = sharding.is_replicated(),
-          .overlaps = options.overlap,
-          .in_place = options.register_buffers,
-          .single_rank = single_rank,
-          .offloads = options.offload != Offload::kNone,
-          .fp8 = options.fp8,
-          .rounds_gradients = options.state_dtype != at::kFloat};
-}
-
 }  // namespace
 
 PassDriver::PassDriver(WorldState& world, Model& model, MemoryBudget& budget)
@@ -66,8 +52,8 @@ void PassDriver::start(const Sharding& sharding, const EngineOptions& options) {
       world_.backend().communicator().create_group(sharding.replicas);
     });
   }
-  schedule_ = std::make_unique<Schedule>(model_.root().index(),
-                                         schedule_options_for(options, sharding, model_));
+  schedule_ = std::make_unique<Schedule>(
+      model_.root().index(), schedule_options_for(options, sharding, model_.casts_weights()));
   executor_ = std::make_shared<Executor>(world_, model_.scheduled_units(), *schedule_,
                                          sharding.group, options, model_.fp8_scales());
   --engines_.unattached;
@@ -373,7 +359,8 @@ Stalls PassDriver::end_step() {
   return executor_->recorder().end_step(executor_->compute());
 }
 
-void PassDriver::change_weights(const char* call, const std::function<bool()>& change) {
+void PassDriver::change_weights(const char* call, const std::function<bool()>& change,
+                                const std::vector<Unit*>& units) {
   check_idle(call);
   model_.check_unmodified();
   check_untracked_writes(call);  // like any host exchange, this proves that all ranks are here
@@ -383,7 +370,7 @@ void PassDriver::change_weights(const char* call, const std::function<bool()>& c
   const auto leave = c10::make_scope_exit([this] { phase_ = Phase::kIdle; });
   if (!change()) return;
   model_.original_storage().invalidate(OriginalStorage::kAll);
-  publish_weights(true);
+  publish_weights(true, units);
 }
 
 void PassDriver::write_slices(const char* call, const std::function<void()>& write) {
@@ -403,13 +390,16 @@ void PassDriver::check_untracked_writes(const char* call) {
   if (written != 0) throw_untracked_write();
 }
 
-void PassDriver::publish_weights(bool frozen_too) {
+void PassDriver::publish_weights(bool frozen_too, const std::vector<Unit*>& units) {
   ++weights_version_;
   last_called_ = std::numeric_limits<int>::max();
   call_spans_.clear();
   at::autocast::clear_cache();
+  if (frozen_too) guarded([&] { model_.frozen_fp8_scales().cast_inline(world_); });
   for (const auto& unit : model_.units()) unit->weights_changed();
-  schedule_->weights_changed(frozen_too);
+  std::vector<int> written(units.size());
+  std::ranges::transform(units, written.begin(), &Unit::index);
+  schedule_->weights_changed(frozen_too, written);
   execute();
 }
 

@@ -114,7 +114,9 @@ class PassDriver {
   /// Counts updates, edits and loads.
   std::uint64_t weights_version() const { return weights_version_; }
   /// Runs `change` while nothing else uses the shards. It returns whether any rank wrote to them.
-  void change_weights(const char* call, const std::function<bool()>& change);
+  /// It may write only to those of `units`, which is empty for all.
+  void change_weights(const char* call, const std::function<bool()>& change,
+                      const std::vector<Unit*>& units = {});
   /// Runs `write`, which fills the slices. If it throws, all later calls do too.
   void write_slices(const char* call, const std::function<void()>& write);
   /// Throws on all ranks if any has a write that only a checksum shows. It waits for the device.
@@ -140,7 +142,7 @@ class PassDriver {
   void begin_backward(const std::vector<PlannedGate>& gates, Phase phase);
   void end_backward();
   /// Has forward use the shards' present values; with `frozen_too`, also the frozen shards'.
-  void publish_weights(bool frozen_too);
+  void publish_weights(bool frozen_too, const std::vector<Unit*>& units = {});
 
   WorldState& world_;
   WorldEngines& engines_;

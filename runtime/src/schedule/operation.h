@@ -47,7 +47,7 @@ struct Operation {
     kUpload,         // copy a chunk of offloaded weights and state into the offload buffer
     kUpdateChunk,    // update it there, and cast its weights into the compute shard
     kDownload,       // copy it back
-    kUpdate,         // the gradient shards have been read and the shards written
+    kUpdate,         // the gradient shards have been read, and all shards or the unit's written
     kRefresh,        // cast the shard into the compute shard, but for what is in FP8
     kFindMaxima,     // find the largest values in this rank's slices of all FP8 matrices
     kShareMaxima,    // take their maxima over the ranks

@@ -148,11 +148,12 @@ void Schedule::update_offloaded(const std::vector<int>& chunks) {
   updated_in_chunks_ = true;
 }
 
-void Schedule::weights_changed(bool frozen_too) {
+void Schedule::weights_changed(bool frozen_too, const std::vector<int>& written) {
   const Place root_place{root(), kRootBuffer};
   if (weights_[kRootBuffer].unit) emit(Kind::kUnbind, root_place);
-  operations_.push_back({.kind = Kind::kUpdate, .keeps_frozen = !frozen_too});
-  refresh_compute_shards();
+  for (const int unit : written.empty() ? std::vector{-1} : written)
+    operations_.push_back({.kind = Kind::kUpdate, .unit = unit, .keeps_frozen = !frozen_too});
+  refresh_compute_shards(written);
   if (frozen_too) std::ranges::fill(frozen_in_, std::nullopt);
   for (auto& buffer : weights_) buffer = {};
   training_order_.end_pass();
@@ -281,9 +282,12 @@ void Schedule::await_reductions() {
     await_reduction(buffer);
 }
 
-void Schedule::refresh_compute_shards() {
+void Schedule::refresh_compute_shards(const std::vector<int>& written) {
   if (!std::exchange(updated_in_chunks_, false) && options_.has_compute_shards()) {
-    for (int unit = 0; unit <= units_; ++unit) emit(Kind::kRefresh, {unit, kNoBuffer});
+    for (int unit = 0; unit <= units_; ++unit) {
+      if (written.empty() || std::ranges::count(written, unit) > 0)
+        emit(Kind::kRefresh, {unit, kNoBuffer});
+    }
   }
   if (!options_.fp8) return;
   operations_.push_back({.kind = Kind::kFindMaxima});

@@ -106,7 +106,8 @@ class Schedule {
   /// Follows a drain and the first or any later write to the shards. Refreshes the compute shards
   /// and gathers the root.
   /// `frozen_too` says whether weights that are frozen for good may have been written.
-  void weights_changed(bool frozen_too = false);
+  /// `written` lists the units whose shards may have been, and is empty for all.
+  void weights_changed(bool frozen_too = false, const std::vector<int>& written = {});
   /// Forgets the step's gradients.
   void end_step();
 
@@ -147,7 +148,7 @@ class Schedule {
   /// Has the communication lane do `kind` to a gradient buffer, and compute do `then` after that.
   void send(Kind kind, Place place, std::optional<Kind> then);
   void await_reductions();
-  void refresh_compute_shards();
+  void refresh_compute_shards(const std::vector<int>& written);
   /// Makes later work of lane `to` follow the work that lane `from` has so far.
   void order(Lane from, Lane to, Signal signal, int buffer);
   void emit(Kind kind, Place place, Lane lane = Lane::kCompute);

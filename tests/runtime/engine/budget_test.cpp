@@ -5,6 +5,7 @@
 #include <string>
 
 #include "device/memory_meter.h"
+#include "kernels/table.h"
 #include "support/tensor_memory.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
@@ -159,6 +160,7 @@ TEST_F(Budget, HoldsWithFp8OffloadingAndABf16State) {
                                 .state_dtype = (choice & 2) != 0 ? torch::kBFloat16 : torch::kFloat,
                                 .fp8 = (choice & 4) != 0,
                                 .fp8_min_width = 16};
+    if (options.fp8 && !detail::kernels::has_fp8(device(world()))) continue;
     const auto run = [&](std::int64_t budget) { train_wide_layers(options, budget); };
     run(0);  // makes what libtorch keeps for later calls
     const auto unbounded = peak_under(0, run);

@@ -123,6 +123,14 @@ TEST(Buffers, TransfersThatAnErrorLeavesRunningKeepTheirMemory) {
   downloaded->synchronize();
 }
 
+TEST(Buffers, AnEditBringsOnlyItsOwnUnitFromTheHost) {
+  Twins twins(five_layers, {.engine = {.offload = Offload::kOptimizer}});
+  twins.engine.edit(twins.sharded->layer(3),
+                    [](const std::string&, Tensor& whole) { whole.neg_(); });
+  EXPECT_THAT(twins.watch->seen(Kind::kRefresh),
+              testing::ElementsAre(testing::Field(&Operation::unit, 3)));
+}
+
 constexpr std::int64_t kSide = 128;
 constexpr std::int64_t kUnitBytes = kSide * kSide * 4;
 

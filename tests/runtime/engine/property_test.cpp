@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/table.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
 #include "tandem/freeze.h"
@@ -173,8 +174,8 @@ TEST(Property, RandomModelsMatchTheReference) {
   }
 }
 
-// Every weight of each step, and what the steps reported. One step is skipped, and an edit follows
-// another.
+// Every weight of each step, and what the steps reported. One step is skipped. The slices are
+// edited after one, and a unit after the next.
 Tensors train_at_random(std::uint64_t seed, const EngineOptions& options) {
   Engine engine(world(), options);
   torch::manual_seed(1);
@@ -210,6 +211,10 @@ Tensors train_at_random(std::uint64_t seed, const EngineOptions& options) {
       results.push_back(torch::tensor({stats.loss(), stats.grad_norm()}, torch::kDouble));
     for (const auto& slice : engine.parameters())
       results.push_back(slice.detach().to(torch::kCPU, torch::kFloat, false, true));
+    if (step == edited + 1) {
+      engine.edit(net.layer(dice.below(net.size())),
+                  [](const std::string&, Tensor& whole) { whole.neg_(); });
+    }
     if (step != edited) continue;
     engine.edit_slices([&] {
       for (const auto& slice : engine.parameters()) slice.mul_(0.5);
@@ -242,7 +247,8 @@ TEST(Property, WhereTheStateIsAndHowItTravelsChangesNoBit) {
     auto other = plain;
     if (!dice.one_in(4)) offload_at_random(other, dice);
     // No matrix here allows FP8, so this only makes the gathers start from compute shards.
-    other.fp8 = plain.compute_dtype == torch::kBFloat16 && dice.one_in(2);
+    other.fp8 = plain.compute_dtype == torch::kBFloat16 && dice.one_in(2) &&
+                detail::kernels::has_fp8(device(world()));
     other.weight_buffers += dice.below(2) * dice.below(6);
     other.overlap = !dice.one_in(4);
     const auto expected = train_at_random(seed, plain);

@@ -347,7 +347,9 @@ class Checker {
       touch(kGradShard, unit, true);
       touch_shard(unit, true);
       if (!now_.keeps_frozen) touch(kFrozenShard, unit, true);
-      stages_[unit] = has_passed_chunks_ ? Stage::kRefreshed : Stage::kStale;
+      // Whatever was written, the FP8 weights of all units are cast again.
+      const bool is_stale = !has_passed_chunks_ && (now_.unit < 0 || now_.unit == unit);
+      stages_[unit] = is_stale ? Stage::kStale : std::min(stages_[unit], Stage::kRefreshed);
     }
     for (int buffer = 0; buffer < detail::kOffloadBuffers; ++buffer) {
       require(!chunks_[buffer], "comes before the host has all chunks");

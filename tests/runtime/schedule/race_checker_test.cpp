@@ -55,7 +55,9 @@ Program random_program(unsigned seed, unsigned rank = 0) {
       schedule.set_trained(unit, static_cast<Trained>(std::min(2, below(5))));
     if (below(4) == 0) {  // an edit
       schedule.drain();
-      schedule.weights_changed(/*frozen_too=*/steps % 2 == 0);
+      std::vector<int> written(below(3));
+      std::ranges::generate(written, [&] { return below(units + 1); });
+      schedule.weights_changed(/*frozen_too=*/steps % 2 == 0, written);
     }
     std::vector<int> waiting;
     for (int actions = below(10); actions > 0; --actions) {

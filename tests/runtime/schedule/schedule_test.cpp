@@ -183,6 +183,18 @@ TEST(Schedule, ARankWithoutChunksWaitsLikeTheOthers) {
   EXPECT_EQ(count_of(operations, Kind::kHostWait), 1);
 }
 
+TEST(Schedule, AnEditRefreshesOnlyItsUnits) {
+  const ScheduleOptions options{.offloads = true, .fp8 = true};
+  Schedule schedule(4, options);
+  schedule.weights_changed();
+  schedule.drain();
+  schedule.weights_changed(/*frozen_too=*/true, {1, 3});
+  forward(schedule, {0, 1, 2, 3});
+  const auto operations = schedule.take();
+  EXPECT_EQ(find_fault(operations, 4, options), std::nullopt);
+  EXPECT_THAT(listed(operations, Kind::kRefresh), ElementsAre(0, 1, 2, 3, 4, 1, 3));
+}
+
 TEST(Schedule, WeightsAreCastToFp8OnceInAStepOfManyMicroBatches) {
   for (const bool single_rank : {false, true}) {
     for (const bool offloads : {false, true}) {
