@@ -79,6 +79,8 @@ class Optimizer : public torch::optim::Optimizer {
   ///
   /// With offloading or a bf16 state it is called many times in a step, each time for other pieces
   /// of the slices. So keep nothing from call to call but the schema's state and step counts.
+  /// Unless it skips, each call must then ask `slices_to_update` for every group, and change only
+  /// what that returns. If it does not ask, `Engine::step` throws and the engine stops.
   virtual void update(const at::Tensor& divisor, const at::Tensor& skip) = 0;
 
   /// For Tandem's own use.

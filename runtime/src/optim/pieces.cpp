@@ -4,10 +4,13 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <exception>
+#include <string>
 #include <utility>
 
 #include "optim/named_state.h"
 #include "schedule/layout.h"
+#include "tandem/error.h"
 
 namespace tandem::detail {
 namespace {
@@ -28,6 +31,13 @@ bool has_bf16_kernel(const Optimizer& optimizer) {
          dynamic_cast<const SGD*>(&optimizer) != nullptr;
 }
 
+Error bypassed_pieces(const Optimizer& optimizer, const std::string& fault) {
+  return Error(
+      "[step] the update of ", optimizer.schema().algorithm, " ", fault,
+      ". With offloading or a bf16 state it must call slices_to_update for each group, and "
+      "change only what that returns, not the tensors of param_groups()");
+}
+
 void call_update(Optimizer& optimizer, std::vector<SlicePiece> pieces, const UpdateStep& step) {
   auto& placement = optimizer.placement();
   const auto forget = c10::make_scope_exit([&] { placement.pieces.clear(); });
@@ -41,7 +51,18 @@ void call_update(Optimizer& optimizer, std::vector<SlicePiece> pieces, const Upd
     const void* slice = piece.slice;
     placement.pieces.emplace(slice, std::move(piece));
   }
-  optimizer.update(step.divisor, step.skip);
+  const auto was_taken = [](const auto& each) { return each.second.was_taken; };
+  try {
+    optimizer.update(step.divisor, step.skip);
+  } catch (const c10::Error& error) {
+    // On a GPU, libtorch refuses to combine an offloaded slice with its gradient.
+    if (std::ranges::any_of(placement.pieces, was_taken)) throw;
+    std::throw_with_nested(bypassed_pieces(
+        optimizer, concat("failed before it asked for a slice: ", error.what_without_backtrace())));
+  }
+  // Only an update that skips may leave pieces, so no other waits for the device here.
+  if (!std::ranges::all_of(placement.pieces, was_taken) && step.skip.item<float>() == 0)
+    throw bypassed_pieces(optimizer, "did not ask for all its slices");
 }
 
 // It rounds with the bits that a fused kernel would use.
@@ -105,12 +126,14 @@ void update_pieces(Optimizer& optimizer, std::vector<SlicePiece> pieces, const U
 
 std::vector<SlicePiece> pieces_to_update(Optimizer& optimizer,
                                          const torch::optim::OptimizerParamGroup& group) {
-  const auto& all = optimizer.placement().pieces;
+  auto& all = optimizer.placement().pieces;
   if (all.empty()) return slices_with_state(optimizer, group);
   std::vector<SlicePiece> pieces;
   for (const auto& slice : group.params()) {
     const auto found = all.find(slice.unsafeGetTensorImpl());
-    if (found != all.end()) pieces.push_back(found->second);
+    if (found == all.end()) continue;
+    found->second.was_taken = true;
+    pieces.push_back(found->second);
   }
   return pieces;
 }

@@ -23,6 +23,8 @@ struct SlicePiece {
   kernels::SliceOrigin origin;
   /// Whether it ends where the slice does. Only that piece counts the step.
   bool is_last = true;
+  /// Whether the running `update` has asked for it.
+  bool was_taken = false;
 };
 
 /// What a `tandem::Optimizer` knows of where its slices are.
