@@ -15,7 +15,23 @@ std::vector<at::Tensor> state_in_use(const SlicePiece& slice) {
   return state;
 }
 
+std::int64_t most_state_in_use(const std::vector<OptimizerWork>& work) {
+  std::int64_t most = 0;
+  for (const auto& each : work) {
+    for (const auto& slice : each.slices)
+      most = std::max<std::int64_t>(most, std::ssize(state_in_use(slice)));
+  }
+  return most;
+}
+
 }  // namespace
+
+OffloadBuffer::OffloadBuffer(const std::vector<Unit*>& units, std::int64_t chunk_length,
+                             std::int64_t state_tensors)
+    : rows(1 + state_tensors), width(units.back()->shard().element_size()) {
+  for (const auto* unit : units)
+    row_length = std::max(row_length, std::min(chunk_length, unit->layout().shard_length));
+}
 
 OffloadedUpdate::OffloadedUpdate(WorldState& world, const std::vector<Unit*>& units,
                                  std::vector<OptimizerWork> work, std::int64_t chunk_length,
@@ -24,13 +40,7 @@ OffloadedUpdate::OffloadedUpdate(WorldState& world, const std::vector<Unit*>& un
       work_(std::move(work)),
       step_(std::move(step)),
       dtype_(units.back()->shard().scalar_type()),
-      width_(units.back()->shard().element_size()) {
-  for (const auto* unit : units)
-    row_length_ = std::max(row_length_, std::min(chunk_length, unit->layout().shard_length));
-  for (const auto& each : work_) {
-    for (const auto& slice : each.slices)
-      rows_ = std::max<std::int64_t>(rows_, 1 + std::ssize(state_in_use(slice)));
-  }
+      buffer_(units, chunk_length, most_state_in_use(work_)) {
   for (auto* unit : units) units_.push_back({unit, unit->shard(), cut_into_chunks(*unit)});
 }
 
@@ -43,8 +53,8 @@ std::vector<OffloadedUpdate::Chunk> OffloadedUpdate::cut_into_chunks(Unit& unit)
       if (!weights.is_alias_of(unit.parameters().front().slice)) continue;
       for (std::int64_t start = 0; start < weights.numel();) {
         const auto position = weights.storage_offset() + start;
-        const auto column = position % row_length_;
-        const auto length = std::min(row_length_ - column, weights.numel() - start);
+        const auto column = position % buffer_.row_length;
+        const auto length = std::min(buffer_.row_length - column, weights.numel() - start);
         by_start[position - column].pieces.push_back({optimizer, &slice, start, length, column});
         start += length;
       }
@@ -67,22 +77,22 @@ std::vector<OffloadedUpdate::Chunk> OffloadedUpdate::cut_into_chunks(Unit& unit)
 void OffloadedUpdate::plan_copies(Chunk& chunk, const at::Tensor& shard) const {
   const auto copy_of = [this](const at::Tensor& host, std::int64_t start, std::int64_t length,
                               std::int64_t place) {
-    return Copy{static_cast<std::byte*>(host.data_ptr()) + (start * width_), place * width_,
-                length * width_};
+    return Copy{static_cast<std::byte*>(host.data_ptr()) + (start * buffer_.width),
+                place * buffer_.width, length * buffer_.width};
   };
   chunk.copies = {
       copy_of(shard, chunk.start + chunk.first_column, chunk.columns, chunk.first_column)};
-  for (std::int64_t row = 1; row < rows_; ++row) {
+  for (std::int64_t row = 1; row < buffer_.rows; ++row) {
     at::Tensor previous;
     for (const auto& piece : chunk.pieces) {
       const auto state = state_in_use(*piece.slice);
       if (row > std::ssize(state)) continue;
       const auto& host = state[row - 1];
       const auto copy =
-          copy_of(host, piece.start, piece.length, (row * row_length_) + piece.column);
+          copy_of(host, piece.start, piece.length, (row * buffer_.row_length) + piece.column);
       // One copy takes neighbours with only padding between them, in both places.
       auto& last = chunk.copies.back();
-      const auto distance = round_up(last.bytes, kAlignment * width_);
+      const auto distance = round_up(last.bytes, kAlignment * buffer_.width);
       if (previous.defined() && previous.is_alias_of(host) && copy.host - last.host == distance &&
           copy.offset - last.offset == distance) {
         last.bytes = distance + copy.bytes;
@@ -119,7 +129,7 @@ void OffloadedUpdate::update(int unit, int chunk, const at::Tensor& buffer) cons
     auto part = piece.slice->narrow(piece.start, piece.length);
     std::int64_t row = 0;
     const auto next_row = [&] {
-      return elements.narrow(0, (row++ * row_length_) + piece.column, piece.length);
+      return elements.narrow(0, (row++ * buffer_.row_length) + piece.column, piece.length);
     };
     part.tensors.weights = next_row();
     for (auto& state : part.tensors.state) {

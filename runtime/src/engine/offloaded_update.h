@@ -13,11 +13,22 @@
 
 namespace tandem::detail {
 
+/// The shape of a buffer. It has a row for the master weights, and one for each state tensor that a
+/// slice needs. In every row an element lies as far from the start as it does from that of its
+/// chunk.
+struct OffloadBuffer {
+  OffloadBuffer(const std::vector<Unit*>& units, std::int64_t chunk_length,
+                std::int64_t state_tensors);
+  std::int64_t bytes() const { return rows * row_length * width; }
+
+  std::int64_t rows;
+  std::int64_t row_length = 0;
+  /// The bytes of an element.
+  std::int64_t width;
+};
+
 /// One step's update of offloaded shards, cut into chunks. The schedule says when each chunk is in
 /// which buffer. It keeps the host memory that it copies alive.
-///
-/// A buffer has a row for the master weights, and one for each state tensor that a slice needs.
-/// In every row an element lies as far from the start as it does from that of its chunk.
 class OffloadedUpdate {
  public:
   /// `units` are in the schedule's order. A chunk has at most `chunk_length` elements.
@@ -27,7 +38,7 @@ class OffloadedUpdate {
   /// For each unit, the number of chunks in which there is something to update.
   std::vector<int> chunks() const;
   /// The size of one buffer.
-  std::int64_t buffer_bytes() const { return rows_ * row_length_ * width_; }
+  std::int64_t buffer_bytes() const { return buffer_.bytes(); }
 
   // These two only queue copies.
   void upload(int unit, int chunk, const at::Tensor& buffer, Stream stream) const;
@@ -73,9 +84,7 @@ class OffloadedUpdate {
   std::vector<OptimizerWork> work_;
   UpdateStep step_;
   at::ScalarType dtype_;
-  std::int64_t width_;
-  std::int64_t rows_ = 1;
-  std::int64_t row_length_ = 0;
+  OffloadBuffer buffer_;
   std::vector<UnitChunks> units_;
 };
 

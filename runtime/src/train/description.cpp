@@ -1,11 +1,11 @@
 // The lines with which a run starts.
 #include <torch/types.h>
 
-#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "engine/engine_state.h"
+#include "engine/offloaded_update.h"
 #include "io/text.h"
 #include "schedule/operation.h"
 #include "tandem/collectives.h"
@@ -22,12 +22,9 @@ std::string mib_text(std::int64_t bytes) {
 
 // The engine makes them in the first step, once it has seen the optimizer.
 std::int64_t coming_offload_buffers(const Engine& engine, int moments) {
-  std::int64_t longest = 0;
-  for (const auto* unit : engine.state().model().scheduled_units())
-    longest = std::max(longest, unit->shard().numel());
-  const auto& options = engine.options();
-  return std::min(longest, options.offload_chunk) * detail::kOffloadBuffers * (1 + moments) *
-         static_cast<std::int64_t>(c10::elementSize(options.state_dtype));
+  const detail::OffloadBuffer buffer(engine.state().model().scheduled_units(),
+                                     engine.options().offload_chunk, moments);
+  return detail::kOffloadBuffers * buffer.bytes();
 }
 
 std::string describe_memory(const Engine& engine, int moments) {

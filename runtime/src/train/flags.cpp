@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "cost/workload.h"
 #include "io/text.h"
 
 namespace tandem::train {
@@ -81,9 +82,9 @@ void add_precision_flags(FlagParser& parser, Flags& flags) {
   parser.choice("--dtype", flags.dtype, {"auto", "fp32", "bf16", "fp16", "fp8"},
                 "Of forward and backward; auto is bf16 on a GPU that has it, else fp32; fp8 is "
                 "bf16 with the linear layers' products in FP8");
+  const auto usual = detail::concat(" (default: ", detail::cost::kUsualFp8MinWidth, ")");
   parser.count("--fp8-min-width", flags.fp8_min_width, 0,
-               flags.fp8_min_width ? "Narrower layers stay in bf16"
-                                   : "Narrower layers stay in bf16 (default: 1536)");
+               "Narrower layers stay in bf16" + (flags.fp8_min_width ? "" : usual));
   parser.check([&] {
     if (parser.was_given("--fp8-min-width") && flags.fp8_min_width && flags.dtype != "fp8")
       throw Error("--fp8-min-width needs --dtype fp8, but that is ", flags.dtype);

@@ -241,7 +241,7 @@ TEST(Flags, ABadValueIsNamedWithItsFlag) {
                                                        {"--recompute", "x"},
                                                        {"--schedule", "step"},
                                                        {"--timeout", "0"},
-                                                       {"--dtype", "fp8"},
+                                                       {"--dtype", "fp4"},
                                                        {"--memory-budget", "3 apples"},
                                                        {"--memory-budget", "nan"},
                                                        {"--weight-buffers", "1"},

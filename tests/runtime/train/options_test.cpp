@@ -1,6 +1,8 @@
 // The Trainer with FP8, offloading and a bf16 state.
+#include "kernels/table.h"
 #include "runtime/train/training.h"
 #include "support/errors.h"
+#include "tandem/collectives.h"
 #include "tandem/fp8.h"
 #include "tandem/models/costs.h"
 #include "tandem/models/model_source.h"
@@ -50,6 +52,7 @@ TEST_F(Training, TheFlagsReachTheEngine) {
 }
 
 TEST_F(Training, Fp8IsRefusedForAModelWithNoLayerThatAllowsIt) {
+  if (!detail::kernels::has_fp8(device(world()))) GTEST_SKIP() << "this GPU has no FP8";
   flags.dtype = "fp8";
   train::Trainer trainer(world(), flags, {Numbers(30)});
   const auto net = make_net(trainer);
@@ -61,6 +64,7 @@ TEST_F(Training, Fp8IsRefusedForAModelWithNoLayerThatAllowsIt) {
 }
 
 TEST(DescribeRun, SaysHowManyLayersRunInFp8AndWhyTheOthersDoNot) {
+  if (!detail::kernels::has_fp8(device(world()))) GTEST_SKIP() << "this GPU has no FP8";
   const auto described = [](bool fp8, std::int64_t min_width) {
     Engine engine(world(),
                   {.compute_dtype = at::kBFloat16, .fp8 = fp8, .fp8_min_width = min_width});
