@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=batch_shape, default=(8, 64), metavar="BxT", help="per rank (8x64)")
     add("--micro-batch", type=positive, help="default: a rank's whole batch")
     add("--steps", type=positive, default=300)
+    add("--lr", help="as for tandem-lm")
     add("--seeds", type=positive, default=3, help="how many")
     add("--eval-batches", type=positive, default=32)
     add("--variants", choices=VARIANTS, nargs="+", default=[*VARIANTS], help="bf16 always runs")
@@ -53,6 +54,7 @@ def validation_loss(options: argparse.Namespace, variant: str, seed: int) -> flo
             "--global-batch": options.ranks * sequences,
             "--micro-batch": options.micro_batch,
             "--steps": options.steps,
+            "--lr": options.lr,
             "--eval-batches": options.eval_batches,
             "--seed": seed,
             "--device": options.device,

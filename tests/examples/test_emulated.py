@@ -23,6 +23,7 @@ from test_hugging_face import (
 )
 
 SHORT = ("--steps", 3, "--seq-len", 8, "--global-batch", 2, "--val-fraction", 0)
+FP8 = ("--dtype", "fp8", "--fp8-min-width", 0)
 OURS = "Tandem's kernels, compiled for sm_90"
 
 
@@ -118,6 +119,32 @@ def test_a_deterministic_run_gives_the_same_bits_when_resumed(tmp_path, job, sho
         return read_checkpoint(tmp_path / name / "checkpoints" / "step-00000004")[1]
 
     assert run("unbroken", 4) == run("resumed", 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (1, FP8),
+        (2, ("--dtype", "fp32", "--ema", 0.5)),
+        (2, (*FP8, "--state-dtype", "bf16", "--shard-embeddings", "on")),
+    ],
+)
+def test_offloading_gives_the_same_figures(emulate, short, ranks, flags):
+    def run(*more):
+        outcome, lines = emulate(*short, "--micro-batch", 1, *flags, *more, ranks=ranks)
+        assert (outcome.status, outcome.err) == (0, "")
+        assert OURS in outcome.out
+        return [(line["loss"], line["grad_norm"]) for line in lines]
+
+    assert run("--offload", "optimizer") == run()
+
+
+def test_fp8_needs_a_gpu_that_has_it(emulate, short):
+    outcome, _ = emulate(*short, *FP8, TANDEM_DOUBLES_CAPABILITY="80")
+    assert (outcome.status, len(outcome.err.splitlines())) == (1, 1)
+    assert "sm_89" in outcome.err
+    outcome, _ = emulate(*short, "--state-dtype", "bf16", TANDEM_DOUBLES_CAPABILITY="80")
+    assert (outcome.status, outcome.err) == (0, "")
 
 
 @pytest.mark.parametrize(("algorithms", "warns"), [("Ring", False), ("^NVLS", True)])
