@@ -10,9 +10,10 @@
 namespace tandem {
 
 struct VerifyOptions {
+  /// Both runs have `fp8` turned off, since its noise would hide wrong gradients.
   EngineOptions engine;
   /// The largest error that passes. The default is 1e-4 in fp32, 1.6e-2 if only `reduce_dtype` or
-  /// `state_dtype` is bf16, 3e-2 in half precision, and 0.25 with FP8 on a GPU.
+  /// `state_dtype` is bf16, and 3e-2 in half precision.
   std::optional<double> tolerance;
 };
 

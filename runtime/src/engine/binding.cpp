@@ -16,27 +16,19 @@ void set_version(const at::Tensor& tensor, std::int64_t version) {
 Binding::Binding(at::Device device, std::int64_t bytes)
     : storage_(device, bytes), opaque_(device, bytes * static_cast<std::int64_t>(sizeof(float))) {}
 
-void Binding::adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start) {
-  const auto width = static_cast<std::int64_t>(c10::elementSize(dtype));
-  add({parameter, dtype, parameter.sizes().vec(), byte_start / width, &storage_});
-}
-
-void Binding::adopt_opaque(const at::Tensor& parameter, at::ScalarType dtype,
-                           std::int64_t byte_start) {
-  add({parameter, dtype, parameter.sizes().vec(), byte_start, &opaque_});
-}
-
-void Binding::add(const View& view) {
-  const auto& parameter = view.parameter;
-  if (parameter.is_view()) {
+void Binding::adopt(const Parameter& parameter) {
+  const auto& tensor = parameter.tensor;
+  if (tensor.is_view()) {
     // Autograd's record of the view would keep the base's memory alive.
-    const bool trained = parameter.requires_grad();
-    parameter.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
-    parameter.set_requires_grad(trained);
+    const bool trained = tensor.requires_grad();
+    tensor.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
+    tensor.set_requires_grad(trained);
   }
-  parameter.mutable_grad().reset();
-  torch::autograd::impl::set_version_counter(parameter, c10::VariableVersion(0));
-  point(views_.emplace_back(view));
+  tensor.mutable_grad().reset();
+  torch::autograd::impl::set_version_counter(tensor, c10::VariableVersion(0));
+  point(views_.emplace_back(View{tensor, parameter.dtype, parameter.shape,
+                                 parameter.slot.byte_start / parameter.gathered_width(),
+                                 parameter.in_fp8 ? &opaque_ : &storage_}));
 }
 
 void Binding::set_unbound_error(const std::string& message) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/parameter.h"
 #include "engine/watched_storage.h"
 
 namespace tandem::detail {
@@ -20,11 +21,11 @@ class Binding {
  public:
   Binding(at::Device device, std::int64_t bytes);
 
-  /// Drops the parameter's own memory and makes it a view at `byte_start`. It starts unbound.
-  void adopt(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start);
-  /// The same for a parameter whose bytes there are FP8. It keeps `dtype`, and its version follows
-  /// the others', but any use of its values throws, bound or not.
-  void adopt_opaque(const at::Tensor& parameter, at::ScalarType dtype, std::int64_t byte_start);
+  /// Drops the parameter's own memory and makes it a view of its slot. It starts unbound.
+  ///
+  /// One whose bytes there are FP8 is opaque: it keeps its dtype, and its version follows the
+  /// others', but any use of its values throws, bound or not.
+  void adopt(const Parameter& parameter);
   void set_opaque_error(const std::string& message) { opaque_.forbid_access(message); }
   /// The message that a use of an unbound parameter throws.
   void set_unbound_error(const std::string& message);
@@ -61,7 +62,6 @@ class Binding {
   };
 
   std::int64_t version() const { return version_ + (bound_ ? 0 : 1); }
-  void add(const View& view);
   void point(const View& view) const;
   void switch_to(bool bound);
 

@@ -13,8 +13,8 @@ ComputeShard::ComputeShard(const Layout& layout, const ShardSpec& spec)
   if (!spec.has_compute_shard()) return;
   const auto on_device = at::device(spec.device);
   bytes_ = at::zeros({layout.bytes / spec.sharding.group.size}, on_device.dtype(at::kByte));
-  if (spec.offloads() && !layout.segments.empty() && layout.segments.front().width == 1)
-    fp8_source_ = at::zeros({layout.segments.front().part}, on_device.dtype(at::kBFloat16));
+  if (spec.offloads() && layout.fp8_part() > 0)
+    fp8_source_ = at::zeros({layout.fp8_part()}, on_device.dtype(at::kBFloat16));
 }
 
 std::int64_t ComputeShard::nbytes() const {

@@ -18,8 +18,8 @@ struct Declaration : torch::autograd::PostAccumulateGradHook {
   bool frozen = false;
   std::optional<Adapter> adapter;
   Fp8Mark fp8_mark;
-  /// What an engine has made of the mark.
-  Fp8Use fp8_use = Fp8Use::kNone;
+  /// Whether an engine holds it in FP8.
+  bool in_fp8 = false;
 };
 
 /// Null if there is none.

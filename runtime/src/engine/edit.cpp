@@ -14,13 +14,17 @@
 namespace tandem::detail {
 namespace {
 
-at::Tensor gather_copy(const PassDriver& passes, const Unit& unit) {
+using PartOf = std::function<at::Tensor(const Layout::Segment&)>;
+
+// Gives the parameters of one layout whole fp32 values, of which `part_of` has this rank's.
+void gather_whole(const PassDriver& passes, const Unit& unit, const Layout& layout,
+                  const std::vector<Parameter>& parameters, const PartOf& part_of) {
   const auto group = unit.sharding().group;
-  auto whole =
-      at::empty({unit.layout().length}, at::dtype(at::kFloat).device(passes.model().device()));
-  for (const auto& segment : unit.layout().segments) {
+  const auto whole =
+      at::empty({layout.length}, at::dtype(at::kFloat).device(passes.model().device()));
+  for (const auto& segment : layout.segments) {
     const auto part = whole.narrow(0, segment.own_start, segment.part);
-    part.copy_(unit.shard().narrow(0, segment.shard_start, segment.part));
+    part.copy_(part_of(segment));
     if (group.size == 1) continue;
     inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
                       [&](Communicator& communicator) {
@@ -29,42 +33,19 @@ at::Tensor gather_copy(const PassDriver& passes, const Unit& unit) {
                                                 part.nbytes(), DType::kUInt8, group);
                       });
   }
-  return whole;
-}
-
-at::Tensor gather_frozen_bytes(const PassDriver& passes, const Unit& unit) {
-  const auto& frozen = unit.frozen();
-  if (frozen.buffer_bytes() == 0) return frozen.shard();
-  auto whole = at::empty({frozen.buffer_bytes()}, frozen.shard().options());
-  for (const auto& segment : frozen.layout().segments) {
-    const auto part = frozen.part_of(segment);
-    inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
-                      [&](Communicator& communicator) {
-                        communicator.all_gather(
-                            part.const_data_ptr(), whole.slice(0, segment.byte_start).data_ptr(),
-                            part.nbytes(), DType::kUInt8, unit.sharding().group);
-                      });
-  }
-  return whole;
-}
-
-void make_whole(const PassDriver& passes, Unit& unit) {
-  const auto whole = gather_copy(passes, unit);
-  for (const auto& parameter : unit.parameters()) {
+  for (const auto& parameter : parameters) {
     const auto& slot = parameter.slot;
     parameter.tensor.set_data(whole.narrow(0, slot.start, slot.count).view(parameter.shape));
   }
-  const auto bytes = gather_frozen_bytes(passes, unit);
-  for (const auto& parameter : unit.frozen_parameters()) {
-    const auto& slot = parameter.slot;
-    auto copy = at::empty(parameter.shape, bytes.options().dtype(at::kFloat));
-    if (slot.count > 0) {
-      const auto stored =
-          bytes.narrow(0, slot.byte_start, slot.count * parameter.slice.element_size());
-      copy.view({-1}).copy_(stored.view(parameter.dtype));
-    }
-    parameter.tensor.set_data(copy);
-  }
+}
+
+void make_whole(const PassDriver& passes, Unit& unit) {
+  gather_whole(passes, unit, unit.layout(), unit.parameters(), [&](const auto& segment) {
+    return unit.shard().narrow(0, segment.shard_start, segment.part);
+  });
+  const auto& frozen = unit.frozen();
+  gather_whole(passes, unit, frozen.layout(), frozen.parameters(),
+               [&](const auto& segment) { return frozen.values_of(segment); });
 }
 
 // Copies the first replica's `values` to the others, which may have written other values, such as
@@ -149,7 +130,7 @@ std::vector<Unit*> units_under(const torch::nn::Module& module, const Model& mod
 
 void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
                 const std::function<void()>& function) {
-  passes.change_weights("engine.edit", [&] {
+  const auto edit = [&] {
     const auto restore = c10::make_scope_exit([&] {
       for (auto* unit : units) unit->restore_views();
     });
@@ -182,9 +163,11 @@ void edit_units(PassDriver& passes, const std::vector<Unit*>& units,
       if (tensor.device() != device) tensor.set_data(tensor.to(device));
     }
     passes.world().host().merge_flags("the end of engine.edit", {&changed, 1});
-    for (auto* unit : changed != 0 ? units : std::vector<Unit*>()) align_shards(passes, *unit);
-    return changed != 0;
-  });
+    if (changed == 0) return false;
+    for (const auto* unit : units) align_shards(passes, *unit);
+    return true;
+  };
+  passes.change_weights("engine.edit", edit, units);
 }
 
 void edit_slices(PassDriver& passes, const std::function<void()>& function) {

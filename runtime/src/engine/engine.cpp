@@ -181,8 +181,11 @@ EngineMemory Engine::memory() const {
     (unit->is_offloaded() ? memory.offloaded_shards : memory.shards) += bytes_of(unit->shard());
     memory.compute_shards += unit->compute_shard().nbytes();
     memory.gradients += bytes_of(unit->gradients().grad_shard());
-    memory.frozen += bytes_of(unit->frozen().shard());
-    const auto length = unit->layout().length + unit->frozen().layout().length;
+    const auto& frozen = unit->frozen();
+    const auto cast_bytes = frozen.layout().fp8_part();
+    memory.frozen += bytes_of(frozen.shard()) - cast_bytes + bytes_of(frozen.fp8_source());
+    memory.compute_shards += cast_bytes;
+    const auto length = unit->layout().length + frozen.layout().length;
     if (unit == &state_->model().root() || length <= largest) continue;
     largest = length;
     memory.largest_unit = unit->name();

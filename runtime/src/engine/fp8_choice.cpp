@@ -26,8 +26,7 @@ void choose_for_group(std::span<Parameter> group, std::int64_t min_width, Fp8Lay
     case Fp8Fit::kMisshapen: layers.misshapen += std::ssize(group); return;
     case Fp8Fit::kFits: layers.in_fp8 += std::ssize(group); break;
   }
-  const bool has_frozen = std::ranges::any_of(group, &Parameter::frozen);
-  for (auto& each : group) each.fp8_use = has_frozen ? Fp8Use::kCastAtUse : Fp8Use::kStored;
+  for (auto& each : group) each.in_fp8 = true;
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include <map>
 #include <utility>
 
+#include "device/inline_collective.h"
+
 namespace tandem::detail {
 namespace {
 
@@ -14,14 +16,15 @@ constexpr std::int64_t kScaleStride = 4;
 
 }  // namespace
 
-Fp8Scales::Fp8Scales(const std::vector<std::shared_ptr<Unit>>& units, std::string label)
+Fp8Scales::Fp8Scales(const std::vector<std::shared_ptr<Unit>>& units, bool frozen,
+                     std::string label)
     : label_(std::move(label)) {
   std::vector<std::pair<Parameter*, std::int64_t>> scale_of;
   std::int64_t length = 0;
   for (const auto& unit : units) {
     std::map<std::uint64_t, std::int64_t> by_group;
-    for (auto& parameter : unit->parameters()) {
-      if (parameter.fp8_use != Fp8Use::kStored) continue;
+    for (auto& parameter : frozen ? unit->frozen_parameters() : unit->parameters()) {
+      if (!parameter.in_fp8) continue;
       const auto [entry, is_new] = by_group.emplace(parameter.fp8_mark.group, length);
       if (is_new) length += kScaleStride;
       scale_of.emplace_back(&parameter, entry->second);
@@ -32,8 +35,9 @@ Fp8Scales::Fp8Scales(const std::vector<std::shared_ptr<Unit>>& units, std::strin
       const auto part_of = [&](const at::Tensor& shard) {
         return shard.narrow(0, slot.shard_start, slot.end - slot.begin);
       };
-      slices_.from.push_back(part_of(unit->fp8_source()));
-      slices_.to.push_back(part_of(unit->compute_shard().bytes()));
+      slices_.from.push_back(part_of(frozen ? unit->frozen().fp8_source() : unit->fp8_source()));
+      slices_.to.push_back(
+          part_of(frozen ? unit->frozen().shard() : unit->compute_shard().bytes()));
       slices_.scale_of.push_back(entry->second);
     }
   }
@@ -54,10 +58,19 @@ void Fp8Scales::find_maxima() const {
 }
 
 // As integers, since a maximum of floats may drop a NaN.
+void Fp8Scales::all_reduce(Communicator& communicator) const {
+  communicator.all_reduce(maxima().data_ptr(), maxima().numel(), DType::kInt32, Reduction::kMax);
+}
+
 void Fp8Scales::share_maxima(WorldState& world) const {
-  if (empty() || world.size() == 1) return;
-  world.collective(label_).all_reduce(maxima().data_ptr(), maxima().numel(), DType::kInt32,
-                                      Reduction::kMax);
+  if (!empty() && world.size() > 1) all_reduce(world.collective(label_));
+}
+
+void Fp8Scales::cast_inline(WorldState& world) const {
+  if (empty()) return;
+  find_maxima();
+  inline_collective(world, label_, [&](Communicator& communicator) { all_reduce(communicator); });
+  quantize();
 }
 
 void Fp8Scales::quantize() const {

@@ -13,23 +13,22 @@ Fp8Mark fp8_mark(const at::Tensor& weight) {
   return declaration != nullptr ? declaration->fp8_mark : Fp8Mark();
 }
 
-Fp8Use fp8_use(const at::Tensor& weight) {
+bool is_held_in_fp8(const at::Tensor& weight) {
   const auto* declaration = declaration_of(weight);
   // Inside an edit it is fp32.
-  return declaration != nullptr && weight.scalar_type() == at::kBFloat16 ? declaration->fp8_use
-                                                                         : Fp8Use::kNone;
+  return declaration != nullptr && declaration->in_fp8 && weight.scalar_type() == at::kBFloat16;
 }
 
-// A stored weight's offset is that of its bytes in the weight buffer.
+// A stored weight's offset is that of its bytes in its binding.
 bool are_joined_in_fp8(const at::Tensor& first, const at::Tensor& second) {
-  return fp8_use(first) == Fp8Use::kStored && fp8_use(second) == Fp8Use::kStored &&
+  return is_held_in_fp8(first) && is_held_in_fp8(second) &&
          fp8_mark(first).group == fp8_mark(second).group &&
          first.storage().unsafeGetStorageImpl() == second.storage().unsafeGetStorageImpl() &&
          first.storage_offset() + first.numel() == second.storage_offset();
 }
 
 Fp8Weight fp8_weight(at::TensorList weights) {
-  if (weights.empty() || fp8_use(weights.front()) != Fp8Use::kStored)
+  if (weights.empty() || !is_held_in_fp8(weights.front()))
     throw Error("[fp8] no engine holds this weight in FP8");
   const auto unit = owner_of(weights.front());
   if (!unit) throw Error("[fp8] a weight in FP8 was used after its Engine was destroyed");
@@ -44,7 +43,8 @@ Fp8Weight fp8_weight(at::TensorList weights) {
     rows += weights[i].size(0);
   }
   const auto inputs = first.shape[1];
-  const auto bytes = unit->binding().bound_bytes().narrow(0, first.slot.byte_start, rows * inputs);
+  const auto& binding = first.frozen ? unit->frozen().binding() : unit->binding();
+  const auto bytes = binding.bound_bytes().narrow(0, first.slot.byte_start, rows * inputs);
   return {.values = bytes.view(at::kFloat8_e4m3fn).view({rows, inputs}), .scale = first.fp8_scale};
 }
 

@@ -18,21 +18,13 @@ struct Fp8Mark {
 };
 Fp8Mark fp8_mark(const at::Tensor& weight);
 
-enum class Fp8Use : std::uint8_t {
-  kNone,
-  /// An ordinary bf16 weight whose products are to run in FP8, as with `nn::Affine::fp8`. These are
-  /// the matrices that are frozen for good, and any that are joined with one.
-  kCastAtUse,
-  /// The engine holds it in FP8. The tensor has its shape, dtype and place in autograd, but any
-  /// access to its values throws. `WeightGradient` works as for any other weight.
-  kStored,
-};
+/// Whether an engine holds it in FP8. The tensor then has its shape, dtype and place in autograd,
+/// but any access to its values throws. `WeightGradient` works as for any other weight. False
+/// inside `engine.edit`.
+bool is_held_in_fp8(const at::Tensor& weight);
 
-/// kNone for any tensor that no engine runs in FP8, and inside `engine.edit`. The matrices of one
-/// `allow_fp8` call all have the same.
-Fp8Use fp8_use(const at::Tensor& weight);
-
-/// Whether both are kStored under one scale, and the rows of `second` follow those of `first`.
+/// Whether both are held under one scale, and the rows of `second` follow those of `first`. Of one
+/// mark's matrices, those that are frozen for good have a scale of their own.
 bool are_joined_in_fp8(const at::Tensor& first, const at::Tensor& second);
 
 struct Fp8Weight {
@@ -42,7 +34,7 @@ struct Fp8Weight {
   at::Tensor scale;
 };
 
-/// The joined matrix of kStored `weights`, of which each must be joined with the next. It views the
+/// The joined matrix of held `weights`, of which each must be joined with the next. It views the
 /// buffer that their unit is bound to now, so backward must ask again. It launches nothing. Throws
 /// outside the unit's forward and backward.
 Fp8Weight fp8_weight(at::TensorList weights);

@@ -22,6 +22,7 @@ FrozenShard::FrozenShard(std::vector<Parameter> parameters, const Sharding& shar
       sharding_(sharding),
       layout_(lay_out(parameters_, sharding)),
       shard_(at::zeros({layout_.bytes / sharding.group.size}, at::dtype(at::kByte).device(device))),
+      fp8_source_(at::zeros({layout_.fp8_part()}, shard_.options().dtype(at::kBFloat16))),
       binding_(device, layout_.bytes) {
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
@@ -29,21 +30,25 @@ FrozenShard::FrozenShard(std::vector<Parameter> parameters, const Sharding& shar
     const auto& slot = layout_.slots[i];
     const auto values = take_slot(parameter, slot);
     const auto segment =
-        std::ranges::find(layout_.segments, static_cast<int>(c10::elementSize(parameter.dtype)),
-                          &Layout::Segment::width);
+        std::ranges::find(layout_.segments, parameter.gathered_width(), &Layout::Segment::width);
     parameter.slice = segment == layout_.segments.end()  // all of this width are empty
                           ? at::empty({0}, shard_.options().dtype(parameter.dtype))
-                          : part_of(*segment)
-                                .view(parameter.dtype)
-                                .narrow(0, slot.shard_start - segment->shard_start, values.numel());
+                          : values_of(*segment).narrow(0, slot.shard_start - segment->shard_start,
+                                                       values.numel());
     parameter.slice.copy_(values);
     parameter.origin.fingerprint = fingerprint_of(values, slot.begin);
-    binding_.adopt(parameter.tensor, parameter.dtype, slot.byte_start);
+    binding_.adopt(parameter);
   }
 }
 
 at::Tensor FrozenShard::part_of(const Layout::Segment& segment) const {
   return own_part(shard_, segment, sharding_);
+}
+
+at::Tensor FrozenShard::values_of(const Layout::Segment& segment) const {
+  if (segment.width == 1) return fp8_source_;
+  const auto member = std::ranges::find(parameters_, segment.width, &Parameter::gathered_width);
+  return part_of(segment).view(member->dtype);
 }
 
 void FrozenShard::copy_to(const at::Tensor& buffer) const {

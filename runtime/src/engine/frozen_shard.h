@@ -17,6 +17,8 @@ namespace tandem::detail {
 /// A unit's parameters that are frozen for good. They have a flat array of their own, stored in the
 /// dtypes that they compute in, so a gather moves them as they are and no gradient has room for
 /// them. A group of one rank computes with the shard itself.
+///
+/// Matrices in FP8 are cast into the shard when they change. Their slices stay in bf16, beside it.
 class FrozenShard {
  public:
   /// Copies this rank's part of each parameter into the shard, and frees the rest.
@@ -26,10 +28,12 @@ class FrozenShard {
   std::vector<Parameter>& parameters() { return parameters_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const Layout& layout() const { return layout_; }
-  /// As bytes.
+  /// As bytes, and as they are gathered.
   const at::Tensor& shard() const { return shard_; }
-  /// This rank's bytes of one segment.
-  at::Tensor part_of(const Layout::Segment& segment) const;
+  /// This rank's part of the FP8 segment in bf16. Empty if there is none.
+  const at::Tensor& fp8_source() const { return fp8_source_; }
+  /// This rank's part of one segment, as the slices see it.
+  at::Tensor values_of(const Layout::Segment& segment) const;
   Binding& binding() { return binding_; }
   const Binding& binding() const { return binding_; }
 
@@ -46,10 +50,14 @@ class FrozenShard {
   void check_still_frozen() const;
 
  private:
+  /// This rank's bytes of one segment.
+  at::Tensor part_of(const Layout::Segment& segment) const;
+
   std::vector<Parameter> parameters_;
   Sharding sharding_;
   Layout layout_;
   at::Tensor shard_;
+  at::Tensor fp8_source_;
   Binding binding_;
 };
 

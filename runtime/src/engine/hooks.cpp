@@ -21,7 +21,7 @@ class GradientHook final : public Declaration {
     frozen = parameter.frozen;
     adapter = parameter.adapter;
     fp8_mark = parameter.fp8_mark;
-    fp8_use = parameter.fp8_use;
+    in_fp8 = parameter.in_fp8;
   }
 
   UnitHandle handle() const { return {unit_.lock(), driver_}; }

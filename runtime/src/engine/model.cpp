@@ -30,8 +30,7 @@ bool any_lacks_unit(const torch::nn::Module& module) {
 }
 
 std::string describe_fp8(const Parameter& parameter) {
-  if (parameter.fp8_use == Fp8Use::kNone) return "";
-  if (!parameter.fp8_scale.defined()) return ", cast to FP8";
+  if (!parameter.in_fp8) return "";
   return concat(", held in FP8 with the scale at ", parameter.fp8_scale.storage_offset());
 }
 
@@ -83,7 +82,8 @@ void Model::attach(torch::nn::Module& model) {
   sharing_ = {};
   name_tensors(model);
   name_adapters();
-  fp8_scales_ = Fp8Scales(units_, label("the scales of FP8 weights"));
+  fp8_scales_ = Fp8Scales(units_, false, label("the scales of FP8 weights"));
+  frozen_fp8_scales_ = Fp8Scales(units_, true, label("the scales of frozen FP8 weights"));
   original_storage_.set_names(all_parameters());
   module_ = model.weak_from_this();
 }
@@ -118,6 +118,7 @@ at::Tensor Model::untracked_write_flag() const {
   if (const auto changed = root().bound_weights_changed(); changed.defined()) any |= changed;
   for (const auto& unit : units_) {
     if (unit->pending_write_flag().defined()) any |= unit->pending_write_flag();
+    if (unit->host_slices_changed()) any.fill_(true);
   }
   return any;
 }

@@ -36,8 +36,9 @@ class Model {
   bool has_compute_shards() const { return spec_.has_compute_shard(); }
   /// Whether weights must be cast before they are gathered or bound: `ScheduleOptions::casts`.
   bool casts_weights() const;
-  /// These two are complete from `attach` on.
+  /// These three are complete from `attach` on.
   const Fp8Scales& fp8_scales() const { return fp8_scales_; }
+  const Fp8Scales& frozen_fp8_scales() const { return frozen_fp8_scales_; }
   const Fp8Layers& fp8_layers() const { return fp8_layers_; }
   /// The name in the journal of an operation on this model.
   std::string label(const std::string& operation) const { return operation + label_suffix_; }
@@ -91,6 +92,7 @@ class Model {
   std::vector<NamedTensor> unsharded_;
   Fp8Layers fp8_layers_;
   Fp8Scales fp8_scales_;
+  Fp8Scales frozen_fp8_scales_;
 };
 
 }  // namespace tandem::detail

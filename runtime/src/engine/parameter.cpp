@@ -20,10 +20,8 @@ std::uint64_t sample_hash(const at::Tensor& flat) {
 Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding) {
   std::vector<Layout::Request> requests;
   requests.reserve(parameters.size());
-  for (const auto& parameter : parameters) {
-    const auto width = parameter.fp8_use == Fp8Use::kStored ? 1 : c10::elementSize(parameter.dtype);
-    requests.push_back({parameter.tensor.numel(), static_cast<int>(width)});
-  }
+  for (const auto& parameter : parameters)
+    requests.push_back({parameter.tensor.numel(), parameter.gathered_width()});
   return {requests, sharding.index, sharding.group.size};
 }
 

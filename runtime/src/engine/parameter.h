@@ -76,11 +76,14 @@ struct Parameter {
   std::optional<Adapter> adapter;
 
   Fp8Mark fp8_mark;
-  Fp8Use fp8_use = Fp8Use::kNone;
-  /// If it is stored in FP8, what its bytes are multiplied by. A view, from `attach` on.
+  /// Whether it is gathered and multiplied in FP8.
+  bool in_fp8 = false;
+  /// If so, what its bytes are multiplied by. A view, from `attach` on.
   at::Tensor fp8_scale;
 
   const std::string& name() const { return names.front(); }
+  /// Bytes per element in a weight buffer.
+  int gathered_width() const { return in_fp8 ? 1 : static_cast<int>(c10::elementSize(dtype)); }
 };
 
 Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding);

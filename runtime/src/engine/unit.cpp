@@ -64,17 +64,12 @@ Unit::Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitO
         make_slice(slices_.storage(), shard_, slot.shard_start, slot.end - slot.begin);
     parameter.slice.copy_(take_slot(parameter, slot));
     parameter.slice_version = parameter.slice._version();
-    if (parameter.fp8_use == Fp8Use::kStored) {
-      binding_.adopt_opaque(parameter.tensor, parameter.dtype, slot.byte_start);
-    } else {
-      binding_.adopt(parameter.tensor, parameter.dtype, slot.byte_start);
-    }
+    binding_.adopt(parameter);
   }
   const std::string unattached =
       "[Engine] these weights have been sharded and are not here. Initialise a module before "
       "engine.shard, and use it only after engine.attach, through the Sharded module";
-  set_unbound_error(unattached);
-  binding_.set_opaque_error(unattached);
+  set_errors(unattached, unattached);
 }
 
 void Unit::set_name(const std::string& name, int index, const std::string& label_suffix) {
@@ -85,31 +80,35 @@ void Unit::set_name(const std::string& name, int index, const std::string& label
              .gate = label("backward through "),
              .gather = label("the gather of "),
              .reduce = label("the reduction of ")};
-  set_unbound_error(concat(
+  const auto unbound = concat(
       "[Engine] the weights of unit '", name,
       "' are not here: they exist only inside its forward. "
       "Call the Sharded module itself, not a part of it or its plain type; clone a view of weights "
       "that is to be kept; to read, write, save or load weights use engine.edit; compute a "
       "penalty on them in forward, or from engine.parameters() after finish_gradients; and leave "
       "the "
-      "device and dtype to the engine"));
-  binding_.set_opaque_error(concat(
+      "device and dtype to the engine");
+  const auto opaque = concat(
       "[Engine] unit '", name,
       "' holds this weight in FP8, where only the linear layers of tandem::nn can use it, inside "
       "the unit's forward. To compute anything else from it, call tandem::forbid_fp8(weight) "
       "before "
-      "engine.shard; to read, write, save or load it use engine.edit"));
+      "engine.shard; to read, write, save or load it use engine.edit");
+  set_errors(unbound, opaque);
   gradients_.set_unit(index);
 }
 
-void Unit::set_unbound_error(const std::string& message) {
-  binding_.set_unbound_error(message);
-  frozen_.binding().set_unbound_error(message);
+void Unit::set_errors(const std::string& unbound, const std::string& opaque) {
+  for (auto* binding : {&binding_, &frozen_.binding()}) {
+    binding->set_unbound_error(unbound);
+    binding->set_opaque_error(opaque);
+  }
 }
 
 Parameter& Unit::parameter_of(const at::Tensor& tensor) {
-  return *std::ranges::find_if(parameters_,
-                               [&](const Parameter& each) { return each.tensor.is_same(tensor); });
+  const auto is_it = [&](const Parameter& each) { return each.tensor.is_same(tensor); };
+  const auto found = std::ranges::find_if(parameters_, is_it);
+  return found != parameters_.end() ? *found : *std::ranges::find_if(frozen_.parameters(), is_it);
 }
 
 std::vector<Parameter*> Unit::all_parameters() {
@@ -121,11 +120,11 @@ std::vector<Parameter*> Unit::all_parameters() {
 }
 
 void Unit::refresh() const {
-  // A copy between devices that also converts makes a temporary of its whole length.
+  // A copy between devices that also converts would do that on the CPU, in pageable memory.
   const auto length = shard_.numel();
   const auto piece = is_offloaded() ? kShardPiece : length;
   for (std::int64_t start = 0; start < length; start += piece)
-    compute_shard_.store(start, shard_.slice(0, start, start + piece));
+    compute_shard_.store(start, shard_.slice(0, start, start + piece).to(spec_.device));
 }
 
 bool Unit::needs_cast() const {
@@ -229,8 +228,14 @@ void Unit::check_slices(bool may_wait) {
                         moved ? "by set_data, to() or torch::load" : "by an in-place write");
     }
   }
-  if (read_flag(slices_.changed(), may_wait || is_offloaded()))
+  if (!is_offloaded() && read_flag(slices_.changed(), may_wait))
     throw_slice_write(concat("a slice of ", name_), "through data() or a pointer");
+}
+
+bool Unit::host_slices_changed() const {
+  if (!is_offloaded()) return false;
+  const auto changed = slices_.changed();
+  return changed.defined() && changed.item<bool>();
 }
 
 void Unit::weights_changed() {

@@ -52,7 +52,7 @@ class Unit {
   const Sharding& sharding() const { return spec_.sharding; }
   const Layout& layout() const { return layout_; }
   std::vector<Parameter>& parameters() { return parameters_; }
-  /// `tensor` must be one of them.
+  /// `tensor` must be one of them, or of the frozen ones.
   Parameter& parameter_of(const at::Tensor& tensor);
   /// The master weights, in the state's dtype. It is on the host if it is offloaded.
   const at::Tensor& shard() const { return shard_; }
@@ -79,7 +79,7 @@ class Unit {
   /// Casts the shard into the compute shard, but for what `Fp8Scales` casts. From the host it goes
   /// piece by piece, and the host waits for each.
   void refresh() const;
-  /// The same for flat `values` on the device, which are the shard's from `shard_start` on.
+  /// As `refresh`, for flat `values` on the device, which are the shard's from `shard_start` on.
   void refresh_range(std::int64_t shard_start, const at::Tensor& values) const {
     compute_shard_.store(shard_start, values);
   }
@@ -110,8 +110,10 @@ class Unit {
   void check_parameters() const;
   /// Checks the gathered weights, since they were bound.
   void check_bound_weights(bool may_wait);
-  /// Also checks that frozen parameters still require no gradient.
+  /// Also checks that frozen parameters still require no gradient. It leaves the checksum of an
+  /// offloaded shard, which is slow and which forward does not read, to `host_slices_changed`.
   void check_slices(bool may_wait);
+  bool host_slices_changed() const;
   /// A flag on the device, or undefined: whether a checksum that the host has not read differs.
   const at::Tensor& pending_write_flag() const { return pending_write_flag_; }
   bool takes_checksums() const { return slices_.is_exposed() || checksums_bound_weights(); }
@@ -124,7 +126,7 @@ class Unit {
  private:
   /// Reads a checksum's flag, or defers that. In training a unit waits for a GPU only once.
   bool read_flag(const at::Tensor& changed, bool may_wait);
-  void set_unbound_error(const std::string& message);
+  void set_errors(const std::string& unbound, const std::string& opaque);
   /// The resident shard's part of a segment, in the dtype that it has there.
   at::Tensor resident_part(const Layout::Segment& segment) const;
   /// Undefined if they need no room there.

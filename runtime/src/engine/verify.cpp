@@ -8,7 +8,6 @@
 #include <map>
 
 #include "device/strict_fp32.h"
-#include "engine/declaration.h"
 #include "engine/engine_state.h"
 #include "engine/module_tree.h"
 #include "engine/random_state.h"
@@ -27,16 +26,6 @@ TensorsByName copy_values(Engine& engine, torch::nn::Module& model) {
   for (const auto& [name, tensor] : engine.state().model().unsharded())
     values.insert(name, tensor.detach().clone());
   return values;
-}
-
-// Has the plain model multiply in FP8 where the sharded one does, with the same rounding.
-void copy_fp8_choice(const Model& sharded, const torch::nn::Module& plain) {
-  const auto by_name = plain.named_parameters();
-  for (const auto* parameter : sharded.all_parameters()) {
-    const auto* weight = by_name.find(parameter->name());
-    if (weight == nullptr || parameter->fp8_use == Fp8Use::kNone) continue;
-    declaration_for("verify", *weight, "'" + parameter->name() + "'").fp8_use = Fp8Use::kCastAtUse;
-  }
 }
 
 // The model's mean gradient over the ranks, by name, as plain libtorch computes it.
@@ -65,10 +54,7 @@ TensorsByName plain_gradients(World& world, const ModelAndLoss& plain, const Ten
 // Both runs have the same weights and inputs, so right gradients differ only by the order of sums
 // and the places where they are rounded. n independent roundings of at most u each add up to about
 // u sqrt(n / 3), and two runs differ by sqrt(2) times that. Each limit leaves a factor of 2 to 4.
-double default_tolerance(const EngineOptions& options, DeviceKind device) {
-  // E4M3 has u = 2^-4. A GPU's atomic sums flip its roundings too, and 20 of those give at most
-  // 0.23. A larger limit would hide the missing gradient of one rank in a few.
-  if (options.fp8 && device == DeviceKind::kCuda) return 0.25;
+double default_tolerance(const EngineOptions& options) {
   // bf16 has u = 2^-8. Once an atomic sum has flipped one rounding, all later ones are independent
   // too: 20 of them, which are a few layers, give 1.4e-2. fp16 rounds less, but underflows.
   if (options.compute_dtype != at::kFloat) return 3e-2;
@@ -118,7 +104,11 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
   const RandomState at_entry(device(world));
   const auto restore = c10::make_scope_exit([&] { at_entry.restore(); });
 
-  Engine engine(world, options.engine);
+  // One flipped rounding in FP8 flips later ones, and that noise would hide a gradient that is a
+  // fifth off. A model shards in the same way in bf16.
+  auto engine_options = options.engine;
+  if (engine_options.compute_dtype == at::kBFloat16) engine_options.fp8 = false;
+  Engine engine(world, engine_options);
   const auto sharded = build(engine);
   if (!engine.is_attached()) engine.attach(*sharded.model);
   const auto values = copy_values(engine, *sharded.model);
@@ -127,10 +117,9 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
   engine.finish_gradients();
 
   at_entry.restore();
-  Engine unsharded(world, options.engine);
+  Engine unsharded(world, engine_options);
   unsharded.state().disable_sharding();
   const auto plain = build(unsharded);
-  copy_fp8_choice(engine.state().model(), *plain.model);
   at_forward.restore();
   const auto expected = plain_gradients(world, plain, values, options.engine);
 
@@ -148,8 +137,7 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
 
   const auto norms = squares.sqrt();
   const auto scales = error_scales(parameters, norms.select(1, 1));
-  const double tolerance =
-      options.tolerance.value_or(default_tolerance(options.engine, world.state()->device_kind()));
+  const double tolerance = options.tolerance.value_or(default_tolerance(options.engine));
   VerifyReport report;
   for (std::int64_t i = 0; i < count && report.ok; ++i) {
     const auto difference = norms[i][0].item<double>();
@@ -162,6 +150,7 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
           ? concat("all ", count, " gradients match; the largest error is ", report.error)
           : concat("the gradient of '", report.parameter, "' differs from the unsharded one by ",
                    report.error, " of its norm; the tolerance is ", tolerance);
+  if (options.engine.fp8) report.message += " (compared in bf16, with FP8 off)";
   return report;
 }
 

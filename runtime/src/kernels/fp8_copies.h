@@ -2,17 +2,14 @@
 
 #include <ATen/ops/empty.h>
 
-#include <cstdint>
-
 #include "kernels/cuda/arguments.h"
 #include "kernels/table.h"
+#include "schedule/fp8_rule.h"
 
 // The shapes of Fp8Copies, for every implementation.
 namespace tandem::detail::kernels {
 
-inline std::int64_t padded_for_fp8(std::int64_t count) {
-  return (count + cuda::kFp8Multiple - 1) / cuda::kFp8Multiple * cuda::kFp8Multiple;
-}
+static_assert(cuda::kFp8Multiple == kFp8Multiple);
 
 inline at::Tensor empty_transposed(const at::Tensor& x, at::ScalarType dtype) {
   TORCH_INTERNAL_ASSERT(x.dim() == 2 && x.size(1) % cuda::kFp8Multiple == 0, x.sizes());

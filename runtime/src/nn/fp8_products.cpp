@@ -35,10 +35,7 @@ void check_can_cast(const char* call, const at::Tensor& weight) {
 
 /// Of two neighbours that both run in FP8.
 bool share_a_scale(const at::Tensor& first, const at::Tensor& second) {
-  const auto use = fp8_use(first);
-  if (use != fp8_use(second)) return false;
-  if (use == Fp8Use::kStored) return are_joined_in_fp8(first, second);
-  return use == Fp8Use::kNone || are_allowed_together(first, second);
+  return are_joined_in_fp8(first, second) || (!is_held_in_fp8(first) && !is_held_in_fp8(second));
 }
 
 /// A view if they follow each other in memory.
@@ -61,7 +58,7 @@ Fp8Matrix cast_one_way(const at::Tensor& x, const at::Tensor& amax, bool transpo
 
 std::vector<nn::Affine> with_fp8(const char* call, std::vector<nn::Affine> layers) {
   for (auto& layer : layers) {
-    if (fp8_use(layer.weight) != Fp8Use::kNone) {
+    if (is_held_in_fp8(layer.weight)) {
       layer.fp8 = true;
     } else if (layer.fp8) {
       check_can_cast(call, layer.weight);
@@ -101,7 +98,7 @@ Fp8Products::Fp8Products(const std::vector<nn::Affine>& layers, at::Tensor amaxe
 // Backward sums over the outputs, so it needs them transposed.
 Fp8Matrix Fp8Products::weights_of(const Group& group, bool for_backward) const {
   const auto table = kernels::table_for(amaxes_.device(), at::kBFloat16);
-  if (fp8_use(group.weights[0]) == Fp8Use::kStored) {
+  if (is_held_in_fp8(group.weights[0])) {
     const auto [values, scale] = fp8_weight(group.weights);
     return {for_backward ? table.transpose_fp8(values) : values, scale};
   }

@@ -14,12 +14,13 @@ namespace {
 
 constexpr std::uintptr_t kCublasAlignment = 16;
 
+// A single row counts as contiguous whatever its stride, which cuBLAS is given all the same.
 bool suits_cublas(const at::Tensor& x) {
-  return x.is_contiguous() &&
+  return x.is_contiguous() && (x.dim() != 2 || x.numel() == 0 || x.stride(0) == x.size(1)) &&
          reinterpret_cast<std::uintptr_t>(x.const_data_ptr()) % kCublasAlignment == 0;
 }
 
-/// For a scale or a bias, whose copy costs next to nothing.
+/// For a scale, whose copy costs next to nothing.
 at::Tensor suited_to_cublas(const at::Tensor& x) {
   return suits_cublas(x) ? x : x.clone(at::MemoryFormat::Contiguous);
 }
@@ -73,8 +74,10 @@ void scaled_product(const at::Tensor& to, const Fp8Matrix& a, const Fp8Matrix& b
   // `_scaled_mm` has no way to add, and only this order of operands: row-major, column-major.
   const bool is_direct = !options.adds && suits_cublas(to);
   auto result = is_direct ? to : at::empty(to.sizes(), to.options());
-  const auto bias =
-      options.bias.defined() ? std::optional(suited_to_cublas(options.bias)) : std::nullopt;
+  // On CUDA it asks for a writable pointer to the bias, after which a unit would take checksums.
+  const auto bias = options.bias.defined()
+                        ? std::optional(options.bias.clone(at::MemoryFormat::Contiguous))
+                        : std::nullopt;
   // With AMX, libtorch would call oneDNN, whose results and temporaries are not those of other
   // CPUs.
   auto& context = at::globalContext();

@@ -3,10 +3,15 @@
 #include <cstdint>
 #include <span>
 
+#include "schedule/layout.h"
+
 namespace tandem::detail {
 
 /// cuBLAS multiplies FP8 matrices only if their widths are multiples of this.
 constexpr std::int64_t kFp8Multiple = 16;
+
+/// The width of a transposed copy of `rows` rows.
+constexpr std::int64_t padded_for_fp8(std::int64_t rows) { return round_up(rows, kFp8Multiple); }
 
 enum class Fp8Fit : std::uint8_t { kFits, kTooSmall, kMisshapen };
 

@@ -42,6 +42,11 @@ struct Layout {
 
   Layout(const std::vector<Request>& requests, int rank, int ranks);
 
+  /// A rank's elements of the segment of width 1, which comes first if there is one.
+  std::int64_t fp8_part() const {
+    return !segments.empty() && segments.front().width == 1 ? segments.front().part : 0;
+  }
+
   std::vector<Segment> segments;
   /// One for each request.
   std::vector<Slot> slots;

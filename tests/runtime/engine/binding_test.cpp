@@ -14,7 +14,7 @@ using torch::Tensor;
 class Binding : public testing::Test {
  protected:
   Binding() {
-    binding.adopt(weight, torch::kFloat, 8);
+    binding.adopt({.tensor = weight, .shape = weight.sizes().vec(), .slot = {.byte_start = 8}});
     binding.set_unbound_error("our own words");
     binding.bind(torch::arange(6.0F));
   }

@@ -6,7 +6,9 @@
 #include <map>
 
 #include "engine/fp8_weight.h"
-#include "support/twins.h"
+#include "engine/hooks.h"
+#include "engine/unit.h"
+#include "runtime/nn/fp8.h"
 #include "tandem/collectives.h"
 #include "tandem/fp8.h"
 #include "tandem/freeze.h"
@@ -16,6 +18,8 @@
 
 namespace tandem::test {
 namespace {
+
+using Fp8Storage = Fp8Test;
 
 // With two or three ranks, shards end inside matrices, and some ranks have nothing of one.
 constexpr std::int64_t kFp8Width = 48;
@@ -66,9 +70,15 @@ Tensor fp8_loss(const Net& net, at::Device device) {
 
 // Three of those layers, of which the second is watched.
 struct Fp8Run {
-  explicit Fp8Run(const EngineOptions& options) : engine(world(), options) {
+  explicit Fp8Run(const EngineOptions& options, bool frozen = false) : engine(world(), options) {
     net = std::make_shared<Net>(&engine, false, torch::kBFloat16);
-    for (int i = 0; i < 3; ++i) net->push(fp8_layer(i == 1 && options.fp8 ? seen : nullptr));
+    for (int i = 0; i < 3; ++i) {
+      const auto layer = fp8_layer(i == 1 && options.fp8 ? seen : nullptr);
+      for (const auto& parameter : layer->parameters()) {
+        if (frozen && parameter.dim() == 2) freeze(parameter);
+      }
+      net->push(layer);
+    }
     engine.attach(*net);
     optimizer = std::make_shared<AdamW>(engine.parameters(), AdamWOptions{.lr = 0.05});
   }
@@ -106,7 +116,7 @@ void expect_plain_rounding(Fp8Run& run) {
   }
 }
 
-TEST(Fp8Storage, HoldsThePlainRoundingOfTheWholeMatrixAfterEveryChange) {
+TEST_F(Fp8Storage, HoldsThePlainRoundingOfTheWholeMatrixAfterEveryChange) {
   int number = 0;
   for (const auto& options : ways_to_hold_fp8()) {
     SCOPED_TRACE(number++);
@@ -126,7 +136,7 @@ TEST(Fp8Storage, HoldsThePlainRoundingOfTheWholeMatrixAfterEveryChange) {
   }
 }
 
-TEST(Fp8Storage, CastsOnceInAStepOfSeveralMicroBatches) {
+TEST_F(Fp8Storage, CastsOnceInAStepOfSeveralMicroBatches) {
   using OperationKind = detail::Operation::Kind;
   Fp8Run run(with_fp8());
   Watch watch(run.engine);
@@ -138,7 +148,7 @@ TEST(Fp8Storage, CastsOnceInAStepOfSeveralMicroBatches) {
   EXPECT_EQ(counts[OperationKind::kCast], 0);
 }
 
-TEST(Fp8Storage, GathersOneByteForAWeight) {
+TEST_F(Fp8Storage, GathersOneByteForAWeight) {
   const auto plain = Fp8Run({.compute_dtype = torch::kBFloat16}).engine.memory();
   const auto fp8 = Fp8Run(with_fp8()).engine.memory();
   const auto offloaded = Fp8Run(with_fp8({.offload = Offload::kOptimizer})).engine.memory();
@@ -154,7 +164,7 @@ TEST(Fp8Storage, GathersOneByteForAWeight) {
   EXPECT_LT(fp8.buffers, plain.buffers);
 }
 
-TEST(Fp8Storage, AValueThatIsNotFiniteOnOneRankSpoilsTheScaleOnAll) {
+TEST_F(Fp8Storage, AValueThatIsNotFiniteOnOneRankSpoilsTheScaleOnAll) {
   constexpr auto kNan = std::numeric_limits<float>::quiet_NaN();
   Fp8Run run(with_fp8());
   for (const float value : {kNan, -kNan, -std::numeric_limits<float>::infinity()}) {
@@ -167,7 +177,7 @@ TEST(Fp8Storage, AValueThatIsNotFiniteOnOneRankSpoilsTheScaleOnAll) {
   EXPECT_FALSE(run.step().skipped());
 }
 
-TEST(Fp8Storage, AMatrixOfZerosStaysZeroAndThenTrains) {
+TEST_F(Fp8Storage, AMatrixOfZerosStaysZeroAndThenTrains) {
   Fp8Run run(with_fp8());
   run.edit([](LayerImpl& layer) { layer["out"].zero_(); });
   EXPECT_FALSE(run.step().skipped());
@@ -176,24 +186,48 @@ TEST(Fp8Storage, AMatrixOfZerosStaysZeroAndThenTrains) {
   EXPECT_TRUE(run.seen->at(2).any().item<bool>());
 }
 
-TEST(Fp8Storage, GivesTheGradientsOfAPlainModelThatCastsAtEachUse) {
+TEST_F(Fp8Storage, HoldsFrozenMatricesInFp8AndCastsThemOnlyWhenTheyAreEdited) {
   for (const auto& options : ways_to_hold_fp8()) {
-    const auto build = [](Engine& engine) {
-      auto net = std::make_shared<Net>(&engine, false, torch::kBFloat16);
-      const auto partly_frozen = fp8_layer();
-      freeze((*partly_frozen)["first"]);
-      net->push(fp8_layer(), true);
-      net->push(partly_frozen);
-      net->push(fp8_layer());
-      return net;
-    };
-    const auto loss = [](const auto& net) { return fp8_loss(*net, device(world())); };
-    const auto report = verify(world(), build, loss, {.engine = options});
-    EXPECT_TRUE(report.ok) << report.message;
+    Fp8Run run(options, true);
+    const Watch watch(run.engine);
+    expect_plain_rounding(run);
+    const auto first = *run.seen;
+    // A cast in a step would find this, and change the scale.
+    const auto source = detail::owner_of(run.net->layer(1)["out"])->frozen().fp8_source();
+    const auto kept = source.clone();
+    source.fill_(100);
+    EXPECT_FALSE(run.step(2).skipped());
+    run.evaluate();
+    EXPECT_TRUE(identical(*run.seen, first));
+    source.copy_(kept);
+
+    run.edit([](LayerImpl& layer) { layer["second"][63][47].fill_(-9); });
+    expect_plain_rounding(run);
+    EXPECT_FLOAT_EQ(run.seen->at(1).item<float>(), 9.F / 448);
+    const auto part = 3 * kFp8Elements / (options.shard_size == 1 ? 1 : world().size());
+    EXPECT_EQ(run.engine.memory().frozen, 2 * part);
+    EXPECT_EQ(run.engine.memory().compute_shards, part + (std::int64_t{3} * 128));  // and the gains
   }
 }
 
-TEST(Fp8Storage, RefusesAnyOtherUseOfTheValues) {
+TEST_F(Fp8Storage, VerifyFindsAGradientThatIsATenthOff) {
+  const auto build = [](Engine& engine) {
+    auto net = std::make_shared<Net>(&engine, false, torch::kBFloat16);
+    for (int i = 0; i < 2; ++i) net->push(fp8_layer());
+    return net;
+  };
+  for (const double factor : {1.0, 1.1}) {
+    int calls = 0;
+    const auto loss = [&](const auto& net) {
+      return fp8_loss(*net, device(world())) * (calls++ == 0 ? factor : 1);
+    };
+    const auto report = verify(world(), build, loss, {.engine = with_fp8()});
+    EXPECT_EQ(report.ok, factor == 1) << report.message;
+    EXPECT_THAT(report.message, testing::HasSubstr("FP8 off"));
+  }
+}
+
+TEST_F(Fp8Storage, RefusesAnyOtherUseOfTheValues) {
   for (const bool forbids : {false, true}) {
     Engine engine(world(), with_fp8());
     const auto net = std::make_shared<Net>(&engine, false, torch::kBFloat16);
@@ -217,8 +251,7 @@ TEST(Fp8Storage, RefusesAnyOtherUseOfTheValues) {
   }
 }
 
-TEST(Fp8Storage, CountsTheMatricesThatStayInBf16) {
-  using detail::Fp8Use;
+TEST_F(Fp8Storage, CountsTheMatricesThatStayInBf16) {
   for (const bool fp8 : {false, true}) {
     Engine engine(world(), {.compute_dtype = torch::kBFloat16, .fp8 = fp8, .fp8_min_width = 32});
     const auto net = std::make_shared<Net>(&engine, false, torch::kBFloat16);
@@ -239,16 +272,16 @@ TEST(Fp8Storage, CountsTheMatricesThatStayInBf16) {
     EXPECT_EQ(in_fp8, fp8 ? 3 : 0);
     EXPECT_EQ(too_small, fp8 ? 2 : 0);
     EXPECT_EQ(misshapen, fp8 ? 1 : 0);
-    const auto use = [&](const char* name) { return detail::fp8_use((*net)[name]); };
-    EXPECT_EQ(use("layer0.b"), fp8 ? Fp8Use::kStored : Fp8Use::kNone);
-    EXPECT_EQ(use("layer0.frozen"), fp8 ? Fp8Use::kCastAtUse : Fp8Use::kNone);
+    const auto is_held = [&](const char* name) { return detail::is_held_in_fp8((*net)[name]); };
+    EXPECT_EQ(is_held("layer0.b"), fp8);
+    EXPECT_EQ(is_held("layer0.frozen"), fp8);
     for (const auto* name : {"in_root", "layer0.left", "layer0.odd", "layer0.unmarked"})
-      EXPECT_EQ(use(name), Fp8Use::kNone) << name;
-    engine.edit(*net, [&] { EXPECT_EQ(use("layer0.b"), Fp8Use::kNone); });
+      EXPECT_FALSE(is_held(name)) << name;
+    engine.edit(*net, [&] { EXPECT_FALSE(is_held("layer0.b")); });
   }
 }
 
-TEST(Fp8Storage, RefusesBadMarks) {
+TEST_F(Fp8Storage, RefusesBadMarks) {
   const auto matrix = torch::ones({16, 16});
   EXPECT_TRUE(refuses([&] { allow_fp8({matrix, Tensor()}); }, {"allow_fp8", "number 2"}));
   EXPECT_TRUE(refuses([&] { allow_fp8({torch::ones({16})}); }, {"shape [16]"}));
@@ -257,7 +290,7 @@ TEST(Fp8Storage, RefusesBadMarks) {
   EXPECT_FALSE(allows_fp8(matrix));
 }
 
-TEST(Fp8Storage, RanksMustMarkAlike) {
+TEST_F(Fp8Storage, RanksMustMarkAlike) {
   if (world().size() == 1) GTEST_SKIP();
   Engine engine(world(), with_fp8());
   const auto net = std::make_shared<Net>(&engine, false, torch::kBFloat16);

@@ -67,8 +67,22 @@ TEST(StateStorage, NoticesWritesBehindTheEnginesBack) {
       const auto slice =
           *std::ranges::find_if(slices, [](const Tensor& each) { return each.numel() > 0; });
       (through_pointer ? torch::from_blob(slice.data_ptr(), {1}, slice.options()) : slice).fill_(7);
-      EXPECT_TRUE(refuses([&] { twins.sharded->through(twins.sharded->input()); },
-                          {"behind the engine's back"}));
+      const auto forward = [&] { twins.sharded->through(twins.sharded->input()); };
+      if (!through_pointer || options.offload == Offload::kNone) {
+        EXPECT_TRUE(refuses(forward, {"behind the engine's back"}));
+        continue;
+      }
+      // Forward does not read a shard on the host, and takes no checksum of it.
+      forward();
+      EXPECT_TRUE(refuses([&] { twins.engine.edit_slices([] {}); }, {"behind the engine's back"}));
+      const auto steps = [&] {
+        const torch::AutoGradMode with_gradients(true);
+        for (int step = 0; step < 2; ++step) {  // a GPU reports it one step late
+          twins.engine.backward(score(twins.sharded->through(twins.sharded->input())));
+          twins.engine.step(*twins.optimizer);
+        }
+      };
+      EXPECT_TRUE(refuses(steps, {"behind the engine's back"}));
     }
   }
 }

@@ -22,11 +22,14 @@ nn::Affine layer_of(LayerImpl& self, const char* name, const Tensor& bias = {}) 
 
 // "odd" stays in bf16, and keeps "gate" and "up" from sharing a scale with "side".
 Tensors fp8_block(LayerImpl& self, const Tensors& in) {
-  const auto [stream, both] = nn::add_norm_linear(in[0], {}, self["gain"], 0.1,
-                                                  {layer_of(self, "gate"),
-                                                   layer_of(self, "up", self["bias"]),
-                                                   {self["odd"]},
-                                                   layer_of(self, "side")});
+  std::vector<nn::Affine> layers = {layer_of(self, "gate"),
+                                    layer_of(self, "up", self["bias"]),
+                                    {self["odd"]},
+                                    layer_of(self, "side")};
+  // An engine gives a frozen matrix its own scale. A layer without rows does that for the twin.
+  if (layers[0].fp8 && is_frozen(self["gate"]) != is_frozen(self["up"]))
+    layers.insert(layers.begin() + 1, {self["odd"].narrow(0, 0, 0)});
+  const auto [stream, both] = nn::add_norm_linear(in[0], {}, self["gain"], 0.1, layers);
   auto down = layer_of(self, "down");
   down.lora_a = self["a"];
   down.lora_b = self["b"];
