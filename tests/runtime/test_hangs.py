@@ -131,3 +131,25 @@ def test_a_file_may_need_longer_than_the_timeout_to_reach_the_disk(tmp_path):
     assert outcome.status == 0, outcome.err
     [part] = tmp_path.glob("checkpoints/step-00000002/rank-*")
     assert part.stat().st_size / rate > 4
+
+
+# Its second update waits until the first checkpoint has been written from the offloaded state.
+OFFLOADED = (*TRAINER, "--offload", "optimizer", "--save-every", 1)
+
+
+def test_an_offloaded_update_may_wait_longer_than_the_timeout_for_one_ranks_disk(tmp_path):
+    rate = 1_000_000
+    command = (*OFFLOADED, "--out", tmp_path)
+    slow = ("env", *preloaded("disk-faults.so"), f"TANDEM_DISK_RATE={rate}", BIN / command[0])
+    outcome = run_job(1, *command, ":", "-n", 1, *slow, *command[1:], deadline=DEADLINE)
+    assert outcome.status == 0, outcome.err
+    part = tmp_path / "checkpoints" / "step-00000001" / "rank-00001.safetensors"
+    assert part.stat().st_size / rate > 4
+    assert outcome.seconds > 2 * 4
+
+
+def test_but_not_for_a_disk_that_is_stuck(tmp_path):
+    stuck = "1 pwrite 1 3600"
+    outcome = run_job(2, *OFFLOADED, "--out", tmp_path, disk_fault=stuck, deadline=DEADLINE)
+    assert outcome.status == 1
+    assert f"its disk to write '{tmp_path}/checkpoints/" in outcome.err
