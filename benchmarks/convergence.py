@@ -9,7 +9,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from cluster import BIN, Cluster, output_file, positive, write_figures
+from cluster import BIN, HERE, Cluster, output_file, positive, write_figures
 from trial import OPTIONS, batch_shape
 
 BASELINE = "bf16"
@@ -27,13 +27,13 @@ def parse_arguments() -> argparse.Namespace:
     Cluster.add_arguments(parser)
     add = parser.add_argument
     add("--ranks", type=positive, help="default: one per GPU or slot, or else 2")
-    add("--model", default="tiny", help="as for tandem-lm (default: tiny)")
+    add("--model", default=HERE / "115k.json", help="as for tandem-lm (default: 115k.json)")
     add("--data", help="as for tandem-lm (default: libtorch's headers)")
     add("--batch", type=batch_shape, default=(8, 64), metavar="BxT", help="per rank (8x64)")
     add("--micro-batch", type=positive, help="default: a rank's whole batch")
     add("--steps", type=positive, default=300)
     add("--lr", help="as for tandem-lm")
-    add("--seeds", type=positive, default=3, help="how many")
+    add("--seeds", type=positive, default=8, help="how many")
     add("--eval-batches", type=positive, default=32)
     add("--variants", choices=VARIANTS, nargs="+", default=[*VARIANTS], help="bf16 always runs")
     add("--json", type=output_file, help="also write every run's loss here")

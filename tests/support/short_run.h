@@ -70,7 +70,8 @@ class ShortRun {
   detail::SliceState state_of(const Tensor& slice) const {
     for (const auto& each : optimizers) {
       const auto found = each->state().find(slice.unsafeGetTensorImpl());
-      if (found != each->state().end()) return detail::state_codec(*each)->read(*found->second);
+      const auto codec = detail::state_codec(*each);
+      if (codec && found != each->state().end()) return codec->read(*found->second);
     }
     return {};
   }

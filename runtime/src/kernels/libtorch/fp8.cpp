@@ -25,7 +25,7 @@ void raise_to(const at::Tensor& amax, const at::Tensor& magnitude) {
 }
 
 /// Writes the inverse scales, and returns the scales.
-at::Tensor scales_of(const at::Tensor& amaxes, at::Tensor inverse_scales) {
+at::Tensor scales_of(const at::Tensor& amaxes, const at::Tensor& inverse_scales) {
   const auto ranges = amaxes.clamp_min(cuda::kLeastAmax)
                           .masked_fill_(amaxes.isinf(), std::numeric_limits<float>::quiet_NaN());
   // With a number in its place, libtorch would multiply by a reciprocal.
