@@ -32,7 +32,8 @@ void call_flags(train::FlagParser& parser, train::Flags& flags) {
   parser.add_missing([] {});
   train::add_flags(parser, flags);
   train::add_accumulation_flag(parser, flags);
-  keep(parser.parse(0, nullptr), parser.was_given("--on"), parser.help(), flags.resumes());
+  keep(parser.parse(0, nullptr), parser.was_given("--on"), parser.was_typed("--on"), parser.help(),
+       flags.resumes());
 }
 
 void call_data(tandem::World& world, train::FlagParser& parser, const train::Flags& flags) {

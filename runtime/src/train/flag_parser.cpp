@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "io/text.h"
@@ -29,7 +30,9 @@ std::function<void(std::string)> only_one(const std::string& flag) {
 /// does not know and lines that it cannot read.
 class StrictToml final : public CLI::ConfigTOML {
  public:
-  explicit StrictToml(const CLI::App& app) : app_(app) {}
+  /// `from_file` gets the flags that the file sets and the command line does not.
+  StrictToml(const CLI::App& app, std::set<const CLI::Option*>& from_file)
+      : app_(app), from_file_(from_file) {}
 
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
     std::vector<CLI::ConfigItem> settings;
@@ -44,6 +47,7 @@ class StrictToml final : public CLI::ConfigTOML {
         throw Error("'", key, "' is set twice");
       if (setting.is_list && option->get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll)
         throw Error("write name = value, since '", key, "' takes no list");
+      if (option->count() == 0) from_file_.insert(option);
       settings.push_back(item);
     });
     std::erase_if(settings, [](const CLI::ConfigItem& item) { return item.inputs.empty(); });
@@ -52,6 +56,7 @@ class StrictToml final : public CLI::ConfigTOML {
 
  private:
   const CLI::App& app_;
+  std::set<const CLI::Option*>& from_file_;
 };
 
 }  // namespace
@@ -109,6 +114,7 @@ struct FlagParser::State {
 
   CLI::App app;
   std::vector<std::function<void()>> checks;
+  std::set<const CLI::Option*> from_file;
   bool adds_missing = false;
 };
 
@@ -119,7 +125,7 @@ FlagParser::FlagParser(const std::string& program, const std::string& descriptio
       CLI::MultiOptionPolicy::TakeLast);
   app.set_config("--config", "", "A TOML file with these settings; flags override it")
       ->each(only_one("--config"));
-  app.config_formatter(std::make_shared<StrictToml>(app));
+  app.config_formatter(std::make_shared<StrictToml>(app, state_->from_file));
 }
 
 FlagParser::~FlagParser() = default;
@@ -215,6 +221,10 @@ bool FlagParser::parse(int argc, const char* const* argv) {
 
 bool FlagParser::was_given(const std::string& flag) const {
   return state_->option(flag).count() > 0;
+}
+
+bool FlagParser::was_typed(const std::string& flag) const {
+  return was_given(flag) && !state_->from_file.contains(&state_->option(flag));
 }
 
 std::string FlagParser::help() const { return state_->app.help(); }

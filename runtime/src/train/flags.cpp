@@ -86,7 +86,7 @@ void add_precision_flags(FlagParser& parser, Flags& flags) {
   parser.count("--fp8-min-width", flags.fp8_min_width, 0,
                "Narrower layers stay in bf16" + (flags.fp8_min_width ? "" : usual));
   parser.check([&] {
-    if (parser.was_given("--fp8-min-width") && flags.fp8_min_width && flags.dtype != "fp8")
+    if (parser.was_typed("--fp8-min-width") && flags.fp8_min_width && flags.dtype != "fp8")
       throw Error("--fp8-min-width needs --dtype fp8, but that is ", flags.dtype);
   });
   parser.choice("--offload", flags.offload, {"none", "optimizer"},

@@ -70,6 +70,10 @@ TEST(Flags, TheChoicesOfPrecisionAndPlaceAreSettingsToo) {
   EXPECT_EQ(flags.offload, "optimizer");
   EXPECT_EQ(flags.state_dtype, "bf16");
   EXPECT_TRUE(refuses([] { flags_of({"--fp8-min-width", "8"}); }, {"needs --dtype fp8"}));
+  EXPECT_EQ(flags_of({"--config", file, "--dtype", "bf16"}).dtype, "bf16");
+  EXPECT_TRUE(
+      refuses([&] { flags_of({"--config", file, "--dtype", "bf16", "--fp8-min-width", "0"}); },
+              {"needs --dtype fp8"}));
   EXPECT_TRUE(refuses([] { flags_of({"--offload", "all"}); }, {"--offload", "optimizer"}));
   EXPECT_TRUE(refuses([] { flags_of({"--state-dtype", "fp16"}); }, {"--state-dtype", "bf16"}));
 }

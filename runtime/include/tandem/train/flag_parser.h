@@ -100,6 +100,8 @@ class FlagParser {
   bool parse(int argc, const char* const* argv);
   /// After `parse`, whether `flag` was on the command line or in the file.
   bool was_given(const std::string& flag) const;
+  /// After `parse`, whether `flag` was on the command line.
+  bool was_typed(const std::string& flag) const;
   std::string help() const;
 
  private:
