@@ -98,7 +98,10 @@ class CudaBackend final : public Backend {
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
     void* data = nullptr;
-    check_cuda(cudaHostAlloc(&data, bytes, cudaHostAllocDefault), "cudaHostAlloc");
+    const auto status = cudaHostAlloc(&data, bytes, cudaHostAllocDefault);
+    // A caller may go on without the memory, and libtorch's next launch must not find this error.
+    if (status != cudaSuccess) cudaGetLastError();
+    check_cuda(status, "cudaHostAlloc");
     return {data, [](void* pinned) {
               // Freeing waits for the device, which may be waiting for a rank that has failed.
               if (std::uncaught_exceptions() == 0) cudaFreeHost(pinned);

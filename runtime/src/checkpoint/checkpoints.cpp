@@ -17,6 +17,7 @@
 #include "checkpoint/folder_lock.h"
 #include "checkpoint/retention.h"
 #include "checkpoint/staging.h"
+#include "device/host_memory.h"
 #include "engine/state_dict.h"
 #include "io/output_file.h"
 
@@ -305,7 +306,8 @@ class CheckpointsState {
   std::optional<std::int64_t> best_before_save_;
   bool expects_saves_ = false;
   std::int64_t expected_bytes_ = kSmallEntries;
-  std::shared_ptr<Staging> staging_ = std::make_shared<Staging>(world_->backend());
+  std::shared_ptr<Staging> staging_ =
+      std::make_shared<Staging>(*world_, HostMemory::of(*world_).system_root());
   std::unique_ptr<Writer> writer_;
 };
 

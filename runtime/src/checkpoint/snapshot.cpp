@@ -3,14 +3,56 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <span>
+#include <string_view>
 
 #include "checkpoint/staging.h"
 #include "checkpoint/tensors.h"
 #include "device/device.h"
 #include "device/host_memory.h"
 #include "engine/state_dict.h"
+#include "tandem/disk_call.h"
 
 namespace tandem::detail {
+namespace {
+
+bool is_on_host(const at::Tensor& tensor) {
+  return is_offloaded(tensor) || (tensor.is_cpu() && !is_gpu(tensor.device()));
+}
+
+/// Gives `sink` the bytes of `flat`, which is contiguous. Those on a device go through `block`.
+void read_tensor(const at::Tensor& flat, std::span<char> block, const ByteSink& sink) {
+  if (is_on_host(flat)) {
+    sink({static_cast<const char*>(flat.const_data_ptr()), flat.nbytes()});
+    return;
+  }
+  const auto most = std::ssize(block) / flat.element_size();
+  for (std::int64_t done = 0; done < flat.numel(); done += most) {
+    const auto piece = flat.slice(0, done, done + most);
+    {
+      // The writer has paused the timeout, but a device that is stuck must still end the job.
+      static const std::filesystem::path kDevice = "the GPU's memory";
+      const DiskCall call("read", kDevice);
+      at::from_blob(block.data(), {piece.numel()}, flat.scalar_type()).copy_(piece);
+    }
+    sink({block.data(), piece.nbytes()});
+  }
+}
+
+ByteSource read_without_snapshot(const std::vector<std::pair<TensorSpec, at::Tensor>>& tensors,
+                                 Staging& staging) {
+  std::vector<at::Tensor> flats;
+  flats.reserve(tensors.size());
+  for (const auto& [spec, tensor] : tensors)
+    flats.push_back(tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1));
+  const auto block =
+      std::ranges::all_of(flats, is_on_host) ? std::span<char>() : staging.transfer_block();
+  return [flats, block](const ByteSink& sink) {
+    for (const auto& flat : flats) read_tensor(flat, block, sink);
+  };
+}
+
+}  // namespace
 
 bool is_written_in_place(const at::Tensor& tensor) {
   return is_offloaded(tensor) && tensor.is_contiguous();
@@ -56,9 +98,14 @@ Part Snapshot::take(const std::shared_ptr<Staging>& staging) && {
             .copied = world_.backend().make_event(),
             .offloaded = offloaded};
   const auto blocks = staging->reserve(bytes);
+  if (!blocks) {
+    part.live = read_without_snapshot(tensors_, *staging);
+    part.copied->record(compute_stream(world_));
+    return part;
+  }
 
   // With the widest dtypes first, no element straddles two blocks.
-  auto next = blocks.begin();
+  auto next = blocks->begin();
   std::span<char> room;
   for (const auto& [spec, tensor] : tensors_) {
     if (is_written_in_place(tensor)) {

@@ -35,7 +35,8 @@ class Snapshot {
   /// All that the ranks must agree on, a line for each thing.
   std::vector<std::string> describe() const;
   /// Queues the copies on the compute stream, ahead of whatever changes the tensors next. Offloaded
-  /// tensors are not copied: the part keeps them from changing instead.
+  /// tensors are not copied: the part keeps them from changing instead. Without room for the
+  /// copies, the part reads the tensors themselves.
   Part take(const std::shared_ptr<Staging>& staging) &&;
 
  private:

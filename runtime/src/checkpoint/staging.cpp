@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
+#include <utility>
 
+#include "device/available_memory.h"
+#include "io/text.h"
 #include "tandem/error.h"
 #include "tandem/log.h"
 
@@ -13,8 +16,16 @@ namespace {
 constexpr std::int64_t kRoomToGrow = 1 << 16;  // for tracked strings
 // Leaves the driver's lock free for three quarters of the time, so that launches can catch up.
 constexpr int kPausePerPinning = 3;
+// Of the host's available memory. The rest is for training, and for the pages that are written.
+constexpr double kUsablePart = 0.9;
+constexpr std::int64_t kTransferBlock = 4 << 20;
 
 }  // namespace
+
+Staging::Staging(WorldState& world, std::filesystem::path system_root)
+    : backend_(world.backend()),
+      ranks_of_host_(world.placement().local_size),
+      system_root_(std::move(system_root)) {}
 
 Staging::~Staging() {
   stop();
@@ -42,6 +53,7 @@ void Staging::run() try {
   while (!stopping_) {
     const auto goal = wanted_;
     lock.unlock();
+    check_room_for(goal);
     const auto start = steady_clock::now();
     const bool grew = grow_towards(goal);
     const auto pause = kPausePerPinning * (steady_clock::now() - start);
@@ -57,6 +69,16 @@ void Staging::run() try {
                       "try again: ", error.what()));
 }
 
+// An allocation succeeds even if using it then gets the job killed.
+void Staging::check_room_for(std::int64_t bytes) {
+  const std::scoped_lock lock(blocks_mutex_);
+  if (pinned_ >= bytes) return;
+  const auto available = available_memory(system_root_);
+  const auto left = static_cast<double>(available.bytes);
+  if (static_cast<double>(bytes - pinned_) * ranks_of_host_ <= kUsablePart * left) return;
+  throw Error(available.limit, " leaves ", format_bytes(left), " for ", ranks_of_host_, " rank(s)");
+}
+
 bool Staging::grow_towards(std::int64_t bytes) {
   const std::scoped_lock lock(blocks_mutex_);
   if (pinned_ >= bytes) return false;
@@ -66,19 +88,41 @@ bool Staging::grow_towards(std::int64_t bytes) {
   return true;
 }
 
-std::vector<std::span<char>> Staging::reserve(std::int64_t bytes) {
+std::optional<std::vector<std::span<char>>> Staging::reserve(std::int64_t bytes) {
   try {
+    check_room_for(bytes);
     while (grow_towards(bytes)) {
     }
   } catch (const std::exception& error) {
-    throw Error("cannot get ", (bytes >> 20) + 1, " MiB of host memory for this rank's share (",
-                error.what(), "); free some, or spread the shards over more hosts");
+    stop();
+    if (thread_.joinable()) thread_.join();
+    if (blocks_.size() > 1) blocks_.resize(1);
+    pinned_ = blocks_.empty() ? 0 : blocks_.front().bytes;
+    if (!std::exchange(has_warned_, true)) {
+      log::warning(concat("[Checkpoints] cannot get ", (bytes >> 20) + 1,
+                          " MiB of host memory for a snapshot (", error.what(),
+                          "), so training waits while this rank's share is written"));
+    }
+    return std::nullopt;
   }
   const std::scoped_lock lock(blocks_mutex_);
   std::vector<std::span<char>> room;
   for (auto block = blocks_.begin(); bytes > 0; bytes -= block->bytes, ++block)
     room.emplace_back(static_cast<char*>(block->memory.get()), std::min(bytes, block->bytes));
   return room;
+}
+
+std::span<char> Staging::transfer_block() {
+  try {
+    if (blocks_.empty() || blocks_.front().bytes < kTransferBlock) {
+      blocks_ = {{backend_.allocate_pinned(kTransferBlock), kTransferBlock}};
+      pinned_ = kTransferBlock;
+    }
+    return {static_cast<char*>(blocks_.front().memory.get()), kTransferBlock};
+  } catch (const std::exception&) {
+    pageable_.resize(kTransferBlock);
+    return pageable_;
+  }
 }
 
 }  // namespace tandem::detail

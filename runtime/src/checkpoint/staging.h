@@ -2,13 +2,15 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
-#include "backend.h"
+#include "world_state.h"
 
 namespace tandem::detail {
 
@@ -20,7 +22,8 @@ class Staging {
  public:
   static constexpr std::int64_t kLargestBlock = 16 << 20;
 
-  explicit Staging(Backend& backend) : backend_(backend) {}
+  /// `system_root` is the folder that holds /proc and /sys.
+  Staging(WorldState& world, std::filesystem::path system_root);
   /// Waits for the block that is being pinned, and so perhaps for the device.
   ~Staging();
   Staging(const Staging&) = delete;
@@ -31,8 +34,12 @@ class Staging {
   /// Tells the thread to end, without waiting for it.
   void stop();
 
-  /// Room for exactly `bytes`, cut at multiples of 64. Pins whatever is still missing.
-  std::vector<std::span<char>> reserve(std::int64_t bytes);
+  /// Room for exactly `bytes`, cut at multiples of 64. Pins whatever is still missing. If the host
+  /// has no room for that, it returns nothing, and frees all but one block.
+  std::optional<std::vector<std::span<char>>> reserve(std::int64_t bytes);
+  /// After that, a block through which to copy from the device. It is pageable if none can be
+  /// pinned.
+  std::span<char> transfer_block();
 
  private:
   struct Block {
@@ -41,10 +48,16 @@ class Staging {
   };
 
   void run();
+  /// Throws unless the host has room for each of its ranks to grow as this one does to `bytes`.
+  void check_room_for(std::int64_t bytes);
   /// Adds a block unless there are `bytes` already, and says whether it did.
   bool grow_towards(std::int64_t bytes);
 
   Backend& backend_;
+  int ranks_of_host_;
+  std::filesystem::path system_root_;
+  bool has_warned_ = false;
+  std::vector<char> pageable_;
 
   /// Held while a block is pinned.
   std::mutex blocks_mutex_;

@@ -46,7 +46,14 @@ void Writer::start(Part part) {
   auto hold = std::move(part.hold);
   part_ = std::move(part);
   draft_ = folder_.draft(concat(token_, "-", ++saves_));
-  thread_ = std::thread(&Writer::run, this, std::move(hold));
+  std::promise<void> written;
+  const auto is_written = written.get_future();
+  thread_ = std::thread(&Writer::run, this, std::move(hold), std::move(written));
+  world_.host().wait_in("the start of a save", [&] {
+    if (!part_.live) return;
+    is_written.wait();
+    part_.live = nullptr;
+  });
 }
 
 void Writer::wait() {
@@ -62,11 +69,12 @@ void Writer::close() {
   world_.host().wait_in("the end of its Checkpoints", [this] { channel_->close(); });
 }
 
-void Writer::run(std::shared_ptr<void> hold) {
+void Writer::run(std::shared_ptr<void> hold, std::promise<void> written) {
   block_file_size_signal();
   try {
     const auto report = write_part();
     hold.reset();  // the next step need not wait for the other ranks' disks
+    written.set_value();
     failure_ =
         channel_->consult(report, [this](const auto& reports) { return commit_parts(reports); });
   } catch (...) {
@@ -85,15 +93,17 @@ std::string Writer::write_part() try {
   auto& files = part_.manifest.files;
   make_folder(draft_);
   const auto own = Manifest::part_name(world_.rank());
-  auto pieces = part_.data;
-  pieces.insert(pieces.begin(), part_.header);
-  files[own] = write(own, pieces);
+  files[own] = write(own, [this](const ByteSink& sink) {
+    sink(part_.header);
+    for (const auto piece : part_.data) sink(piece);
+    if (part_.live) part_.live(sink);
+  });
   if (world_.rank() == 0 && !attached_.empty()) {
     const auto inner = draft_ / Manifest::kAttached;
     make_folder(inner.parent_path());
-    for (const auto& [name, content] : attached_) {
-      const auto path = concat(Manifest::kAttached, name);
-      files[path] = write(path, {content});
+    for (const auto& attached : attached_) {
+      const auto path = concat(Manifest::kAttached, attached.first);
+      files[path] = write(path, [&](const ByteSink& sink) { sink(attached.second); });
     }
     sync_folder(inner);
   }
@@ -102,17 +112,16 @@ std::string Writer::write_part() try {
   return concat(kFailed, "rank ", world_.rank(), ": ", cause_of(std::current_exception()));
 }
 
-Manifest::File Writer::write(const std::string& name,
-                             const std::vector<std::string_view>& pieces) const {
+Manifest::File Writer::write(const std::string& name, const ByteSource& source) const {
   OutputFile file(draft_ / name);
   Checksum checksum;
-  for (const auto& piece : pieces) {
+  source([&](std::string_view piece) {
     for (std::size_t start = 0; start < piece.size(); start += kWriteChunk) {
       if (channel_->cancelled()) throw Error("it was cancelled");
       checksum.add(piece.substr(start, kWriteChunk));
       file.append(piece.substr(start, kWriteChunk));
     }
-  }
+  });
   file.finish();
   return {file.size(), checksum.digits()};
 }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <filesystem>
 #include <functional>
+#include <future>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -15,13 +16,19 @@
 
 namespace tandem::detail {
 
-/// One rank's share of a checkpoint, in host memory.
+using ByteSink = std::function<void(std::string_view)>;
+/// Gives a sink its bytes, piece by piece.
+using ByteSource = std::function<void(const ByteSink&)>;
+
+/// One rank's share of a checkpoint.
 struct Part {
   /// Of this rank's tensors alone.
   Manifest manifest;
   /// Its safetensors file. `data` is complete once `copied` is reached.
   std::string header;
   std::vector<std::string_view> data;
+  /// In place of `data` if there is no snapshot: reads the tensors that training uses.
+  ByteSource live;
   std::shared_ptr<void> memory;
   std::unique_ptr<Event> copied;
   /// Owns the offloaded tensors that some of `data` points into. They do not change while `hold`
@@ -43,7 +50,8 @@ class Writer {
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
 
-  /// All ranks call it, after `wait`.
+  /// All ranks call it, after `wait`. Returns once training may change the tensors: for a `live`
+  /// part, when this rank's file is written or has failed.
   void start(Part part);
   /// Whether `wait` is known to throw. Local.
   bool has_failed() const { return failed_; }
@@ -53,9 +61,9 @@ class Writer {
   void close();
 
  private:
-  void run(std::shared_ptr<void> hold);
+  void run(std::shared_ptr<void> hold, std::promise<void> written);
   std::string write_part();
-  Manifest::File write(const std::string& name, const std::vector<std::string_view>& pieces) const;
+  Manifest::File write(const std::string& name, const ByteSource& source) const;
   std::string commit_parts(const std::vector<std::string>& reports);
 
   WorldState& world_;

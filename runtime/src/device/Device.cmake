@@ -1,5 +1,6 @@
 # Between tensors and the world.
-tandem_sources(tandem_runtime available_memory.cpp collectives.cpp host_memory.cpp memory_meter.cpp metrics.cpp)
+tandem_sources(tandem_plain available_memory.cpp)
+tandem_sources(tandem_runtime collectives.cpp host_memory.cpp memory_meter.cpp metrics.cpp)
 if(TANDEM_HAS_CUDA)
   tandem_sources(tandem_runtime cuda.cpp)
   target_link_libraries(tandem_runtime PRIVATE tandem::torch_cuda)

@@ -45,12 +45,6 @@ struct HostBlocks {
 
 std::string size_text(std::int64_t bytes) { return format_bytes(static_cast<double>(bytes)); }
 
-[[noreturn]] void throw_too_little_host_memory(const std::string& problem) {
-  throw Error("[offload] too little host memory on ", host_name(), ": ", problem,
-              ". Give the job more memory or more hosts, halve the state with state_dtype bf16 "
-              "(--state-dtype bf16), or do not offload");
-}
-
 }  // namespace
 
 HostMemory::HostMemory() : account_(std::make_shared<Account>()) { account_->owner = this; }
@@ -83,18 +77,31 @@ void HostMemory::measure(const std::filesystem::path& root) {
   account_->allowed = held + std::min(part, std::numeric_limits<std::int64_t>::max() - held);
 }
 
+const std::filesystem::path& HostMemory::system_root() const { return account_->root; }
+
+void HostMemory::throw_too_little(const std::string& problem) const {
+  throw Error("[offload] too little host memory on ", host_name(), ": ", problem,
+              ". Give the job more memory or more hosts",
+              state_dtype_ == at::kBFloat16
+                  ? ""
+                  : ", or halve the state with state_dtype bf16 (--state-dtype bf16)",
+              world_->device_kind() == DeviceKind::kCpu
+                  ? ". On CPU ranks offloading gains nothing, since all is in host memory anyway"
+                  : ", or do not offload");
+}
+
 // What is available now cannot be divided among the ranks, since some may have allocated already.
 void HostMemory::require(std::int64_t bytes, std::string_view what) const {
   const auto held = allocated();
   const auto need = concat("this rank holds ", size_text(held), " and needs ", size_text(bytes),
                            " more for ", what, ", but ");
   if (bytes > account_->allowed - held) {
-    throw_too_little_host_memory(concat(
+    throw_too_little(concat(
         need, "may have ", size_text(account_->allowed), ": ", account_->measured.limit, " leaves ",
         size_text(account_->measured.bytes), " for ", world_->placement().local_size, " rank(s)"));
   }
   if (const auto now = available_memory(account_->root); bytes > now.bytes)
-    throw_too_little_host_memory(concat(need, now.limit, " leaves ", size_text(now.bytes)));
+    throw_too_little(concat(need, now.limit, " leaves ", size_text(now.bytes)));
 }
 
 at::Tensor HostMemory::allocate(std::int64_t length, at::ScalarType dtype, std::string_view what) {
@@ -105,7 +112,7 @@ at::Tensor HostMemory::allocate(std::int64_t length, at::ScalarType dtype, std::
   try {
     memory = world_->backend().allocate_pinned(bytes);
   } catch (const std::exception& error) {
-    throw_too_little_host_memory(
+    throw_too_little(
         concat(size_text(bytes), " for ", what, " could not be pinned (", error.what(), ")"));
   }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "world_state.h"
@@ -33,6 +34,9 @@ class HostMemory {
   /// Gives this rank its equal part of what the host has available now. No rank of the host may
   /// allocate until all have called it. `root` is the folder that holds /proc and /sys.
   void measure(const std::filesystem::path& root = "/");
+  const std::filesystem::path& system_root() const;
+  /// Of what is offloaded, so that an error advises only what would help.
+  void set_state_dtype(at::ScalarType dtype) { state_dtype_ = dtype; }
   /// Throws unless `bytes` more fit in that part, and in what is available now. `what` names them,
   /// as in "master weights".
   void require(std::int64_t bytes, std::string_view what) const;
@@ -49,7 +53,10 @@ class HostMemory {
   void wait_for_readers();
 
  private:
+  [[noreturn]] void throw_too_little(const std::string& problem) const;
+
   WorldState* world_ = nullptr;
+  at::ScalarType state_dtype_ = at::kFloat;
   std::shared_ptr<Account> account_;
 };
 

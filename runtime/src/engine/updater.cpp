@@ -44,7 +44,10 @@ std::int64_t most_widened(const EngineOptions& options) {
 
 Updater::Updater(PassDriver& passes, const EngineOptions& options)
     : passes_(passes), options_(options), totals_(passes.world(), options) {
-  if (options.offload != Offload::kNone) HostMemory::of(passes.world()).measure();
+  if (options.offload == Offload::kNone) return;
+  auto& host = HostMemory::of(passes.world());
+  host.measure();
+  host.set_state_dtype(options.state_dtype);
 }
 
 std::uint64_t Updater::step_key() {

@@ -1,4 +1,4 @@
-// Saves that read offloaded state where it is.
+// Saves that read state where it is: offloaded state, and any for which a snapshot has no room.
 #include <malloc.h>
 
 #include <atomic>
@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "runtime/checkpoint/no_room.h"
 #include "runtime/checkpoint/state_options.h"
 #include "support/disk_faults.h"
 #include "support/errors.h"
@@ -115,6 +116,55 @@ TEST_F(StateOptions, TheEngineAndTheOptimizerMayGoWhileTheyAreWritten) {
   disk.open_soon();
   checkpoints.wait();
   EXPECT_TRUE(identical(state_in(folder.path() / "run/step-00000002"), expected));
+}
+
+TEST_F(StateOptions, ARankWithoutRoomForASnapshotWaitsAndWritesTheSameBytes) {
+  for (const bool offloads : {false, true}) {
+    const auto save = [&](const std::string& name, bool has_room) {
+      const auto place = folder.path() / detail::concat(name, offloads);
+      Model run(choice(offloads, at::kBFloat16));
+      run.train(1);
+      std::optional<NoRoom> no_room;
+      if (!has_room) no_room.emplace();
+      Checkpoints checkpoints(world(), place);
+      run.track(checkpoints);
+      const auto table = torch::arange(6.0).view({2, 3}).t();
+      std::string text = "before";
+      std::string empty;
+      checkpoints.track("table", table);
+      checkpoints.track("text", text);
+      checkpoints.track("empty", empty);
+      SlowDisk disk;
+      disk.open_soon();
+      testing::internal::CaptureStderr();
+      checkpoints.save(1);
+      table.zero_();
+      text = "after";
+      run.train(1);
+      checkpoints.save(2);
+      checkpoints.wait();
+      const auto log = testing::internal::GetCapturedStderr();
+      EXPECT_EQ(log.find("for a snapshot") == std::string::npos, has_room) << log;
+      EXPECT_EQ(log.find("for a snapshot"), log.rfind("for a snapshot")) << log;
+      return own_part(place);
+    };
+    const auto usual = save("usual", true);
+    EXPECT_TRUE(save("short", !is_last_rank()) == usual);
+  }
+}
+
+TEST_F(StateOptions, ASaveWithoutASnapshotFailsLikeAnyOther) {
+  const NoRoom no_room;
+  SavedModel run(folder.path(), choice(false));
+  {
+    SlowDisk disk(is_last_rank() ? ENOSPC : 0);
+    disk.open_soon();
+    run.checkpoints.save(1);
+    EXPECT_TRUE(
+        refuses([&] { run.checkpoints.wait(); }, {"step 1 was not saved", "No space left"}));
+  }
+  run.checkpoints.save(1);
+  EXPECT_EQ(run.checkpoints.resume(), 1);
 }
 
 std::int64_t heap_in_use() {

@@ -3,11 +3,13 @@
 #include <torch/optim/rmsprop.h>
 
 #include <atomic>
+#include <limits>
 #include <stdexcept>
 #include <thread>
 
 #include "checkpoint/staging.h"
 #include "doubles/device_model.h"
+#include "runtime/checkpoint/no_room.h"
 #include "support/errors.h"
 #include "support/job.h"
 #include "support/net.h"
@@ -37,7 +39,7 @@ struct Driver {
     EXPECT_EQ(doubles::current_device(), device);
     ++calls;
     while (is_stuck) std::this_thread::sleep_for(1ms);
-    if (is_full) return false;
+    if (calls > allowed) return false;
     (std::this_thread::get_id() == trainer ? by_trainer : ahead) += bytes;
     return true;
   }
@@ -45,7 +47,7 @@ struct Driver {
   const std::thread::id trainer = std::this_thread::get_id();
   const int device = doubles::current_device();
   std::atomic<bool> is_stuck = false;
-  std::atomic<bool> is_full = false;
+  std::atomic<int> allowed = std::numeric_limits<int>::max();
   std::atomic<int> calls = 0;
   std::atomic<std::int64_t> by_trainer = 0;
   std::atomic<std::int64_t> ahead = 0;
@@ -165,19 +167,44 @@ TEST_F(Pinning, IsLeftOutUntilAJobShowsThatItSaves) {
   EXPECT_LT(driver->ahead, needed(0) + kSlack);
 }
 
-TEST_F(Pinning, AFailureOnOneRankIsThrownByTheSaveOnAllAndALaterSaveTriesAgain) {
-  driver->is_full = is_last_rank();
+TEST_F(Pinning, ARankThatCannotPinSavesTheSameBytesAndALaterSaveTriesAgain) {
+  AdamW optimizer(engine.parameters());
+  step(optimizer);
+  const auto save = [&](const std::string& name) {
+    auto checkpoints = std::make_unique<Checkpoints>(world(), folder.path() / name,
+                                                     CheckpointOptions{.pin_ahead = false});
+    checkpoints->track("model", engine);
+    checkpoints->track("optimizer", optimizer);
+    checkpoints->save(1);
+    checkpoints->wait();
+    return checkpoints;
+  };
+  save("usual");
+  const bool is_short = world().rank() == 0;  // its share is more than one block
+  for (const int blocks : {0, 1}) {
+    if (is_short) driver->allowed = driver->calls + blocks;
+    const auto name = std::to_string(blocks);
+    const auto checkpoints = save(name);
+    EXPECT_TRUE(own_part(folder.path() / name) == own_part(folder.path() / "usual")) << blocks;
+
+    driver->allowed = std::numeric_limits<int>::max();
+    driver->by_trainer = 0;
+    checkpoints->save(2);
+    EXPECT_EQ(driver->by_trainer > 0, is_short);
+    EXPECT_EQ(checkpoints->resume(), 2);
+  }
+}
+
+TEST_F(Pinning, TakesNothingThatTheHostDoesNotHave) {
+  const NoRoom no_room(/*kibibytes_per_rank=*/8 << 10);
   AdamW optimizer(engine.parameters());
   Checkpoints checkpoints(world(), folder.path());
   checkpoints.track("model", engine);
   checkpoints.track("optimizer", optimizer);
-  EXPECT_TRUE(eventually([&] { return driver->calls > 0; }));
   step(optimizer);
-  EXPECT_TRUE(refuses([&] { checkpoints.save(1); },
-                      {"[Checkpoints::save]", "MiB of host memory", "out of memory"}));
-  driver->is_full = false;
   checkpoints.save(1);
-  EXPECT_EQ(checkpoints.resume(), 1);
+  EXPECT_EQ(driver->ahead, 0);
+  EXPECT_LT(driver->by_trainer, kSliceBytes);
 }
 
 TEST_F(Pinning, HoldsBackNeitherTrainingNorAnException) {

@@ -69,6 +69,7 @@ class HostMemoryLimit : public testing::Test {
 };
 
 TEST_F(HostMemoryLimit, EachRankOfAHostGetsAnEqualPart) {
+  const Engine engine(world(), {.offload = Offload::kOptimizer});
   give_each_rank(1024);
   auto first = host.allocate(3 << 16, at::kFloat, "the first");
   EXPECT_EQ(first.count_nonzero().item<std::int64_t>(), 0);
@@ -79,6 +80,17 @@ TEST_F(HostMemoryLimit, EachRankOfAHostGetsAnEqualPart) {
                        "MemAvailable", "--state-dtype bf16"}));
   first.reset();
   EXPECT_NO_THROW(host.allocate(1 << 18, at::kFloat, "the second"));
+}
+
+TEST_F(HostMemoryLimit, TheErrorAdvisesOnlyWhatWouldHelp) {
+  const Engine engine(world(), {.compute_dtype = at::kBFloat16,
+                                .offload = Offload::kOptimizer,
+                                .state_dtype = at::kBFloat16});
+  give_each_rank(1);
+  const bool is_cpu = world().device_kind() == DeviceKind::kCpu;
+  EXPECT_TRUE(refuses([&] { host.require(1 << 20, "it"); },
+                      {is_cpu ? "more hosts. On CPU ranks offloading gains nothing"
+                              : "more hosts, or do not offload"}));
 }
 
 TEST_F(HostMemoryLimit, WhatOthersHaveTakenSinceCountsToo) {
