@@ -26,25 +26,32 @@ std::string need_text(const MemoryPlan& memory, const Cluster& cluster) {
                 ".\n");
 }
 
-std::string remedy_line(const Remedy& remedy, const Cluster& cluster, StepTimes times) {
+// A running job's cluster has rates that rank the remedies, but may be far from its own.
+std::string remedy_line(const Remedy& remedy, const Cluster& cluster, const Command& command) {
   std::vector<std::string> notes = {format_bytes(remedy.memory.needed(cluster))};
   if (remedy.memory.host > 0 && !cluster.memory_is_hosts)
     notes[0] += concat(" and ", format_bytes(remedy.memory.host), " of host memory for each rank");
-  if (times == StepTimes::kShown) notes.push_back(format_fixed(remedy.seconds, 2) + " s a step");
-  if (remedy.changes_arithmetic) notes.emplace_back("changes the arithmetic");
+  if (command.is_plan && remedy.seconds > 0)
+    notes.push_back(format_fixed(remedy.seconds, 2) + " s a step");
+  if (remedy.changes_arithmetic) {
+    notes.emplace_back("changes the arithmetic");
+  } else if (remedy.moves_embeddings) {
+    notes.emplace_back("changes the order of fp32 sums");
+  }
   const auto flags = remedy.changes.empty() ? "the same flags" : join(remedy.changes, " ");
   return concat("\n  ", flags, "  (", join(notes, "; "), ")");
 }
 
 // It trains something else, so it is named only where nothing else keeps the arithmetic.
-std::string lora_text(const Model& model, const Job& job, const Cluster& cluster, StepTimes times) {
+std::string lora_text(const Model& model, const Job& job, const Cluster& cluster,
+                      const Command& command) {
   if (!model.with_lora) return "";
-  auto remedies = find_remedies(*model.with_lora, job, cluster);
+  auto remedies = find_remedies(*model.with_lora, job, cluster, command);
   if (remedies.empty()) return "";
   auto& changes = remedies[0].changes;
   changes.insert(changes.begin(), concat("--lora-rank ", kUsualLoraRank));
   return "\nTraining only LoRA adapters would fit on these ranks:" +
-         remedy_line(remedies[0], cluster, times);
+         remedy_line(remedies[0], cluster, command);
 }
 
 // The fastest few, but the last gives way if all of them would change the arithmetic.
@@ -60,25 +67,25 @@ std::vector<Remedy> shown_remedies(std::vector<Remedy> remedies) {
 }  // namespace
 
 std::string remedies_text(const Model& model, const Job& job, const Cluster& cluster,
-                          StepTimes times) {
-  const auto remedies = shown_remedies(find_remedies(model, job, cluster));
+                          const Command& command) {
+  const auto remedies = shown_remedies(find_remedies(model, job, cluster, command));
   std::string text = remedies.size() > 1 ? "It would fit with any of these, the fastest first:"
                                          : "It would fit with:";
-  for (const auto& remedy : remedies) text += remedy_line(remedy, cluster, times);
+  for (const auto& remedy : remedies) text += remedy_line(remedy, cluster, command);
   if (!std::ranges::all_of(remedies, &Remedy::changes_arithmetic)) return text;
 
-  if (const auto larger = find_more_ranks(model, job, cluster)) {
+  if (const auto larger = find_more_ranks(model, job, cluster, command)) {
     text = remedies.empty() ? concat("No flags make it fit on ", job.ranks, " rank(s). It")
                             : text + "\nWith the same arithmetic it";
-    text += concat(" would fit on ", larger->job.ranks, " ranks with as much memory each, and:",
-                   remedy_line(*larger, cluster, StepTimes::kLeftOut));
+    text += concat(" would fit on ", larger->job.ranks,
+                   " ranks with as much memory each, and:", remedy_line(*larger, cluster, command));
   } else if (remedies.empty()) {
     text = "No flags make it fit on any number of ranks; use shorter samples or a smaller model.";
   }
-  return text + lora_text(model, job, cluster, times);
+  return text + lora_text(model, job, cluster, command);
 }
 
-std::string advise(const Model& model, const Job& job, Cluster cluster) {
+std::string advise(const Model& model, const Job& job, Cluster cluster, const Command& command) {
   const auto memory =
       sharded_memory(model.workload(job, cluster.cuda), job, cluster, Purpose::kAdamW);
   auto text = "By the planner, " + need_text(memory, cluster);
@@ -88,15 +95,17 @@ std::string advise(const Model& model, const Job& job, Cluster cluster) {
         "follows takes the limit to be a tenth below that need.\n";
     cluster.memory = 0.9 * memory.needed(cluster);
   }
-  return text + remedies_text(model, job, cluster);
+  return text + remedies_text(model, job, cluster, command);
 }
 
-std::string advise(const Workload& weights, const Job& job, const Cluster& cluster) {
+std::string advise(const Workload& weights, const Job& job, const Cluster& cluster,
+                   const Command& command) {
   const auto memory = sharded_memory(weights, job, cluster, Purpose::kAdamW);
   const auto text = "With AdamW, and before any activations, " + need_text(memory, cluster);
   if (!memory.fits(cluster)) {
     const Model model{[&](const Job& /*job*/, bool /*cuda*/) { return weights; }};
-    return concat(text, remedies_text(model, job, cluster), "\nActivations come on top of that.");
+    return concat(text, remedies_text(model, job, cluster, command),
+                  "\nActivations come on top of that.");
   }
   std::vector<std::string> changes;
   if (job.recompute < weights.recomputable_units()) changes.emplace_back("--recompute all");

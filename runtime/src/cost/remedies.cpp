@@ -16,6 +16,7 @@ namespace tandem::detail::cost {
 namespace {
 
 constexpr int kMostRanksTried = 1 << 16;
+constexpr int kUsualGpusPerNode = 8;
 // The simulator is slow with more, and they hardly change its answer.
 constexpr int kMostBuffersTimed = 64;
 // These may also make a step faster, which is no reason to name them.
@@ -45,6 +46,18 @@ std::vector<Job> leaner_jobs(const Job& job) {
   return jobs;
 }
 
+// Adds copies with the embedding and the head where the first job does not have them, if the model
+// has that choice.
+void also_try_other_units(std::vector<Job>& jobs, const Model& model, const Cluster& cluster) {
+  const auto units = model.workload(jobs[0], cluster.cuda).units.size();
+  for (const bool are_units : {true, false}) {
+    auto other = jobs[0];
+    other.embedding_units = are_units;
+    if (model.workload(other, cluster.cuda).units.size() != units)
+      also_try(jobs, &Job::embedding_units, other.embedding_units);
+  }
+}
+
 bool gains_fp8_layers(const Model& model, Job job, const Cluster& cluster) {
   if (!cluster.has_fp8 || job.width != kBFloat16 || job.fp16) return false;
   job.fp8 = true;
@@ -62,39 +75,45 @@ std::vector<Job> candidate_jobs(const Model& model, const Job& job, const Cluste
   // FP8 has smaller buffers than bf16, but a compute shard.
   if (job.fp8 || gains_fp8_layers(model, job, cluster)) also_try(jobs, &Job::fp8, !job.fp8);
   std::erase_if(jobs, [](const Job& each) { return each.fp8 && each.plain_layers; });
-  const auto units = model.workload(job, cluster.cuda).units.size();
-  for (const bool are_units : {true, false}) {
-    auto other = job;
-    other.embedding_units = are_units;
-    if (model.workload(other, cluster.cuda).units.size() != units)
-      also_try(jobs, &Job::embedding_units, other.embedding_units);
-  }
+  also_try_other_units(jobs, model, cluster);
   return jobs;
 }
 
+std::int64_t global_batch(const Job& job) { return std::llround(job.share()) * job.ranks; }
+
 Remedy remedy_for(const Job& old, const Job& job, const Workload& workload,
-                  const MemoryPlan& memory) {
+                  const MemoryPlan& memory, const Command& command) {
   Remedy remedy{.job = job,
                 .changes_arithmetic = job.fp8 != old.fp8 || job.state_width != old.state_width,
+                .moves_embeddings = job.embedding_units != old.embedding_units,
                 .memory = memory};
   const auto note = [&](bool differs, const auto&... words) {
     if (differs) remedy.changes.push_back(concat(words...));
   };
+  note(job.ranks != old.ranks && command.is_plan, "--ranks ", job.ranks);
   note(job.offloads != old.offloads, "--offload optimizer");
   note(job.state_width != old.state_width, "--state-dtype bf16");
   note(job.fp8 != old.fp8, "--dtype ", job.fp8 ? "fp8" : "bf16");
-  note(job.embedding_units != old.embedding_units, "--shard-embeddings ",
-       job.embedding_units == true ? "on" : "off");
+  note(remedy.moves_embeddings, "--shard-embeddings ", job.embedding_units == true ? "on" : "off");
   note(job.recompute != old.recompute, "--recompute ",
        job.recompute < workload.recomputable_units() ? concat(job.recompute) : "all");
   note(job.micro_batch != old.micro_batch, "--micro-batch ", job.micro_batch);
-  note(job.shard_size == job.ranks && old.shard_size != old.ranks, "--shard-size 0");
+  note(job.shard_size != old.shard_size && (command.has_shard_size || old.shard_size != old.ranks),
+       "--shard-size 0");
   note(job.weight_buffers != old.weight_buffers, "--weight-buffers ", job.weight_buffers);
   note(job.reduces_in_bf16 != old.reduces_in_bf16, "--reduce-dtype fp32");
   note(job.by_layer != old.by_layer, "--accumulate-by batch");
   note(job.plain_layers != old.plain_layers, "without --plain-layers");
-  note(old.fp8 && !job.fp8 && old.fp8_min_width != kUsualFp8MinWidth, "without --fp8-min-width");
+  note(old.fp8 && !job.fp8 && command.has_fp8_min_width, "without --fp8-min-width");
   return remedy;
+}
+
+// Names the global batch, unless the command would come to it anyway.
+void pin_global_batch(Remedy& remedy, const Job& old, const Command& command) {
+  const auto& job = remedy.job;
+  const bool is_split_anew = job.micro_batch != old.micro_batch || job.ranks != old.ranks;
+  if (global_batch(job) != global_batch(old) || (is_split_anew && !command.fixes_global_batch))
+    remedy.changes.push_back(concat("--global-batch ", global_batch(job)));
 }
 
 std::set<std::string> changed_flags(const Remedy& remedy) {
@@ -120,12 +139,13 @@ bool has_needless_flag(const Remedy& remedy, const std::vector<Remedy>& others) 
 
 // For each candidate, the largest micro-batch that fits, and each larger one that does with more
 // recomputation.
-std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Cluster& cluster) {
+std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Cluster& cluster,
+                                 const Command& command) {
   std::vector<Remedy> found;
   const auto keep_if_it_fits = [&](const Workload& workload, Job other) {
     const auto memory = sharded_memory(workload, other, cluster, Purpose::kAdamW);
     if (!memory.fits(cluster)) return false;
-    found.push_back(remedy_for(job, other, workload, memory));
+    found.push_back(remedy_for(job, other, workload, memory, command));
     other.weight_buffers = std::min(other.weight_buffers, kMostBuffersTimed);
     found.back().seconds = simulate_step(workload, other, cluster).seconds;
     return true;
@@ -148,10 +168,41 @@ std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Clust
   return found;
 }
 
+// A trainer on one node may use only some of its GPUs.
+int ranks_in_a_node(const Job& job, const Cluster& cluster, const Command& command) {
+  if (!cluster.cuda) return 1;
+  const bool is_known = command.is_plan || job.ranks > cluster.ranks_per_node;
+  return is_known ? cluster.ranks_per_node : std::max(cluster.ranks_per_node, kUsualGpusPerNode);
+}
+
+// The leanest job on `ranks` ranks, with the least of other units and offloading that makes it fit.
+std::optional<Remedy> fitting_job_on(int ranks, const Model& model, const Job& job, Cluster cluster,
+                                     const Command& command) {
+  if (cluster.cuda) {
+    cluster.host_memory *= real(std::min(job.ranks, cluster.ranks_per_node)) /
+                           std::min(ranks, ranks_in_a_node(job, cluster, command));
+  }
+  std::vector<Job> jobs = {leaner_jobs(job).back()};
+  jobs[0].shard_size = jobs[0].ranks = ranks;
+  jobs[0].split(round_up(global_batch(job), ranks) / ranks, 1);
+  also_try_other_units(jobs, model, cluster);
+  also_try(jobs, &Job::offloads, true);
+  for (auto& lean : jobs) {
+    const auto workload = model.workload(lean, cluster.cuda);
+    const auto fewest = fewest_recomputed(workload, lean, cluster);
+    if (!fewest) continue;
+    lean.recompute = std::max(*fewest, job.recompute);
+    const auto memory = sharded_memory(workload, lean, cluster, Purpose::kAdamW);
+    if (memory.fits(cluster)) return remedy_for(job, lean, workload, memory, command);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
-std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster) {
-  auto found = fitting_jobs(model, job, cluster);
+std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster,
+                                  const Command& command) {
+  auto found = fitting_jobs(model, job, cluster, command);
   // Of those that are as fast, or nearly, the simplest comes first.
   std::ranges::stable_sort(found, {}, [](const Remedy& remedy) {
     const auto changes = std::ssize(remedy.changes) + (remedy.changes_arithmetic ? 1 : 0);
@@ -165,26 +216,34 @@ std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Clus
     if (std::ranges::none_of(remedies, is_enough) && !has_needless_flag(remedy, found))
       remedies.push_back(remedy);
   }
+  for (auto& remedy : remedies) {
+    pin_global_batch(remedy, job, command);
+    // A plan shows the time, and has checked that so many buffers can be simulated.
+    if (const auto& other = remedy.job; command.is_plan && other.weight_buffers > kMostBuffersTimed)
+      remedy.seconds = simulate_step(model.workload(other, cluster.cuda), other, cluster).seconds;
+  }
   return remedies;
 }
 
-std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster) {
-  auto lean = leaner_jobs(job).back();
-  lean.split(std::llround(job.share()), 1);
-  while (2 * lean.ranks <= kMostRanksTried) {
-    lean.shard_size = lean.ranks *= 2;
-    const auto workload = model.workload(lean, cluster.cuda);
-    const auto fewest = fewest_recomputed(workload, lean, cluster);
-    if (!fewest) continue;
-    lean.recompute = std::max(*fewest, job.recompute);
-    const auto memory = sharded_memory(workload, lean, cluster, Purpose::kAdamW);
-    if (!memory.fits(cluster)) continue;
-    auto remedy = remedy_for(job, lean, workload, memory);
-    if (const auto batch = std::llround(job.share()) * job.ranks; batch % lean.ranks != 0)
-      remedy.changes.push_back(concat("--global-batch ", round_up(batch, lean.ranks)));
-    return remedy;
+std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster,
+                                      const Command& command) {
+  const int node = ranks_in_a_node(job, cluster, command);
+  std::vector<int> counts;
+  for (int ranks = job.ranks + 1; ranks <= kMostRanksTried; ++ranks) {
+    if (ranks < node || ranks % node == 0) counts.push_back(ranks);
   }
-  return std::nullopt;
+  const auto job_on = [&](int ranks) {
+    return fitting_job_on(ranks, model, job, cluster, command);
+  };
+  // From two ranks on, a rank's need only falls with more of them.
+  const auto fewest =
+      std::ranges::partition_point(counts, [&](int ranks) { return !job_on(ranks); });
+  auto remedy = fewest != counts.end() ? job_on(*fewest) : std::nullopt;
+  if (!remedy) return std::nullopt;
+  pin_global_batch(*remedy, job, command);
+  if (!command.fixes_memory)
+    remedy->changes.push_back(concat("--memory ", std::llround(cluster.memory)));
+  return remedy;
 }
 
 }  // namespace tandem::detail::cost

@@ -11,13 +11,28 @@
 // The search for flags with which a job fits.
 namespace tandem::detail::cost {
 
+/// The command that gave a job. A remedy's flags are to be appended to it.
+struct Command {
+  /// `tandem plan`, which takes the ranks as a flag, and not a trainer.
+  bool is_plan = false;
+  /// Whether the global batch stays as it is with another micro-batch.
+  bool fixes_global_batch = true;
+  /// Whether a rank's memory stays as it is with other ranks.
+  bool fixes_memory = true;
+  /// Whether it has these flags, even with the values that they have by default.
+  bool has_shard_size = false;
+  bool has_fp8_min_width = false;
+};
+
 /// A job that trains on the same samples in each step as the one that did not fit.
 struct Remedy {
   Job job;
-  /// How it differs, in the trainer's flags.
+  /// How it differs, in the command's flags.
   std::vector<std::string> changes;
   /// Whether it rounds weights, state or products otherwise than that one.
   bool changes_arithmetic = false;
+  /// Whether it moves the embedding and the head into units or out of them.
+  bool moves_embeddings = false;
   /// As predicted, for one rank and step.
   MemoryPlan memory;
   double seconds = 0;
@@ -26,11 +41,14 @@ struct Remedy {
 /// The jobs on the same ranks that fit with AdamW, the fastest first. None changes all the flags
 /// that a faster one does and more. None changes the dtypes, offloading or the embedding's units if
 /// its other flags are enough.
-std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster);
+std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster,
+                                  const Command& command = {});
 
-/// The leanest job with the same dtypes and offloading, on the fewest ranks with which it fits, of
-/// twice as many, four times, and so on. Its global batch grows only if it has to, to a multiple of
-/// the ranks.
-std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster);
+/// The leanest job with the same dtypes, on the fewest ranks above `job`'s with which it fits: any
+/// number within a node, and then whole nodes. It offloads, or has other units, only if those ranks
+/// need that. Its global batch grows only if it has to, to a multiple of the ranks. It is not
+/// timed.
+std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster,
+                                      const Command& command = {});
 
 }  // namespace tandem::detail::cost

@@ -39,7 +39,10 @@ bool makes_embedding_units(const DecoderConfig& config, const TunedWeights& tune
   if (config.tie_word_embeddings) return false;
   if (job.embedding_units) return *job.embedding_units;
   if (choice != EmbeddingUnits::kAuto) return choice == EmbeddingUnits::kAlways;
-  return state_bytes(config, tuned, job, false) - state_bytes(config, tuned, job, true) >=
+  // Units change the order of fp32 sums, and offloading must not change a bit.
+  auto resident = job;
+  resident.offloads = false;
+  return state_bytes(config, tuned, resident, false) - state_bytes(config, tuned, resident, true) >=
          kLeastSavedBytes;
 }
 

@@ -63,7 +63,7 @@ void describe_options(std::ostream& out, const Plan& plan) {
 }
 
 void describe_job(std::ostream& out, const Plan& plan) {
-  const auto& [request, model, workload, job, cluster, step, fewest, model_flops] = plan;
+  const auto& [request, command, model, workload, job, cluster, step, fewest, model_flops] = plan;
   const double count = count_parameters(workload);
   const double trained = count_parameters(workload, &Weights::trained);
   out << "Predictions for " << request.model << ": " << count_text(count) << " parameters"
@@ -160,7 +160,7 @@ void give_verdict(std::ostream& out, const Plan& plan) {
     out << "No number of recomputed layers fits.\n";
   }
   if (!memory.fits(plan.cluster))
-    out << remedies_text(plan.model, plan.job, plan.cluster, StepTimes::kShown) << '\n';
+    out << remedies_text(plan.model, plan.job, plan.cluster, plan.command) << '\n';
 }
 
 void describe_step(std::ostream& out, const Plan& plan) {
@@ -202,7 +202,7 @@ OrderedJson memory_json(const Plan& plan, bool sharded) {
 OrderedJson remedies_json(const Plan& plan) {
   auto json = OrderedJson::array();
   if (plan.memory(Purpose::kAdamW).fits(plan.cluster)) return json;
-  for (const auto& remedy : find_remedies(plan.model, plan.job, plan.cluster)) {
+  for (const auto& remedy : find_remedies(plan.model, plan.job, plan.cluster, plan.command)) {
     json.push_back({{"flags", join(remedy.changes, " ")},
                     {"changes_arithmetic", remedy.changes_arithmetic},
                     {"total_bytes", std::llround(remedy.memory.total())},
@@ -231,7 +231,7 @@ std::string plan_text(const Plan& plan) {
 }
 
 std::string plan_json(const Plan& plan) {
-  const auto& [request, model, workload, job, cluster, step, fewest, model_flops] = plan;
+  const auto& [request, command, model, workload, job, cluster, step, fewest, model_flops] = plan;
   const auto memory = plan.memory(Purpose::kAdamW);
   const OrderedJson json = {
       {"kind", "prediction"},

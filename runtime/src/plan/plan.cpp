@@ -186,6 +186,15 @@ Job job_of(const PlanRequest& request, std::int64_t global_batch) {
   return job;
 }
 
+// CPU ranks share this host's memory, unless the request gives theirs.
+Command command_of(const PlanRequest& request) {
+  return {.is_plan = true,
+          .fixes_global_batch = request.global_batch.has_value(),
+          .fixes_memory = request.memory || !request.gpu.empty(),
+          .has_shard_size = request.shard_size > 0,
+          .has_fp8_min_width = request.fp8_min_width.has_value()};
+}
+
 void limit_to_layers(Job& job, const Workload& workload) {
   const auto layers = static_cast<int>(workload.units.size());
   job.recompute = std::min(job.recompute, workload.recomputable_units());
@@ -220,6 +229,7 @@ double Plan::tokens_per_second() const {
 Plan make_plan(PlanRequest request) {
   Plan plan{.model = model_of(request)};
   settle_defaults(request, plan.model);
+  plan.command = command_of(request);
   const auto global_batch = global_batch_of(request);
   request.global_batch = global_batch;
   plan.job = job_of(request, global_batch);

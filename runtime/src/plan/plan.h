@@ -4,6 +4,7 @@
 
 #include "cost/cluster.h"
 #include "cost/memory.h"
+#include "cost/remedies.h"
 #include "cost/simulator.h"
 #include "tandem/tool.h"
 
@@ -13,6 +14,7 @@ namespace tandem::detail::cost {
 struct Plan {
   /// With its batches and dtype worked out.
   tool::PlanRequest request;
+  Command command;
   Model model;
   Workload workload;
   Job job;

@@ -91,7 +91,9 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
                           detail::format_bytes(room), ".");
   }
 
-  if (const auto& model = settings.costs.model) return cost::advise(*model, job, cluster);
+  const cost::Command command{.has_shard_size = settings.engine.shard_size > 0,
+                              .has_fp8_min_width = job.fp8_min_width != cost::kUsualFp8MinWidth};
+  if (const auto& model = settings.costs.model) return cost::advise(*model, job, cluster, command);
   if (engine == nullptr || !engine->state().passes().is_attached()) {
     return "The model was still being built. A rank then holds its shards, with one unit and the "
            "root whole in fp32, and last the gradients and buffers. Shard over more ranks, make "
@@ -101,7 +103,7 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
   cost::Workload weights{.units = detail::engine_weights(engine->state())};
   weights.late_root = weights.units.back();
   weights.units.pop_back();
-  return cost::advise(weights, job, cluster);
+  return cost::advise(weights, job, cluster, command);
 }
 
 }  // namespace

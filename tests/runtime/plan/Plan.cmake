@@ -10,4 +10,4 @@ foreach(ranks 1 2 3 4)
 endforeach()
 
 python_test(runtime/plan/test_plan FULL)
-python_test(runtime/plan/test_plan_options)
+python_test(runtime/plan/test_plan_options FULL)

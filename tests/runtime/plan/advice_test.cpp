@@ -141,6 +141,32 @@ TEST(Advice, UnitsOfEmbeddingAndHeadAreNamedIfTheyAreTurnedOffAndWouldBeEnough) 
   EXPECT_THAT(flags_that_fit(make_plan(request)), testing::Contains("--shard-embeddings on"));
 }
 
+TEST(Advice, OffloadingBesideOtherUnitsIsSaidToChangeTheSums) {
+  auto request = on_h100s("llama3-70b", 64, 1);
+  request.recompute = 80;
+  request.offload = "optimizer";
+  request.memory = make_plan(request).memory(detail::cost::Purpose::kAdamW).total();
+  request.offload = "none";
+  request.shard_embeddings = "off";
+  const auto plan = make_plan(request);
+  EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
+              testing::ContainsRegex("--offload optimizer --shard-embeddings on  [^\n]*; changes "
+                                     "the order of fp32 sums"));
+}
+
+TEST(Advice, ATrainerOnAFewGpusOfANodeMayTakeMoreOfThemButTheyShareItsHost) {
+  auto plan = make_plan(on_h100s("llama3-8b", 3, 1));
+  plan.cluster.memory = 24.0 * (1 << 30);
+  plan.cluster.ranks_per_node = 3;
+  const auto larger_with = [&](double host_bytes) {
+    plan.cluster.host_memory = host_bytes / 3;
+    return find_more_ranks(plan.model, plan.job, plan.cluster).value_or(detail::cost::Remedy()).job;
+  };
+  EXPECT_LT(larger_with(100e9).ranks, 6);
+  EXPECT_TRUE(larger_with(100e9).offloads);
+  EXPECT_EQ(larger_with(90e9).ranks, 16);  // the state is 96 GB
+}
+
 TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
   auto request = on_h100s("llama3-70b", 4, 2);
   request.global_batch = 8;  // too few for the ranks that it needs
@@ -150,9 +176,10 @@ TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
       find_more_ranks(plan.model, plan.job, plan.cluster).value_or(detail::cost::Remedy());
   request.ranks = larger.job.ranks;
   EXPECT_TRUE(plan_fits(with_flags(request, larger.changes)));
-  request.ranks /= 2;
-  EXPECT_FALSE(plan_fits(
-      with_flags(request, {"--recompute all", "--micro-batch 1", "--global-batch 1024"})));
+  request.ranks -= plan.cluster.ranks_per_node;
+  EXPECT_FALSE(
+      plan_fits(with_flags(request, {"--recompute all", "--micro-batch 1", "--offload optimizer",
+                                     detail::concat("--global-batch ", request.ranks)})));
   EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
               testing::HasSubstr(detail::concat("It would fit on ", larger.job.ranks)));
 }

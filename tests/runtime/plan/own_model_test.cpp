@@ -303,6 +303,41 @@ TEST_F(PlannedMemory, ABudgetThatTheStateExceedsIsMetWithTheOffloadingThatIsName
   EXPECT_NO_THROW(first_step()) << text;
 }
 
+TEST_F(PlannedMemory, ABudgetThatTheRootExceedsIsMetWithTheEmbeddingUnitsThatAreNamed) {
+  const models::DecoderConfig config{2048, 128, 352, 2, 4, 2, 32};
+  // With a bf16 state even a single rank has gradient buffers, which the units share.
+  RunSettings settings{.engine = {.compute_dtype = at::kBFloat16, .state_dtype = at::kBFloat16},
+                       .micro_batch = 1};
+  const auto train = [&](models::EmbeddingUnits units) {
+    settings.costs = models::decoder_costs(config, 8, models::Layers::kFused, {}, units);
+    Engine engine(world(), settings.engine);
+    auto model = models::build_decoder(engine, config, {.embedding_units = units});
+    AdamW optimizer(engine.parameters());
+    const auto tokens = torch::zeros({1, 8}, at::kLong);
+    for (int step = 0; step < 2; ++step) {
+      models::accumulate(engine, model, {{tokens, tokens, torch::ones({1})}});
+      engine.step(optimizer);
+    }
+  };
+  const auto with_units = [&] { train(models::EmbeddingUnits::kAlways); };
+  const auto in_root = [&] { train(models::EmbeddingUnits::kNever); };
+  const auto advice_for = [&](const std::function<void()>& run) {
+    const auto error = error_of(run);
+    return explain_out_of_memory(error, world(), settings).value_or("");
+  };
+  const double peak = peak_of(with_units);
+  settings.engine.memory_budget = std::llround(1.1 * peak);
+  EXPECT_THAT(advice_for(in_root),
+              AllOf(HasSubstr("cannot be met"), HasSubstr("\n  --shard-embeddings on  ("),
+                    HasSubstr("changes the order of fp32 sums")));
+  EXPECT_NO_THROW(with_units());
+
+  settings.engine.memory_budget = std::llround(0.9 * peak);
+  EXPECT_THAT(advice_for(with_units),
+              AllOf(HasSubstr("a rank needs"), testing::Not(HasSubstr("another process")),
+                    testing::Not(HasSubstr("--shard-embeddings"))));
+}
+
 TEST_F(PlannedMemory, ABudgetThatIsRefusedIsMetWithTheMicroBatchThatIsNamed) {
   const models::DecoderConfig config{256, 64, 160, 3, 4, 2, 16};
   RunSettings settings{.engine = {.memory_budget = 5 << 20},

@@ -1,10 +1,14 @@
 """`tandem plan` with FP8, offloading, a bf16 state and units of the embedding and head."""
 
+import filecmp
+import functools
+import itertools
 import json
 import re
 
 import pytest
-from conftest import BIN, ROOT, run_alone
+from conftest import BIN, ROOT, run_alone, run_job
+from test_plan import write_model, write_tokens
 
 GIB = 1 << 30
 PARAMETERS_8B = 8_030_261_248
@@ -60,14 +64,105 @@ def test_embedding_and_head_are_units_only_where_that_saves_memory():
     assert not plan(f"{job} --model llama3-1b")["embedding_units"]
 
 
+@pytest.mark.parametrize("flags", ["", "--dtype fp8", "--state-dtype bf16", "--ranks 8"])
+def test_offloading_does_not_move_the_embedding_and_head(flags):
+    job = f"{ONE_H100} {flags}"
+    assert plan(f"{job} --offload optimizer")["embedding_units"] == plan(job)["embedding_units"]
+
+
+def test_nor_does_it_in_the_trainer_where_units_would_halve_its_buffers(tmp_path):
+    model = write_model(tmp_path, (65536, 128, 128, 1, 4, 2))
+    job = ("--model", model, "--seq-len", 16, "--dtype", "bf16", "--global-batch", 4)
+    on, off = (
+        plan(f"--offload optimizer --shard-embeddings {each}", *job) for each in ("on", "off")
+    )
+    assert off["peak_bytes"] - on["peak_bytes"] > GIB / 4
+    exports = []
+    for offload in ("none", "optimizer"):
+        outcome = run_job(
+            *(1, BIN / "tandem-lm", *job, "--micro-batch", 2, "--steps", 2, "--device", "cpu"),
+            *("--data", write_tokens(tmp_path), "--token-dtype", "u16", "--val-fraction", 0),
+            *("--deterministic", "--offload", offload, "--export", tmp_path / offload),
+        )
+        assert outcome.status == 0, outcome.err
+        assert "the head are units" not in outcome.out
+        exports.append(tmp_path / offload / "model.safetensors")
+    assert filecmp.cmp(*exports, shallow=False)
+
+
+def advice_in(text):
+    return re.findall(r"^  (--.*)  \((.*)\)$", text, re.MULTILINE)
+
+
+def followed(job, advice):
+    for flag in re.findall(r"without (\S+)", advice):
+        job = re.sub(flag + r"( \d+)?", "", job)
+    return job + " " + re.sub(r"without \S+", "", advice)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        ONE_H100,
+        "--model llama3-70b --gpu h100 --ranks 8 --seq-len 4096",
+        "--model llama3-70b --gpu h100 --ranks 4 --shard-size 4 --seq-len 4096 --micro-batch 2",
+        "--model llama3-70b --gpu h200 --ranks 256 --seq-len 8192 --micro-batch 2"
+        " --weight-buffers all --reduce-dtype bf16 --memory 280GiB",
+        "--model llama3-8b --gpu h100 --memory 24GiB --ranks 3",
+        "--model llama3-8b --gpu h100 --ranks 8 --seq-len 8192 --micro-batch 4 --plain-layers",
+        "--model llama3-8b --gpu h100 --seq-len 4096 --state-dtype bf16 --dtype fp8"
+        " --fp8-min-width 1536",
+    ],
+)
+def test_all_advice_plans_the_job_that_it_describes(job):
+    first = plan(job)
+    plan_with = functools.cache(lambda flags: plan(followed(job, flags)))
+    lines = advice_in(text_of(job))
+    assert lines
+    for flags, notes in lines:
+        changed = plan_with(flags)
+        assert changed["fits"], flags
+        assert changed["job"]["shard_size"] == changed["job"]["ranks"]
+        added = changed["job"]["global_batch"] - first["job"]["global_batch"]
+        if "--ranks" in flags:
+            assert 0 <= added < changed["job"]["ranks"]
+        else:
+            assert added == 0, flags
+            assert f"; {changed['step_seconds']:.2f} s a step" in notes
+        assert notes.startswith(f"{changed['total_bytes'] / GIB:.2f} GiB")
+    for remedy in first["remedies"]:
+        changed = plan_with(remedy["flags"])
+        for key in ("total_bytes", "host_bytes", "step_seconds"):
+            assert remedy[key] == changed[key], remedy["flags"]
+
+
+@pytest.mark.full
+def test_more_cpu_ranks_are_given_the_memory_that_they_would_otherwise_share(tmp_path):
+    model = ("--model", write_model(tmp_path, (256, 2048, 8192, 1000, 16, 16)))
+    job = "--seq-len 8 --micro-batch 1"
+    flags = next(flags for flags, _ in advice_in(text_of(job, *model)) if "--ranks" in flags)
+    assert plan(f"{job} {flags}", *model)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("job", "ranks", "fewer"),
+    [
+        ("--model llama3-8b --memory 24GiB --ranks 1", 4, 3),
+        ("--model llama3-8b --memory 24GiB --ranks 3", 4, 3),
+        ("--model llama3-70b --memory 40GiB --ranks 3", 24, 16),
+    ],
+)
+def test_the_fewest_ranks_that_fit_are_named(job, ranks, fewer):
+    job += " --gpu h100"
+    assert f"would fit on {ranks} ranks" in text_of(job)
+    lean = f"{job} --ranks {fewer} --micro-batch 1 --recompute all"
+    for offload, units in itertools.product(("none", "optimizer"), ("on", "off")):
+        assert not plan(lean, "--offload", offload, "--shard-embeddings", units)["fits"]
+
+
 def test_a_job_that_does_not_fit_is_told_the_fastest_flags_with_which_it_does():
     remedies = plan(ONE_H100)["remedies"]
-    for remedy in remedies:
-        changed = plan(f"{ONE_H100} {remedy['flags']}")
-        assert changed["fits"]
-        for key in ("total_bytes", "host_bytes", "step_seconds"):
-            assert remedy[key] == changed[key]
-    lines = re.findall(r"^  (--.*)  \((.*)\)$", text_of(ONE_H100), re.MULTILINE)
+    lines = advice_in(text_of(ONE_H100))
     assert [flags for flags, _ in lines] == [remedy["flags"] for remedy in remedies]
     notes = dict(lines)
     assert lines[0][0].startswith("--state-dtype bf16")
