@@ -1,6 +1,7 @@
 #include "checkpoint/writer.h"
 
 #include <csignal>
+#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -48,10 +49,14 @@ void Writer::start(Part part) {
   draft_ = folder_.draft(concat(token_, "-", ++saves_));
   std::promise<void> written;
   const auto is_written = written.get_future();
-  thread_ = std::thread(&Writer::run, this, std::move(hold), std::move(written));
   world_.host().wait_in("the start of a save", [&] {
-    if (!part_.live) return;
-    is_written.wait();
+    try {
+      thread_ = std::thread(&Writer::run, this, std::move(hold), std::move(written));
+      if (!part_.live) return;
+      is_written.wait();
+    } catch (const std::system_error&) {
+      run({}, {});  // the memory may not even suffice for a thread's stack
+    }
     part_.live = nullptr;
   });
 }
