@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=positive, help="default: one per GPU or slot, or else 2")
     add("--model", default=HERE / "115k.json", help="as for tandem-lm (default: 115k.json)")
     add("--data", help="as for tandem-lm (default: libtorch's headers)")
-    add("--batch", type=batch_shape, default=(8, 64), metavar="BxT", help="per rank (8x64)")
+    add("--batch", type=batch_shape, default=(4, 64), metavar="BxT", help="per rank (4x64)")
     add("--micro-batch", type=positive, help="default: a rank's whole batch")
     add("--steps", type=positive, default=300)
     add("--lr", help="as for tandem-lm")

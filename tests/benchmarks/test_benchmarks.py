@@ -148,9 +148,9 @@ def test_the_options_cases_run_on_the_emulated_gpu(tmp_path, model):
 
 
 @pytest.mark.full
-def test_fp8_and_a_bf16_state_learn_real_text_as_bf16_does(tmp_path, model):
-    model.write_text(json.dumps(CONFIG | {"vocab_size": 256, "num_hidden_layers": 2}))
-    figures = figures_of("convergence", tmp_path, "--model", model, "--seeds", 2, "--batch", "4x64")
+def test_fp8_and_a_bf16_state_learn_real_text_as_bf16_does(tmp_path):
+    # At tandem-lm's own rate, chance moves one run's loss by more than 1%.
+    figures = figures_of("convergence", tmp_path, "--seeds", 1, "--lr", 0.001)
     baseline = figures.pop("bf16")["losses"]
     assert max(baseline) < 3
     assert figures.keys() == {"fp8", "bf16-state"}

@@ -109,7 +109,7 @@ class Checkpoints {
 
   /// Copies this rank's state to host memory, and writes it in the background. Call it between
   /// steps. It begins with `wait`. Offloaded state is written without a copy, and the next step or
-  /// edit waits until this rank's part is on the disk.
+  /// edit waits until this rank's part is on the disk. With no room for the copy, `save` does.
   void save(std::int64_t step);
   /// The same, for the run's best checkpoint so far. Beside those that `keep` counts, it stays for
   /// as long as any of them had it as its best, also in later jobs.
