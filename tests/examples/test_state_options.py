@@ -1,4 +1,4 @@
-"""tandem-lm's checkpoints and exports, as offloading, the state's dtype, FP8 and the ranks change."""
+"""tandem-lm's checkpoints and exports, as offloading, the state's dtype, FP8 and ranks change."""
 
 import json
 import shutil
