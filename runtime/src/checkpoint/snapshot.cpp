@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -37,6 +38,13 @@ void read_tensor(const at::Tensor& flat, std::span<char> block, const ByteSink& 
     }
     sink({block.data(), piece.nbytes()});
   }
+}
+
+/// Neighbours in memory become one piece, and so one write.
+void append_piece(std::vector<std::string_view>& pieces, std::string_view piece) {
+  if (pieces.empty() || std::to_address(pieces.back().end()) != piece.data())
+    return pieces.push_back(piece);
+  pieces.back() = {pieces.back().data(), pieces.back().size() + piece.size()};
 }
 
 ByteSource read_without_snapshot(const std::vector<std::pair<TensorSpec, at::Tensor>>& tensors,
@@ -119,7 +127,7 @@ Part Snapshot::take(const std::shared_ptr<Staging>& staging) && {
       const auto count = std::min(flat.numel() - done, std::ssize(room) / spec.width());
       at::from_blob(room.data(), {count}, flat.scalar_type())
           .copy_(flat.narrow(0, done, count), /*non_blocking=*/true);
-      part.data.emplace_back(room.data(), count * spec.width());
+      append_piece(part.data, {room.data(), static_cast<std::size_t>(count * spec.width())});
       room = room.subspan(count * spec.width());
       done += count;
     }

@@ -17,7 +17,7 @@ TEST(Unit, NeedsNoEngineAndIsGatheredOverItsOwnGroupInItsOwnDtype) {
     const auto weight = values.clone();
     const detail::Sharding sharding(world().rank(), world().size(), 0);
     detail::Unit unit({{.tensor = weight, .dtype = dtype}},
-                      {sharding, where, world().device_kind(), dtype}, {});
+                      {sharding, where, world().device_kind(), dtype, dtype}, {});
     unit.set_name("a lone unit", 0, "");
     const auto buffer = torch::zeros({unit.layout().bytes}, torch::dtype(at::kByte).device(where));
     const auto& parameter = unit.parameters().front();

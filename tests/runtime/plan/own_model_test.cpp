@@ -12,6 +12,7 @@
 #include "support/errors.h"
 #include "support/folder.h"
 #include "support/job.h"
+#include "tandem/metrics.h"
 #include "tandem/models.h"
 #include "tandem/nn.h"
 #include "tandem/optim.h"
@@ -283,6 +284,11 @@ TEST(OutOfMemory, OfAnUnknownModelTellsWhatTheEngineHoldsAndWhatToTry) {
                      HasSubstr("--profile FILE"))));
 }
 
+// All ranks must have the same budget.
+double highest_peak_of(const std::function<void()>& run) {
+  return max_over_ranks(world(), {peak_of(run)}).front();
+}
+
 TEST_F(PlannedMemory, ABudgetThatTheStateExceedsIsMetWithTheOffloadingThatIsNamed) {
   const models::DecoderConfig config{256, 128, 352, 24, 4, 2, 32};
   RunSettings settings{.micro_batch = 1, .costs = models::decoder_costs(config, 8)};
@@ -294,7 +300,7 @@ TEST_F(PlannedMemory, ABudgetThatTheStateExceedsIsMetWithTheOffloadingThatIsName
     models::accumulate(engine, model, {{tokens, tokens, torch::ones({1})}});
     engine.step(optimizer);
   };
-  settings.engine.memory_budget = std::llround(0.8 * peak_of(first_step));
+  settings.engine.memory_budget = std::llround(0.8 * highest_peak_of(first_step));
   const auto text = explain_out_of_memory(error_of(first_step), world(), settings).value_or("");
   ASSERT_THAT(text, AllOf(HasSubstr("cannot be met"), HasSubstr("\n  --offload optimizer  ("),
                           HasSubstr(" of host memory"), HasSubstr("\n  --state-dtype bf16  ("),
@@ -325,7 +331,7 @@ TEST_F(PlannedMemory, ABudgetThatTheRootExceedsIsMetWithTheEmbeddingUnitsThatAre
     const auto error = error_of(run);
     return explain_out_of_memory(error, world(), settings).value_or("");
   };
-  const double peak = peak_of(with_units);
+  const double peak = highest_peak_of(with_units);
   settings.engine.memory_budget = std::llround(1.1 * peak);
   EXPECT_THAT(advice_for(in_root),
               AllOf(HasSubstr("cannot be met"), HasSubstr("\n  --shard-embeddings on  ("),
