@@ -181,7 +181,9 @@ def test_an_offloaded_run_is_drawn_with_its_transfers_and_their_buffers(job, tmp
     kinds = {name: {each.attributes["class"] for each in row} for name, row in lanes.items()}
     assert (kinds["upload"], kinds["download"]) == ({"upload"}, {"download"})
     assert kinds["compute"] >= {"update", "chunk"}
-    assert kinds["loader 0"] == {"load"}
+    # Loaders' lanes are numbered in the order in which their threads happen to record a span.
+    waiting = [name for name, found in kinds.items() if "data-wait" in found]
+    assert [name.split()[0] for name in waiting] == ["loader"]
     for buffer in range(3):
         assert kinds[f"offload {buffer}"] == {"upload", "chunk", "download"}
 
