@@ -102,8 +102,11 @@ class Cluster:
     def usual_dtype(self) -> str:
         return "bf16" if self.device == "cuda" else "fp32"
 
-    def usual_ranks(self) -> int:
-        return sum(self.slots()) if self.device == "cuda" or self.hostfile else 2
+    def choose_ranks(self, parser: argparse.ArgumentParser, asked: int | None) -> int:
+        """By default one for each GPU or slot, or else 2. Refuses more than there is room for."""
+        ranks = asked or (sum(self.slots()) if self.device == "cuda" or self.hostfile else 2)
+        self.require_room(parser, ranks)
+        return ranks
 
     def require_room(self, parser: argparse.ArgumentParser, ranks: int) -> None:
         if ranks > sum(self.slots()) and (self.hostfile or self.device == "cuda"):

@@ -56,10 +56,9 @@ def main() -> None:
     add("--json", type=output_file, help="also write the figures here")
     options = parser.parse_args()
     cluster = Cluster.of(parser, options)
-    ranks = options.ranks or cluster.usual_ranks()
+    ranks = cluster.choose_ranks(parser, options.ranks)
     if ranks < 2:
         parser.error("one rank sends nothing; pass --ranks 2 or more")
-    cluster.require_room(parser, ranks)
 
     timings = measure(cluster, ranks, options.sizes, options.seconds)
     print(f"{ranks} ranks, {cluster.describe()}")

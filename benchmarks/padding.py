@@ -40,8 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=output_file, help="also write every round's figures here")
     options = parser.parse_args()
     options.cluster = cluster = Cluster.of(parser, options)
-    options.ranks = options.ranks or cluster.usual_ranks()
-    cluster.require_room(parser, options.ranks)
+    options.ranks = cluster.choose_ranks(parser, options.ranks)
     return options
 
 
