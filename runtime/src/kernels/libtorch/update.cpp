@@ -8,6 +8,7 @@
 
 #include "kernels/libtorch/operations.h"
 #include "kernels/random_bits.h"
+#include "schedule/layout.h"
 
 namespace tandem::detail::kernels::libtorch {
 namespace {
@@ -58,8 +59,8 @@ void update_in_fp32(const UpdateOperands& on,
       };
       const auto widened = [&](const Tensors& slices) {
         if (slices.empty()) return Tensors();
-        const auto copy = at::zeros({(count + kMultiple - 1) / kMultiple * kMultiple},
-                                    on.weights[i].options().dtype(at::kFloat));
+        const auto copy =
+            at::zeros({round_up(count, kMultiple)}, on.weights[i].options().dtype(at::kFloat));
         copy.narrow(0, 0, count).copy_(piece(slices));
         return Tensors{copy};
       };
