@@ -1,23 +1,26 @@
-"""Trains one Llama with Tandem and its PyTorch peers in turns, and prints medians and ratios.
+"""Trains one model with Tandem and its PyTorch peers in turns, and prints medians and ratios.
 
+The model is a Llama, or a Qwen3-MoE or Mixtral, whose peers are FSDP2 over transformers' model.
 With --fine-tuning it trains LoRA adapters on conversations of uneven length, and the peers are
-transformers with peft. A case that ends in +fp8 or +offload gives Tandem that option, and "without"
-is Tandem without it. In FP8 the peers are compiled FSDP2 in bf16 and with torchao. Offloading runs
-32 micro-batches a step, and has no peer.
+transformers with peft. A case that ends in +fp8, +offload or +muon gives Tandem that option, and
+"without" is Tandem without it. In FP8 the peers are compiled FSDP2 in bf16 and with torchao.
+Offloading runs 32 micro-batches a step and Muon 8, and they have no peer.
 """
 
 import argparse
 import importlib.util
 import math
 import sys
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import parts
 from cluster import BIN, HERE, Cluster, RunFailed, output_file, positive, write_figures
 from fine_tuning import fine_tuning
+from random_weights import first_weights
 from targets import TARGETS, Verdict, fine_tuning_verdicts, verdicts
 from trial import (
     OPTIONS,
@@ -25,6 +28,7 @@ from trial import (
     Trial,
     batch_shape,
     in_turns,
+    is_sparse,
     median_peak_mib,
     median_step_ms,
     peers_model,
@@ -37,13 +41,18 @@ from trial import (
 SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "liger", "ddp")
 CPU_SYSTEMS = ("tandem", "plain", "fsdp2", "compiled", "ddp")
 GPU_SYSTEMS = ("tandem", "fsdp2", "compiled")
-CPU_CASES = ("1x128", "4x256", "135m:1x512")
+SPARSE_SYSTEMS = ("tandem", "plain", "fsdp2", "compiled")
+CPU_CASES = ("1x128", "4x256", "135m:1x512", "55m-sparse:4x256")
 # "padded" and "padding-free" are transformers with peft, and "compiled" and "liger" the latter too.
 TUNING_SYSTEMS = ("tandem", "plain", "padded", "padding-free", "compiled", "liger")
 USUAL_TUNING_SYSTEMS = ("tandem", "padded", "padding-free", "compiled")
 TUNING_CASES = {"cpu": ("8x128",), "cuda": ("llama3-1b:16x512", "135m:16x512")}
-OPTION_SYSTEMS = {"fp8": ("without", "compiled", "torchao"), "offload": ("without",)}
-OFFLOAD_MICRO_BATCHES = 32
+OPTION_SYSTEMS = {
+    "fp8": ("without", "compiled", "torchao"),
+    "offload": ("without",),
+    "muon": ("without",),
+}
+MICRO_BATCHES = {"offload": 32, "muon": 8}
 
 
 @dataclass(frozen=True)
@@ -69,12 +78,19 @@ def is_installed(package: str) -> bool:
 
 
 def choose_systems(
-    parser: argparse.ArgumentParser, options: argparse.Namespace, option: str | None
+    parser: argparse.ArgumentParser, options: argparse.Namespace, case: Case
 ) -> list[str]:
-    """For a case with that option. Of --systems it takes those that can run it."""
-    if option:
-        chosen = options.systems or OPTION_SYSTEMS[option]
-        systems = ["tandem", *(each for each in OPTION_SYSTEMS[option] if each in chosen)]
+    """Of --systems it takes those that can run the case."""
+    known: tuple[str, ...] = TUNING_SYSTEMS if options.fine_tuning else SYSTEMS
+    if is_sparse(case.model or options.model):
+        if options.fine_tuning or case.option == "fp8":
+            parser.error(
+                f"the model of '{case.name}' is sparse; --fine-tuning and +fp8 take a Llama"
+            )
+        known = SPARSE_SYSTEMS
+    if case.option:
+        chosen = options.systems or OPTION_SYSTEMS[case.option]
+        systems = ["tandem", *(each for each in OPTION_SYSTEMS[case.option] if each in chosen)]
         if options.systems and "torchao" in systems and not is_installed("torchao"):
             parser.error("--systems torchao needs pip install torchao")
         return systems
@@ -85,7 +101,6 @@ def choose_systems(
     chosen = options.systems or [*usual, *(["liger"] if has_liger else [])]
     if "liger" in chosen and not has_liger:
         parser.error("--systems liger needs --device cuda, and pip install liger-kernel")
-    known = TUNING_SYSTEMS if options.fine_tuning else SYSTEMS
     return list(dict.fromkeys(["tandem", *(each for each in chosen if each in known)]))
 
 
@@ -100,7 +115,11 @@ def choose_cases(parser: argparse.ArgumentParser, options: argparse.Namespace) -
     if options.dtype == "fp32" and any(each.option == "fp8" for each in options.cases or []):
         parser.error("a case with +fp8 runs in bf16; leave out --dtype fp32")
     cases = [each for each in cases if (options.dtype, each.option) != ("fp32", "fp8")]
-    options.cases = {each: choose_systems(parser, options, each.option) for each in cases}
+    options.cases = {each: choose_systems(parser, options, each) for each in cases}
+    if options.expert_size > 1 and not any(
+        is_sparse(each.model or options.model) for each in cases
+    ):
+        parser.error("--expert-size needs a case with a sparse model")
     for system in options.systems or []:
         if any(system in systems for systems in options.cases.values()):
             continue
@@ -119,7 +138,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--ranks", type=positive, help="default: one per GPU or slot, or else 2")
     add("--threads", type=positive, help="per rank (default: its share of the cores)")
-    add("--model", type=peers_model, default=HERE / "30m.json", help="a Llama's config.json")
+    add("--model", type=peers_model, default=HERE / "30m.json", help="a config.json")
+    add("--expert-size", type=positive, default=1, help="Tandem's, in the sparse cases")
     add("--fine-tuning", action="store_true", help="LoRA, against transformers with peft")
     add(
         "--cases",
@@ -144,7 +164,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--steps",
         type=positive,
-        help="timed in each run (default: 3 to 30; on GPUs 20; offloading 3)",
+        help="timed in each run (default: 3 to 30; on GPUs 20; offloading and Muon 3)",
     )
     add("--times-only", action="store_true", help="neither count tensors nor break the step down")
     add("--emulated", action="store_true", help="run Tandem on the tests' emulated GPU, in bf16")
@@ -210,25 +230,32 @@ def run_rounds(trial: Trial, systems: list[str], rounds: int) -> dict[str, list[
     return results
 
 
-def trial_of(options: argparse.Namespace, each: Case) -> Trial:
+@contextmanager
+def trial_of(options: argparse.Namespace, each: Case) -> Iterator[Trial]:
     on_gpus = options.device == "cuda"
     steps = 20 if on_gpus else min(max(3, 1536 // (each.sequences * each.length)), 30)
-    accumulates = each.option == "offload"
-    return Trial(
+    micro_batches = MICRO_BATCHES.get(each.option or "", 1)
+    trial = Trial(
         options.cluster,
         each.model or options.model,
         options.ranks,
         options.threads,
         each.sequences,
         each.length,
-        options.steps or (3 if accumulates else steps),
-        warm_up_steps=3 if on_gpus and not accumulates else 1,
+        options.steps or (3 if micro_batches > 1 else steps),
+        warm_up_steps=3 if on_gpus and micro_batches == 1 else 1,
         peers_keep_memory=options.peers_keep_memory,
         dtype=options.dtype,
         option=each.option,
-        micro_batches=OFFLOAD_MICRO_BATCHES if accumulates else 1,
+        micro_batches=micro_batches,
         emulated=options.emulated,
     )
+    if options.fine_tuning:
+        with fine_tuning(trial) as tuning:
+            yield tuning
+        return
+    with first_weights(trial.cluster, trial.model) as weights:
+        yield replace(trial, weights=weights, expert_size=options.expert_size if weights else 1)
 
 
 def main() -> None:
@@ -244,16 +271,16 @@ def main() -> None:
         flush=True,
     )
     figures: dict[str, Any] = {}
-    all_results: list[dict[str, list[Result]]] = []
+    all_results: dict[Case, dict[str, list[Result]]] = {}
     targets: dict[str, list[Verdict]] = {}
     failed: list[str] = []
     for each, systems in options.cases.items():
-        name, trial = each.name, trial_of(options, each)
-        counted = [] if options.times_only else systems
-        tensors = {system: trial.peak_tensor_mib(system) for system in counted}
-        with fine_tuning(trial) if options.fine_tuning else nullcontext(trial) as ready:
-            results = run_rounds(ready, systems, options.rounds)
-            print_table(ready.describe(), results, tensors)
+        name = each.name
+        with trial_of(options, each) as trial:
+            counted = [] if options.times_only else systems
+            tensors = {system: trial.peak_tensor_mib(system) for system in counted}
+            results = run_rounds(trial, systems, options.rounds)
+            print_table(trial.describe(), results, tensors)
         figures[name] = {system: [*map(asdict, runs)] for system, runs in results.items()}
         if options.fine_tuning:
             targets[name] = fine_tuning_verdicts(results)
@@ -264,16 +291,18 @@ def main() -> None:
         write_figures(options.json, figures)
         if not options.times_only:
             figures[name]["tensor_mib"] = tensors
+        breaks_down = not options.times_only and not is_sparse(trial.model)
+        if breaks_down:
             figures[name]["parts"] = parts.break_down(trial, 2 * options.rounds + trial.steps)
-        if not options.times_only and not all_results:  # of the first case only
+        if breaks_down and not all_results:  # of the first case only
             figures[name]["alternatives"] = parts.alternatives(trial, options.rounds + trial.steps)
             figures["accumulation"] = parts.accumulation(trial)
         write_figures(options.json, figures)
-        all_results.append(results)
+        all_results[each] = results
         failed += [system for system in systems if system not in [*results, *failed]]
     print_targets(targets)
-    for results in all_results:
-        require_same_work(results.values(), options.dtype)
+    for each, results in all_results.items():
+        require_same_work(results.values(), options.dtype, same_optimizer=each.option != "muon")
     if failed:
         sys.exit(f"the comparison lacks {' and '.join(failed)}, which failed")
 

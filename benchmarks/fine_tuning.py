@@ -1,6 +1,5 @@
 """A trial of LoRA on conversations. All runs start from one base and one adapter."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from cluster import HERE
 from conversations import ConversationTrial
+from random_weights import write_random_weights
 from trial import OURS, Flags, Trial
 
 RANK = 16
@@ -36,26 +36,12 @@ class FineTuningTrial(ConversationTrial):
         return HERE / "peer_peft.py"
 
 
-def write_base(config: Path, folder: Path) -> None:
-    """Random weights in bf16, as published models have them."""
-    import torch  # these take seconds
-    import transformers
-
-    torch.manual_seed(0)
-    settings = {"model_type": "llama"} | json.loads(config.read_bytes())
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-        transformers.AutoConfig.for_model(**settings), dtype=torch.bfloat16
-    )
-    model.save_pretrained(folder)
-
-
 @contextmanager
 def fine_tuning(trial: Trial) -> Iterator[FineTuningTrial]:
     """The fine-tuning trial with the settings of `trial`."""
     with trial.cluster.shared_folder() as folder:
         tuning = FineTuningTrial(**vars(trial), start=Path(folder))
-        write_base(trial.model, tuning.start / "base")
+        write_random_weights(trial.model, tuning.start / "base")
         # B starts at 0, so the first step leaves A as Tandem draws it. The peers take it from here.
         brief = replace(tuning, sequences=1, length=8, warm_up_steps=0, steps=1)
         brief.metrics_of("tandem", "--export-adapter", tuning.start / "adapter")

@@ -13,7 +13,7 @@ from typing import Any
 
 from cluster import BIN, HERE, Cluster, output_file, output_of, positive, write_figures
 from parts import Rounds, Settings, in_one_job, median, paired
-from trial import Trial, batch_shape, peers_model, require_same_work
+from trial import Trial, batch_shape, peers_llama, require_same_work
 
 import collectives
 
@@ -24,7 +24,7 @@ NO_OVERLAP = "no overlap"
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks/overlap", description=__doc__)
     add = parser.add_argument
-    add("--model", type=peers_model, default=HERE / "81m.json", help="a Llama's config.json")
+    add("--model", type=peers_llama, default=HERE / "81m.json", help="a Llama's config.json")
     add("--batch", type=batch_shape, default=(4, 256), metavar="BxT", help="per rank (4x256)")
     add("--threads", type=positive, default=1, help="per rank")
     add("--share", type=float, default=0.7, help="communication over compute, to choose the rate")

@@ -17,7 +17,7 @@ from trial import (
     batch_shape,
     in_turns,
     median_step_ms,
-    peers_model,
+    peers_llama,
     require_same_work,
     step_range,
 )
@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--ranks", type=positive, help="default: one per GPU or slot, or else 2")
     add("--threads", type=positive, help="per rank (default: its share of the cores)")
-    add("--model", type=peers_model, help="a Llama's config.json (default: 30m; on GPUs llama3-1b)")
+    add("--model", type=peers_llama, help="a Llama's config.json (default: 30m; on GPUs llama3-1b)")
     add("--batch", type=batch_shape, metavar="BxT", help="per rank (8x128; on GPUs 16x512)")
     add("--dtype", choices=["fp32", "bf16"], help="default: fp32; on GPUs bf16")
     add("--rounds", type=positive, default=3)

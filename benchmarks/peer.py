@@ -1,6 +1,7 @@
 """One rank of a PyTorch peer. It runs under mpirun, and trains and reports as tandem-lm does."""
 
 import argparse
+import functools
 import gc
 import itertools
 import json
@@ -52,6 +53,14 @@ def join_job(options: argparse.Namespace) -> torch.device:
     return device
 
 
+def sharder(options: argparse.Namespace, device: torch.device) -> Callable[..., object]:
+    """`fully_shard` over all ranks, in the run's dtype."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    half = options.dtype == "bf16"
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if half else MixedPrecisionPolicy()
+    return functools.partial(fully_shard, mesh=mesh, mp_policy=policy)
+
+
 def build(options: argparse.Namespace, device: torch.device) -> nn.Module:
     config = json.loads(options.model.read_bytes())
     kernels = LigerKernels() if options.system == "liger" else Kernels()
@@ -62,9 +71,7 @@ def build(options: argparse.Namespace, device: torch.device) -> nn.Module:
         return nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, broadcast_buffers=False
         )
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    half = options.dtype == "bf16"
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if half else MixedPrecisionPolicy()
+    shard = sharder(options, device)
     compiles = options.system in ("compiled", "torchao")
 
     # Each block and the loss are compiled, and FSDP2's hooks stay outside, as in torchtitan.
@@ -73,16 +80,16 @@ def build(options: argparse.Namespace, device: torch.device) -> nn.Module:
             peer_fp8.convert(block, device)
         if compiles:
             block.compile(fullgraph=True)
-        fully_shard(block, mesh=mesh, mp_policy=policy)
+        shard(block)
 
     with device:
         model = Llama(config, kernels, place)
     if compiles:
         model.head.compile(fullgraph=True)
     if not model.tied:
-        fully_shard(model.embedding, mesh=mesh, mp_policy=policy)
-        fully_shard(model.head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
+        shard(model.embedding)
+        shard(model.head, reshard_after_forward=False)
+    shard(model)
     return model
 
 
@@ -162,18 +169,22 @@ def train(
     os._exit(0)
 
 
-def main() -> None:
-    options = common_parser(["fsdp2", "compiled", "liger", "torchao", "ddp"]).parse_args()
-    device = join_job(options)
-    model = build(options, device)
+def adamw(options: argparse.Namespace, model: nn.Module) -> torch.optim.AdamW:
     parameters = list(model.parameters())
     groups = [
         {"params": [each for each in parameters if each.dim() >= 2], "weight_decay": 0.1},
         {"params": [each for each in parameters if each.dim() < 2], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=options.lr, betas=(0.9, 0.95), fused=True)
-    if options.system == "torchao":
-        optimizer.register_step_post_hook(lambda *_: peer_fp8.find_scales(model))
+    return torch.optim.AdamW(groups, lr=options.lr, betas=(0.9, 0.95), fused=True)
+
+
+def train_on_tokens(
+    options: argparse.Namespace,
+    device: torch.device,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+) -> NoReturn:
+    """`model(tokens, targets)` is the mean loss."""
     tokens = torch.frombuffer(bytearray(options.data.read_bytes()), dtype=torch.uint16).long()
     windows = tokens.to(device).unfold(0, options.seq_len + 1, options.seq_len)
     autocast = options.system == "ddp" and options.dtype == "bf16"
@@ -186,6 +197,16 @@ def main() -> None:
         return loss
 
     train(options, device, optimizer, loss_of)
+
+
+def main() -> None:
+    options = common_parser(["fsdp2", "compiled", "liger", "torchao", "ddp"]).parse_args()
+    device = join_job(options)
+    model = build(options, device)
+    optimizer = adamw(options, model)
+    if options.system == "torchao":
+        optimizer.register_step_post_hook(lambda *_: peer_fp8.find_scales(model))
+    train_on_tokens(options, device, model, optimizer)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ class Target:
     least_speed: dict[str, float] = field(default_factory=dict)
     # Over compiled FSDP2's.
     most_memory: float | None = None
+    # Over Tandem's without the case's option.
+    most_time: float | None = None
     most_ms_on_h200: float | None = None
 
 
@@ -21,6 +23,8 @@ TARGETS = {
     "135m:2x512": Target(most_ms_on_h200=30),
     "quarter-8b:2x4096+fp8": Target({"compiled": 1.45, "torchao": 1.15}),
     "quarter-8b:2x4096+offload": Target({"without": 0.9}),
+    "twelfth-30b-a3b:4x4096": Target({"fsdp2": 1.3, "compiled": 1.3}),
+    "llama3-1b:4x2048+muon": Target(most_time=1.05),
 }
 LEAST_FINE_TUNING_SPEED = 1.3
 
@@ -47,6 +51,9 @@ def verdicts(case: str, results: dict[str, list[Result]], gpu: str) -> list[Verd
     if theirs and (most := target.most_memory):
         memory = median_peak_mib(ours) / median_peak_mib(theirs)
         found.append(Verdict("peak over compiled", memory, f"<= {most}", memory <= most))
+    if "without" in results and (most := target.most_time):
+        time = median_step_ms(ours) / median_step_ms(results["without"])
+        found.append(Verdict("time over without", time, f"<= {most}", time <= most))
     if "H200" in gpu and (most := target.most_ms_on_h200):
         step_ms = median_step_ms(ours)
         found.append(Verdict("step ms", step_ms, f"<= {most}", step_ms <= most))

@@ -34,7 +34,9 @@ OURS = ("tandem", "plain", "without")
 OPTIONS: dict[str, dict[str, object]] = {
     "fp8": {"--dtype": "fp8", "--fp8-min-width": 0},
     "offload": {"--offload": "optimizer"},
+    "muon": {"--optimizer": "muon"},
 }
+SPARSE_FAMILIES = ("qwen3_moe", "mixtral")
 
 Flags = dict[str, object]
 T = TypeVar("T")
@@ -62,19 +64,34 @@ def batch_shape(text: str) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
+def is_sparse(model: Path) -> bool:
+    return json.loads(model.read_bytes()).get("model_type") in SPARSE_FAMILIES
+
+
 def peers_model(text: str) -> Path:
+    """A Llama that peer_model.py can be, or one of the sparse families."""
     path = Path(text).resolve()
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"cannot read '{text}': {error}") from error
     if not isinstance(config, dict) or not isinstance(config.get("vocab_size"), int):
-        raise argparse.ArgumentTypeError(f"'{text}' has no vocab_size; pass a Llama's config.json")
+        raise argparse.ArgumentTypeError(f"'{text}' has no vocab_size; pass a config.json")
+    if is_sparse(path):
+        return path
     for key in ("rope_scaling", "rope_parameters", "attention_bias", "mlp_bias", "pad_token_id"):
         if config.get(key) is not None and config[key] is not False:
             raise argparse.ArgumentTypeError(f"the peers' Llama has no {key}; remove it")
     if config.get("model_type", "llama") != "llama":
-        raise argparse.ArgumentTypeError(f"'{text}' is no Llama, which is all that the peers have")
+        families = ", ".join(("llama", *SPARSE_FAMILIES))
+        raise argparse.ArgumentTypeError(f"'{text}' is none of the peers' families: {families}")
+    return path
+
+
+def peers_llama(text: str) -> Path:
+    path = peers_model(text)
+    if is_sparse(path):
+        raise argparse.ArgumentTypeError(f"'{text}' is sparse; this benchmark takes a Llama")
     return path
 
 
@@ -84,7 +101,7 @@ class Trial:
     model: Path
     ranks: int
     threads: int
-    sequences: int  # of a rank
+    sequences: int  # of a rank, or of the `context_size` ranks that split them
     length: int
     steps: int
     warm_up_steps: int = 2
@@ -93,14 +110,20 @@ class Trial:
     option: str | None = None  # of OPTIONS
     micro_batches: int = 1  # of `sequences` each; the peers run only one
     emulated: bool = False  # Tandem runs on the tests' emulated GPU, and the peers on the CPU
+    weights: Path | None = None  # the folder that a sparse model starts from
+    # These are Tandem's alone. The peers' auxiliary loss would be another: that of a whole batch.
+    expert_size: int = 1
+    context_size: int = 1
+    aux_loss: float = 0
 
     def describe(self) -> str:
         text = f"{self.model.stem}, {self.sequences} x {self.length} tokens per rank"
         text += f", {self.micro_batches} times a step" if self.micro_batches > 1 else ""
+        text += f", Tandem with --expert-size {self.expert_size}" if self.expert_size > 1 else ""
         return text + (f", Tandem with {self.option}" if self.option else "")
 
     def global_batch(self) -> int:
-        return self.ranks * self.micro_batches * self.sequences
+        return self.ranks // self.context_size * self.micro_batches * self.sequences
 
     def count_samples(self) -> int:
         return (self.warm_up_steps + self.steps) * self.global_batch()
@@ -120,11 +143,12 @@ class Trial:
         tokens = self.draw_tokens(self.count_samples() * self.length + 1)
         data = folder / "tokens.bin"
         data.write_bytes(array.array("H", tokens).tobytes())
-        flags: Flags = {"--model": self.model, "--data": data, "--seq-len": self.length}
+        flags: Flags = {"--model": self.weights or self.model, "--data": data}
+        flags |= {"--seq-len": self.length}
         return flags | ({"--token-dtype": "u16"} if system in OURS else {})
 
     def peer(self) -> Path:
-        return HERE / "peer.py"
+        return HERE / ("peer_sparse.py" if self.weights else "peer.py")
 
     def typical_ms(self, steps_ms: list[float]) -> float:
         return statistics.median(steps_ms)
@@ -154,6 +178,9 @@ class Trial:
                 flags |= {"--schedule": "constant", "--warmup": 0, "--val-fraction": 0}
                 flags |= {"--device": "cuda"} if self.emulated else {}
                 flags |= {"--micro-batch": self.sequences} if self.micro_batches > 1 else {}
+                flags |= {"--expert-size": self.expert_size} if self.expert_size > 1 else {}
+                flags |= {"--context-size": self.context_size} if self.context_size > 1 else {}
+                flags |= {"--aux-loss": self.aux_loss} if self.weights else {}
                 flags |= OPTIONS[self.option] if self.option and system == "tandem" else {}
             else:
                 program += KEEP_FREED_MEMORY if self.peers_keep_memory else ()
@@ -214,10 +241,17 @@ def step_range(results: Sequence[Result]) -> str:
     return f"({min(times):.0f} to {max(times):.0f})"
 
 
-def require_same_work(results: Iterable[Sequence[Result]], dtype: str) -> None:
+def require_same_work(
+    results: Iterable[Sequence[Result]], dtype: str, same_optimizer: bool = True
+) -> None:
     runs = [each for some in results for each in some]
+    tolerances = {
+        figure: tolerance
+        for figure, tolerance in SAME_WORK[dtype].items()
+        if same_optimizer or figure.startswith("first_")
+    }
     # Any last loss must be finite; metrics.jsonl has null for one that is not.
-    for figure, tolerance in ({"last_loss": math.inf} | SAME_WORK[dtype]).items():
+    for figure, tolerance in ({"last_loss": math.inf} | tolerances).items():
         values = [getattr(each, figure) for each in runs]
         if None in values or not all(abs(each / min(values) - 1) <= tolerance for each in values):
             sys.exit(f"the runs did not do the same work; their {figure} is {values}")

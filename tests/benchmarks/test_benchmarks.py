@@ -24,6 +24,8 @@ CONFIG = {
     "num_hidden_layers": 3,
     "num_attention_heads": 2,
 }
+SPARSE = CONFIG | {"model_type": "qwen3_moe", "num_key_value_heads": 1, "head_dim": 32}
+SPARSE |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def benchmark(name, *flags):
@@ -71,6 +73,12 @@ def test_bus_bandwidth_counts_what_a_rank_sends(tmp_path):
         ("collectives --ranks 1", "one rank sends nothing"),
         ("collectives --hostfile /dev/null", "names no host"),
         ("scaling --ranks 2 3", "2 ranks cannot share 3 sequences"),
+        ("scaling --ranks 2 3 --context-size 2", "--ranks has 3; use multiples of 2"),
+        ("scaling --expert-size 2", "need a sparse --model"),
+        ("compare --cases 55m-sparse:1x8 --systems ddp", "ddp runs in none of these cases"),
+        ("compare --cases 55m-sparse:1x8+fp8", "is sparse"),
+        ("compare --cases 1x8 --expert-size 2", "needs a case with a sparse model"),
+        ("muon --lr 0", "use a number above 0"),
         ("scaling --batch 4", "such as 4x256"),
         ("scaling --model /dev/null", "cannot read '/dev/null'"),
         ("scaling --json /dev/null/figures", "cannot write '/dev/null/figures'"),
@@ -160,6 +168,43 @@ def test_fp8_and_a_bf16_state_learn_real_text_as_bf16_does(tmp_path):
 
 
 @pytest.mark.full
+def test_tandem_and_fsdp2_over_transformers_train_a_sparse_model_alike(tmp_path, model):
+    model.write_text(json.dumps(SPARSE))
+    flags = ("--model", model, "--cases", "2x16", "--rounds", 1, "--steps", 2, "--times-only")
+    figures = figures_of("compare", tmp_path, *flags, "--expert-size", 2, "--systems", "fsdp2")
+    (ours,), (theirs,) = figures["2x16"]["tandem"], figures["2x16"]["fsdp2"]
+    for figure in ("first_loss", "first_grad_norm", "last_loss"):
+        assert ours[figure] == pytest.approx(theirs[figure], rel=1e-4), figure
+
+
+@pytest.mark.full
+def test_scaling_takes_experts_split_sequences_and_muon(tmp_path, model):
+    model.write_text(json.dumps(SPARSE))
+    flags = ("--model", model, "--ranks", 2, 4, "--batch", "1x9", "--rounds", 1, "--steps", 1)
+    flags += ("--expert-size", 2, "--context-size", 2, "--aux-loss", 0.1, "--optimizer", "muon")
+    points = figures_of("scaling", tmp_path, *flags, "--modes", "weak")["points"]
+    found = [(each["system"], each["ranks"], each["global_batch"]) for each in points]
+    assert found == [("tandem", 2, 1), ("tandem", 4, 2)]
+
+
+def test_the_steps_that_muon_saves_are_against_each_optimizers_best_rate(monkeypatch, capsys):
+    def loss_of(options, name, flags):
+        best, speed = {"adamw": (0.0025, 1), "muon": (0.04, 2)}[flags["--optimizer"]]
+        if flags["--lr"] > 2 * best:
+            return 4 + flags["--lr"]
+        return 3 + abs(flags["--lr"] - best) - speed * flags["--steps"] / 1000
+
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr("text_run.validation_loss", loss_of)
+    monkeypatch.setattr("sys.argv", ["muon"])
+    importlib.import_module("muon").main()
+    printed = capsys.readouterr().out
+    assert "AdamW at 0.0025: 2.4000" in printed
+    assert "Muon at 0.04: 1.8000" in printed
+    assert "about 300 of 600 steps, and so saves 50%" in printed
+
+
+@pytest.mark.full
 def test_padding_counts_only_the_conversations_own_tokens(tmp_path, model):
     flags = ("--model", model, "--batch", "4x40", "--rounds", 1, "--steps", 3)
     figures = figures_of("padding", tmp_path, *flags)
@@ -187,6 +232,7 @@ class FakeGpu:
         monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
         monkeypatch.setattr("torch.cuda.get_device_name", lambda: self.name)
         monkeypatch.setattr(self.cluster, "output_of", self.job)
+        monkeypatch.setattr("random_weights.write_random_weights", lambda *_: None)
 
     def job(self, system, command):
         words = [str(word) for word in command]
@@ -226,21 +272,29 @@ def test_on_a_gpu_each_case_is_held_against_its_targets(gpu, tmp_path, capsys):
         "135m:2x512": [(40, False)],
         "quarter-8b:2x4096+fp8": [(1.1, False), (1.5, True)],
         "quarter-8b:2x4096+offload": [(1.5, True)],
+        "twelfth-30b-a3b:4x4096": [(1.5, True), (1.1, False)],
+        "llama3-1b:4x2048+muon": [(0.667, True)],
     }
     assert [system for system, _ in gpu.jobs] == [
         *["tandem", "fsdp2", "compiled", "liger"] * 4,
         *("tandem", "without", "compiled", "torchao"),
+        *("tandem", "without"),
+        *("tandem", "fsdp2", "compiled"),
         *("tandem", "without"),
     ]
     for job, (system, words) in enumerate(gpu.jobs):
         assert ("TANDEM_KERNELS=tandem" in words) == (system in ("tandem", "without"))
         assert words[words.index("--dtype") + 1] == ("fp8" if job == 16 else "bf16")
         assert ("--offload" in words) == (job == 20)
-    for _, words in gpu.jobs[20:]:
-        sizes = [words[words.index(flag) + 1] for flag in ("--global-batch", "--micro-batch")]
-        assert sizes == ["64", "2"]
+        assert ("--optimizer" in words) == (job == 25)
+        assert any(word.endswith("peer_sparse.py") for word in words) == (job in (23, 24))
+    for job, batch in {20: ["64", "2"], 21: ["64", "2"], 25: ["32", "4"], 26: ["32", "4"]}.items():
+        words = gpu.jobs[job][1]
+        assert [
+            words[words.index(flag) + 1] for flag in ("--global-batch", "--micro-batch")
+        ] == batch
     printed = capsys.readouterr()
-    assert (printed.out.count("MISSED"), printed.err) == (4, "")
+    assert (printed.out.count("MISSED"), printed.err) == (5, "")
 
     gpu.name = "NVIDIA A100"
     assert gpu.run("--cases", "135m:2x512")["135m:2x512"]["targets"] == []
