@@ -80,6 +80,10 @@ struct EngineOptions {
   /// A layer stays in bf16 if the harmonic mean of its input and output widths is below this, since
   /// its casts would cost more than its products gain.
   std::int64_t fp8_min_width = 1536;
+  /// Shares the experts (see tandem/expert_weights.h) out among this many consecutive ranks, and
+  /// shards each over the ranks that hold the same ones. It divides the size of a shard group and
+  /// the number of experts.
+  int expert_size = 1;
 };
 
 struct UnitOptions {
@@ -91,7 +95,7 @@ struct UnitOptions {
 struct NamedParameter {
   /// As in the model's `named_parameters()`. A tied parameter has the first of its names.
   std::string name;
-  /// Of the whole parameter.
+  /// Of the whole parameter, with all of its experts.
   std::vector<std::int64_t> shape;
   /// `slice` holds elements [begin, end) of the flattened parameter, in the `state_dtype`. It may
   /// be empty. It is on the host if it is offloaded.

@@ -45,7 +45,8 @@ VerifyReport verify(World& world, const std::function<ModelAndLoss(Engine&)>& bu
 /// Runs a model sharded and unsharded, from the same weights and random state, and compares every
 /// gradient. `build(engine)` returns the model, as a holder or a shared_ptr, and `loss(model)` its
 /// loss on this rank's batch; each is called twice. The whole model must fit on one rank, so give
-/// it few layers. TF32 is off meanwhile, in the whole process. All ranks call it.
+/// it few layers. The unsharded run holds all experts, and splits sequences if the model does. TF32
+/// is off meanwhile, in the whole process. All ranks call it.
 template <typename Build, typename Loss>
 VerifyReport verify(World& world, const Build& build, const Loss& loss,
                     const VerifyOptions& options = {}) {

@@ -12,6 +12,7 @@ tandem_sources(
   engine.cpp
   engine_state.cpp
   executor.cpp
+  expert_weights.cpp
   fingerprint.cpp
   fp8_choice.cpp
   fp8_marks.cpp
@@ -32,8 +33,10 @@ tandem_sources(
   original_storage.cpp
   parameter.cpp
   pass_driver.cpp
+  pass_driver_step.cpp
   random_state.cpp
   recomputation.cpp
+  segments.cpp
   sharing.cpp
   slice.cpp
   state_dict.cpp

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <utility>
+
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -12,9 +14,17 @@ void set_version(const at::Tensor& tensor, std::int64_t version) {
   counter.set_version(version);
 }
 
+at::Tensor either_flag(at::Tensor first, at::Tensor second) {
+  if (first.defined() && second.defined()) return first | second;
+  return first.defined() ? std::move(first) : std::move(second);
+}
+
 // An opaque parameter starts at the element whose number is that of its first byte.
-Binding::Binding(at::Device device, std::int64_t bytes)
-    : storage_(device, bytes), opaque_(device, bytes * static_cast<std::int64_t>(sizeof(float))) {}
+Binding::Binding(at::Device device, std::int64_t bytes, at::Tensor local)
+    : storage_(device, bytes),
+      local_(std::move(local)),
+      local_storage_(device, local_.defined() ? local_.numel() : 0),
+      opaque_(device, bytes * static_cast<std::int64_t>(sizeof(float))) {}
 
 void Binding::adopt(const Parameter& parameter) {
   const auto& tensor = parameter.tensor;
@@ -26,14 +36,24 @@ void Binding::adopt(const Parameter& parameter) {
   }
   tensor.mutable_grad().reset();
   torch::autograd::impl::set_version_counter(tensor, c10::VariableVersion(0));
-  point(views_.emplace_back(View{tensor, parameter.dtype, parameter.shape,
-                                 parameter.slot.byte_start / parameter.gathered_width(),
-                                 parameter.in_fp8 ? &opaque_ : &storage_}));
+  const WatchedStorage* storage = parameter.in_fp8 ? &opaque_ : &storage_;
+  auto byte_start = parameter.slot.byte_start;
+  if (local_.defined() && parameter.slot.expert_size > 1) {
+    storage = &local_storage_;
+    byte_start -= static_cast<std::int64_t>(storage_.storage().nbytes());
+  }
+  point(views_.emplace_back(View{tensor, parameter.dtype, parameter.local_shape(),
+                                 byte_start / parameter.gathered_width(), storage}));
 }
 
 void Binding::set_unbound_error(const std::string& message) {
   unbound_error_ = message;
-  if (!bound_) storage_.forbid_access(unbound_error_);
+  if (!bound_) forbid_access();
+}
+
+void Binding::forbid_access() {
+  storage_.forbid_access(unbound_error_);
+  if (local_.defined()) local_storage_.forbid_access(unbound_error_);
 }
 
 void Binding::point(const View& view) const {
@@ -49,12 +69,24 @@ void Binding::point(const View& view) const {
 void Binding::bind(const at::Tensor& buffer) {
   storage_.point_to(buffer);
   storage_.watch();
+  if (local_.defined()) {
+    local_storage_.point_to(local_);
+    local_storage_.watch();
+  }
   switch_to(true);
 }
 
 void Binding::unbind() {
-  storage_.forbid_access(unbound_error_);
+  forbid_access();
   switch_to(false);
+}
+
+at::Tensor Binding::changed() const {
+  return either_flag(storage_.changed(), local_storage_.changed());
+}
+
+void Binding::accept_local_writes() {
+  if (local_.defined()) local_storage_.watch();
 }
 
 const at::Tensor& Binding::bound_bytes() const {

@@ -19,7 +19,9 @@ namespace tandem::detail {
 /// version is off by one, so that autograd refuses the saved views too.
 class Binding {
  public:
-  Binding(at::Device device, std::int64_t bytes);
+  /// `bytes` come from the buffer. If the layout goes on with local segments that are in no buffer,
+  /// `local` is their bytes.
+  Binding(at::Device device, std::int64_t bytes, at::Tensor local = {});
 
   /// Drops the parameter's own memory and makes it a view of its slot. It starts unbound.
   ///
@@ -37,8 +39,10 @@ class Binding {
   const at::Tensor& bound_bytes() const;
   /// A flag on the device: whether the weights have changed since `bind`. Undefined if they cannot
   /// have.
-  at::Tensor changed() const { return storage_.changed(); }
-  bool takes_checksums() const { return storage_.is_exposed(); }
+  at::Tensor changed() const;
+  bool takes_checksums() const { return storage_.is_exposed() || local_storage_.is_exposed(); }
+  /// While bound: forgets that the local segments have changed, as they do with their slices.
+  void accept_local_writes();
   /// Makes autograd refuse every graph built so far.
   void invalidate_graphs();
   /// Lets the next call deliver its own gradients, instead of adding to an earlier call's.
@@ -49,7 +53,7 @@ class Binding {
   /// Makes the parameters views again, after an edit gave them other data.
   void restore();
   bool shares_memory_with(const at::Tensor& tensor) const {
-    return storage_.backs(tensor) || opaque_.backs(tensor);
+    return storage_.backs(tensor) || local_storage_.backs(tensor) || opaque_.backs(tensor);
   }
 
  private:
@@ -64,14 +68,20 @@ class Binding {
   std::int64_t version() const { return version_ + (bound_ ? 0 : 1); }
   void point(const View& view) const;
   void switch_to(bool bound);
+  void forbid_access();
 
   WatchedStorage storage_;
+  at::Tensor local_;
+  WatchedStorage local_storage_;
   WatchedStorage opaque_;  // never points anywhere
   std::string unbound_error_;
   std::vector<View> views_;
   std::int64_t version_ = 0;
   bool bound_ = false;
 };
+
+/// The disjunction of two flags on the device, of which an undefined one is false.
+at::Tensor either_flag(at::Tensor first, at::Tensor second);
 
 /// Sets the version that autograd compares with the one it saved.
 void set_version(const at::Tensor& tensor, std::int64_t version);

@@ -12,7 +12,7 @@ ComputeShard::ComputeShard(const Layout& layout, const ShardSpec& spec)
     : layout_(layout), spec_(spec) {
   if (!spec.has_compute_shard()) return;
   const auto on_device = at::device(spec.device);
-  bytes_ = at::zeros({layout.bytes / spec.sharding.group.size}, on_device.dtype(at::kByte));
+  bytes_ = at::zeros({layout.shard_bytes}, on_device.dtype(at::kByte));
   if (spec.offloads() && layout.fp8_part() > 0)
     fp8_source_ = at::zeros({layout.fp8_part()}, on_device.dtype(at::kBFloat16));
 }
@@ -27,10 +27,9 @@ void ComputeShard::store(std::int64_t shard_start, const at::Tensor& values) con
     const auto begin = std::max(shard_start, segment.shard_start);
     const auto end = std::min(shard_start + values.numel(), segment.shard_start + segment.part);
     if (begin >= end) continue;
-    const auto part =
-        segment.width == 1
-            ? fp8_source_
-            : own_part(bytes_, segment, spec_.sharding).view(spec_.dtype_of_width(segment.width));
+    const auto part = segment.width == 1
+                          ? fp8_source_
+                          : own_part(bytes_, segment).view(spec_.dtype_of_width(segment.width));
     if (!part.defined()) continue;
     part.narrow(0, begin - segment.shard_start, end - begin)
         .copy_(values.narrow(0, begin - shard_start, end - begin));

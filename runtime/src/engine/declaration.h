@@ -3,20 +3,26 @@
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/function_hook.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "engine/parameter.h"
 
 namespace tandem::detail {
 
-/// What tandem/freeze.h and tandem/fp8.h have been told of a parameter. It is a hook only so that
-/// the tensor carries it, and frees it.
+/// What `freeze`, `allow_fp8`, `mark_experts` and their like have been told of a parameter. It is a
+/// hook only so that the tensor carries it, and frees it.
 struct Declaration : torch::autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& /*tensor*/) override {}
 
   bool frozen = false;
   std::optional<Adapter> adapter;
+  bool experts = false;
+  /// The rows of each of the matrices that it joins; empty if it is one.
+  std::vector<std::int64_t> joined_rows;
+  bool is_embedding = false;
   Fp8Mark fp8_mark;
   /// Whether an engine holds it in FP8.
   bool in_fp8 = false;

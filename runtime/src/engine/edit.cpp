@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "device/inline_collective.h"
 #include "engine/fingerprint.h"
@@ -16,26 +17,40 @@ namespace {
 
 using PartOf = std::function<at::Tensor(const Layout::Segment&)>;
 
+// Fills `whole` from its `part`, of which each member of the group has its own.
+void gather_in_place(const PassDriver& passes, const Unit& unit, const at::Tensor& whole,
+                     const at::Tensor& part, Group group) {
+  if (part.numel() == 0) return;
+  inline_collective(
+      passes.world(), passes.model().label("editing " + unit.name()),
+      [&](Communicator& communicator) {
+        communicator.all_gather(part.const_data_ptr(), whole.data_ptr(), part.nbytes(),
+                                DType::kUInt8, group);
+      },
+      group);
+}
+
 // Gives the parameters of one layout whole fp32 values, of which `part_of` has this rank's.
 void gather_whole(const PassDriver& passes, const Unit& unit, const Layout& layout,
                   const std::vector<Parameter>& parameters, const PartOf& part_of) {
-  const auto group = unit.sharding().group;
-  const auto whole =
+  const auto& sharding = unit.sharding();
+  const auto flat =
       at::empty({layout.length}, at::dtype(at::kFloat).device(passes.model().device()));
   for (const auto& segment : layout.segments) {
-    const auto part = whole.narrow(0, segment.own_start, segment.part);
+    const auto part = flat.narrow(0, segment.own_start, segment.part);
     part.copy_(part_of(segment));
-    if (group.size == 1) continue;
-    inline_collective(passes.world(), passes.model().label("editing " + unit.name()),
-                      [&](Communicator& communicator) {
-                        communicator.all_gather(part.const_data_ptr(),
-                                                whole.slice(0, segment.start).data_ptr(),
-                                                part.nbytes(), DType::kUInt8, group);
-                      });
+    gather_in_place(passes, unit, flat.slice(0, segment.start), part, sharding.group_of(segment));
   }
   for (const auto& parameter : parameters) {
     const auto& slot = parameter.slot;
-    parameter.tensor.set_data(whole.narrow(0, slot.start, slot.count).view(parameter.shape));
+    auto whole = flat.narrow(0, slot.start, slot.count);
+    if (slot.expert_size > 1) {
+      const auto own = std::exchange(whole, flat.new_empty({slot.count * slot.expert_size}));
+      const auto part = whole.narrow(0, slot.first, slot.count);
+      part.copy_(own);
+      gather_in_place(passes, unit, whole, part, sharding.expert_group);
+    }
+    parameter.tensor.set_data(whole.view(parameter.shape));
   }
 }
 
@@ -174,7 +189,8 @@ void edit_slices(PassDriver& passes, const std::function<void()>& function) {
   passes.write_slices("engine.edit_slices", [&] {
     function();
     passes.model().root().check_parameters();
-    // If the root is bound to its shard, its checksum has rightly changed too.
+    // Where the root is bound to its shard, its checksum has rightly changed too.
+    passes.model().root().binding().accept_local_writes();
     if (!passes.binds_shards() || passes.model().has_compute_shards())
       passes.check_untracked_writes("the end of engine.edit_slices");
     for (const auto* unit : passes.model().scheduled_units()) align_shards(passes, *unit);

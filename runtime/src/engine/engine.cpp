@@ -63,7 +63,9 @@ void Engine::check_shardable(const torch::nn::Module* module, const std::type_in
                 " is held as a base class, which would cut off the rest; "
                 "pass it as its own type");
   }
-  detail::unowned_parameters(*module, compute_dtype());  // throws before the module is moved from
+  // These throw before the module is moved from.
+  detail::unowned_parameters(*module, compute_dtype());
+  detail::check_expert_counts("shard", *module, state_->model().sharding());
 }
 
 detail::UnitHandle Engine::add_unit(torch::nn::Module& module,
@@ -185,7 +187,7 @@ EngineMemory Engine::memory() const {
     const auto cast_bytes = frozen.layout().fp8_part();
     memory.frozen += bytes_of(frozen.shard()) - cast_bytes + bytes_of(frozen.fp8_source());
     memory.compute_shards += cast_bytes;
-    const auto length = unit->layout().length + frozen.layout().length;
+    const auto length = unit->buffered_length();
     if (unit == &state_->model().root() || length <= largest) continue;
     largest = length;
     memory.largest_unit = unit->name();

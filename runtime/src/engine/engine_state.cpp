@@ -1,5 +1,6 @@
 #include "engine/engine_state.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -38,7 +39,7 @@ ShardSpec spec_of(WorldState& world, const EngineOptions& options, const Shardin
 EngineState::EngineState(std::shared_ptr<WorldState> world, const EngineOptions& options)
     : world_(std::move(world)),
       options_(options),
-      sharding_(world_->rank(), world_->size(), options.shard_size),
+      sharding_(world_->rank(), world_->size(), options.shard_size, options.expert_size),
       budget_(*world_, options.memory_budget),
       model_(spec_of(*world_, options, sharding_, [this] { return updater_.step_key(); }),
              next_label_suffix(*world_)),
@@ -66,8 +67,19 @@ void EngineState::attach(torch::nn::Module& model) {
     auto description = describe_options(options_, sharding_);
     for (auto& line : model_.describe()) description.push_back(std::move(line));
     world_->host().require_same("attach", description);
+    if (options_.expert_size > 1) form_expert_groups();
     passes_->start(sharding_, options_);
   });
+}
+
+void EngineState::form_expert_groups() {
+  if (std::ranges::none_of(model_.all_parameters(), &Parameter::experts)) {
+    throw Error("[attach] expert_size is ", options_.expert_size,
+                ", but the model has no experts; use 1, or mark their weights with "
+                "tandem::mark_experts");
+  }
+  model_.set_expert_group(ProcessGroup(world_, options_.expert_size, 1));
+  world_->create_group(sharding_.same_experts);
 }
 
 }  // namespace tandem::detail

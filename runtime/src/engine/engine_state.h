@@ -42,6 +42,8 @@ class EngineState {
   void attach(torch::nn::Module& model);
 
  private:
+  void form_expert_groups();
+
   std::shared_ptr<WorldState> world_;
   EngineOptions options_;
   Sharding sharding_;

@@ -53,15 +53,17 @@ void Executor::allocate_gradient_buffers() {
   for (int buffer = 0; buffer < options_.gradient_buffers(); ++buffer) {
     if (gradients_[buffer].defined()) continue;
     std::int64_t length = 0;
+    std::int64_t sent_length = 0;
     bool is_needed = false;
     for (Unit* unit : units_) {
       if ((unit == units_.back()) != (buffer == kRootBuffer)) continue;
-      length = std::max(length, unit->layout().length);
+      length = std::max(length, unit->gradients().buffer_length());
+      sent_length = std::max(sent_length, unit->layout().sent_length);
       is_needed = is_needed || unit->gradients().trained() != Trained::kNone;
     }
     if (!is_needed) continue;
     gradients_[buffer] = allocate(length, at::kFloat);
-    if (options_.packs) packed_[buffer] = allocate(length, at::kBFloat16);
+    if (options_.packs) packed_[buffer] = allocate(sent_length, at::kBFloat16);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/fingerprint.h"
+#include "engine/segments.h"
 
 namespace tandem::detail {
 
@@ -21,17 +22,18 @@ FrozenShard::FrozenShard(std::vector<Parameter> parameters, const Sharding& shar
     : parameters_(std::move(parameters)),
       sharding_(sharding),
       layout_(lay_out(parameters_, sharding)),
-      shard_(at::zeros({layout_.bytes / sharding.group.size}, at::dtype(at::kByte).device(device))),
+      shard_(at::zeros({layout_.shard_bytes}, at::dtype(at::kByte).device(device))),
       fp8_source_(at::zeros({layout_.fp8_part()}, shard_.options().dtype(at::kBFloat16))),
-      binding_(device, layout_.bytes) {
+      binding_(device, layout_.sent_bytes, local_parts(shard_, layout_)) {
   const at::NoGradGuard no_grad;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     auto& parameter = parameters_[i];
     const auto& slot = layout_.slots[i];
     const auto values = take_slot(parameter, slot);
-    const auto segment =
-        std::ranges::find(layout_.segments, parameter.gathered_width(), &Layout::Segment::width);
-    parameter.slice = segment == layout_.segments.end()  // all of this width are empty
+    const auto segment = std::ranges::find_if(layout_.segments, [&](const auto& each) {
+      return each.width == parameter.gathered_width() && each.experts == (slot.expert_size > 1);
+    });
+    parameter.slice = segment == layout_.segments.end()  // all of this kind are empty
                           ? at::empty({0}, shard_.options().dtype(parameter.dtype))
                           : values_of(*segment).narrow(0, slot.shard_start - segment->shard_start,
                                                        values.numel());
@@ -41,22 +43,18 @@ FrozenShard::FrozenShard(std::vector<Parameter> parameters, const Sharding& shar
   }
 }
 
-at::Tensor FrozenShard::part_of(const Layout::Segment& segment) const {
-  return own_part(shard_, segment, sharding_);
-}
-
 at::Tensor FrozenShard::values_of(const Layout::Segment& segment) const {
   if (segment.width == 1) return fp8_source_;
   const auto member = std::ranges::find(parameters_, segment.width, &Parameter::gathered_width);
-  return part_of(segment).view(member->dtype);
+  return own_part(shard_, segment).view(member->dtype);
 }
 
 void FrozenShard::copy_to(const at::Tensor& buffer) const {
   if (buffer_bytes() == 0) return;
   for (const auto& segment : layout_.segments) {
-    const auto part = part_of(segment);
-    buffer.narrow(0, segment.byte_start + (sharding_.index * part.numel()), part.numel())
-        .copy_(part);
+    if (segment.is_local()) continue;
+    buffer.narrow(0, segment.own_byte_start(), segment.part_bytes())
+        .copy_(own_part(shard_, segment));
   }
 }
 
@@ -64,11 +62,9 @@ void FrozenShard::gather(WorldState& world, const std::string& label, const at::
                          bool in_place) const {
   if (buffer_bytes() == 0) return;
   for (const auto& segment : layout_.segments) {
-    auto* whole = buffer.data_ptr<std::uint8_t>() + segment.byte_start;
-    const auto bytes = segment.part * segment.width;
-    const void* part =
-        in_place ? whole + (sharding_.index * bytes) : part_of(segment).const_data_ptr();
-    world.collective(label).all_gather(part, whole, bytes, DType::kUInt8, sharding_.group);
+    if (segment.is_local()) continue;
+    gather_segment(world.collective(label), segment, sharding_, buffer,
+                   in_place ? at::Tensor() : own_part(shard_, segment));
   }
 }
 

@@ -16,7 +16,8 @@ namespace tandem::detail {
 
 /// A unit's parameters that are frozen for good. They have a flat array of their own, stored in the
 /// dtypes that they compute in, so a gather moves them as they are and no gradient has room for
-/// them. A group of one rank computes with the shard itself.
+/// them. A group of one rank computes with the shard itself, and so does any rank with experts that
+/// it alone holds.
 ///
 /// Matrices in FP8 are cast into the shard when they change. Their slices stay in bf16, beside it.
 class FrozenShard {
@@ -38,7 +39,7 @@ class FrozenShard {
   const Binding& binding() const { return binding_; }
 
   /// What it takes of a weight buffer. The calls below are passed that much.
-  std::int64_t buffer_bytes() const { return sharding_.group.size == 1 ? 0 : layout_.bytes; }
+  std::int64_t buffer_bytes() const { return sharding_.group.size == 1 ? 0 : layout_.sent_bytes; }
   /// Copies the shard into this rank's parts of the buffer.
   void copy_to(const at::Tensor& buffer) const;
   /// Queues the all-gather, from those parts if `in_place` and otherwise from the shard.
@@ -50,9 +51,6 @@ class FrozenShard {
   void check_still_frozen() const;
 
  private:
-  /// This rank's bytes of one segment.
-  at::Tensor part_of(const Layout::Segment& segment) const;
-
   std::vector<Parameter> parameters_;
   Sharding sharding_;
   Layout layout_;

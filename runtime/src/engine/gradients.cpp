@@ -46,12 +46,16 @@ void Gradients::allocate() {
     const auto& slot = parameter->slot;
     starts.push_back(mirrors ? slot.shard_start : length);
     if (mirrors || slot.begin == slot.end) continue;
-    runs_.push_back({slot.start + slot.begin, length, slot.end - slot.begin});
+    if (!bypasses_buffers(*parameter))
+      runs_.push_back({slot.start + slot.begin - slot.first, length, slot.end - slot.begin});
     length += round_up(slot.end - slot.begin, kAlignment);
   }
   for (const auto& segment : layout_.segments) {
-    if (mirrors) runs_.push_back({segment.own_start, segment.shard_start, segment.part});
+    if (mirrors && segment.start < buffer_length())
+      runs_.push_back({segment.own_start, segment.shard_start, segment.part});
   }
+  bypass_start_ =
+      runs_.empty() ? 0 : round_up(runs_.back().shard_start + runs_.back().length, kAlignment);
 
   grad_shard_.reset();
   grad_shard_ = at::zeros({length}, at::dtype(spec_.state_dtype).device(spec_.device));
@@ -62,23 +66,30 @@ void Gradients::allocate() {
   }
 }
 
-void Gradients::open(const at::Tensor& buffer) {
-  buffer_ = buffer;
-  for (auto& parameter : parameters_) parameter.written = false;
+bool Gradients::bypasses_buffers(const Parameter& parameter) const {
+  return parameter.slot.expert_size > 1 && spec_.sharding.same_experts.size == 1 && !rounds();
 }
 
-void Gradients::open_shard() {
-  buffer_ = grad_shard_;
-  for (auto& parameter : parameters_) parameter.written = parameter.used;
+bool Gradients::is_written_in_shard(const Parameter& parameter) const {
+  return buffer_.is_same(grad_shard_) || bypasses_buffers(parameter);
+}
+
+void Gradients::open(const at::Tensor& buffer) {
+  buffer_ = buffer;
+  for (auto& parameter : parameters_)
+    parameter.written = parameter.used && is_written_in_shard(parameter);
 }
 
 std::int64_t Gradients::start_of(const Parameter& parameter) const {
-  return is_shard_open() ? parameter.slice_gradient.storage_offset() : parameter.slot.start;
+  return is_written_in_shard(parameter) ? parameter.slice_gradient.storage_offset()
+                                        : parameter.slot.start;
 }
 
 at::Tensor Gradients::claim(Parameter& parameter) {
   parameter.written = parameter.used = true;
-  return buffer_.narrow(0, start_of(parameter), parameter.slot.count).view(parameter.shape);
+  return (is_written_in_shard(parameter) ? grad_shard_ : buffer_)
+      .narrow(0, start_of(parameter), parameter.slot.count)
+      .view(parameter.local_shape());
 }
 
 void Gradients::add(Parameter& parameter, const at::Tensor& gradient) {
@@ -90,23 +101,29 @@ void Gradients::add(Parameter& parameter, const at::Tensor& gradient) {
   }
 }
 
-void Gradients::close() {
-  const auto zero = [&](std::int64_t begin, std::int64_t end) {
-    if (begin < end) buffer_.slice(0, begin, end).zero_();
+// Padding counts in the norm, so it is zeroed too.
+void Gradients::zero_gaps(bool in_shard, std::int64_t begin, std::int64_t end) const {
+  const auto zero_up_to = [&](std::int64_t stop) {
+    if (begin < stop) (in_shard ? grad_shard_ : buffer_).slice(0, begin, stop).zero_();
   };
-  if (trained_ == Trained::kAll || is_shard_open()) {
-    // Padding is reduced into the gradient shard and counts in the norm, so it is zeroed too.
-    std::int64_t done = 0;
-    for (const auto* parameter : by_position_) {
-      if (!parameter->written) continue;
-      zero(done, start_of(*parameter));
-      done = std::max(done, start_of(*parameter) + parameter->slot.count);
-    }
-    zero(done, is_shard_open() ? grad_shard_.numel() : layout_.length);
+  for (const auto* parameter : by_position_) {
+    if (!parameter->written || is_written_in_shard(*parameter) != in_shard) continue;
+    zero_up_to(start_of(*parameter));
+    begin = std::max(begin, start_of(*parameter) + parameter->slot.count);
+  }
+  zero_up_to(end);
+}
+
+void Gradients::close() {
+  const bool is_shard_open = buffer_.is_same(grad_shard_);
+  zero_gaps(true, is_shard_open ? 0 : bypass_start_, grad_shard_.numel());
+  if (trained_ == Trained::kAll && !is_shard_open) {
+    zero_gaps(false, 0, buffer_length());
   } else {
+    // Of a buffer, only the trained slices are stored.
     for (const auto* parameter : by_position_) {
-      const auto& slot = parameter->slot;
-      if (!parameter->written) zero(slot.start, slot.start + slot.count);
+      if (!parameter->written && !is_written_in_shard(*parameter))
+        buffer_.narrow(0, parameter->slot.start, parameter->slot.count).zero_();
     }
   }
   buffer_.reset();
@@ -116,10 +133,11 @@ void Gradients::reduce(WorldState& world, const std::string& label, const at::Te
                        bool to_shard) const {
   auto* data = buffer.data_ptr<float>();
   for (const auto& segment : layout_.segments) {
+    if (segment.is_local()) continue;
     float* part =
         to_shard ? grad_shard_.data_ptr<float>() + segment.shard_start : data + segment.own_start;
     world.collective(label).reduce_scatter(data + segment.start, part, segment.part,
-                                           spec_.sharding.group);
+                                           spec_.sharding.group_of(segment));
   }
 }
 
@@ -169,31 +187,36 @@ void Gradients::round_sum(const at::Tensor& buffer) {
 }
 
 void Gradients::pack(const at::Tensor& buffer, const at::Tensor& packed) const {
-  packed.narrow(0, 0, layout_.length).copy_(buffer.narrow(0, 0, layout_.length));
+  packed.narrow(0, 0, layout_.sent_length).copy_(buffer.narrow(0, 0, layout_.sent_length));
 }
 
 void Gradients::all_to_all(WorldState& world, const std::string& label, const at::Tensor& packed,
                            const at::Tensor& buffer) const {
   for (const auto& segment : layout_.segments) {
+    if (segment.is_local()) continue;
     world.collective(label).all_to_all(
         packed.const_data_ptr<at::BFloat16>() + segment.start,
         static_cast<at::BFloat16*>(buffer.data_ptr()) + segment.start,
-        segment.part * sizeof(at::BFloat16), spec_.sharding.group);
+        segment.part * sizeof(at::BFloat16), spec_.sharding.group_of(segment));
   }
 }
 
 void Gradients::unpack(const at::Tensor& buffer, bool add) {
   begin_stores(!add);
-  const int ranks = spec_.sharding.group.size;
   const auto arrived = buffer.view(at::kBFloat16);
   for (const auto& run : runs_) {
     const auto& segment = *std::ranges::find_if(layout_.segments, [&](const auto& each) {
       return run.buffer_start < each.own_start + each.part;
     });
+    if (segment.is_local()) {
+      store(run, buffer.narrow(0, run.buffer_start, run.length), add);
+      continue;
+    }
+    const int ranks = segment.ranks;
     const auto rows = arrived.narrow(0, segment.start, ranks * segment.part)
                           .view({ranks, segment.part})
                           .narrow(1, run.buffer_start - segment.own_start, run.length);
-    auto scratch = buffer.narrow(0, layout_.length / 2, run.length);
+    auto scratch = buffer.narrow(0, layout_.sent_length / 2, run.length);
     if (!spec_.device.is_cpu()) {
       store(run, at::sum_out(scratch, rows, {0}, false, at::kFloat), add);
       continue;

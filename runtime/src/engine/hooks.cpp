@@ -20,6 +20,9 @@ class GradientHook final : public Declaration {
       : unit_(std::move(unit)), driver_(std::move(driver)), parameter_(parameter) {
     frozen = parameter.frozen;
     adapter = parameter.adapter;
+    experts = parameter.experts;
+    joined_rows = parameter.joined_rows;
+    is_embedding = parameter.is_embedding;
     fp8_mark = parameter.fp8_mark;
     in_fp8 = parameter.in_fp8;
   }

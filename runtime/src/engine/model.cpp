@@ -75,6 +75,7 @@ void Model::attach(torch::nn::Module& model) {
     }
   });
 
+  check_expert_counts("attach", model, sharding());
   const auto index = static_cast<int>(scheduled_units().size());
   units_.push_back(make_unit(unowned_parameters(model, spec_.compute_dtype), {}));
   root().set_name("the root", index, label_suffix_);
@@ -89,8 +90,7 @@ void Model::attach(torch::nn::Module& model) {
 }
 
 bool Model::casts_weights() const {
-  if (has_compute_shards()) return false;
-  return spec_.compute_dtype != spec_.state_dtype ||
+  return (!has_compute_shards() && spec_.compute_dtype != spec_.state_dtype) ||
          std::ranges::any_of(units_, [](const auto& unit) { return unit->needs_cast(); });
 }
 
@@ -165,6 +165,7 @@ void Model::name_tensors(const torch::nn::Module& model) {
   for (const auto& unit : units_) {
     for (auto* parameter : unit->all_parameters()) {
       by_tensor[parameter->tensor.unsafeGetTensorImpl()] = parameter;
+      parameter->in_unit = unit != units_.back();
     }
   }
   walk_tensors(model, [&](const TensorVisit& member) {
@@ -201,6 +202,12 @@ void Model::name_adapters() {
         throw Error("[attach] the adapter of '", weight->name(),
                     "' is not in the model; register both its matrices as parameters");
       }
+      if (weight->experts || (*found)->experts) {
+        throw Error(
+            "[attach] '", weight->name(),
+            "' has an adapter, but it or the adapter is marked as experts; an adapter is for "
+            "one matrix, so remove the mark or the adapter");
+      }
       if ((*found)->names.size() < weight->names.size()) {
         throw Error("[attach] '", weight->names[0], "' and '", weight->names[1],
                     "' are tied, but only one has an adapter, which no export could merge; give it "
@@ -224,10 +231,11 @@ std::vector<std::string> Model::describe() const {
     lines.push_back(
         concat("unit '", unit->name(), "'", unit->options().recompute ? " (recomputed)" : ""));
     for (const auto* parameter : unit->all_parameters()) {
-      lines.push_back(concat(
-          parameter->tensor.requires_grad() ? "" : "frozen ", "parameter '", parameter->name(),
-          "' of shape ", at::IntArrayRef(parameter->shape), " in ", parameter->dtype,
-          parameter->frozen ? ", by tandem::freeze" : "", describe_fp8(*parameter)));
+      lines.push_back(
+          concat(parameter->tensor.requires_grad() ? "" : "frozen ", "parameter '",
+                 parameter->name(), "' of shape ", at::IntArrayRef(parameter->shape), " in ",
+                 parameter->dtype, parameter->frozen ? ", by tandem::freeze" : "",
+                 parameter->experts ? ", marked as experts" : "", describe_fp8(*parameter)));
     }
   }
   for (const auto& adapter : adapters_)

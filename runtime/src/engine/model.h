@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "engine/parameter.h"
 #include "engine/sharing.h"
 #include "engine/unit.h"
+#include "tandem/group.h"
 
 namespace tandem::detail {
 
@@ -32,6 +34,7 @@ class Model {
   /// Names the units and makes the root. Throws if weights are shared in a way that cannot work.
   void attach(torch::nn::Module& model);
 
+  const Sharding& sharding() const { return spec_.sharding; }
   at::Device device() const { return spec_.device; }
   bool has_compute_shards() const { return spec_.has_compute_shard(); }
   /// Whether weights must be cast before they are gathered or bound: `ScheduleOptions::casts`.
@@ -40,6 +43,9 @@ class Model {
   const Fp8Scales& fp8_scales() const { return fp8_scales_; }
   const Fp8Scales& frozen_fp8_scales() const { return frozen_fp8_scales_; }
   const Fp8Layers& fp8_layers() const { return fp8_layers_; }
+  /// Empty with an expert size of 1, and before `attach`.
+  const std::optional<ProcessGroup>& expert_group() const { return expert_group_; }
+  void set_expert_group(ProcessGroup group) { expert_group_ = std::move(group); }
   /// The name in the journal of an operation on this model.
   std::string label(const std::string& operation) const { return operation + label_suffix_; }
   /// Everything that must be the same on all ranks, a line for each thing.
@@ -90,6 +96,7 @@ class Model {
   std::vector<Parameter*> frozen_parameters_;
   std::vector<NamedAdapter> adapters_;
   std::vector<NamedTensor> unsharded_;
+  std::optional<ProcessGroup> expert_group_;
   Fp8Layers fp8_layers_;
   Fp8Scales fp8_scales_;
   Fp8Scales frozen_fp8_scales_;

@@ -1,10 +1,15 @@
 #include "engine/module_tree.h"
 
+#include <torch/nn/modules/embedding.h>
+
+#include <numeric>
 #include <unordered_map>
 
 #include "engine/declaration.h"
 #include "engine/hooks.h"
 #include "engine/unit.h"
+#include "io/divisors.h"
+#include "tandem/expert_weights.h"
 
 namespace tandem::detail {
 namespace {
@@ -67,18 +72,43 @@ std::vector<Parameter> unowned_parameters(const torch::nn::Module& module,
     const auto [place, is_new] =
         places.emplace(member.tensor.unsafeGetTensorImpl(), parameters.size());
     if (is_new) parameters.push_back({.tensor = member.tensor, .dtype = compute_dtype});
+    auto& parameter = parameters[place->second];
     if (const auto* declaration = declaration_of(member.tensor)) {
       if (declaration->frozen && member.tensor.requires_grad()) throw_unfrozen(member.name);
-      parameters[place->second].frozen = declaration->frozen;
-      parameters[place->second].adapter = declaration->adapter;
-      parameters[place->second].fp8_mark = declaration->fp8_mark;
+      parameter.frozen = declaration->frozen;
+      parameter.adapter = declaration->adapter;
+      parameter.experts = declaration->experts;
+      parameter.joined_rows = declaration->joined_rows;
+      parameter.is_embedding |= declaration->is_embedding;
+      if (!declaration->experts) parameter.fp8_mark = declaration->fp8_mark;
     }
+    parameter.is_embedding |= member.owner.module.as<torch::nn::Embedding>() != nullptr ||
+                              member.owner.module.as<torch::nn::EmbeddingBag>() != nullptr;
     // Normalisation kernels want parameters in the dtype of the running statistics.
-    if (member.owner.module.named_buffers(false).contains("running_mean")) {
-      parameters[place->second].dtype = at::kFloat;
-    }
+    if (member.owner.module.named_buffers(false).contains("running_mean"))
+      parameter.dtype = at::kFloat;
   });
   return parameters;
+}
+
+void check_expert_counts(const char* call, const torch::nn::Module& module,
+                         const Sharding& sharding) {
+  const int expert_size = sharding.expert_group.size;
+  std::int64_t common = sharding.group.size;
+  std::string misfit;
+  walk_tensors(module, [&](const TensorVisit& member) {
+    if (!member.shardable || !holds_experts(member.tensor) || owner_of(member.tensor)) return;
+    if (member.tensor.dim() == 0)
+      throw Error("[", call, "] '", member.name,
+                  "' has lost the dimension that counts its experts");
+    const auto count = member.tensor.size(0);
+    common = std::gcd(common, count);
+    if (count % expert_size != 0 && misfit.empty())
+      misfit = concat(count, " experts of '", member.name, "'");
+  });
+  if (misfit.empty()) return;
+  throw Error("[", call, "] expert_size ", expert_size, " does not divide the ", misfit, "; use ",
+              divisors_text(common));
 }
 
 void move_unsharded(const torch::nn::Module& module, at::Device device) {

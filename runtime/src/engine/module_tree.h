@@ -43,6 +43,11 @@ void walk_tensors(const torch::nn::Module& module,
 std::vector<Parameter> unowned_parameters(const torch::nn::Module& module,
                                           at::ScalarType compute_dtype);
 
+/// Throws, with the sizes that would do, unless the expert size divides the experts of each marked
+/// parameter under `module` that no unit owns.
+void check_expert_counts(const char* call, const torch::nn::Module& module,
+                         const Sharding& sharding);
+
 /// Moves what is not sharded to the device, in its own dtype.
 void move_unsharded(const torch::nn::Module& module, at::Device device);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "device/device.h"
+#include "io/divisors.h"
 #include "kernels/table.h"
 #include "schedule/layout.h"
 
@@ -28,6 +29,13 @@ void check_engine_options(const EngineOptions& options, WorldState& world) {
   require(options.shard_size == 0 || (options.shard_size > 0 && ranks % options.shard_size == 0),
           "shard_size", options.shard_size,
           concat("a divisor of the ", ranks, " ranks, or 0 for all").c_str());
+  const int shard_size = options.shard_size == 0 ? ranks : options.shard_size;
+  require(options.expert_size > 0 && shard_size % options.expert_size == 0, "expert_size",
+          options.expert_size,
+          concat("a divisor of the ", shard_size,
+                 shard_size == ranks ? " ranks: " : " ranks of a shard group: ",
+                 divisors_text(shard_size))
+              .c_str());
   require(options.reduce_dtype == at::kFloat || options.reduce_dtype == at::kBFloat16,
           "reduce_dtype", options.reduce_dtype, "kFloat32 or kBFloat16");
   require(options.memory_budget >= 0, "memory_budget", options.memory_budget,
@@ -56,6 +64,7 @@ std::vector<std::string> describe_options(const EngineOptions& options, const Sh
           concat("loss_scale_interval ", options.loss_scale_interval),
           concat("weight_buffers ", options.weight_buffers),
           concat("shard_size ", sharding.group.size),
+          concat("expert_size ", options.expert_size),
           concat("reduce_dtype ", options.reduce_dtype),
           concat("overlap ", options.overlap),
           concat("memory_budget ", options.memory_budget),

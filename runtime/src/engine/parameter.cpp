@@ -17,17 +17,22 @@ std::uint64_t sample_hash(const at::Tensor& flat) {
 
 }  // namespace
 
+std::vector<std::int64_t> Parameter::local_shape() const {
+  auto local = shape;
+  if (slot.expert_size > 1) local.front() /= slot.expert_size;
+  return local;
+}
+
 Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding) {
   std::vector<Layout::Request> requests;
   requests.reserve(parameters.size());
   for (const auto& parameter : parameters)
-    requests.push_back({parameter.tensor.numel(), parameter.gathered_width()});
-  return {requests, sharding.index, sharding.group.size};
+    requests.push_back({parameter.tensor.numel(), parameter.gathered_width(), parameter.experts});
+  return {requests, sharding.index, sharding.group.size, sharding.expert_group.size};
 }
 
-at::Tensor own_part(const at::Tensor& shard, const Layout::Segment& segment,
-                    const Sharding& sharding) {
-  return shard.narrow(0, segment.byte_start / sharding.group.size, segment.part * segment.width);
+at::Tensor own_part(const at::Tensor& shard, const Layout::Segment& segment) {
+  return shard.narrow(0, segment.shard_byte_start, segment.part_bytes());
 }
 
 at::Tensor take_slot(Parameter& parameter, const Layout::Slot& slot) {

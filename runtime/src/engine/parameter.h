@@ -38,8 +38,9 @@ struct Origin {
   /// The file or folder that they were imported from, and their name there; empty if they were not.
   std::filesystem::path path;
   std::string name;
-  /// Only if the import may have rounded them. It keeps the file open.
-  std::optional<StoredTensor> exact;
+  /// The stored tensors that hold the whole parameter, in order, but only if the import may have
+  /// rounded it. They keep their files open.
+  std::vector<StoredTensor> exact;
 };
 
 /// A floating-point parameter of a unit.
@@ -52,10 +53,18 @@ struct Parameter {
   std::vector<std::string> names;
   /// `kernels::key_of(name())`, for the random bits of rounding. Known from `attach` on.
   std::uint64_t key = 0;
+  /// Of the whole parameter, with all of its experts.
   std::vector<std::int64_t> shape;
   /// A hash of some starting values, for the ranks to compare.
   std::uint64_t initial_hash = 0;
   Layout::Slot slot{};
+  /// Whether it came through `Engine::shard`, and so is not the root's. Known from `attach` on.
+  bool in_unit = false;
+  /// Whether `mark_experts` has marked it.
+  bool experts = false;
+  /// What tandem/matrices.h has been told of it.
+  std::vector<std::int64_t> joined_rows;
+  bool is_embedding = false;
 
   /// Its part of this rank's shard, and that tensor's version after the engine last wrote to it.
   at::Tensor slice;
@@ -82,14 +91,15 @@ struct Parameter {
   at::Tensor fp8_scale;
 
   const std::string& name() const { return names.front(); }
+  /// The shape of `tensor` in forward, with only this rank's experts.
+  std::vector<std::int64_t> local_shape() const;
   /// Bytes per element in a weight buffer.
   int gathered_width() const { return in_fp8 ? 1 : static_cast<int>(c10::elementSize(dtype)); }
 };
 
 Layout lay_out(const std::vector<Parameter>& parameters, const Sharding& sharding);
 /// One segment's part of `shard`, which holds this rank's bytes of a weight buffer.
-at::Tensor own_part(const at::Tensor& shard, const Layout::Segment& segment,
-                    const Sharding& sharding);
+at::Tensor own_part(const at::Tensor& shard, const Layout::Segment& segment);
 /// Records the parameter's slot, shape and hash. Returns this rank's part of its values.
 at::Tensor take_slot(Parameter& parameter, const Layout::Slot& slot);
 

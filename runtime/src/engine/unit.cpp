@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "device/host_memory.h"
+#include "engine/segments.h"
 #include "engine/slice.h"
 
 namespace tandem::detail {
@@ -52,7 +53,10 @@ Unit::Unit(std::vector<Parameter> parameters, const ShardSpec& spec, const UnitO
       shard_(allocate_shard(layout_.shard_length, spec)),
       compute_shard_(layout_, spec_),
       slices_(shard_.device(), static_cast<std::int64_t>(shard_.nbytes())),
-      binding_(spec.device, layout_.bytes),
+      binding_(spec.device, own_buffer_bytes(),
+               own_buffer_bytes() < layout_.bytes
+                   ? local_parts(resident_shard().view(at::kByte), layout_)
+                   : at::Tensor()),
       gradients_(parameters_, layout_, spec_),
       frozen_(those_with(std::move(parameters), true), spec.sharding, spec.device) {
   const at::NoGradGuard no_grad;
@@ -119,6 +123,11 @@ std::vector<Parameter*> Unit::all_parameters() {
   return all;
 }
 
+std::int64_t Unit::buffered_length() const {
+  return (binds_local_segments() ? gradients_.buffer_length() : layout_.length) +
+         frozen_.layout().sent_length;
+}
+
 void Unit::refresh() const {
   // A copy between devices that also converts would do that on the CPU, in pageable memory.
   const auto length = shard_.numel();
@@ -127,21 +136,33 @@ void Unit::refresh() const {
     compute_shard_.store(start, shard_.slice(0, start, start + piece).to(spec_.device));
 }
 
+bool Unit::has_other_dtype(const Layout::Segment& segment) const {
+  return !spec_.has_compute_shard() && spec_.dtype_of_width(segment.width) != spec_.state_dtype;
+}
+
+// Replicas compute with copies, or a write that no check has seen would make them differ for ever.
+bool Unit::binds_local_segments() const {
+  return !sharding().is_replicated() &&
+         std::ranges::none_of(layout_.segments, [&](const auto& each) {
+           return each.is_local() && has_other_dtype(each);
+         });
+}
+
 bool Unit::needs_cast() const {
-  return !spec_.has_compute_shard() && std::ranges::any_of(layout_.segments, [&](const auto& each) {
-    return spec_.dtype_of_width(each.width) != spec_.state_dtype;
-  });
+  return own_buffer_bytes() > layout_.sent_bytes ||
+         std::ranges::any_of(layout_.segments,
+                             [&](const auto& each) { return has_other_dtype(each); });
 }
 
 at::Tensor Unit::resident_part(const Layout::Segment& segment) const {
-  return spec_.has_compute_shard() ? own_part(compute_shard_.bytes(), segment, sharding())
+  return spec_.has_compute_shard() ? own_part(compute_shard_.bytes(), segment)
                                    : shard_.narrow(0, segment.shard_start, segment.part);
 }
 
 void Unit::cast(const at::Tensor& buffer) const {
   for (const auto& segment : layout_.segments) {
-    const auto bytes = segment.part * segment.width;
-    buffer.narrow(0, segment.byte_start + (sharding().index * bytes), bytes)
+    if (segment.is_local() && binds_local_segments()) continue;
+    buffer.narrow(0, segment.own_byte_start(), segment.part_bytes())
         .view(spec_.has_compute_shard() ? at::kByte : spec_.dtype_of_width(segment.width))
         .copy_(resident_part(segment));
   }
@@ -149,12 +170,9 @@ void Unit::cast(const at::Tensor& buffer) const {
 
 void Unit::gather(WorldState& world, const at::Tensor& buffer, bool in_place) const {
   for (const auto& segment : layout_.segments) {
-    auto* whole = buffer.data_ptr<std::uint8_t>() + segment.byte_start;
-    const auto bytes = segment.part * segment.width;
-    const void* part =
-        in_place ? whole + (sharding().index * bytes) : resident_part(segment).const_data_ptr();
-    world.collective(labels_.gather)
-        .all_gather(part, whole, bytes, DType::kUInt8, sharding().group);
+    if (segment.is_local()) continue;
+    gather_segment(world.collective(labels_.gather), segment, sharding(), buffer,
+                   in_place ? at::Tensor() : resident_part(segment));
   }
 }
 
@@ -166,7 +184,7 @@ void Unit::gather_frozen(WorldState& world, const at::Tensor& buffer, bool in_pl
 
 at::Tensor Unit::frozen_part(const at::Tensor& buffer) const {
   const auto bytes = frozen_.buffer_bytes();
-  return bytes > 0 ? buffer.narrow(0, layout_.bytes, bytes) : at::Tensor();
+  return bytes > 0 ? buffer.narrow(0, own_buffer_bytes(), bytes) : at::Tensor();
 }
 
 void Unit::bind(const at::Tensor& buffer) {
@@ -189,10 +207,7 @@ bool Unit::shares_memory_with(const at::Tensor& tensor) const {
 }
 
 at::Tensor Unit::bound_weights_changed() const {
-  auto own = binding_.changed();
-  auto frozen = frozen_.binding().changed();
-  if (own.defined() && frozen.defined()) return own | frozen;
-  return own.defined() ? std::move(own) : std::move(frozen);
+  return either_flag(binding_.changed(), frozen_.binding().changed());
 }
 
 void Unit::check_parameters() const {
@@ -206,7 +221,7 @@ bool Unit::read_flag(const at::Tensor& changed, bool may_wait) {
   if (may_wait || spec_.device_kind == DeviceKind::kCpu || !std::exchange(has_waited_, true)) {
     return changed.item<bool>();
   }
-  pending_write_flag_ = pending_write_flag_.defined() ? pending_write_flag_ | changed : changed;
+  pending_write_flag_ = either_flag(pending_write_flag_, changed);
   return false;
 }
 

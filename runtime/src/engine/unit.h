@@ -23,6 +23,9 @@ namespace tandem::detail {
 ///
 /// Its layout, parameters, shard, binding and gradients leave out the parameters that are frozen
 /// for good. In a weight buffer those come after the others.
+///
+/// Experts that no other rank of the group has are never sent. They are cast into the weight
+/// buffer, or, where that would be a mere copy, bound to the resident shard itself.
 class Unit {
  public:
   /// The names of the unit's operations in the journal.
@@ -74,7 +77,13 @@ class Unit {
   /// The frozen ones last.
   std::vector<Parameter*> all_parameters();
   /// The size of the weight buffer that it needs.
-  std::int64_t buffer_bytes() const { return layout_.bytes + frozen_.buffer_bytes(); }
+  std::int64_t buffer_bytes() const { return own_buffer_bytes() + frozen_.buffer_bytes(); }
+  /// What the parameters that are not frozen take of a weight buffer.
+  std::int64_t own_buffer_bytes() const {
+    return binds_local_segments() ? layout_.sent_bytes : layout_.bytes;
+  }
+  /// How many of its elements pass through a weight buffer or a gradient buffer.
+  std::int64_t buffered_length() const;
 
   /// Casts the shard into the compute shard, but for what `Fp8Scales` casts. From the host it goes
   /// piece by piece, and the host waits for each.
@@ -84,7 +93,8 @@ class Unit {
     compute_shard_.store(shard_start, values);
   }
 
-  /// Whether the resident shard has another dtype than some segment, so that it must be cast.
+  /// Whether some segment reaches the weight buffer only by `cast`: the resident shard has another
+  /// dtype, or no gather would bring it.
   bool needs_cast() const;
   /// Converts or copies the resident shard into this rank's parts of a weight buffer.
   void cast(const at::Tensor& buffer) const;
@@ -129,6 +139,9 @@ class Unit {
   void set_errors(const std::string& unbound, const std::string& opaque);
   /// The resident shard's part of a segment, in the dtype that it has there.
   at::Tensor resident_part(const Layout::Segment& segment) const;
+  bool has_other_dtype(const Layout::Segment& segment) const;
+  /// Whether compute reads the local segments, if there are any, in the resident shard.
+  bool binds_local_segments() const;
   /// Undefined if they need no room there.
   at::Tensor frozen_part(const at::Tensor& buffer) const;
 

@@ -9,6 +9,7 @@
 
 #include "device/strict_fp32.h"
 #include "engine/engine_state.h"
+#include "engine/graph.h"
 #include "engine/module_tree.h"
 #include "engine/random_state.h"
 #include "tandem/collectives.h"
@@ -39,7 +40,8 @@ TensorsByName plain_gradients(World& world, const ModelAndLoss& plain, const Ten
   }
   move_unsharded(*plain.model, device(world));
   const double scale = options.compute_dtype == at::kHalf ? options.initial_loss_scale : 1;
-  (plain.loss() * scale).backward();
+  // A model's own collectives must come from the world's thread.
+  backward_on_this_thread(plain.loss() * scale, {});
 
   TensorsByName gradients;
   for (const auto& item : plain.model->named_parameters()) {
