@@ -3,26 +3,27 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include <cmath>
 #include <cstddef>
 #include <functional>
-#include <span>
-#include <string_view>
 #include <utility>
 
-#include "device/upload.h"
 #include "engine/engine_state.h"
 #include "engine/weight_call.h"
 #include "io/text.h"
 #include "models/block_placement.h"
 #include "models/decoder_forward.h"
 #include "models/embedding_units.h"
+#include "models/micro_batch.h"
 #include "models/parameter_maker.h"
 #include "models/rotary.h"
+#include "models/routing_totals.h"
 #include "models/tensor_tables.h"
 #include "models/tuner.h"
+#include "tandem/experts.h"
 #include "tandem/fp8.h"
+#include "tandem/matrices.h"
 #include "tandem/nn.h"
-#include "tandem/weights.h"
 #include "trace/engine_job.h"
 
 namespace tandem::models {
@@ -36,18 +37,23 @@ class DecoderBlock : public Module {
   DecoderBlock(const DecoderConfig& config, std::int64_t number, at::Device device, Layers layers)
       : Module("DecoderBlock"), config_(config), number_(number), layers_(layers) {
     ParameterMaker make(*this, config, device);
-    weights_ = make_block_weights<nn::Affine>(config, make);
+    weights_ = make_block_weights<nn::Affine>(config, number, make);
+    mark_joined_matrices(config, weights_, mark_joined);
     if (layers == Layers::kPlain) return;
     for (const auto& joined : product_weights(weights_)) allow_fp8(joined);
   }
 
-  // The engine finds a unit's tensors among its arguments, but not inside a struct.
-  Tensor forward(const Tensor& x, const Tensor& cos, const Tensor& sin,
-                 const std::vector<std::int64_t>& documents) {
-    return with_table(layers_, [&]<typename Table>(Table) {
-      return block_forward<Table>(config_, number_, weights_, x,
-                                  Positions<Tensor>{cos, sin, documents});
+  // The engine finds tensors among a unit's arguments and results, but not inside a struct. A
+  // sparse block returns its router's logits too.
+  std::vector<Tensor> forward(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                              const std::vector<std::int64_t>& documents,
+                              const std::optional<SequenceSplit>& split) {
+    const Positions<Tensor> positions = {cos, sin, documents, split ? &*split : nullptr};
+    const auto result = with_table(layers_, [&]<typename Table>(Table) {
+      return block_forward<Table>(config_, number_, weights_, x, positions);
     });
+    if (!weights_.sparse) return {result.output};
+    return {result.output, result.router_logits};
   }
 
  private:
@@ -56,44 +62,6 @@ class DecoderBlock : public Module {
   Layers layers_;
   BlockWeights<nn::Affine> weights_;
 };
-
-void check_micro_batch_tokens(const MicroBatch& batch) {
-  const auto& tokens = batch.tokens;
-  if (!tokens.defined()) throw Error("[Decoder] the tokens are undefined");
-  if (tokens.dim() != 2)
-    throw Error("[Decoder] the tokens are ", tokens.sizes(), "; they must be [batch, length]");
-  if (batch.documents.empty()) return;
-  std::int64_t filled = 0;
-  bool fits = true;
-  for (const auto length : batch.documents) {
-    fits = fits && length >= 1 && filled < tokens.numel() &&
-           length <= tokens.size(1) - (filled % tokens.size(1));
-    if (fits) filled += length;
-  }
-  if (!fits || filled != tokens.numel()) {
-    throw Error(
-        "[Decoder] documents of ", at::IntArrayRef(batch.documents),
-        " tokens do not fill the rows of ", tokens.sizes(),
-        "; each needs 1 or more and must end in its row, so make any padding a document too");
-  }
-}
-
-void check_micro_batch(const MicroBatch& batch) {
-  const auto& tokens = batch.tokens;
-  const auto& weights = batch.weights;
-  if (!tokens.defined() || !batch.targets.defined() || !weights.defined())
-    throw Error("[Decoder] a micro-batch needs tokens, targets and weights, but one is undefined");
-  const bool is_packed = !batch.documents.empty();
-  if (batch.targets.sizes() != tokens.sizes() || weights.dim() != 1 || tokens.dim() != 2 ||
-      (weights.size(0) != tokens.size(0) &&
-       (!is_packed || weights.size(0) != std::ssize(batch.documents)))) {
-    throw Error("[Decoder] tokens, targets and weights are ", tokens.sizes(), ", ",
-                batch.targets.sizes(), " and ", weights.sizes(),
-                "; they must be [batch, length], the same, and [batch]",
-                is_packed ? " or [documents]" : "");
-  }
-  check_micro_batch_tokens(batch);
-}
 
 // Whether the embedding and the head become units of `engine`, which may be null.
 bool shards_embeddings(const Engine* engine, const DecoderConfig& config, const Tuner& tuner,
@@ -104,40 +72,31 @@ bool shards_embeddings(const Engine* engine, const DecoderConfig& config, const 
   return makes_embedding_units(config, tuner.tuned(), choice, job);
 }
 
-void check_layers(const Engine* engine, Layers layers) {
-  if (engine != nullptr && engine->options().fp8 && layers == Layers::kPlain) {
+void check_engine(const Engine& engine, const DecoderConfig& config, Layers layers) {
+  const auto& options = engine.options();
+  check_parallel_sizes(config, {.ranks = engine.state().world().size(),
+                                .shard_group = options.shard_size,
+                                .expert_size = options.expert_size});
+  if (options.fp8 && layers == Layers::kPlain) {
     throw Error(
         "[Decoder] the engine has the option fp8, but plain layers are libtorch's own, which "
         "cannot run in FP8; use the fused layers, or bf16");
   }
 }
 
-// A multimodal checkpoint has the text model below one of these.
-std::string without_language_model(const std::string& stored) {
-  for (const std::string_view outer : {"language_model.", "model.language_model."}) {
-    if (!stored.starts_with(outer)) continue;
-    const auto inner = stored.substr(outer.size());
-    return inner.starts_with("model.") || inner.starts_with("lm_head.") ? inner : "model." + inner;
-  }
-  return stored;
-}
-
-bool is_for_vision(std::string_view stored) {
-  constexpr std::string_view kModel = "model.";
-  if (stored.starts_with(kModel)) stored.remove_prefix(kModel.size());
-  return stored.starts_with("vision_tower.") || stored.starts_with("multi_modal_projector.");
-}
-
 }  // namespace
 
 struct DecoderImpl::Parts {
-  using BlockCall = Tensor(const Tensor& x, const Tensor& cos, const Tensor& sin,
-                           const std::vector<std::int64_t>& documents);
+  using BlockCall = std::vector<Tensor>(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                                        const std::vector<std::int64_t>& documents,
+                                        const std::optional<SequenceSplit>& split);
+  /// Takes the logits of a router for the micro-batch of that index.
+  using OnRouted = std::function<void(std::size_t, const Tensor&)>;
 
   Parts(Module& model, const DecoderConfig& description, at::Device device, Layers table,
         const Tuning& choice, const BlockPlacement& placement, EmbeddingUnits embedding_units)
       : config(description), layers(table), tuning(choice) {
-    check_layers(placement.engine, layers);
+    if (placement.engine != nullptr) check_engine(*placement.engine, config, layers);
     const Tuner tuner(config, tuning);
     has_embedding_units = shards_embeddings(placement.engine, config, tuner, embedding_units);
     ParameterMaker make(model, config, device);
@@ -151,9 +110,13 @@ struct DecoderImpl::Parts {
     tuner.tune_rest(model);
     rotary.emplace_back(Rope{config.rope_theta, config.rope_scaling}, rotary_size(config), device);
     if (config.sliding_rope) rotary.emplace_back(*config.sliding_rope, rotary_size(config), device);
+    sparse_layers = sparse_layer_count(config);
+    if (sparse_layers > 0) aux_loss_coef = config.router_aux_loss_coef;
+    routing = RoutingTotals(sparse_layers * config.num_experts);
   }
 
-  std::vector<Tensor> hidden(const std::vector<MicroBatch>& batches) const {
+  std::vector<Tensor> hidden(const std::vector<MicroBatch>& batches,
+                             const OnRouted& on_routed = {}) const {
     std::vector<Tensor> tokens;
     for (const auto& batch : batches) {
       check_micro_batch_tokens(batch);
@@ -162,14 +125,17 @@ struct DecoderImpl::Parts {
     const auto dtype = root.embedding.scalar_type();
     const auto positions_for = [&](std::size_t i, const Rope& rope) {
       const auto& tables = config.sliding_rope == rope ? rotary.back() : rotary.front();
-      return tables.positions(tokens[i], batches[i].documents, dtype);
+      return tables.positions(tokens[i], batches[i].documents, dtype, batches[i].split);
     };
     const auto call_embedding = [&](const Tensor& ids, const auto& embed) {
       return detail::call_with_weight(root.embedding, {ids}, [&] { return embed(ids); });
     };
-    const auto call_block = [&](std::int64_t number, const Tensor& x,
+    const auto call_block = [&](std::int64_t number, std::size_t i, const Tensor& x,
                                 const Positions<Tensor>& positions) {
-      return blocks[number](x, positions.cos, positions.sin, positions.documents);
+      const auto results =
+          blocks[number](x, positions.cos, positions.sin, positions.documents, batches[i].split);
+      if (on_routed && is_sparse(config, number)) on_routed(i, results[1]);
+      return results[0];
     };
     // Gemma was trained with its multiplier rounded to the weights' dtype.
     auto rounded = config;
@@ -183,26 +149,31 @@ struct DecoderImpl::Parts {
     });
   }
 
+  /// Adds the gradient of a micro-batch's auxiliary loss to `loss`, and counts it for the metrics.
+  /// `counted` is each target's weight, or 0 if it is ignored.
+  void add_routing(nn::DeferredLoss& loss, const nn::AuxiliaryLoss& routed, const Tensor& counted) {
+    routing.add_load(routed.load());
+    if (aux_loss_coef == 0) return;
+    const auto sum = routed.sum(counted);
+    routing.add_aux_loss(sum, counted.sum());
+    if (sum.requires_grad()) loss.add((sum - sum.detach()) * aux_loss_coef);
+  }
+
   double soft_cap() const { return config.final_logit_softcapping.value_or(0); }
 
   DecoderConfig config;
   Layers layers;
   Tuning tuning;
   bool has_embedding_units = false;
+  /// These two are 0 in a dense model.
+  std::int64_t sparse_layers = 0;
+  double aux_loss_coef = 0;
+  RoutingTotals routing;
   RootWeights<nn::Affine> root;
   std::vector<std::function<BlockCall>> blocks;
   /// The model's, and then those of `sliding_rope`.
   std::vector<RotaryTables> rotary;
 };
-
-Tensor target_weights(const MicroBatch& batch) {
-  check_micro_batch(batch);
-  if (batch.weights.size(0) == batch.tokens.size(0)) return batch.weights.unsqueeze(1);
-  const auto lengths =
-      detail::upload(std::as_bytes(std::span(batch.documents)), batch.weights.device());
-  return batch.weights.repeat_interleave(lengths.view(at::kLong), 0, batch.tokens.numel())
-      .view(batch.tokens.sizes());
-}
 
 DecoderImpl::DecoderImpl(const DecoderConfig& config, at::Device device, Layers layers,
                          const Tuning& tuning)
@@ -214,6 +185,23 @@ DecoderImpl::DecoderImpl(const DecoderConfig& config, Engine& engine, Layers lay
                          EmbeddingUnits embedding_units)
     : parts_(std::make_shared<Parts>(*this, config, engine.device(), layers, tuning,
                                      BlockPlacement{&engine, recompute}, embedding_units)) {}
+
+double DecoderImpl::aux_loss_coef() const { return parts_->aux_loss_coef; }
+
+void DecoderImpl::set_aux_loss_coef(double coefficient) {
+  if (!(coefficient >= 0) || std::isinf(coefficient))
+    throw Error("[Decoder] the auxiliary loss's coefficient is ", coefficient, "; use 0 or more");
+  if (coefficient > 0 && parts_->sparse_layers == 0) {
+    throw Error("[Decoder] the auxiliary loss's coefficient is ", coefficient,
+                ", but the model has no experts; use 0");
+  }
+  parts_->aux_loss_coef = coefficient;
+}
+
+std::optional<RoutingMetrics> DecoderImpl::take_routing_metrics(World& world) {
+  if (parts_->sparse_layers == 0) return std::nullopt;
+  return parts_->routing.take(world, parts_->aux_loss_coef > 0);
+}
 
 const DecoderConfig& DecoderImpl::config() const { return parts_->config; }
 
@@ -243,19 +231,33 @@ Tensor DecoderImpl::losses(const Tensor& hidden_states, const Tensor& targets) {
 
 Tensor DecoderImpl::add_losses(nn::DeferredLoss& loss, const std::vector<MicroBatch>& batches) {
   if (batches.empty()) throw Error("[Decoder] there are no micro-batches; pass one or more");
-  for (const auto& batch : batches) check_micro_batch(batch);
-  auto states = parts_->hidden(batches);
+  const bool follows_routing = parts_->sparse_layers > 0 && at::GradMode::is_enabled();
+  std::vector<Tensor> weights;
+  std::vector<nn::AuxiliaryLoss> routed;
+  for (const auto& batch : batches) {
+    weights.push_back(target_weights(batch));
+    if (!follows_routing) continue;
+    routed.emplace_back(parts_->config.num_experts_per_tok,
+                        nn::Sequences{.mask = real_tokens(batch, weights.back()),
+                                      .documents = batch.documents,
+                                      .split = batch.split});
+  }
+  auto states = parts_->hidden(batches, [&](std::size_t i, const Tensor& logits) {
+    if (follows_routing) routed[i].add(parts_->aux_loss_coef > 0 ? logits : logits.detach());
+  });
   auto count = torch::zeros({}, batches.front().weights.options().dtype(torch::kDouble));
   for (std::size_t i = 0; i < batches.size(); ++i) {
     const auto& targets = batches[i].targets;
-    const auto scales = target_weights(batches[i]);
+    const auto& scales = weights[i];
     const nn::CrossEntropyOptions options = {.soft_cap = parts_->soft_cap(),
                                              .counted_targets = batches[i].counted_targets};
     with_table(parts_->layers, [&]<typename Table>(Table) {
       Table::add_loss(loss, std::exchange(states[i], {}), parts_->root.head, targets, scales,
                       options);
     });
-    count.add_(((targets >= 0) * scales).sum());
+    const auto counted = (targets >= 0) * scales;
+    count.add_(counted.sum());
+    if (follows_routing) parts_->add_routing(loss, routed[i], counted);
   }
   return count;
 }
@@ -266,17 +268,6 @@ Decoder build_decoder(Engine& engine, const DecoderConfig& config, const Decoder
                 options.embedding_units);
   engine.attach(*model);
   return model;
-}
-
-void load_weights(Engine& engine, const ModelSource& source) {
-  if (!source.weights) return;
-  ImportOptions options;
-  options.ignore = [&](const std::string& name) {
-    // Older files store the rotary table, which follows from the configuration.
-    return name.ends_with("rotary_emb.inv_freq") || (source.is_multimodal && is_for_vision(name));
-  };
-  if (source.is_multimodal) options.rename = without_language_model;
-  import_weights(engine, *source.weights, options);
 }
 
 }  // namespace tandem::models

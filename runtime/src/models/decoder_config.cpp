@@ -1,8 +1,11 @@
 #include "tandem/models/decoder_config.h"
 
 #include <cmath>
+#include <numeric>
+#include <string>
 #include <utility>
 
+#include "io/text.h"
 #include "models/decoder_forward.h"
 #include "models/rope.h"
 #include "tandem/error.h"
@@ -22,6 +25,37 @@ void check_rotary(const DecoderConfig& config) {
   }
   check_rope({config.rope_theta, config.rope_scaling}, rotary_size(config));
   if (config.sliding_rope) check_rope(*config.sliding_rope, rotary_size(config));
+}
+
+void check_experts(const DecoderConfig& config) {
+  if (config.num_experts < 0)
+    throw Error("num_experts is ", config.num_experts, "; use 1 or more, or 0 for a dense model");
+  if (sparse_layer_count(config) == 0) return;
+  if (config.num_experts_per_tok < 1 || config.num_experts_per_tok > config.num_experts) {
+    throw Error("num_experts_per_tok is ", config.num_experts_per_tok, "; use 1 to the ",
+                config.num_experts, " experts");
+  }
+  if (config.moe_intermediate_size < 1)
+    throw Error("moe_intermediate_size is ", config.moe_intermediate_size, "; use 1 or more");
+  if (!(config.router_aux_loss_coef >= 0) || std::isinf(config.router_aux_loss_coef))
+    throw Error("router_aux_loss_coef is ", config.router_aux_loss_coef, "; use 0 or more");
+  if (config.mlp_bias) throw Error("mlp_bias is set, but experts have no biases; unset it");
+  if (config.norm_placement == NormPlacement::kAfter)
+    throw Error("norm_placement is kAfter, but experts read a norm's result; use another");
+}
+
+// `size` must divide both a count of the model's and one of ranks.
+void check_divides(const char* flag, std::int64_t size, std::int64_t count, const char* counted,
+                   std::int64_t ranks, const char* which_ranks) {
+  const auto most = std::gcd(count, ranks);
+  if (size >= 1 && most % size == 0) return;
+  std::vector<std::int64_t> smaller;
+  for (std::int64_t each = 1; each < most; ++each) {
+    if (most % each == 0) smaller.push_back(each);
+  }
+  throw Error(flag, " is ", size, ", but it must divide the model's ", count, " ", counted,
+              " and the ", ranks, ranks == 1 ? " rank" : " ranks", which_ranks, "; use ",
+              detail::join(smaller, ", "), smaller.empty() ? "" : " or ", most);
 }
 
 }  // namespace
@@ -47,7 +81,8 @@ void check_config(const DecoderConfig& config) {
     if (!(value > 0)) throw Error(name, " is ", value, "; use a positive number");
   }
   for (const auto& [name, count] : {std::pair{"sliding_layers", std::ssize(config.sliding_layers)},
-                                    {"rope_layers", std::ssize(config.rope_layers)}}) {
+                                    {"rope_layers", std::ssize(config.rope_layers)},
+                                    {"sparse_layers", std::ssize(config.sparse_layers)}}) {
     if (count != 0 && count != config.num_hidden_layers) {
       throw Error(name, " has ", count, " entries; use one for each of the ",
                   config.num_hidden_layers, " layers, or none");
@@ -58,8 +93,36 @@ void check_config(const DecoderConfig& config) {
                 " is not a multiple of num_key_value_heads ", config.num_key_value_heads);
   }
   check_rotary(config);
+  check_experts(config);
   if (const auto pad = config.pad_token_id.value_or(0); pad < 0 || pad >= config.vocab_size)
     throw Error("pad_token_id is ", pad, "; use a token of the vocabulary, or none");
+}
+
+void check_parallel_sizes(const DecoderConfig& config, const ParallelSizes& sizes) {
+  check_config(config);
+  if (sizes.ranks < 1)
+    throw Error("[check_parallel_sizes] ranks is ", sizes.ranks, "; use 1 or more");
+  if (sparse_layer_count(config) > 0) {
+    const bool has_replicas = sizes.shard_group > 0 && sizes.shard_group < sizes.ranks;
+    check_divides("--expert-size", sizes.expert_size, config.num_experts, "experts",
+                  has_replicas ? sizes.shard_group : sizes.ranks,
+                  has_replicas ? " of a shard group" : "");
+  } else if (sizes.expert_size != 1) {
+    throw Error("--expert-size is ", sizes.expert_size,
+                ", but the model has no experts; leave it out");
+  }
+  check_divides("--context-size", sizes.context_size, config.num_attention_heads, "query heads",
+                sizes.ranks, "");
+}
+
+bool is_sparse(const DecoderConfig& config, std::int64_t number) {
+  return config.num_experts > 0 && (config.sparse_layers.empty() || config.sparse_layers[number]);
+}
+
+std::int64_t sparse_layer_count(const DecoderConfig& config) {
+  std::int64_t count = 0;
+  for (std::int64_t i = 0; i < config.num_hidden_layers; ++i) count += is_sparse(config, i) ? 1 : 0;
+  return count;
 }
 
 bool is_sliding(const DecoderConfig& config, std::int64_t number) {

@@ -10,6 +10,10 @@
 #include "models/decoder_weights.h"
 #include "tandem/models/decoder_config.h"
 
+namespace tandem {
+struct SequenceSplit;
+}
+
 // The decoder's forward, written once, as templates over a table of operations. decoder.cpp runs
 // them on tensors, with plain or fused layers, and costs.cpp on the planner's symbols. A table has
 // the types `Tensor` and `Affine`, and the operations used here.
@@ -28,6 +32,17 @@ struct Positions {
   Tensor sin;
   /// As `MicroBatch::documents`.
   std::vector<std::int64_t> documents;
+  /// Null for whole rows. Otherwise the tables are those of this rank's part. It lasts for one
+  /// call.
+  const SequenceSplit* split = nullptr;
+};
+
+/// The result of a block, or of its feed-forward layer.
+template <typename Tensor>
+struct Routed {
+  Tensor output;
+  /// Undefined in a dense block.
+  Tensor router_logits;
 };
 
 /// An RMS norm that multiplies by `offset + gain`.
@@ -111,23 +126,36 @@ std::array<Tensor, 2> attention_branch(const DecoderConfig& config, std::int64_t
   return {stream, leave_branch<Table>(config, branch, Table::linear(mixed, branch.output))};
 }
 
+/// The residual stream `x + added`, and the result of the feed-forward layer on it.
 template <typename Table, typename Tensor = typename Table::Tensor>
-Tensor block_forward(const DecoderConfig& config, std::int64_t number,
-                     const BlockWeights<typename Table::Affine>& weights, const Tensor& x,
-                     const Positions<Tensor>& positions) {
-  auto [input, attended] = attention_branch<Table>(config, number, weights, x, positions);
+std::pair<Tensor, Routed<Tensor>> feed_forward(const DecoderConfig& config,
+                                               const BlockWeights<typename Table::Affine>& weights,
+                                               const Tensor& x, Tensor added) {
   const auto& branch = weights.feed_forward;
+  if (weights.sparse) {
+    return Table::add_norm_experts(x, std::exchange(added, {}),
+                                   norm_with(config, branch.gain_before), *weights.sparse, config);
+  }
   const auto [stream, gate_and_up] =
-      enter_branch<Table>(config, branch, input, std::exchange(attended, {}));
-  return Table::add(
-      leave_branch<Table>(config, branch,
-                          Table::gated_linear(gate_and_up, config.hidden_act, branch.output)),
-      stream);
+      enter_branch<Table>(config, branch, x, std::exchange(added, {}));
+  return {stream, {.output = Table::gated_linear(gate_and_up, config.hidden_act, branch.output)}};
+}
+
+template <typename Table, typename Tensor = typename Table::Tensor>
+Routed<Tensor> block_forward(const DecoderConfig& config, std::int64_t number,
+                             const BlockWeights<typename Table::Affine>& weights, const Tensor& x,
+                             const Positions<Tensor>& positions) {
+  auto [input, attended] = attention_branch<Table>(config, number, weights, x, positions);
+  auto [stream, result] = feed_forward<Table>(config, weights, input, std::exchange(attended, {}));
+  result.output = Table::add(
+      leave_branch<Table>(config, weights.feed_forward, std::exchange(result.output, {})), stream);
+  return result;
 }
 
 /// What the head reads, for each micro-batch of tokens. All go through a block before the next, by
-/// `call_block(number, x, positions)`. `positions_for(i, rope)` makes those of micro-batch `i`, and
-/// `call_embedding(ids, forward)` runs `forward(ids)` where the embedding can be read.
+/// `call_block(number, i, x, positions)` for micro-batch `i`. `positions_for(i, rope)` makes its
+/// positions, and `call_embedding(ids, forward)` runs `forward(ids)` where the embedding can be
+/// read.
 template <typename Table, typename Tensor, typename PositionsFor, typename CallEmbedding,
           typename CallBlock>
 std::vector<Tensor> decoder_forward(const DecoderConfig& config,
@@ -151,7 +179,7 @@ std::vector<Tensor> decoder_forward(const DecoderConfig& config,
   for (std::int64_t block = 0; block < config.num_hidden_layers; ++block) {
     const auto& positions = is_sliding(config, block) ? sliding : full;
     for (std::size_t i = 0; i < states.size(); ++i)
-      states[i] = call_block(block, states[i], positions[i]);
+      states[i] = call_block(block, i, states[i], positions[i]);
   }
   // The head has no bias, so scaling what it reads scales the logits, which are many more.
   for (auto& x : states) {
@@ -180,6 +208,14 @@ struct PlainLayers : Operations {
                                                       const std::vector<Affine>& layers) {
     const auto stream = branch.defined() ? Operations::add(x, branch) : x;
     return {stream, joined_linear(Operations::rms_norm(stream, norm), layers)};
+  }
+
+  static std::pair<Tensor, Routed<Tensor>> add_norm_experts(const Tensor& x, const Tensor& branch,
+                                                            const Norm<Tensor>& norm,
+                                                            const SparseWeights<Tensor>& weights,
+                                                            const DecoderConfig& config) {
+    const auto stream = Operations::add(x, branch);
+    return {stream, Operations::experts(Operations::rms_norm(stream, norm), weights, config)};
   }
 
   static std::array<Tensor, 3> rotary_heads(Projected projected, const Positions<Tensor>& positions,

@@ -12,18 +12,6 @@
 
 namespace tandem::models {
 
-MicroBatch micro_batch_of(const Batch& batch) {
-  // The head's products have a row for each counted target. Rounded up, their sizes recur.
-  constexpr std::int64_t kTargetUnit = 64;
-  auto counted = batch.count_unpadded("targets");
-  if (counted) counted = (*counted + kTargetUnit - 1) / kTargetUnit * kTargetUnit;
-  return {.tokens = batch["tokens"],
-          .targets = batch["targets"],
-          .weights = batch.weights(),
-          .documents = batch.documents(),
-          .counted_targets = counted};
-}
-
 void accumulate(Engine& engine, Decoder& model, const std::vector<MicroBatch>& batches) {
   nn::DeferredLoss loss;
   const auto count = model->add_losses(loss, batches);

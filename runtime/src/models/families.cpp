@@ -1,19 +1,16 @@
-// Between a config.json and the decoder's description. A family is a line in the table: its
-// defaults, a function that reads its own fields, and one that writes them.
+// A family is a line in the table: its defaults, a function that reads its own fields of a
+// config.json, and one that writes them.
+#include "models/families.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <ranges>
 
-#include "io/text.h"
 #include "models/decoder_forward.h"
 #include "models/family_fields.h"
-#include "tandem/models/decoder_config.h"
 
 namespace tandem::models {
 namespace {
-
-constexpr std::int64_t kMostLayers = 4096;
 
 // Each family passes over the fields of the others, as transformers does.
 
@@ -28,6 +25,12 @@ void read_whole_rope(const Json& json, DecoderConfig& config) {
 void check_use_of_window(const Json& json, const DecoderConfig& config) {
   if (config.sliding_window && !flag_field(json, "use_sliding_window"))
     throw Error("layer_types has sliding_attention, but use_sliding_window is false; change one");
+}
+
+void require_layer_type(const Json& json, const char* type) {
+  if (const Json* kinds = find_field(json, "layer_types")) {
+    for (const auto& kind : *kinds) require_field({{"layer_types", kind}}, "layer_types", type);
+  }
 }
 
 void write_nothing(const DecoderConfig& /*config*/, Json& /*json*/) {}
@@ -57,10 +60,7 @@ void read_qwen2(const Json& json, DecoderConfig& config) {
   config.qkv_bias = true;
   require_field(json, "use_sliding_window", false);
   require_field(json, "use_mrope", false);
-  if (const Json* kinds = find_field(json, "layer_types")) {
-    for (const auto& kind : *kinds)
-      require_field({{"layer_types", kind}}, "layer_types", "full_attention");
-  }
+  require_layer_type(json, "full_attention");
   read_whole_rope(json, config);
 }
 
@@ -172,16 +172,9 @@ void write_granite(const DecoderConfig& config, Json& json) {
   json["logits_scaling"] = config.logits_scaling;
 }
 
-void refuse_dropout(const Json& json, const char* key) try {
-  require_field(json, key, 0);
-} catch (const Error& error) {
-  throw Error(error.what(),
-              "; to train without dropout, set it to 0 in a copy of the model's folder");
-}
-
 void read_phi3(const Json& json, DecoderConfig& config) {
-  refuse_dropout(json, "resid_pdrop");
-  refuse_dropout(json, "embd_pdrop");
+  refuse_noise(json, "resid_pdrop", "dropout");
+  refuse_noise(json, "embd_pdrop", "dropout");
   config.fused_projections = true;
   read_window(json, config);
   // Its first releases had other names for longrope.
@@ -204,22 +197,91 @@ void write_phi3(const DecoderConfig& config, Json& json) {
         std::llround(scaling->original_max_position_embeddings);
 }
 
-struct Family {
-  const char* model_type;
-  /// Its class in transformers, before "ForCausalLM".
-  const char* architecture;
-  /// Follows the reading of the fields that all share.
-  void (*read)(const Json& json, DecoderConfig& config);
-  /// Follows their writing.
-  void (*write)(const DecoderConfig& config, Json& json);
-  /// What transformers takes for absent fields. A null is not absent.
-  const char* defaults;
-  const char* activation_key = "hidden_act";
-  /// Whether its releases name code of their own, which transformers has since taken in.
-  bool passes_over_auto_map = false;
-};
+// transformers takes either spelling in both families.
+std::int64_t read_expert_count(const Json& json, std::int64_t usual, std::int64_t least) {
+  constexpr std::int64_t kMostExperts = 1 << 16;
+  const auto read = [&](const char* key, std::int64_t fallback) {
+    return count_field(json, key, fallback, kMostExperts, least);
+  };
+  const auto count = read("num_experts", read("num_local_experts", usual));
+  if (const auto other = read("num_local_experts", count); other != count) {
+    throw Error("num_experts is ", count, ", but num_local_experts is ", other,
+                "; they are the same setting, so remove one");
+  }
+  return count;
+}
 
-// A file without a model_type is of the first, and a description of the first that can express it.
+// output_router_logits is passed over. transformers needs it to add the auxiliary loss, but
+// releases turn it off for inference, and keep the coefficient that they were trained with.
+void read_router(const Json& json, DecoderConfig& config) {
+  config.num_experts_per_tok = count_field(json, "num_experts_per_tok");
+  const Json& coefficient = json.at("router_aux_loss_coef");
+  if (!coefficient.is_number())
+    throw Error("router_aux_loss_coef is ", dump_json(coefficient), "; use a number, 0 or more");
+  config.router_aux_loss_coef = coefficient;
+}
+
+void write_router(const DecoderConfig& config, Json& json) {
+  json["num_experts_per_tok"] = config.num_experts_per_tok;
+  json["router_aux_loss_coef"] = config.router_aux_loss_coef;
+}
+
+void read_sparse_layers(const Json& json, DecoderConfig& config) {
+  const Json* list = find_field(json, "mlp_only_layers");
+  const Json dense = list != nullptr ? *list : Json::array();
+  if (!dense.is_array() || !std::all_of(dense.begin(), dense.end(),
+                                        [](const Json& each) { return each.is_number_integer(); }))
+    throw Error("mlp_only_layers is ", dump_json(dense), "; use a list of the layers' numbers");
+  const auto period = count_field(json, "decoder_sparse_step", 1);
+  for (std::int64_t i = 0; i < config.num_hidden_layers; ++i) {
+    config.sparse_layers.push_back((i + 1) % period == 0 &&
+                                   std::find(dense.begin(), dense.end(), i) == dense.end());
+  }
+}
+
+void read_qwen3_moe(const Json& json, DecoderConfig& config) {
+  config.attention_bias = flag_field(json, "attention_bias");
+  config.qk_norm = QkNorm::kHead;
+  // Unlike in qwen3, the window is that of all layers, whatever max_window_layers says.
+  if (flag_field(json, "use_sliding_window") && find_field(json, "sliding_window") != nullptr)
+    config.sliding_window = count_field(json, "sliding_window");
+  require_layer_type(json, config.sliding_window ? "sliding_attention" : "full_attention");
+  read_whole_rope(json, config);
+  config.num_experts = read_expert_count(json, 128, 0);
+  config.moe_intermediate_size = count_field(json, "moe_intermediate_size");
+  config.norm_topk_prob = flag_field(json, "norm_topk_prob");
+  read_sparse_layers(json, config);
+  read_router(json, config);
+}
+
+void write_qwen3_moe(const DecoderConfig& config, Json& json) {
+  json["use_sliding_window"] = config.sliding_window.has_value();
+  json["num_experts"] = config.num_experts;
+  json["moe_intermediate_size"] = config.moe_intermediate_size;
+  json["norm_topk_prob"] = config.norm_topk_prob;
+  json["mlp_only_layers"] = Json::array();
+  for (std::int64_t i = 0; i < config.num_hidden_layers; ++i) {
+    if (!is_sparse(config, i)) json["mlp_only_layers"].push_back(i);
+  }
+  write_router(config, json);
+}
+
+void read_mixtral(const Json& json, DecoderConfig& config) {
+  refuse_noise(json, "router_jitter_noise", "jitter");
+  read_mistral(json, config);
+  config.num_experts = read_expert_count(json, 8, 1);
+  config.moe_intermediate_size = config.intermediate_size;
+  config.norm_topk_prob = true;
+  read_router(json, config);
+}
+
+void write_mixtral(const DecoderConfig& config, Json& json) {
+  write_mistral(config, json);
+  json["num_local_experts"] = config.num_experts;
+  json["intermediate_size"] = config.moe_intermediate_size;
+  write_router(config, json);
+}
+
 constexpr auto kFamilies = std::to_array<Family>(
     {{"llama", "Llama", read_llama, write_nothing, R"({"max_position_embeddings": 2048})"},
      {"mistral", "Mistral", read_mistral, write_mistral,
@@ -248,124 +310,16 @@ constexpr auto kFamilies = std::to_array<Family>(
      {"phi3", "Phi3", read_phi3, write_phi3,
       R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
           "pad_token_id": 32000, "rms_norm_eps": 1e-5})",
-      "hidden_act", true}});
-
-const Family& family_of(const Json& json) {
-  const Json* type = find_field(json, "model_type");
-  for (const auto& family : kFamilies) {
-    if (type == nullptr || *type == family.model_type) return family;
-  }
-  throw Error("model_type is ", dump_json(*type), ", but only ",
-              detail::join(kFamilies | std::views::transform(&Family::model_type), ", "),
-              " and gemma3 are supported");
-}
-
-// Leaves one description for each model, so that equal ones compare equal.
-DecoderConfig without_idle_fields(DecoderConfig config) {
-  const auto all_are = [](const std::vector<bool>& flags, bool value) {
-    return std::find(flags.begin(), flags.end(), !value) == flags.end();
-  };
-  if (!config.sliding_layers.empty() && all_are(config.sliding_layers, false))
-    config.sliding_window.reset();
-  if (!config.sliding_window || all_are(config.sliding_layers, true)) config.sliding_layers.clear();
-  if (!config.sliding_window || config.sliding_rope == Rope{config.rope_theta, config.rope_scaling})
-    config.sliding_rope.reset();
-  if (all_are(config.rope_layers, true)) config.rope_layers.clear();
-  return config;
-}
-
-DecoderConfig read_family(const Family& family, const Json& given) {
-  Json json = detail::parse_json(family.defaults);
-  json.update(given);
-  refuse_dropout(json, "attention_dropout");
-  require_field(json, "rope_interleaved", false);
-  require_field(json, "is_causal", true);
-  for (const auto* key : {"quantization_config", "per_layer_config", "transformers_weights",
-                          "dual_chunk_attention_config"})
-    require_field(json, key, nullptr);
-  if (!family.passes_over_auto_map) require_field(json, "auto_map", nullptr);
-
-  DecoderConfig config;
-  config.vocab_size = count_field(json, "vocab_size");
-  config.hidden_size = count_field(json, "hidden_size");
-  config.intermediate_size = count_field(json, "intermediate_size");
-  config.num_hidden_layers = count_field(json, "num_hidden_layers", {}, kMostLayers);
-  config.num_attention_heads = count_field(json, "num_attention_heads");
-  config.num_key_value_heads = count_field(json, "num_key_value_heads", config.num_attention_heads);
-  config.head_dim = count_field(json, "head_dim", config.hidden_size / config.num_attention_heads);
-  config.hidden_act = read_activation(json, family.activation_key);
-  config.rms_norm_eps = positive_field(json, "rms_norm_eps", 1e-6);
-  config.initializer_range = positive_field(json, "initializer_range", 0.02);
-  config.tie_word_embeddings = flag_field(json, "tie_word_embeddings");
-  family.read(json, config);
-  if (const Json* pad = find_field(json, "pad_token_id")) {
-    if (!pad->is_number_integer() || *pad < -config.vocab_size || *pad >= config.vocab_size) {
-      throw Error("pad_token_id is ", dump_json(*pad), "; use a token of the vocabulary, or null");
-    }
-    config.pad_token_id = (pad->get<std::int64_t>() + config.vocab_size) % config.vocab_size;
-  }
-  check_config(config);
-  return without_idle_fields(std::move(config));
-}
-
-Json write_family(const Family& family, const DecoderConfig& config) {
-  Json json = {{"architectures", {detail::concat(family.architecture, "ForCausalLM")}},
-               {"model_type", family.model_type},
-               {"vocab_size", config.vocab_size},
-               {"hidden_size", config.hidden_size},
-               {"intermediate_size", config.intermediate_size},
-               {"num_hidden_layers", config.num_hidden_layers},
-               {"num_attention_heads", config.num_attention_heads},
-               {"num_key_value_heads", config.num_key_value_heads},
-               {"head_dim", config.head_dim},
-               {"rms_norm_eps", config.rms_norm_eps},
-               {"tie_word_embeddings", config.tie_word_embeddings},
-               {"attention_bias", config.attention_bias},
-               {"mlp_bias", config.mlp_bias},
-               {"pad_token_id", config.pad_token_id ? Json(*config.pad_token_id) : Json()}};
-  if (config.sliding_window) json["sliding_window"] = *config.sliding_window;
-  if (config.hidden_act !=
-      read_activation(detail::parse_json(family.defaults), family.activation_key))
-    json[family.activation_key] = activation_name(config.hidden_act);
-  write_rope(config, json);
-  family.write(config, json);
-  return json;
-}
-
-// Whether `json` reads back as `config`.
-bool describes(const Family& family, const Json& json, const DecoderConfig& config) try {
-  auto read = read_family(family, json);
-  read.initializer_range = config.initializer_range;
-  // Gemma's scale has been through a square root and back.
-  if (read.attention_multiplier && config.attention_multiplier &&
-      std::abs((*read.attention_multiplier / *config.attention_multiplier) - 1) < 1e-9)
-    read.attention_multiplier = config.attention_multiplier;
-  return read == config;
-} catch (const Error&) {
-  return false;
-}
+      "hidden_act", true},
+     {"qwen3_moe", "Qwen3Moe", read_qwen3_moe, write_qwen3_moe,
+      R"({"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096,
+          "moe_intermediate_size": 768, "num_experts_per_tok": 8, "router_aux_loss_coef": 0.001})"},
+     {"mixtral", "Mixtral", read_mixtral, write_mixtral,
+      R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
+          "rope_theta": 1e6, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001})"}});
 
 }  // namespace
 
-DecoderConfig parse_config(const std::string& text) {
-  Json json = detail::parse_json(text);
-  if (!json.is_object()) throw Error("it is no JSON object");
-  if (is_multimodal(json)) json = text_model(json);
-  return read_family(family_of(json), json);
-}
-
-std::string config_text(const DecoderConfig& config) {
-  check_config(config);
-  const auto plain = without_idle_fields(config);
-  for (const auto& family : kFamilies) {
-    const auto json = write_family(family, plain);
-    if (describes(family, json, plain)) return dump_json(json, 2);
-  }
-  throw Error(
-      "[config_text] no family at Hugging Face has all of these settings together, so a "
-      "config.json "
-      "would describe another model; for example, none has both sliding_window and qkv_bias, or "
-      "qkv_bias and mlp_bias. Start from what parse_config gives for one family");
-}
+std::span<const Family> families() { return kFamilies; }
 
 }  // namespace tandem::models

@@ -216,6 +216,13 @@ void write_layer_types(const DecoderConfig& config, Json& json) {
     json["layer_types"].push_back(is_sliding(config, i) ? kSlidingLayer : kFullLayer);
 }
 
+void refuse_noise(const Json& json, const char* key, const char* noise) try {
+  require_field(json, key, 0);
+} catch (const Error& error) {
+  throw Error(error.what(), "; to train without ", noise,
+              ", set it to 0 in a copy of the model's folder");
+}
+
 Activation read_activation(const Json& json, const char* key) {
   const Json* name = find_field(json, key);
   if (name == nullptr || *name == "silu" || *name == "swish") return Activation::kSilu;

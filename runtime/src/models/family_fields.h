@@ -23,6 +23,9 @@ void read_layer_types(const Json& json, DecoderConfig& config,
                       const std::function<bool(std::int64_t)>& is_usually_sliding);
 void write_layer_types(const DecoderConfig& config, Json& json);
 
+/// Throws unless `key`, the strength of a random `noise` such as dropout, is 0 or absent.
+void refuse_noise(const Json& json, const char* key, const char* noise);
+
 Activation read_activation(const Json& json, const char* key);
 const char* activation_name(Activation activation);
 

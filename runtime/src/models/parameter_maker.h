@@ -11,9 +11,12 @@
 #include <utility>
 
 #include "io/text.h"
+#include "models/decoder_weights.h"
 #include "models/tuner.h"
 #include "tandem/engine.h"
+#include "tandem/expert_weights.h"
 #include "tandem/lora.h"
+#include "tandem/matrices.h"
 #include "tandem/models/decoder_config.h"
 #include "tandem/nn.h"
 
@@ -58,6 +61,18 @@ class ParameterMaker {
   nn::Affine tied(const char* name, const at::Tensor& matrix) {
     return add_linear(name, matrix, {});
   }
+  at::Tensor router(const char* name, std::int64_t in, std::int64_t count) {
+    return module(name).register_parameter("weight", random_matrix(count, in));
+  }
+  /// `name` is the parameter's own.
+  at::Tensor experts(std::string_view name, std::int64_t count, std::int64_t in, std::int64_t out) {
+    auto stack =
+        module(name.substr(0, name.rfind('.')))
+            .register_parameter(last_name(name),
+                                torch::empty({count, out, in}, device_).normal_(0, deviation_));
+    mark_experts(stack);
+    return stack;
+  }
   at::Tensor gain(const char* name, std::int64_t width) {
     return module(name).register_parameter("weight", torch::full({width}, first_gain_, device_));
   }
@@ -65,6 +80,7 @@ class ParameterMaker {
                        std::optional<std::int64_t> padding) {
     auto matrix = random_matrix(rows, width);
     if (padding) matrix[*padding].zero_();
+    mark_embedding(matrix);
     auto table = std::make_shared<torch::nn::Module>(last_name(name));
     table->register_parameter("weight", matrix);
     add(name, std::move(table));
@@ -76,6 +92,7 @@ class ParameterMaker {
     return torch::empty({rows, columns}, device_).normal_(0, deviation_);
   }
   nn::Affine add_linear(std::string_view path, const at::Tensor& matrix, const at::Tensor& bias) {
+    if (path == kHeadName) mark_embedding(matrix);
     add(path, std::make_shared<nn::LinearWeights>(matrix, bias));
     return {matrix, bias};
   }

@@ -5,10 +5,12 @@
 #include <array>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "engine/weight_call.h"
 #include "models/decoder_forward.h"
+#include "tandem/experts.h"
 #include "tandem/lora.h"
 #include "tandem/nn.h"
 
@@ -24,9 +26,15 @@ struct TensorTable {
   /// From [batch, heads, length, size] to [batch, length, channels].
   static Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                           const Positions<Tensor>& positions, const Heads<Tensor>& heads) {
-    const nn::AttentionOptions options = {
+    nn::AttentionOptions options = {
         .window = heads.window, .scale = heads.scale, .documents = positions.documents};
+    if (positions.split != nullptr) options.split = *positions.split;
     return nn::attention(query, key, value, options).transpose(1, 2).flatten(2);
+  }
+  static nn::ExpertOptions expert_options(const DecoderConfig& config) {
+    return {.top_k = config.num_experts_per_tok,
+            .normalizes = config.norm_topk_prob,
+            .gelu = config.hidden_act == Activation::kGelu};
   }
 };
 
@@ -52,6 +60,12 @@ struct LibtorchOperations : TensorTable {
   static Tensor multiply(const Tensor& a, const Tensor& b) { return a * b; }
   static Tensor activate(const Tensor& x, Activation activation) {
     return activation == Activation::kGelu ? torch::gelu(x, "tanh") : torch::silu(x);
+  }
+  static Routed<Tensor> experts(const Tensor& x, const SparseWeights<Tensor>& weights,
+                                const DecoderConfig& config) {
+    const auto result = nn::plain_experts(x, {weights.router, weights.gate_up, weights.down},
+                                          expert_options(config));
+    return {result.output, result.router_logits};
   }
   /// Cuts the last dimension in these proportions.
   static std::vector<Tensor> split(const Tensor& x, std::vector<std::int64_t> shares) {
@@ -107,6 +121,15 @@ struct FusedLayers : TensorTable {
                                                const Norm<Tensor>& norm,
                                                const std::vector<Affine>& layers) {
     return nn::add_norm_linear(x, branch, norm.gain, norm.eps, layers, norm.offset);
+  }
+  static std::pair<Tensor, Routed<Tensor>> add_norm_experts(const Tensor& x, const Tensor& branch,
+                                                            const Norm<Tensor>& norm,
+                                                            const SparseWeights<Tensor>& weights,
+                                                            const DecoderConfig& config) {
+    const auto result = nn::add_norm_experts(x, branch, norm.gain, norm.eps,
+                                             {weights.router, weights.gate_up, weights.down},
+                                             expert_options(config), norm.offset);
+    return {result.stream, {result.output, result.router_logits}};
   }
   static std::array<Tensor, 3> rotary_heads(const Tensor& joined,
                                             const Positions<Tensor>& positions,

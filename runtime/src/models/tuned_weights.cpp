@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "io/text.h"
@@ -32,6 +33,15 @@ struct NameMaker {
     tied_to = matrix;
     return {matrix};
   }
+  std::string router(const char* name, std::int64_t /*in*/, std::int64_t /*count*/) {
+    sparse_parts.push_back(prefix + name);
+    return weight(name);
+  }
+  std::string experts(const char* name, std::int64_t /*count*/, std::int64_t /*in*/,
+                      std::int64_t /*out*/) {
+    sparse_parts.push_back(prefix + name);
+    return parameters.emplace_back(prefix + name);
+  }
   std::string gain(const char* name, std::int64_t /*width*/) { return weight(name); }
   std::string embedding(const char* name, std::int64_t /*rows*/, std::int64_t /*width*/,
                         std::optional<std::int64_t> /*padding*/) {
@@ -45,6 +55,8 @@ struct NameMaker {
   std::vector<std::string> parameters;
   /// The linear ones that own their weights.
   std::vector<std::string> layers;
+  /// The routers and the stacked experts.
+  std::vector<std::string> sparse_parts;
   /// A tied head, and the weight that it shares.
   std::string tied_layer;
   std::string tied_to;
@@ -54,7 +66,7 @@ NameMaker list_names(const DecoderConfig& config) {
   NameMaker names;
   make_decoder_weights<NameMaker::Layer>(config, names, [&](const char* list, std::int64_t number) {
     names.prefix = detail::concat(list, ".", number, ".");
-    make_block_weights<NameMaker::Layer>(config, names);
+    make_block_weights<NameMaker::Layer>(config, number, names);
     names.prefix.clear();
   });
   return names;
@@ -73,8 +85,29 @@ void check_tuning(const Tuning& tuning) {
     throw Error("--lora-alpha is ", tuning.alpha(), "; use a positive number");
 }
 
+void refuse_sparse_targets(const NameMaker& names, const Tuning& tuning) {
+  constexpr std::string_view kJoined = "gate_up_proj";
+  auto parts = names.sparse_parts;
+  // Folders, and recipes for other trainers, name the two halves.
+  for (const auto& name : names.sparse_parts) {
+    if (!name.ends_with(kJoined)) continue;
+    for (const auto* half : {"gate_proj", "up_proj"})
+      parts.push_back(name.substr(0, name.size() - kJoined.size()) + half);
+  }
+  for (const auto& pattern : tuning.lora_targets) {
+    NamePatterns target("--lora-targets", {pattern});
+    for (const auto& part : parts) {
+      if (!target.match(part)) continue;
+      throw Error("--lora-targets '", pattern, "' matches '", part,
+                  "', but experts and routers take no adapters; name only linear layers, as in "
+                  "'self_attn', or leave the flag out for all of those in the blocks");
+    }
+  }
+}
+
 std::vector<std::string> lora_targets(const NameMaker& names, const Tuning& tuning) {
   if (tuning.lora_rank == 0) return {};
+  refuse_sparse_targets(names, tuning);
   NamePatterns targets("--lora-targets", tuning.lora_targets.empty()
                                              ? std::vector<std::string>{detail::kDefaultLoraTarget}
                                              : tuning.lora_targets);

@@ -135,5 +135,15 @@ TEST_F(Fp8Decoder, RefusesPlainLayers) {
   EXPECT_TRUE(refuses(build, {"fp8", "plain layers", "use the fused layers"}));
 }
 
+TEST_F(Fp8Decoder, ASparseBlockHasOnlyItsAttentionInFp8) {
+  Engine engine(world(), kSmallFp8);
+  auto model = models::build_decoder(
+      engine, with_widths_for_fp8(small_family(
+                  "qwen3_moe",
+                  R"("num_experts": 16, "moe_intermediate_size": 16, "mlp_only_layers": [2])")));
+  EXPECT_THAT(fp8_counts(engine, model), testing::ElementsAre((4 * 4) + 3, 0, 0));
+  EXPECT_TRUE(whole_gradient(engine, model).isfinite().all().item<bool>());
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -85,7 +85,7 @@ TEST(Decoder, RotaryAnglesStayExactInBf16At8192Positions) {
   const auto exponents = torch::arange(0, 16, 2, torch::kDouble) / -16;
   const auto angles =
       torch::arange(8192, torch::kDouble).outer(torch::pow(5e5, exponents)).repeat({1, 2});
-  const auto [cos, sin, documents] =
+  const auto [cos, sin, documents, split] =
       tables.positions(torch::empty({1, 8192}, device(world())), {}, torch::kBFloat16);
   // Half a bf16 step below 1, and the rounding of an fp32 angle of 8192.
   const double limit = 0x1p-9 + 0x1p-10;

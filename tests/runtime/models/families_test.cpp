@@ -61,7 +61,7 @@ TEST(Families, RefuseByNameWhatWouldChangeTheResult) {
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
        "use_sliding_window"},
       {"qwen3", R"("auto_map": {})", "auto_map"},
-      {"qwen3_moe", "", "qwen3_moe"},
+      {"qwen2_moe", "", "qwen2_moe"},
       {"gemma3_text", R"("attn_logit_softcapping": 50.0)", "attn_logit_softcapping"},
       {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
       {"gemma3_text", R"("hidden_activation": "gelu")", "hidden_activation"},

@@ -11,6 +11,7 @@
 
 #include "tandem/models/decoder_config.h"
 #include "tandem/models/model_source.h"
+#include "tandem/sequence_split.h"
 
 namespace tandem {
 class Batch;
@@ -49,6 +50,23 @@ struct MicroBatch {
   /// At least the number of targets that are not -100, if the host knows it. A GPU then makes
   /// logits for only so many tokens.
   std::optional<std::int64_t> counted_targets;
+  /// Each row's tokens before its padding, as int64 of [batch]. Undefined if there is none. Padding
+  /// is left out of the auxiliary loss and of the experts' load.
+  at::Tensor lengths;
+  /// With this, `tokens`, `targets` and `counted_targets` are of this rank's part of the rows. The
+  /// other fields are of the whole rows, and the same on all ranks of the group.
+  std::optional<SequenceSplit> split;
+};
+
+/// How a sparse decoder has routed its tokens, over all ranks. Each is one double on the device.
+struct RoutingMetrics {
+  /// Without its coefficient: the mean over the counted targets of their sequences' values.
+  /// Undefined if the coefficient is 0.
+  at::Tensor aux_loss;
+  /// The most and the fewest tokens of any expert of any layer, divided by the mean. Padding and
+  /// sequences of weight 0 do not count.
+  at::Tensor expert_load_max;
+  at::Tensor expert_load_min;
 };
 
 /// The fields "tokens" and "targets" of a loader's batch, packed or not. Local.
@@ -74,15 +92,28 @@ class DecoderImpl : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& tokens);
   /// What the head reads, for each of several micro-batches of tokens. They go layer by layer.
   std::vector<at::Tensor> hidden(const std::vector<at::Tensor>& batches);
-  /// The same for one micro-batch with its `documents`. Its targets and weights are not read.
+  /// The same for one micro-batch with its `documents` and `split`. Its targets and weights are not
+  /// read.
   at::Tensor packed_hidden(const MicroBatch& batch);
   /// The cross-entropy of each target, in fp32. Local, unless `has_embedding_units`.
   at::Tensor losses(const at::Tensor& hidden_states, const at::Tensor& targets);
   /// Adds the weighted cross-entropies of micro-batches, which go layer by layer. Returns the
   /// weighted count of their targets, for `loss.backward(engine, count)`.
+  ///
+  /// A sparse model also adds the gradient of the auxiliary loss, but not its value. Each row or
+  /// document has its own, which is transformers' `load_balancing_loss_func` of it alone, and which
+  /// counts once for each of its targets.
   at::Tensor add_losses(nn::DeferredLoss& loss, const std::vector<MicroBatch>& batches);
+  /// Of all that `add_losses` has run with gradients since the last call, so call it once in each
+  /// step. Nothing for a dense model. It waits for no device. All ranks call it.
+  std::optional<RoutingMetrics> take_routing_metrics(World& world);
 
-  /// These three are local.
+  /// Replaces the configuration's `router_aux_loss_coef`; 0 turns the auxiliary loss off. A dense
+  /// model refuses any other value. All ranks set the same.
+  void set_aux_loss_coef(double coefficient);
+
+  /// These four are local.
+  double aux_loss_coef() const;
   const DecoderConfig& config() const;
   const Tuning& tuning() const;
   /// Whether the embedding and the head are units.

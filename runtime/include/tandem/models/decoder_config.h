@@ -94,6 +94,18 @@ struct DecoderConfig {
   double logits_scaling = 1;
   /// The logits then become `cap * tanh(logits / cap)`.
   std::optional<double> final_logit_softcapping;
+  /// Of each sparse layer, whose feed-forward layer is a mixture of experts. 0 makes the model
+  /// dense, and the fields below then count for nothing.
+  std::int64_t num_experts = 0;
+  std::int64_t num_experts_per_tok = 0;
+  /// An expert's `intermediate_size`.
+  std::int64_t moe_intermediate_size = 0;
+  /// Whether the probabilities of a token's experts are divided by their sum. They stay in fp32.
+  bool norm_topk_prob = false;
+  /// Whether each layer is sparse. Empty means all.
+  std::vector<bool> sparse_layers;
+  /// Of the load-balancing loss; 0 for none.
+  double router_aux_loss_coef = 0;
 
   bool operator==(const DecoderConfig&) const = default;
 };
@@ -105,7 +117,8 @@ struct Tuning {
   std::int64_t lora_rank = 0;
   /// An adapter's result is multiplied by alpha / rank. By default alpha is twice the rank.
   std::optional<double> lora_alpha;
-  /// Patterns for the layers that get adapters. Empty means all of the blocks' `*_proj`.
+  /// Patterns for the layers that get adapters. Empty means all of the blocks' `*_proj` that are
+  /// linear layers, which experts and routers are not.
   std::vector<std::string> lora_targets;
   /// Patterns for the parameters to freeze. With LoRA, a layer whose weight matches gets no
   /// adapter.
@@ -127,6 +140,24 @@ enum class EmbeddingUnits : std::uint8_t {
   kAlways,
   kNever,
 };
+
+/// How a job shares out a decoder's work.
+struct ParallelSizes {
+  std::int64_t ranks = 1;
+  /// The ranks that share one copy of the weights; 0 for all.
+  std::int64_t shard_group = 0;
+  /// As in `EngineOptions`.
+  std::int64_t expert_size = 1;
+  /// As in `LoaderOptions`.
+  std::int64_t context_size = 1;
+};
+
+/// Throws unless the expert size divides the experts and the shard group, and the context size the
+/// query heads and the ranks. The error lists the sizes that would.
+void check_parallel_sizes(const DecoderConfig& config, const ParallelSizes& sizes);
+
+/// Whether the feed-forward layer of block `number` is a mixture of experts.
+bool is_sparse(const DecoderConfig& config, std::int64_t number);
 
 /// Reads the text of a config.json. Refuses a field that would change the result and is
 /// unsupported.
