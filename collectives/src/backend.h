@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 namespace tandem::detail {
@@ -40,6 +41,12 @@ struct Group {
   auto operator<=>(const Group&) const = default;
 };
 
+/// A part of a buffer.
+struct ByteRange {
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+};
+
 /// Orders one stream after another.
 class Event {
  public:
@@ -60,7 +67,7 @@ class Event {
 class Communicator {
  public:
   virtual ~Communicator() = default;
-  /// Must precede the first use of a group. It waits for the other ranks.
+  /// Must precede the first use of a group, with the stream idle. It waits for the other ranks.
   virtual void create_group(Group group) = 0;
   /// Device memory that the group's collectives reach without staging it. Null if there is no
   /// such thing. It may outlive the communicator. All members allocate alike, and give a
@@ -72,14 +79,21 @@ class Communicator {
                               Group group = {}) = 0;
   /// Part i of `from` goes to member i, whose `to` has it as the sender's part. Not in place.
   virtual void all_to_all(const void* from, void* to, std::size_t bytes, Group group = {}) = 0;
+  /// The same with a range for each member, which may be empty. What one member sends to another
+  /// is as long as what that receives from it. The ranges need not outlive the call.
+  virtual void all_to_all_v(const void* from, std::span<const ByteRange> sends, void* to,
+                            std::span<const ByteRange> receives, Group group = {}) = 0;
   /// In place. All members get the very same bits.
   virtual void sum(float* data, std::size_t count, Group group) = 0;
   /// Takes no half-precision type: such sums would round at every hop.
-  virtual void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) = 0;
+  virtual void all_reduce(void* data, std::size_t count, DType type, Reduction reduction,
+                          Group group = {}) = 0;
   virtual void broadcast(void* data, std::size_t bytes, int root) = 0;
   /// The number of collectives that have finished. Throws if one failed on its own. Thread-safe,
   /// and never blocks.
   virtual std::uint64_t poll() = 0;
+  /// The number of those whose call has returned. Thread-safe, and never blocks.
+  virtual std::uint64_t launched() const = 0;
 };
 
 /// One rank's device.

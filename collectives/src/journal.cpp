@@ -17,12 +17,22 @@ constexpr std::size_t kEntriesToPrint = 8;
 
 const std::string& Journal::add(std::string_view operation) {
   const std::scoped_lock lock(mutex_);
+  const auto& [name, hash] = find_or_insert(operation);
+  hash_ = combine(hash_, hash);
+  entries_.push_back(&name);
+  keep(kMostEntries);
+  return name;
+}
+
+const std::string& Journal::intern(std::string_view operation) {
+  const std::scoped_lock lock(mutex_);
+  return find_or_insert(operation).first;
+}
+
+const Journal::Hashes::value_type& Journal::find_or_insert(std::string_view operation) {
   auto known = hashes_.find(operation);
   if (known == hashes_.end()) known = hashes_.emplace(operation, hash_bytes(operation)).first;
-  hash_ = combine(hash_, known->second);
-  entries_.push_back(&known->first);
-  keep(kMostEntries);
-  return known->first;
+  return *known;
 }
 
 std::uint64_t Journal::hash() const {

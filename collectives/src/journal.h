@@ -21,6 +21,8 @@ class Journal {
 
   /// Appends an operation. The returned copy of its name lives as long as the journal.
   const std::string& add(std::string_view operation);
+  /// Such a copy, of an operation that is local and so gets no entry.
+  const std::string& intern(std::string_view operation);
   /// Covers every operation ever added.
   std::uint64_t hash() const;
   /// Call it once all ranks are known to agree. Drops all entries but a few, for messages.
@@ -34,10 +36,13 @@ class Journal {
   std::optional<Difference> compare(std::string_view serialized) const;
 
  private:
+  using Hashes = std::map<std::string, std::uint64_t, std::less<>>;
+
+  const Hashes::value_type& find_or_insert(std::string_view operation);
   void keep(std::size_t count);
 
   mutable std::mutex mutex_;
-  std::map<std::string, std::uint64_t, std::less<>> hashes_;
+  Hashes hashes_;
   std::deque<const std::string*> entries_;
   std::uint64_t dropped_ = 0;
   std::uint64_t hash_ = 0;

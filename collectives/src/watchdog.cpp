@@ -32,9 +32,10 @@ std::string describe_error(int rank, const std::exception& error, const Journal&
 
 }  // namespace
 
-Watchdog::Wait::Wait(Watchdog& watchdog, const std::string& operation) : watchdog_(watchdog) {
+Watchdog::Wait::Wait(Watchdog& watchdog, const std::string& operation, Awaited awaited)
+    : watchdog_(watchdog) {
   const std::scoped_lock lock(watchdog_.mutex_);
-  watchdog_.host_ = {.operation = &operation, .since = Clock::now()};
+  watchdog_.host_ = {.operation = &operation, .since = Clock::now(), .awaited = awaited};
 }
 
 Watchdog::Wait::~Wait() {
@@ -73,6 +74,7 @@ void Watchdog::poll_device(Communicator& communicator, const std::stop_token& st
   for (std::uint64_t known = 0; sleep_unless_stopped(stop, kWatchPeriod); deadline.renew()) {
     const auto finished = communicator.poll();
     const std::scoped_lock lock(mutex_);
+    launched_ = communicator.launched();
     for (; known < finished; ++known) {
       if (!collectives_.empty()) collectives_.pop_front();
       collective_since_ = Clock::now();
@@ -86,6 +88,7 @@ void Watchdog::expect(const std::string& operation) {
   const std::scoped_lock lock(mutex_);
   if (collectives_.empty()) collective_since_ = Clock::now();
   collectives_.push_back(&operation);
+  ++expected_;
 }
 
 void Watchdog::stop() {
@@ -207,6 +210,7 @@ void Watchdog::check_wait(Waiting waiting) {
     asked_about_ = waiting.since;
     asked_at_ = now;
     statuses_.clear();
+    suspicions_.clear();
     for (int rank = 0; rank < mpi_.size(); ++rank) {
       if (rank != mpi_.rank()) send(Tag::kStatusRequest, rank, "");
     }
@@ -220,6 +224,17 @@ void Watchdog::check_wait(Waiting waiting) {
 std::string Watchdog::own_status() {
   if (auto status = disk_status(timeout_); !status.empty()) return status;
   return longest_wait() ? "" : concat("has not moved on from '", journal_.last(1), "'");
+}
+
+// How a rank that waits may itself be the cause; otherwise empty. A launch may also be waiting to
+// connect to a rank that is behind, so this counts only if none is.
+std::string Watchdog::own_suspicion() {
+  const std::scoped_lock lock(mutex_);
+  if (!collectives_.empty())
+    return launched_ < expected_ ? concat("is stuck in launching '", *collectives_.back(), "'")
+                                 : "";
+  if (host_.awaited != Awaited::kDevice) return "";
+  return concat("is waiting for its own device in '", *host_.operation, "'");
 }
 
 void Watchdog::on_message(Tag tag, int source, const std::string& text) {
@@ -238,10 +253,12 @@ void Watchdog::on_message(Tag tag, int source, const std::string& text) {
       }
       lowest_asker_ = status_requested_at_ ? std::min(lowest_asker_, source) : source;
       status_requested_at_ = Clock::now();
+      if (auto own = own_suspicion(); !own.empty()) send(Tag::kSuspicion, source, std::move(own));
       send(Tag::kStatus, source, own_status());
       break;
     }
     case Tag::kStatus: statuses_[source] = text; break;
+    case Tag::kSuspicion: suspicions_[source] = text; break;
     case Tag::kLeaving: leaving_.emplace(source, Clock::now()); break;
     case Tag::kProgress:
       progress_at_ = Clock::now();
@@ -250,7 +267,7 @@ void Watchdog::on_message(Tag tag, int source, const std::string& text) {
   }
 }
 
-std::string Watchdog::timeout_message(const Waiting& waiting) const {
+std::string Watchdog::timeout_message(const Waiting& waiting) {
   constexpr int kMostNamed = 8;
   std::string stalled;
   int count = 0;
@@ -266,6 +283,12 @@ std::string Watchdog::timeout_message(const Waiting& waiting) const {
     if (++count > kMostNamed) continue;
     stalled += silent ? concat("rank ", rank, " does not answer (frozen, dead or cut off). ")
                       : concat("rank ", rank, " ", answer->second, ". ");
+  }
+  if (count == 0) {
+    if (auto own = own_suspicion(); !own.empty()) suspicions_[mpi_.rank()] = std::move(own);
+    for (const auto& [rank, suspicion] : suspicions_) {
+      if (++count <= kMostNamed) stalled += concat("rank ", rank, " ", suspicion, ". ");
+    }
   }
   if (count > kMostNamed) stalled += concat(count - kMostNamed, " more ranks are behind. ");
   if (count == 0) stalled = "all ranks are waiting, so suspect the network or a device. ";

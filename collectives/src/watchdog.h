@@ -26,10 +26,12 @@ namespace tandem::detail {
 /// The thread neither calls the device nor waits for the log: those may be what is stuck.
 class Watchdog {
  public:
-  /// While one exists, the host is waiting for other ranks in `operation`.
+  enum class Awaited : std::uint8_t { kRanks, kDevice };
+
+  /// While one exists, the host is waiting in `operation`.
   class Wait {
    public:
-    Wait(Watchdog& watchdog, const std::string& operation);
+    Wait(Watchdog& watchdog, const std::string& operation, Awaited awaited = Awaited::kRanks);
     ~Wait();
     Wait(const Wait&) = delete;
     Wait& operator=(const Wait&) = delete;
@@ -68,10 +70,18 @@ class Watchdog {
   void abandon() noexcept;
 
  private:
-  enum class Tag : std::uint8_t { kJournal, kStatusRequest, kStatus, kLeaving, kProgress };
+  enum class Tag : std::uint8_t {
+    kJournal,
+    kStatusRequest,
+    kStatus,
+    kSuspicion,
+    kLeaving,
+    kProgress
+  };
   struct Waiting {
     const std::string* operation = nullptr;
     Clock::time_point since{};
+    Awaited awaited = Awaited::kRanks;
   };
   struct Message {
     std::string text;
@@ -86,8 +96,9 @@ class Watchdog {
   void check_wait(Waiting waiting);
   void broadcast_progress();
   std::string own_status();
+  std::string own_suspicion();
   void on_message(Tag tag, int source, const std::string& text);
-  std::string timeout_message(const Waiting& waiting) const;
+  std::string timeout_message(const Waiting& waiting);
   void send(Tag tag, int rank, std::string text);
   void exchange_messages(bool handle);
   int next_rank() const { return (mpi_.rank() + 1) % mpi_.size(); }
@@ -101,6 +112,8 @@ class Watchdog {
   bool stopping_ = false;
   std::deque<const std::string*> collectives_;
   Clock::time_point collective_since_;
+  std::uint64_t expected_ = 0;
+  std::uint64_t launched_ = 0;
   Waiting host_;
   std::atomic<int> pauses_ = 0;
 
@@ -112,6 +125,7 @@ class Watchdog {
   std::optional<Clock::time_point> asked_about_;  // the start of the wait that we asked about
   Clock::time_point asked_at_;
   std::map<int, std::string> statuses_;
+  std::map<int, std::string> suspicions_;
   std::optional<Clock::time_point> status_requested_at_;
   int lowest_asker_ = 0;
   bool has_unsent_progress_ = false;

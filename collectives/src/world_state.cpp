@@ -96,6 +96,22 @@ Communicator& WorldState::collective(std::string_view operation) {
   return backend_->communicator();
 }
 
+void WorldState::create_group(Group group) {
+  group = group.among(size());
+  if (group.size == 1 || group.size == size() || groups_.contains(group)) return;
+  const auto operation =
+      concat("forming groups of ", group.size, " ranks, ", group.stride, " apart");
+  host_.agree(operation);  // which refuses a world that has been destroyed
+  backend_->drain();       // NCCL splits only a communicator that is idle
+  host_.wait_in(operation, [&] { backend_->communicator().create_group(group); });
+  groups_.insert(group);
+}
+
+void WorldState::await_event(std::string_view operation, Event& event) {
+  const Watchdog::Wait wait(watchdog_, journal_.intern(operation), Watchdog::Awaited::kDevice);
+  event.synchronize();
+}
+
 std::string WorldState::describe_rank() const {
   std::string device = backend_->device_name();
   if (device_kind_ == DeviceKind::kCuda) {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <typeindex>
@@ -45,8 +46,15 @@ class WorldState {
 
   /// Adds to the journal something that all ranks must do here, though it moves no data.
   void note(std::string_view operation) { journal_.add(operation); }
+  /// Changes with each note, collective and exchange between the hosts.
+  std::uint64_t journal_hash() const { return journal_.hash(); }
   /// Adds a collective to the journal and puts it under the timeout. Then issue exactly one.
   Communicator& collective(std::string_view operation);
+  /// Must precede the first collective of a group. All ranks call it. It does nothing for a group
+  /// that exists, as the world and single ranks do; otherwise it waits for the device.
+  void create_group(Group group);
+  /// Makes the host wait for `event`, under the timeout. Local.
+  void await_event(std::string_view operation, Event& event);
 
   /// Pauses the timeout of all ranks while this one reads or writes files. Thread-safe.
   Watchdog::Pause pause_timeout() { return Watchdog::Pause(watchdog_); }
@@ -82,6 +90,7 @@ class WorldState {
   DeviceKind device_kind_ = DeviceKind::kCpu;
   bool has_fast_bf16_ = false;
   bool open_ = true;
+  std::set<Group> groups_;
   std::map<std::type_index, std::shared_ptr<void>> shared_;
   Timeline timeline_;
 };

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "collectives/test_world.h"
+#include "io/divisors.h"
 #include "support/device_memory.h"
 #include "support/errors.h"
 #include "support/job.h"
@@ -67,6 +68,69 @@ TEST(Communicator, AllToAllAndSumStayWithinAGroup) {
       communicator().sum(from.data(), count, group);
       std::ranges::copy(sums, mine.begin());
       EXPECT_EQ(from.read(), mine) << count;
+    }
+  }
+}
+
+/// Every way to divide the world, created.
+std::vector<detail::Group> created_groups() {
+  std::vector<detail::Group> groups;
+  for (const int stride : detail::divisors_of(world().size())) {
+    for (const int size : detail::divisors_of(world().size() / stride)) {
+      if (size > 1 || world().size() == 1) groups.push_back({stride, size});
+    }
+  }
+  for (const auto group : groups) state().create_group(group);
+  return groups;
+}
+
+TEST(Communicator, UnevenAllToAllPutsEachPartInItsRangeAndNothingElsewhere) {
+  const int rank = world().rank();
+  for (const auto group : created_groups()) {
+    for (int shift = 0; shift < 4; ++shift) {
+      const auto count = [&](int from, int to) { return kCounts[(from + (2 * to) + shift) % 4]; };
+      std::vector<float> mine;
+      std::vector<float> arrivals;
+      std::vector<detail::ByteRange> sends(group.size);
+      std::vector<detail::ByteRange> receives(group.size);
+      // In reverse, and with a gap after each part.
+      const auto append = [](std::vector<float>& values, std::size_t length, int from, int to) {
+        const detail::ByteRange range{values.size() * sizeof(float), length * sizeof(float)};
+        for (std::size_t i = 0; i < length; ++i) values.push_back(value_at(from, i + to));
+        values.push_back(-1);
+        return range;
+      };
+      for (int number = group.size - 1; number >= 0; --number) {
+        const int peer = group.member(rank, number);
+        sends[number] = append(mine, count(rank, peer), rank, peer);
+        receives[number] = append(arrivals, count(peer, rank), peer, rank);
+      }
+      const DeviceMemory<float> from(mine);
+      const DeviceMemory<float> to(std::vector<float>(arrivals.size(), -1));
+      communicator().all_to_all_v(from.data(), sends, to.data(), receives, group);
+      std::ranges::fill(sends, detail::ByteRange());
+      std::ranges::fill(receives, detail::ByteRange());
+      EXPECT_TRUE(to.read() == arrivals) << shift;
+    }
+    const std::vector<detail::ByteRange> nothing(group.size);
+    communicator().all_to_all_v(nullptr, nothing, nullptr, nothing, group);
+  }
+}
+
+TEST(Communicator, AllReduceStaysWithinAGroup) {
+  const int rank = world().rank();
+  for (const auto group : created_groups()) {
+    // The last takes two batches on the CPU.
+    for (const std::size_t count : {0, 1, 7, 600'001}) {
+      std::vector<std::int64_t> mine(count);
+      std::iota(mine.begin(), mine.end(), std::int64_t{1} << (40 + rank));
+      std::int64_t bits = 0;
+      for (int number = 0; number < group.size; ++number)
+        bits += std::int64_t{1} << (40 + group.member(rank, number));
+      const DeviceMemory<std::int64_t> data(mine);
+      communicator().all_reduce(data.data(), count, DType::kInt64, Reduction::kSum, group);
+      for (std::size_t i = 0; i < count; ++i) mine[i] = bits + (group.size * static_cast<int>(i));
+      EXPECT_TRUE(data.read() == mine) << count;
     }
   }
 }

@@ -90,6 +90,14 @@ TEST_F(Windows, GiveTheSameBitsAsMessagesInEveryGroup) {
   }
 }
 
+TEST_F(Windows, OfAnotherGroupHoldOperandsThatTravelInMessages) {
+  const int ranks = world().size();
+  if (ranks % 2 != 0 || ranks == 2) GTEST_SKIP() << "needs several pairs";
+  const auto memory = allocate({});
+  for (const auto group : {Group{2, ranks / 2}, Group{1, ranks}, Group{1, 2}})
+    expect_collectives(memory, group);
+}
+
 TEST_F(Windows, AllFallBackToMessagesIfOneRankGetsNone) {
   for (const auto resource : {RLIMIT_FSIZE, RLIMIT_NOFILE}) {
     rlimit usual{};

@@ -22,6 +22,7 @@ struct Model {
   bool exits = false;
   int calls_towards_failure = 0;
   std::function<bool(std::size_t)> host_alloc_hook;
+  CollectiveHook collective_hook;
   std::atomic<bool> forget_next = false;
   std::atomic<void*> forgetful_stream = nullptr;
 };
@@ -113,6 +114,8 @@ bool should_fail(const char* call) {
 }
 
 std::function<bool(std::size_t)>& host_alloc_hook() { return model().host_alloc_hook; }
+
+CollectiveHook& collective_hook() { return model().collective_hook; }
 
 void forget_next_wait() { model().forget_next = true; }
 

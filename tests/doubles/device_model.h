@@ -78,6 +78,10 @@ void exit_at_violations();
 bool should_fail(const char* call);
 /// If set, cudaHostAlloc first calls it with the size, unlocked, and fails unless it says yes.
 std::function<bool(std::size_t)>& host_alloc_hook();
+/// If set, it hears of each collective as NCCL takes it: the call, the ranks in the world of its
+/// communicator's members, and the stream's id.
+using CollectiveHook = std::function<void(const char*, const std::vector<int>&, int)>;
+CollectiveHook& collective_hook();
 /// Makes the next cudaStreamWaitEvent do nothing, as if it had been forgotten. Needs no lock.
 void forget_next_wait();
 /// Likewise for every wait on a stream, or with null for none.

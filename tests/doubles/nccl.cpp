@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <list>
+#include <set>
+#include <thread>
 #include <utility>
 
 #include "doubles/device_model.h"
@@ -14,6 +16,8 @@ using namespace tandem::test::doubles;  // NOLINT(google-build-using-namespace)
 
 struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name
   tandem::detail::MpiComm group;
+  /// By their ranks in the world.
+  std::vector<int> members;
   /// With NCCL_COMM_BLOCKING=0, a call that is queued only after two polls.
   std::function<void(Lock&)> deferred;
   int polls_left = 0;
@@ -81,38 +85,75 @@ struct Collective {
   std::function<void(const Bytes&)> finish;
 };
 
-void check_and_poison(const Collective& call) {
-  const auto* from = static_cast<const char*>(call.from.data);
-  auto* to = static_cast<char*>(const_cast<void*>(call.to.data));
-  const bool overlap = from < to + call.to.bytes && to < from + call.from.bytes;
-  if (overlap && to - from != call.in_place)
+/// A collective, or a group of sends and receives.
+struct Kernel {
+  const char* name;
+  std::array<std::size_t, 4> signature;
+  std::vector<Range> sources;
+  std::vector<Range> destinations;
+  std::optional<std::ptrdiff_t> in_place;
+  std::function<void()> run;
+};
+
+char* bytes_of(const Range& range) { return static_cast<char*>(const_cast<void*>(range.data)); }
+
+bool overlap(const Range& a, const Range& b) {
+  return std::max(bytes_of(a), bytes_of(b)) <
+         std::min(bytes_of(a) + a.bytes, bytes_of(b) + b.bytes);
+}
+
+void check_and_poison(const Kernel& call, const Range& destination) {
+  char* to = bytes_of(destination);
+  const auto from = std::ranges::find_if(
+      call.sources, [&](const Range& source) { return overlap(source, destination); });
+  if (from != call.sources.end() && to - bytes_of(*from) != call.in_place)
     report_violation(std::string(call.name) + " has operands that overlap, but not in place");
-  for (std::size_t i = 0; i < call.to.bytes; ++i) {
-    if (to + i < from || to + i >= from + call.from.bytes) to[i] = '\xff';
+  const auto overlaps = [&](const Range& other) { return overlap(other, destination); };
+  if (std::ranges::count_if(call.destinations, overlaps) > 1)
+    report_violation(std::string(call.name) + " has destinations that overlap");
+  for (char* end = to + destination.bytes; to < end; ++to) {
+    if (from == call.sources.end() || !overlap(*from, {to, 1, true})) *to = '\xff';
   }
 }
 
-ncclResult_t issue(ncclComm_t comm, cudaStream_t handle, const Collective& call) {
+void check_registration(ncclComm_t comm, const Kernel& call) {
+  std::set<bool> answers;
+  for (const auto* ranges : {&call.sources, &call.destinations}) {
+    for (const auto& range : *ranges) {
+      if (range.bytes == 0) continue;
+      answers.insert(std::ranges::any_of(comm->registered,
+                                         [&](const Range& each) { return overlap(each, range); }));
+    }
+  }
+  if (answers.size() > 1)
+    report_violation(std::string(call.name) +
+                     " has one operand that is registered and one that is not");
+}
+
+/// Of all communicators, since they would wait for each other just the same.
+Stream* last_stream = nullptr;
+
+ncclResult_t launch(ncclComm_t comm, cudaStream_t handle, const Kernel& call) {
   auto lock = lock_model();
   if (should_fail(call.name)) return ncclSystemError;
   if (comm->deferred || comm->finalized) return ncclInvalidUsage;
   Stream& stream = use_stream(handle, call.name);
   if (std::exchange(comm->stream, &stream) != &stream && stream.id == 0)
     report_violation("a collective is on the compute stream");
-  const auto is_registered = [&](const Range& range) {
-    return std::ranges::any_of(comm->registered, [&](const Range& each) {
-      return each.data <= range.data &&
-             range.data < static_cast<const char*>(each.data) + each.bytes;
-    });
-  };
-  if (is_registered(call.from) != is_registered(call.to))
-    report_violation(std::string(call.name) +
-                     " has one operand that is registered and one that is not");
+  if (const auto* last = std::exchange(last_stream, &stream);
+      last != nullptr && last != &stream && !last->queue.empty())
+    report_violation(
+        "collectives are under way on two streams, so ranks may run them in any order");
+  check_registration(comm, call);
+  if (const auto& hook = collective_hook()) hook(call.name, comm->members, stream.id);
 
   comm->deferred = [comm, &stream, call](Lock& held) {
-    touch(stream, call.from, std::string(call.name) + "'s source");
-    touch(stream, call.to, std::string(call.name) + "'s destination");
-    check_and_poison(call);
+    for (const auto& range : call.sources)
+      touch(stream, range, std::string(call.name) + "'s source");
+    for (const auto& range : call.destinations) {
+      touch(stream, range, std::string(call.name) + "'s destination");
+      check_and_poison(call, range);
+    }
     enqueue(held, stream, [comm, call] {
       const auto all = from_all(comm, call.signature.data(), sizeof(call.signature));
       for (std::size_t at = 0; at < all.size(); at += sizeof(call.signature)) {
@@ -120,7 +161,7 @@ ncclResult_t issue(ncclComm_t comm, cudaStream_t handle, const Collective& call)
         // NCCL would hang or corrupt memory. The watchdog has to say why.
         tandem::detail::poll_until([] { return false; });
       }
-      call.finish(from_all(comm, call.from.data, call.from.bytes));
+      call.run();
     });
   };
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
@@ -132,7 +173,14 @@ ncclResult_t issue(ncclComm_t comm, cudaStream_t handle, const Collective& call)
   return ncclSuccess;
 }
 
-/// What lies between ncclGroupStart and ncclGroupEnd. Only a whole exchange is modelled.
+ncclResult_t issue(ncclComm_t comm, cudaStream_t handle, const Collective& call) {
+  const auto run = [comm, call] { call.finish(from_all(comm, call.from.data, call.from.bytes)); };
+  return launch(comm, handle,
+                {call.name, call.signature, {call.from}, {call.to}, call.in_place, run});
+}
+
+/// What lies between ncclGroupStart and ncclGroupEnd. Only a whole exchange is modelled: a send and
+/// a receive for each peer, in their order.
 struct Group {
   ncclComm_t comm = nullptr;
   cudaStream_t stream = nullptr;
@@ -145,13 +193,46 @@ ncclResult_t add_to_group(const Range& range, int peer, ncclComm_t comm, cudaStr
   if (!open_group)
     tandem::detail::abort_job("CUDA doubles: a send or receive outside a group could hang");
   auto& ranges = range.writes ? open_group->receives : open_group->sends;
-  const auto* first = static_cast<const char*>(ranges.empty() ? range.data : ranges.front().data);
-  if (peer != std::ssize(ranges) || range.data != first + (peer * range.bytes))
-    tandem::detail::abort_job("CUDA doubles: a group is no exchange of equal parts");
+  if (peer != std::ssize(ranges))
+    tandem::detail::abort_job("CUDA doubles: a group leaves out a peer, or has one twice");
   ranges.push_back(range);
   open_group->comm = comm;
   open_group->stream = stream;
   return ncclSuccess;
+}
+
+void send_and_receive(const Group& group) {
+  const auto& members = group.comm->group;
+  const std::size_t ranks = members.size();
+  std::vector<std::size_t> sizes(ranks);
+  std::ranges::transform(group.sends, sizes.begin(), &Range::bytes);
+  const auto all = from_all(group.comm, sizes.data(), ranks * sizeof(std::size_t));
+  const auto* sent = reinterpret_cast<const std::size_t*>(all.data()) + members.rank();
+  std::vector<MPI_Request> requests(2 * ranks);
+  for (int peer = 0; peer < members.size(); ++peer) {
+    const auto& from = group.sends[peer];
+    const auto& to = group.receives[peer];
+    if (sent[peer * ranks] != to.bytes) {
+      // NCCL would hang or corrupt memory. The watchdog may know why.
+      std::this_thread::sleep_for(std::chrono::seconds(5));
+      tandem::detail::abort_job("CUDA doubles: a send and its receive differ in length");
+    }
+    MPI_Irecv(bytes_of(to), static_cast<int>(to.bytes), MPI_BYTE, peer, 0, members.comm(),
+              &requests[peer]);
+    MPI_Isend(from.data, static_cast<int>(from.bytes), MPI_BYTE, peer, 0, members.comm(),
+              &requests[ranks + peer]);
+  }
+  tandem::detail::await(requests);
+}
+
+ncclComm_t new_communicator(MPI_Comm parent) {
+  auto* comm = new ncclComm{tandem::detail::MpiComm(parent)};
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  const auto all = from_all(comm, &rank, sizeof(rank));
+  comm->members.resize(comm->group.size());
+  std::memcpy(comm->members.data(), all.data(), all.size());
+  return comm;
 }
 
 }  // namespace
@@ -178,28 +259,18 @@ ncclResult_t TANDEM_DOUBLE(ncclGroupEnd)() {
   if (group.comm == nullptr) return ncclInvalidUsage;
   const std::size_t ranks = group.comm->group.size();
   if (group.sends.size() != ranks || group.receives.size() != ranks) return ncclInvalidUsage;
-  const auto bytes = group.sends[0].bytes;
-  auto* to = static_cast<char*>(const_cast<void*>(group.receives[0].data));
-  const auto finish = [=, rank = group.comm->group.rank()](const Bytes& all) {
-    for (std::size_t peer = 0; peer < ranks; ++peer)
-      std::copy_n(all.data() + (((peer * ranks) + rank) * bytes), bytes, to + (peer * bytes));
-  };
-  return issue(group.comm, group.stream,
-               {"ncclGroupEnd",
-                {4, bytes},
-                {group.sends[0].data, ranks * bytes, false},
-                {to, ranks * bytes, true},
-                /*in_place=*/PTRDIFF_MAX,
-                finish});
+  const auto run = [group] { send_and_receive(group); };
+  return launch(group.comm, group.stream,
+                {"ncclGroupEnd", {4}, group.sends, group.receives, std::nullopt, run});
 }
 
 ncclResult_t TANDEM_DOUBLE(ncclCommSplit)(ncclComm_t comm, int color, int key, ncclComm_t* part,
                                           ncclConfig_t* /*config*/) {
-  if (const auto lock = lock_model(); comm->stream != nullptr && !comm->stream->queue.empty())
+  if (const auto lock = lock_model(); last_stream != nullptr && !last_stream->queue.empty())
     report_violation("ncclCommSplit with work under way");
   MPI_Comm split = MPI_COMM_NULL;
   MPI_Comm_split(comm->group.comm(), color, key, &split);
-  *part = new ncclComm{tandem::detail::MpiComm(split)};
+  *part = new_communicator(split);
   MPI_Comm_free(&split);
   return ncclSuccess;
 }
@@ -248,7 +319,7 @@ ncclResult_t TANDEM_DOUBLE(ncclGetUniqueId)(ncclUniqueId* id) {
 
 ncclResult_t TANDEM_DOUBLE(ncclCommInitRank)(ncclComm_t* comm, int ranks, ncclUniqueId id,
                                              int rank) {
-  *comm = new ncclComm{tandem::detail::MpiComm(MPI_COMM_WORLD)};
+  *comm = new_communicator(MPI_COMM_WORLD);
   const auto& group = (*comm)->group;
   const auto devices = from_all(*comm, &current_device(), 1);
   const bool valid = std::strcmp(id.internal, kId) == 0 && ranks == group.size() &&

@@ -68,26 +68,28 @@ MpiCommunicator::Ring MpiCommunicator::ring(Group group, std::size_t part,
   return {group.among(mpi_.size()), mpi_.rank(), part, total};
 }
 
-void MpiCommunicator::exchange_parts(const Ring& ring,
-                                     const std::function<std::span<const std::byte>(int)>& source,
-                                     std::byte* whole) {
+void MpiCommunicator::exchange(const Ring& ring, const Source& source, const Target& target) {
   for (int distance = 1; distance < ring.group.size; ++distance) {
     const auto theirs = source(ring.at(distance));
     send(ring.rank_at(distance), theirs.data(), theirs.size(), kMessageBytes);
   }
   for (int distance = 1; distance < ring.group.size; ++distance) {
-    const int member = ring.at(-distance);
-    in_chunks(ring.length(member), kMessageBytes, [&](std::size_t start, std::size_t length) {
-      pending_.push_back(
-          receive(ring.rank_at(-distance), whole + ring.start(member) + start, length));
+    const auto place = target(ring.at(-distance));
+    in_chunks(place.size(), kMessageBytes, [&](std::size_t start, std::size_t length) {
+      pending_.push_back(receive(ring.rank_at(-distance), place.data() + start, length));
     });
   }
   const auto own = source(ring.at(0));
-  auto* place = whole + ring.start(ring.at(0));
+  auto* place = target(ring.at(0)).data();
   if (place != own.data() && !own.empty()) std::memcpy(place, own.data(), own.size());
   for (int distance = 1; distance < ring.group.size; ++distance)
-    expect_size(ring.rank_at(-distance), ring.length(ring.at(-distance)));
+    expect_size(ring.rank_at(-distance), target(ring.at(-distance)).size());
   finish_pending();
+}
+
+void MpiCommunicator::exchange_parts(const Ring& ring, const Source& source, std::byte* whole) {
+  exchange(ring, source,
+           [&](int member) { return std::span(whole + ring.start(member), ring.length(member)); });
 }
 
 void MpiCommunicator::reduce_parts(const Ring& ring, const float* whole, float* part) {
@@ -147,6 +149,20 @@ void MpiCommunicator::all_to_all(const void* from, void* to, std::size_t bytes, 
   });
 }
 
+// Always in messages: members give a window's readers no common place.
+void MpiCommunicator::all_to_all_v(const void* from, std::span<const ByteRange> sends, void* to,
+                                   std::span<const ByteRange> receives, Group group) {
+  const auto ranges_of = []<typename Byte>(Byte* data, std::span<const ByteRange> ranges) {
+    return [data, kept = std::vector(ranges.begin(), ranges.end())](int member) {
+      return std::span(data + kept[member].offset, kept[member].bytes);
+    };
+  };
+  submit([this, group, source = ranges_of(static_cast<const std::byte*>(from), sends),
+          target = ranges_of(static_cast<std::byte*>(to), receives)] {
+    exchange(ring(group, 0), source, target);
+  });
+}
+
 // Each member sums one part and hands it to the others.
 void MpiCommunicator::sum(float* data, std::size_t count, Group group) {
   submit([=, this] {
@@ -160,13 +176,41 @@ void MpiCommunicator::sum(float* data, std::size_t count, Group group) {
   });
 }
 
-void MpiCommunicator::all_reduce(void* data, std::size_t count, DType type, Reduction reduction) {
-  submit([this, data, count, reduction, element = mpi_type(type), width = size_of(type)] {
+// Each member reduces one part, from the last member's values down, and hands it to the others.
+void MpiCommunicator::reduce_batch(Group group, std::span<std::byte> data, DType type,
+                                   Reduction reduction) {
+  const auto width = size_of(type);
+  const auto part = ((data.size() / width) + group.size - 1) / group.size * width;
+  const auto parts = ring(group, part, data.size());
+  const auto part_of = [&](int member) {
+    return data.subspan(parts.start(member), parts.length(member));
+  };
+  const auto own = part_of(parts.at(0));
+  const auto copy_from = [&](int member) {
+    return std::span(reinterpret_cast<std::byte*>(scratch_.get()) + (member * part), own.size());
+  };
+  exchange(parts, part_of, copy_from);
+  const auto result = copy_from(group.size - 1);
+  for (int member = group.size - 2; member >= 0; --member) {
+    check_mpi(
+        MPI_Reduce_local(copy_from(member).data(), result.data(),
+                         static_cast<int>(own.size() / width), mpi_type(type), mpi_op(reduction)),
+        "MPI_Reduce_local");
+  }
+  exchange(parts, [&](int) { return result; }, part_of);
+}
+
+void MpiCommunicator::all_reduce(void* data, std::size_t count, DType type, Reduction reduction,
+                                 Group group) {
+  static_assert(2 * kAllReduceBytes <= kBatchFloats * sizeof(float));  // parts are rounded up
+  submit([=, this, group = group.among(mpi_.size()), element = mpi_type(type)] {
+    const auto width = size_of(type);
     in_chunks(count, kAllReduceBytes / width, [&](std::size_t start, std::size_t length) {
+      const std::span batch(static_cast<std::byte*>(data) + (start * width), length * width);
+      if (group.size < mpi_.size()) return reduce_batch(group, batch, type, reduction);
       MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, static_cast<std::byte*>(data) + (start * width),
-                               static_cast<int>(length), element, mpi_op(reduction), mpi_.comm(),
-                               &request),
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, batch.data(), static_cast<int>(length), element,
+                               mpi_op(reduction), mpi_.comm(), &request),
                 "MPI_Iallreduce");
       finish({&request, 1});
     });
@@ -191,6 +235,7 @@ void MpiCommunicator::submit(std::function<void()> collective) {
     collective();
     ++finished_;
   });
+  ++launched_;
 }
 
 void MpiCommunicator::send_size(int rank, std::uint64_t bytes) {

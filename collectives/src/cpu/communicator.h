@@ -37,10 +37,14 @@ class MpiCommunicator final : public Communicator {
                   Group group) override;
   void reduce_scatter(const float* whole, float* part, std::size_t count, Group group) override;
   void all_to_all(const void* from, void* to, std::size_t bytes, Group group) override;
+  void all_to_all_v(const void* from, std::span<const ByteRange> sends, void* to,
+                    std::span<const ByteRange> receives, Group group) override;
   void sum(float* data, std::size_t count, Group group) override;
-  void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) override;
+  void all_reduce(void* data, std::size_t count, DType type, Reduction reduction,
+                  Group group) override;
   void broadcast(void* data, std::size_t bytes, int root) override;
   std::uint64_t poll() override { return finished_; }
+  std::uint64_t launched() const override { return launched_; }
 
   void close() { mpi_.close(); }
 
@@ -63,10 +67,14 @@ class MpiCommunicator final : public Communicator {
     std::size_t total;
   };
   Ring ring(Group group, std::size_t part, std::size_t total = SIZE_MAX) const;
-  /// Sends each member what `source` gives for it, and receives each one's part of `whole`.
-  void exchange_parts(const Ring& ring,
-                      const std::function<std::span<const std::byte>(int)>& source,
-                      std::byte* whole);
+  using Source = std::function<std::span<const std::byte>(int)>;
+  using Target = std::function<std::span<std::byte>(int)>;
+  /// Sends each member what `source` gives for it, and receives what `target` gives for it.
+  void exchange(const Ring& ring, const Source& source, const Target& target);
+  /// The same, into each member's part of `whole`.
+  void exchange_parts(const Ring& ring, const Source& source, std::byte* whole);
+  /// An all-reduce in a group, of what fits into the scratch memory.
+  void reduce_batch(Group group, std::span<std::byte> data, DType type, Reduction reduction);
   void reduce_parts(const Ring& ring, const float* whole, float* part);
 
   /// The window that was made for `group` and holds `place`, if any.
@@ -104,6 +112,7 @@ class MpiCommunicator final : public Communicator {
   std::unique_ptr<float[]> scratch_;
   std::vector<MPI_Request> pending_;
   std::deque<std::uint64_t> sizes_;
+  std::atomic<std::uint64_t> launched_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "devices.h"
 #include "tandem/error.h"
@@ -122,28 +123,37 @@ void NcclCommunicator::reduce_scatter(const float* whole, float* part, std::size
 }
 
 void NcclCommunicator::all_to_all(const void* from, void* to, std::size_t bytes, Group group) {
+  std::vector<ByteRange> parts(group.among(size_).size);
+  for (std::size_t member = 0; member < parts.size(); ++member)
+    parts[member] = {member * bytes, bytes};
+  all_to_all_v(from, parts, to, parts, group);
+}
+
+// Empty parts are posted too. NCCL connects two ranks at their first message, and allocates for
+// that, so a group's first call connects all of them, and every member launches in every call.
+void NcclCommunicator::all_to_all_v(const void* from, std::span<const ByteRange> sends, void* to,
+                                    std::span<const ByteRange> receives, Group group) {
   issue("a group of ncclSend and ncclRecv", group, [&](ncclComm_t comm) {
     check_nccl(ncclGroupStart(), "ncclGroupStart");
     // ncclGroupEnd must be called whatever happens, and reports the first error since the start.
-    for (int member = 0; member < group.among(size_).size; ++member) {
-      const auto start = member * bytes;
-      ncclSend(static_cast<const char*>(from) + start, bytes, ncclUint8, member, comm,
-               native(stream_));
-      ncclRecv(static_cast<char*>(to) + start, bytes, ncclUint8, member, comm, native(stream_));
+    for (int member = 0; member < std::ssize(sends); ++member) {
+      ncclSend(static_cast<const char*>(from) + sends[member].offset, sends[member].bytes,
+               ncclUint8, member, comm, native(stream_));
+      ncclRecv(static_cast<char*>(to) + receives[member].offset, receives[member].bytes, ncclUint8,
+               member, comm, native(stream_));
     }
     return ncclGroupEnd();
   });
 }
 
 void NcclCommunicator::sum(float* data, std::size_t count, Group group) {
-  issue("ncclAllReduce", group, [&](ncclComm_t comm) {
-    return ncclAllReduce(data, data, count, ncclFloat32, ncclSum, comm, native(stream_));
-  });
+  all_reduce(data, count, DType::kFloat32, Reduction::kSum, group);
 }
 
-void NcclCommunicator::all_reduce(void* data, std::size_t count, DType type, Reduction reduction) {
+void NcclCommunicator::all_reduce(void* data, std::size_t count, DType type, Reduction reduction,
+                                  Group group) {
   if (size_of(type) == 2) throw Error("[all_reduce] half-precision values must be widened first");
-  issue("ncclAllReduce", {}, [&](ncclComm_t comm) {
+  issue("ncclAllReduce", group, [&](ncclComm_t comm) {
     return ncclAllReduce(data, data, count, nccl_type(type), nccl_op(reduction), comm,
                          native(stream_));
   });
@@ -164,6 +174,7 @@ void NcclCommunicator::issue(const char* name, Group group, const Call& call) {
   if (spare_.empty()) spare_.emplace_back();
   spare_.front().record(stream_);
   pending_.splice(pending_.end(), spare_, spare_.begin());
+  ++launched_;
 }
 
 // NCCL_COMM_BLOCKING=0 in the environment makes any call return early, and an event recorded at

@@ -27,10 +27,14 @@ class NcclCommunicator final : public Communicator {
                   Group group) override;
   void reduce_scatter(const float* whole, float* part, std::size_t count, Group group) override;
   void all_to_all(const void* from, void* to, std::size_t bytes, Group group) override;
+  void all_to_all_v(const void* from, std::span<const ByteRange> sends, void* to,
+                    std::span<const ByteRange> receives, Group group) override;
   void sum(float* data, std::size_t count, Group group) override;
-  void all_reduce(void* data, std::size_t count, DType type, Reduction reduction) override;
+  void all_reduce(void* data, std::size_t count, DType type, Reduction reduction,
+                  Group group) override;
   void broadcast(void* data, std::size_t bytes, int root) override;
   std::uint64_t poll() override;
+  std::uint64_t launched() const override { return launched_; }
 
   /// All ranks call it, with the stream idle.
   void close();
@@ -53,6 +57,7 @@ class NcclCommunicator final : public Communicator {
   std::map<Group, ncclComm_t> comms_;
   std::list<CudaEvent> pending_;  // one after each collective under way
   std::list<CudaEvent> spare_;
+  std::atomic<std::uint64_t> launched_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
   std::list<std::weak_ptr<Registration>> registrations_;
 };
