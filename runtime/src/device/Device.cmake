@@ -1,6 +1,7 @@
 # Between tensors and the world.
 tandem_sources(tandem_plain available_memory.cpp)
-tandem_sources(tandem_runtime collectives.cpp host_memory.cpp memory_meter.cpp metrics.cpp)
+tandem_sources(tandem_runtime all_to_all.cpp collectives.cpp group.cpp host_memory.cpp inline_collective.cpp
+               memory_meter.cpp metrics.cpp)
 if(TANDEM_HAS_CUDA)
   tandem_sources(tandem_runtime cuda.cpp)
   target_link_libraries(tandem_runtime PRIVATE tandem::torch_cuda)

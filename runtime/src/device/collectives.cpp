@@ -4,41 +4,38 @@
 #include <ATen/record_function.h>
 
 #include "cost/gpus.h"
+#include "device/all_to_all.h"
 #include "device/device.h"
+#include "device/group_agreement.h"
+#include "device/group_name.h"
 #include "device/inline_collective.h"
 
 namespace tandem {
-namespace detail {
-
-void inline_collective(WorldState& world, std::string_view operation,
-                       const std::function<void(Communicator&)>& issue) {
-  if (world.size() == 1) return;
-  const Stream compute = compute_stream(world);
-  const Stream communication = world.backend().communication_stream();
-  const auto event = world.backend().make_event();
-  event->record(compute);
-  event->block(communication);
-  issue(world.collective(operation));
-  event->record(communication);
-  event->block(compute);
-}
-
-}  // namespace detail
-
 namespace {
 
 using detail::DType;
 
-// Checks that all ranks have the same shape and dtype, and returns a dense tensor on the device.
-at::Tensor stage(World& world, const std::string& call, const at::Tensor& tensor,
+ProcessGroup all_ranks(World& world) { return {world.state(), world.size(), 1}; }
+
+// Checks that all members have the same shape and dtype, and returns a dense tensor on the device.
+at::Tensor stage(const ProcessGroup& group, const std::string& call, const at::Tensor& tensor,
                  at::ScalarType (*wire_type)(at::ScalarType)) {
   if (!tensor.defined() || tensor.layout() != at::kStrided) {
     throw Error("[", call, "] the tensor is undefined or not dense");
   }
   RECORD_USER_SCOPE("tandem::collective");  // which the engine's ClippingCheck looks for
-  world.state()->host().require_same(
-      call, {detail::concat("a ", tensor.scalar_type(), " tensor of shape ", tensor.sizes())});
-  return tensor.detach().to(device(world), wire_type(tensor.scalar_type())).contiguous();
+  auto& world = *group.state();
+  const auto text = detail::concat("a ", tensor.scalar_type(), " tensor of shape ", tensor.sizes());
+  if (group.size() == world.size()) {
+    world.host().require_same(call, {text});
+  } else if (group.size() > 1) {
+    const auto difference =
+        detail::difference_within_groups(group, detail::name_with_shape(call, group), text);
+    if (!difference.empty()) throw Error("[", call, "] the ranks differ: ", difference);
+  }
+  return tensor.detach()
+      .to(detail::tensor_device(world), wire_type(tensor.scalar_type()))
+      .contiguous();
 }
 
 void deliver(const at::Tensor& tensor, const at::Tensor& result) {
@@ -53,7 +50,44 @@ at::ScalarType widened(at::ScalarType type) {
   return at::kLong;
 }
 
+DType reduced_type(std::string_view operation, const at::Tensor& tensor) {
+  if (!tensor.is_contiguous()) throw Error("[", operation, "] the tensor is not contiguous");
+  switch (tensor.scalar_type()) {
+    case at::kInt: return DType::kInt32;
+    case at::kLong: return DType::kInt64;
+    case at::kFloat: return DType::kFloat32;
+    case at::kDouble: return DType::kFloat64;
+    default:
+      throw Error("[", operation, "] the tensor is ", tensor.scalar_type(),
+                  "; use int32, int64, fp32 or fp64");
+  }
+}
+
 }  // namespace
+
+void detail::unchecked_all_reduce(const ProcessGroup& group, std::string_view operation,
+                                  const at::Tensor& tensor, Reduction reduction) {
+  const DType type = reduced_type(operation, tensor);
+  const auto issue = [&](Communicator& communicator) {
+    communicator.all_reduce(tensor.data_ptr(), tensor.numel(), type, reduction, shape_of(group));
+  };
+  inline_collective(*group.state(), operation, issue, shape_of(group));
+}
+
+at::Tensor detail::unchecked_all_gather(const ProcessGroup& group, std::string_view operation,
+                                        const at::Tensor& tensor) {
+  auto shape = tensor.sizes().vec();
+  shape.insert(shape.begin(), group.size());
+  auto whole = at::empty(shape, tensor.options());
+  const auto own = whole[group.rank()].copy_(tensor.detach());
+  // Even an empty one is issued, since other groups' may not be.
+  const auto issue = [&](Communicator& communicator) {
+    communicator.all_gather(own.const_data_ptr(), whole.data_ptr(), own.nbytes(), DType::kUInt8,
+                            shape_of(group));
+  };
+  inline_collective(*group.state(), operation, issue, shape_of(group));
+  return whole;
+}
 
 at::Device device(const World& world) { return detail::tensor_device(*world.state()); }
 
@@ -61,7 +95,7 @@ std::optional<double> peak_flops(const World& world, at::ScalarType dtype) {
   return detail::peak_flops(world.device_name(), c10::elementSize(dtype) == 2);
 }
 
-void all_reduce(World& world, const at::Tensor& tensor, ReduceOp op) {
+void all_reduce(const ProcessGroup& group, const at::Tensor& tensor, ReduceOp op) {
   using detail::Reduction;
   constexpr const char* kNames[] = {"sum", "mean", "max", "min"};
   constexpr Reduction kReductions[] = {Reduction::kSum, Reduction::kSum, Reduction::kMax,
@@ -70,30 +104,23 @@ void all_reduce(World& world, const at::Tensor& tensor, ReduceOp op) {
   if (op == ReduceOp::kMean && tensor.defined() && !tensor.is_floating_point()) {
     throw Error("[", call, "] the tensor is ", tensor.scalar_type(), "; use a floating-point one");
   }
-  const auto data = stage(world, call, tensor, widened);
-  DType type = DType::kInt64;
-  if (data.is_floating_point()) type = data.element_size() == 8 ? DType::kFloat64 : DType::kFloat32;
-  detail::inline_collective(*world.state(), call, [&](detail::Communicator& communicator) {
-    communicator.all_reduce(data.data_ptr(), data.numel(), type, kReductions[static_cast<int>(op)]);
-  });
-  if (op == ReduceOp::kMean) data.div_(world.size());
+  const auto data = stage(group, call, tensor, widened);
+  detail::unchecked_all_reduce(group, call, data, kReductions[static_cast<int>(op)]);
+  if (op == ReduceOp::kMean) data.div_(group.size());
   deliver(tensor, data);
 }
 
+void all_reduce(World& world, const at::Tensor& tensor, ReduceOp op) {
+  all_reduce(all_ranks(world), tensor, op);
+}
+
+at::Tensor all_gather(const ProcessGroup& group, const at::Tensor& tensor) {
+  const auto data = stage(group, "all_gather", tensor, unchanged);
+  return detail::unchecked_all_gather(group, "all_gather", data).to(tensor.device());
+}
+
 at::Tensor all_gather(World& world, const at::Tensor& tensor) {
-  const auto data = stage(world, "all_gather", tensor, unchanged);
-  auto shape = data.sizes().vec();
-  shape.insert(shape.begin(), world.size());
-  const auto whole = at::empty(shape, data.options());
-  const auto own = whole[world.rank()].copy_(data);
-  if (own.numel() > 0) {
-    detail::inline_collective(*world.state(), "all_gather",
-                              [&](detail::Communicator& communicator) {
-                                communicator.all_gather(own.const_data_ptr(), whole.data_ptr(),
-                                                        own.nbytes(), DType::kUInt8);
-                              });
-  }
-  return whole.to(tensor.device());
+  return all_gather(all_ranks(world), tensor);
 }
 
 void broadcast(World& world, const at::Tensor& tensor, int root) {
@@ -101,7 +128,7 @@ void broadcast(World& world, const at::Tensor& tensor, int root) {
     throw Error("[broadcast] root is ", root, "; use 0 to ", world.size() - 1);
   }
   const auto call = detail::concat("broadcast(root ", root, ")");
-  const auto data = stage(world, call, tensor, unchanged);
+  const auto data = stage(all_ranks(world), call, tensor, unchanged);
   detail::inline_collective(*world.state(), call, [&](detail::Communicator& communicator) {
     communicator.broadcast(data.data_ptr(), data.nbytes(), root);
   });

@@ -6,6 +6,7 @@
 #include <functional>
 #include <iomanip>
 #include <span>
+#include <vector>
 
 #include "doctor/checks.h"
 #include "tandem/collectives.h"
@@ -64,9 +65,10 @@ class CollectiveRunner {
         "reduce", {to_, count}, [&](Communicator& on) { reduce(on, count); },
         [&](std::size_t i) { return sum_at((rank_ * count) + i); });
     check(
-        "exchange", {to_, whole},
+        "all-to-all", {to_, whole},
         [&](Communicator& on) { on.all_to_all(from_, to_, count * sizeof(float)); },
         [&](std::size_t i) { return value_of(i / count, (rank_ * count) + (i % count)); });
+    check_uneven_all_to_all(count);
     check(
         "all-reduce", {from_, whole},
         [&](Communicator& on) { on.all_reduce(from_, whole, DType::kFloat32, Reduction::kSum); },
@@ -131,6 +133,26 @@ class CollectiveRunner {
     }
   }
 
+  /// Parts have none, about a half or all of `most` floats, from the start of the receiver's share.
+  void check_uneven_all_to_all(std::size_t most) {
+    const auto floats = [&](std::size_t from, std::size_t to) {
+      return most * ((from + (2 * to) + 1) % 3) / 2;
+    };
+    std::vector<ByteRange> sends;
+    std::vector<ByteRange> receives;
+    std::vector<float> expected;
+    for (std::size_t peer = 0; peer < ranks_; ++peer) {
+      sends.push_back({peer * most * sizeof(float), floats(rank_, peer) * sizeof(float)});
+      receives.push_back({expected.size() * sizeof(float), floats(peer, rank_) * sizeof(float)});
+      for (std::size_t i = 0; i < floats(peer, rank_); ++i)
+        expected.push_back(value_of(peer, (rank_ * most) + i));
+    }
+    check(
+        "uneven all-to-all", {to_, expected.size()},
+        [&](Communicator& on) { on.all_to_all_v(from_, sends, to_, receives); },
+        [&](std::size_t i) { return expected[i]; });
+  }
+
   /// Seconds on the slowest rank, in the best of three calls. All ranks get the same.
   double time_of(const Collective& collective) {
     double best = HUGE_VAL;
@@ -191,7 +213,8 @@ Findings check_collectives(World& world) {
              "another transport (NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1, or mpirun --mca pml ob1 "
              "--mca btl tcp,self), and tell the administrators"}};
   }
-  Findings findings = {{.fact = "gather, reduce, exchange, all-reduce and broadcast are exact"}};
+  Findings findings = {
+      {.fact = "gather, reduce, even and uneven all-to-all, all-reduce and broadcast are exact"}};
   if (world.size() > 1) findings.push_back(describe_rates(world, runner.measure()));
   return findings;
 }

@@ -11,6 +11,7 @@
 #include "engine/pass_driver.h"
 #include "engine/recomputation.h"
 #include "failure.h"
+#include "schedule/recompute_vote.h"
 
 namespace tandem::detail {
 
@@ -27,23 +28,45 @@ struct Call::State {
   torch::nn::Module& module;
   Tensors inputs;
   std::uint64_t first_node = 0;
+  std::uint64_t journal_hash = 0;  // as its forward begins
+  /// Whether this rank would recompute it. It may have a `recomputation` only for other ranks'
+  /// sake.
+  bool wants_recomputation = false;
   std::unique_ptr<Recomputation> recomputation;
   bool ended = false;
 
+  bool can_recompute(const std::vector<at::Tensor*>& outputs) const {
+    // A call that overwrote its input cannot run again, so it keeps its graph.
+    if (!recomputation || recomputation->inputs_changed()) return false;
+    if (!has_hidden_inputs(unit, inputs, outputs, first_node)) return true;
+    if (!unit.options().recompute) return false;
+    throw Error("[Engine] unit '", unit.name(),
+                "' is recomputed, but uses a tensor that requires a gradient and is neither its "
+                "own parameter nor visible among its arguments. Pass it as a tensor, or in a "
+                "tuple, container or optional, or turn recompute off");
+  }
+
+  /// Drops `recomputation` unless the call is to be recomputed. One that holds a collective is
+  /// recomputed on all ranks or on none, so their hosts meet here.
+  void decide_on_recomputation(const std::vector<at::Tensor*>& outputs) {
+    auto& driver = handle.driver();
+    auto& world = driver.world();
+    const bool has_communicated = world.size() > 1 && world.journal_hash() != journal_hash;
+    if (has_communicated) driver.set_communicated(unit);
+    if (!at::GradMode::is_enabled() || (!unit.options().recompute && !driver.budget().is_set()))
+      return;
+    RecomputeVote vote(wants_recomputation, can_recompute(outputs));
+    if (has_communicated) {
+      const auto operation = "choosing whether to recompute " + unit.labels().call;
+      driver.record_span("wait", "for the other ranks",
+                         [&] { world.host().merge_flags(operation, {&vote.flags, 1}); });
+    }
+    if (!vote.recomputes()) recomputation.reset();
+    if (recomputation && has_communicated) recomputation->run_whole_graph();
+  }
+
   /// Returns whether the call will be recomputed.
   bool install_gate(const std::vector<at::Tensor*>& outputs) {
-    // A call that overwrote its input cannot run again, so it keeps its graph.
-    if (recomputation && recomputation->inputs_changed()) recomputation.reset();
-    if (recomputation && has_hidden_inputs(unit, inputs, outputs, first_node)) {
-      if (unit.options().recompute) {
-        throw Error(
-            "[Engine] unit '", unit.name(),
-            "' is recomputed, but uses a tensor that requires a gradient and is neither its "
-            "own parameter nor visible among its arguments. Pass it as a tensor, or in a "
-            "tuple, container or optional, or turn recompute off");
-      }
-      recomputation.reset();
-    }
     auto* const kept = recomputation.get();
     const auto install = [&] {
       Gate::install(handle, inputs, outputs, first_node, std::move(recomputation));
@@ -75,6 +98,7 @@ Call::Call(const UnitHandle& unit, torch::nn::Module& module, Tensors inputs)
   driver.begin_call(state_->unit);
   state_->unit.binding().reset_accumulators();
   state_->first_node = at::sequence_number::peek();
+  state_->journal_hash = driver.world().journal_hash();
   driver.notify({PassEvent::Kind::kCall, &state_->unit, state_->inputs});
 }
 
@@ -88,9 +112,12 @@ Call::~Call() {
 
 bool Call::recomputes() const {
   const auto& unit = state_->unit;
-  return at::GradMode::is_enabled() &&
-         (unit.options().recompute ||
-          state_->handle.driver().budget().recomputes(unit, state_->inputs));
+  auto& driver = state_->handle.driver();
+  if (!at::GradMode::is_enabled()) return false;
+  state_->wants_recomputation =
+      unit.options().recompute || driver.budget().recomputes(unit, state_->inputs);
+  // Another rank's inputs may be too large for the budget.
+  return state_->wants_recomputation || (driver.budget().is_set() && driver.has_communicated(unit));
 }
 
 void Call::keep(Rerun rerun) {
@@ -127,6 +154,7 @@ void Call::finish(const std::vector<at::Tensor*>& outputs) {
   const bool gated = at::GradMode::is_enabled() && std::ranges::any_of(outputs, [](auto* output) {
                        return output->requires_grad();
                      });
+  state_->decide_on_recomputation(outputs);
   const bool recomputed = gated && state_->install_gate(outputs);
   driver.notify({.kind = PassEvent::Kind::kCallEnd, .unit = &unit, .recomputed = recomputed});
   state_->end(gated);

@@ -25,8 +25,9 @@ void Gate::install(const UnitHandle& handle, const Tensors& inputs,
                    std::unique_ptr<Recomputation> recomputation) {
   autograd::edge_list edges;
   if (recomputation) {
-    // Under a memory budget only some ranks may recompute this call. Its gate must then lead to the
-    // same inputs as the other ranks' graphs do, or the ranks would run different gates.
+    // Under a memory budget only some ranks may recompute a call without collectives. Its gate must
+    // then lead to the same inputs as the other ranks' graphs do, or the ranks would run different
+    // gates.
     for (const auto& input : handle.unit()->options().recompute
                                  ? inputs
                                  : reached_inputs(inputs, outputs, first_node)) {

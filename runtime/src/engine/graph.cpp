@@ -1,5 +1,8 @@
 #include "engine/graph.h"
 
+#include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
@@ -92,6 +95,15 @@ std::vector<PlannedGate> plan_backward(const at::Tensor& loss, const PassDriver&
   }
   for (const auto* each : drivers) check_entered_by_gates(each->call_spans(), nodes);
   return planned;
+}
+
+void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& gradient) {
+  auto& state = c10::AutogradState::get_tls_state();
+  const bool threaded = state.get_multithreading_enabled();
+  const auto restore = c10::make_scope_exit([&] { state.set_multithreading_enabled(threaded); });
+  state.set_multithreading_enabled(false);
+  loss.backward(gradient);
+  at::autocast::clear_cache();
 }
 
 Tensors reached_inputs(const Tensors& inputs, const std::vector<at::Tensor*>& outputs,

@@ -7,7 +7,7 @@
 
 #include "tandem/detail/call.h"
 
-// What the engine learns by reading an autograd graph before it runs.
+// How the engine runs an autograd graph, and what it learns by reading it first.
 namespace tandem::detail {
 
 /// The sequence numbers [begin, end) of the autograd nodes that a call made. The last is its gate,
@@ -28,6 +28,9 @@ struct PlannedGate {
 /// Throws if one of them is unusable, or if backward would reach a slice, or enter a call without
 /// passing its gate.
 std::vector<PlannedGate> plan_backward(const at::Tensor& loss, const PassDriver& driver);
+
+/// On the calling thread, autograd runs nodes strictly in the reverse of their creation.
+void backward_on_this_thread(const at::Tensor& loss, const at::Tensor& gradient);
 
 /// Those of `inputs` that gradients from `outputs` can reach, with undefined tensors for the
 /// others.

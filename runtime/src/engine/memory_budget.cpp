@@ -95,7 +95,7 @@ bool MemoryBudget::recomputes(const Unit& unit, const std::vector<at::Tensor>& i
   auto& choice = choices_[&unit];
   if (measurement_)
     choice.measured_input_bytes = std::max(choice.measured_input_bytes, input_bytes);
-  // A larger call would save more than was measured. The schedule is the same either way.
+  // A larger call would save more than was measured.
   return choice.recomputes || input_bytes > choice.measured_input_bytes;
 }
 

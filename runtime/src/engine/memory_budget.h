@@ -28,7 +28,8 @@ class MemoryBudget {
   /// Follows the building of the model, whose root is the last of `units`. Throws if another engine
   /// of this process has a budget.
   void start(const std::vector<std::shared_ptr<Unit>>& units);
-  /// Whether a call of `unit` with these inputs is to be recomputed.
+  bool is_set() const { return bytes_ > 0; }
+  /// Whether this rank needs a call of `unit` with these inputs to be recomputed.
   bool recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs);
   /// Whether calls of `unit` that are no larger than those of the first step are recomputed.
   bool has_chosen(const Unit& unit) const;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -79,6 +80,9 @@ class PassDriver {
   // Forward.
   void begin_call(Unit& unit);
   void end_call(const CallSpan& span);
+  /// Whether a call of `unit` has issued a collective, which all ranks know alike.
+  bool has_communicated(const Unit& unit) const { return communicating_units_.contains(&unit); }
+  void set_communicated(const Unit& unit) { communicating_units_.insert(&unit); }
   /// The calls that have made autograd nodes since the weights last changed.
   const std::vector<CallSpan>& call_spans() const { return call_spans_; }
 
@@ -159,6 +163,7 @@ class PassDriver {
   const Unit* active_unit_ = nullptr;
   int last_called_ = std::numeric_limits<int>::max();
   std::vector<CallSpan> call_spans_;
+  std::set<const Unit*> communicating_units_;
   int backward_calls_ = 0;  // in this step
   bool gradients_finished_ = false;
   std::uint64_t weights_version_ = 0;

@@ -3,12 +3,36 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 
+#include "engine/make_node.h"
 #include "engine/unit.h"
 
 namespace tandem::detail {
+namespace {
+
+struct GivenGradients final : torch::autograd::Node {
+  GivenGradients(torch::autograd::edge_list edges, Tensors given)
+      : Node(std::move(edges)), gradients(std::move(given)) {}
+  Tensors apply(Tensors&& /*ignored*/) override { return std::move(gradients); }
+
+  Tensors gradients;
+};
+
+// Like torch::autograd::backward, but an undefined gradient stays undefined, as behind a gate.
+void backward_from_all(Tensors roots, Tensors gradients, at::Device device) {
+  namespace autograd = torch::autograd;
+  autograd::edge_list edges;
+  for (const auto& root : roots) edges.push_back(autograd::impl::gradient_edge(root));
+  roots.clear();
+  const auto start = at::empty({}, at::TensorOptions(device));
+  autograd::set_history(start, make_node<GivenGradients>(std::move(edges), std::move(gradients)));
+  autograd::backward({start}, {start.detach()});
+}
+
+}  // namespace
 
 Recomputation::Recomputation(const torch::nn::Module& module, Tensors inputs, Rerun rerun,
                              at::Device device)
@@ -74,8 +98,9 @@ Tensors Recomputation::backward(Unit& unit, const Tensors& gradients) {
   Tensors roots;
   Tensors root_gradients;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
-    if (!gradients[i].defined()) continue;
-    if (outputs.size() != gradients.size() || outputs[i].sizes() != gradients[i].sizes()) {
+    if (!gradients[i].defined() && (!runs_whole_graph_ || i >= outputs.size())) continue;
+    if (outputs.size() != gradients.size() ||
+        (gradients[i].defined() && outputs[i].sizes() != gradients[i].sizes())) {
       throw Error(
           "it returned other tensors when it was recomputed. Its forward may depend only on "
           "its arguments, weights, registered buffers and the default random generators");
@@ -85,7 +110,11 @@ Tensors Recomputation::backward(Unit& unit, const Tensors& gradients) {
     root_gradients.push_back(gradients[i]);
   }
   outputs.clear();
-  if (!roots.empty()) torch::autograd::backward(roots, root_gradients);
+  if (runs_whole_graph_) {
+    backward_from_all(std::move(roots), std::move(root_gradients), device_);
+  } else if (!roots.empty()) {
+    torch::autograd::backward(roots, root_gradients);
+  }
 
   for (auto& leaf : leaves) leaf = leaf.requires_grad() ? leaf.grad() : at::Tensor();
   return leaves;

@@ -23,6 +23,9 @@ class Recomputation {
   bool inputs_changed() const;
   /// Keeps `token` until `backward` begins, or this is destroyed.
   void hold(std::shared_ptr<void> token) { token_ = std::move(token); }
+  /// Has `backward` also run what only outputs without a gradient depend on. Another rank may have
+  /// that gradient, and then needs this one in the call's collectives.
+  void run_whole_graph() { runs_whole_graph_ = true; }
 
   /// Runs the call and its backward. `gradients` has an entry for each output tensor, undefined
   /// where there is none. Returns one for each input, likewise.
@@ -42,6 +45,7 @@ class Recomputation {
   std::vector<std::int64_t> input_versions_;
   Rerun rerun_;
   std::shared_ptr<void> token_;
+  bool runs_whole_graph_ = false;
   at::Device device_;
   RandomState random_;
   at::ThreadLocalState settings_;  // autocast, and grad mode

@@ -1,6 +1,8 @@
 #include "engine/recorder.h"
 
 #include <string_view>
+#include <utility>
+#include <vector>
 
 namespace tandem::detail {
 namespace {
@@ -13,10 +15,14 @@ static_assert(static_cast<int>(Lane::kCompute) == Timeline::kCompute &&
               static_cast<int>(Lane::kDownload) == Timeline::kDownload);
 
 constexpr const char* kWait = "wait";
-// An engine that only evaluates never ends a step.
-constexpr std::size_t kMostStalls = 1 << 16;
 
 }  // namespace
+
+Recorder::Recorder(WorldState& world) : world_(world) {
+  auto& logs = world.shared<StallLogs>().all;
+  std::erase_if(logs, [](const auto& log) { return log.expired(); });
+  logs.emplace_back(log_);
+}
 
 Recorder::Open Recorder::open(const char* kind, const std::string& name, int lane, Stream stream,
                               bool is_stall) {
@@ -31,10 +37,7 @@ void Recorder::close(std::optional<Open>& slot, Stream stream) {
   if (!ended || !ended->span.begin) return;
   auto& span = ended->span;
   span.end = world_.backend().stamp(stream);
-  if (ended->is_stall && !evaluating_) {
-    if (stalls_.size() == kMostStalls) stalls_.clear();
-    stalls_.emplace_back(span.begin, span.end);
-  }
+  if (ended->is_stall && !evaluating_) log_->add(span.begin, span.end);
   world_.timeline().add(std::move(span));
 }
 
@@ -100,7 +103,8 @@ void Recorder::end(Stream stream) { close(inner_, stream); }
 
 Stalls Recorder::end_step(Stream stream) {
   if (world_.timeline().is_on()) world_.timeline().end_step(world_.backend().stamp(stream));
-  return std::exchange(stalls_, {});
+  log_->is_training = false;
+  return std::exchange(log_->stalls, {});
 }
 
 }  // namespace tandem::detail

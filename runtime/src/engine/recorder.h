@@ -4,27 +4,25 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
-#include <vector>
 
+#include "device/stall_log.h"
 #include "schedule/operation.h"
 #include "world_state.h"
 
 namespace tandem::detail {
 
-/// The intervals in which compute waited for communication.
-using Stalls = std::vector<std::pair<Stamp, Stamp>>;
-
 /// Times an engine's operations: always compute's waits, and all of them while a trace is on. It
 /// also names them to the device's profiler.
 class Recorder {
  public:
-  explicit Recorder(WorldState& world) : world_(world) {}
+  explicit Recorder(WorldState& world);
 
   /// Says whether the units that are bound next run forward or backward.
   void set_backward(bool backward) { backward_ = backward; }
   /// Waits during an evaluation do not count as the step's stalls.
   void set_evaluating(bool evaluating) { evaluating_ = evaluating; }
+  /// Says whether collectives that others issue, such as a layer's all-to-all, stall this step.
+  void set_training(bool training) { log_->is_training = training; }
   /// Precedes each operation, on its stream, and `end` follows it. `name` is its unit's.
   void before(const Operation& operation, const std::string& name, Stream stream);
   void end(Stream stream);
@@ -52,7 +50,7 @@ class Recorder {
   bool evaluating_ = false;
   std::optional<Open> unit_;
   std::optional<Open> inner_;
-  Stalls stalls_;
+  std::shared_ptr<StallLog> log_ = std::make_shared<StallLog>();
 };
 
 }  // namespace tandem::detail

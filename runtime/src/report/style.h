@@ -34,6 +34,7 @@ figcaption { display: flex; flex-wrap: wrap; gap: 2px 14px; align-items: baselin
 .c1, .reduce { --colour: #d97a16 }
 .c2, .gather { --colour: #21996b }
 .c3, .backward { --colour: #7a5fd0 }
+.collective { --colour: #b5a300 }
 .update { --colour: #566277 }
 .chunk { --colour: #8492ab }
 .refresh { --colour: #a0803c }

@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::uintmax_t kMostMib = 32;
 constexpr std::array kKinds = {"forward", "backward",  "update", "chunk",  "refresh",
-                               "wait",    "gather",    "reduce", "upload", "download",
+                               "wait",    "gather",    "reduce", "collective", "upload", "download",
                                "load",    "data-wait", "step"};
 
 struct Span {
@@ -99,7 +99,7 @@ void start_backward_after_waits(StepTimeline& timeline) {
   std::map<double, double> ends_of_waits;
   for (const auto& [place, row] : timeline.rows) {
     for (const auto& span : row.spans) {
-      if (span.kind == "wait") ends_of_waits[span.start] = span.end();
+      if (span.kind == "wait" && span.name == "for a reduction") ends_of_waits[span.start] = span.end();
     }
   }
   for (auto& [place, row] : timeline.rows) {
