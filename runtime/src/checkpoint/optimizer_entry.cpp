@@ -64,7 +64,8 @@ class OptimizerEntry {
     const auto& algorithm = from.value(name_ + "/algorithm");
     if (algorithm != codec_.schema.algorithm)
       throw Error("optimizer '", name_, "' was ", algorithm, " and is now ",
-                  codec_.schema.algorithm);
+                  codec_.schema.algorithm, ", which cannot take over its state; resume with ",
+                  algorithm, ", or start a new run from the checkpoint's weights");
     for (const auto& [path, slice, group] : members()) {
       if (const auto saved = from.number<int>(key("group", path)); saved != group)
         throw Error("optimizer '", name_, "' had '", path, "' in group ", saved, ", and now in ",

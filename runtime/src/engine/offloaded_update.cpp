@@ -80,8 +80,10 @@ void OffloadedUpdate::plan_copies(Chunk& chunk, const at::Tensor& shard) const {
     return Copy{static_cast<std::byte*>(host.data_ptr()) + (start * buffer_.width),
                 place * buffer_.width, length * buffer_.width};
   };
-  chunk.copies = {
-      copy_of(shard, chunk.start + chunk.first_column, chunk.columns, chunk.first_column)};
+  if (moves_weights()) {
+    chunk.copies = {
+        copy_of(shard, chunk.start + chunk.first_column, chunk.columns, chunk.first_column)};
+  }
   for (std::int64_t row = 1; row < buffer_.rows; ++row) {
     at::Tensor previous;
     for (const auto& piece : chunk.pieces) {
@@ -91,11 +93,11 @@ void OffloadedUpdate::plan_copies(Chunk& chunk, const at::Tensor& shard) const {
       const auto copy =
           copy_of(host, piece.start, piece.length, (row * buffer_.row_length) + piece.column);
       // One copy takes neighbours with only padding between them, in both places.
-      auto& last = chunk.copies.back();
+      const auto last = previous.defined() ? chunk.copies.back() : Copy{};
       const auto distance = round_up(last.bytes, kAlignment * buffer_.width);
       if (previous.defined() && previous.is_alias_of(host) && copy.host - last.host == distance &&
           copy.offset - last.offset == distance) {
-        last.bytes = distance + copy.bytes;
+        chunk.copies.back().bytes = distance + copy.bytes;
       } else {
         chunk.copies.push_back(copy);
       }
@@ -139,6 +141,7 @@ void OffloadedUpdate::update(int unit, int chunk, const at::Tensor& buffer) cons
   }
   for (std::size_t i = 0; i < work_.size(); ++i)
     update_pieces(*work_[i].optimizer, std::move(pieces[i]), step_);
+  if (!moves_weights()) return;
   units_[unit].unit->refresh_range(own.start + own.first_column,
                                    elements.narrow(0, own.first_column, own.columns));
 }

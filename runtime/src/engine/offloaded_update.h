@@ -27,8 +27,8 @@ struct OffloadBuffer {
   std::int64_t width;
 };
 
-/// One step's update of offloaded shards, cut into chunks. The schedule says when each chunk is in
-/// which buffer. It keeps the host memory that it copies alive.
+/// One pass of a step's update over offloaded shards, cut into chunks. The schedule says when each
+/// chunk is in which buffer. It keeps the host memory that it copies alive.
 class OffloadedUpdate {
  public:
   /// `units` are in the schedule's order. A chunk has at most `chunk_length` elements.
@@ -77,6 +77,8 @@ class OffloadedUpdate {
     std::vector<Chunk> chunks;
   };
 
+  /// If not, their row stays unused.
+  bool moves_weights() const { return step_.pass == UpdatePass::kUpdate; }
   std::vector<Chunk> cut_into_chunks(Unit& unit) const;
   void plan_copies(Chunk& chunk, const at::Tensor& shard) const;
 

@@ -25,7 +25,8 @@ void check_groups(const Optimizers& optimizers, const Model& model) {
     asked_dim_alone |= queries.dim_alone;
     if (matrix == nullptr && queries.shape && parameter->shape.size() >= 2) matrix = parameter;
   }
-  if (matrix == nullptr) return;
+  // One with a preconditioner has made its groups itself.
+  if (matrix == nullptr || !preconditioned(optimizers).empty()) return;
 
   std::set<double> decays;
   double decay_of_empty = -1;
@@ -132,6 +133,15 @@ std::vector<std::string> describe_learning_rates(const Optimizers& optimizers) {
   return lines;
 }
 
+std::vector<Optimizer*> preconditioned(const Optimizers& optimizers) {
+  std::vector<Optimizer*> found;
+  for (auto* each : optimizers) {
+    auto* ours = dynamic_cast<Optimizer*>(each);
+    if (ours != nullptr && ours->placement().preconditioner) found.push_back(ours);
+  }
+  return found;
+}
+
 void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision) {
   for (auto* optimizer : optimizers) {
     if (auto* ours = dynamic_cast<Optimizer*>(optimizer)) {
@@ -148,7 +158,8 @@ void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& de
   }
 }
 
-std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& model) {
+std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& model,
+                                   UpdatePass pass) {
   std::unordered_map<const void*, const Parameter*> parameters;
   for (const auto* parameter : model.parameters())
     parameters[parameter->slice.unsafeGetTensorImpl()] = parameter;
@@ -159,7 +170,14 @@ std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& mo
         work.emplace_back(OptimizerWork{dynamic_cast<Optimizer*>(each), {}});
     reserve_host_state(*optimizer);
     for (const auto& group : optimizer->param_groups()) {
+      const bool accumulates =
+          optimizer->placement().preconditioner && &group == &optimizer->param_groups().front();
+      if (pass == UpdatePass::kAccumulate && !accumulates) continue;
       for (auto& slice : slices_with_state(*optimizer, group)) {
+        if (pass == UpdatePass::kUpdate && accumulates) {
+          slice.tensors.state.clear();
+          slice.tensors.steps.reset();
+        }
         const auto& parameter = *parameters.at(slice.slice);
         check_slice_gradient(parameter, model.device());
         slice.origin = slice_origin(parameter);

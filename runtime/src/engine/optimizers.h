@@ -7,6 +7,7 @@
 
 #include "engine/model.h"
 #include "engine/step_totals.h"
+#include "optim/pieces.h"
 #include "optim/placement.h"
 #include "tandem/engine.h"
 #include "tandem/optim.h"
@@ -28,6 +29,9 @@ void check_optimizers(const Optimizers& optimizers, const Model& model,
 /// Each group's learning rate, for the ranks to compare.
 std::vector<std::string> describe_learning_rates(const Optimizers& optimizers);
 
+/// Those that have a `Preconditioner`.
+std::vector<Optimizer*> preconditioned(const Optimizers& optimizers);
+
 /// Updates the whole fp32 slices that have gradients, as `decision` says.
 void run_optimizers(const Optimizers& optimizers, const StepTotals::Decision& decision);
 
@@ -36,8 +40,10 @@ struct OptimizerWork {
   Optimizer* optimizer;
   std::vector<SlicePiece> slices;
 };
-/// For `updates_pieces`. It makes the state that is missing.
-std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& model);
+/// For `update_pieces`. It makes the state that is missing, and leaves out what `pass` does not
+/// use.
+std::vector<OptimizerWork> work_of(const Optimizers& optimizers, const Model& model,
+                                   UpdatePass pass = UpdatePass::kUpdate);
 
 /// Names a slice's elements by their parameter alone, for stochastic rounding.
 kernels::SliceOrigin slice_origin(const Parameter& parameter);

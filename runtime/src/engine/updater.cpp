@@ -95,13 +95,14 @@ void Updater::normalise_bf16_gradients(const at::Tensor& divisor) {
   }
 }
 
-void Updater::update(const Optimizers& optimizers, const StepTotals::Decision& decision) {
-  if (!updates_pieces(options_)) return run_optimizers(optimizers, decision);
-  auto work = work_of(optimizers, passes_.model());
+void Updater::run_pass(const Optimizers& optimizers, const StepTotals::Decision& decision,
+                       UpdatePass pass) {
+  auto work = work_of(optimizers, passes_.model(), pass);
   const UpdateStep step{.divisor = decision.divisor,
                         .skip = decision.record->skip(),
                         .step_key = step_key(),
-                        .most_widened = most_widened(options_)};
+                        .most_widened = most_widened(options_),
+                        .pass = pass};
   if (options_.offload == Offload::kNone) {
     for (auto& [optimizer, slices] : work) update_pieces(*optimizer, std::move(slices), step);
     return;
@@ -111,12 +112,25 @@ void Updater::update(const Optimizers& optimizers, const StepTotals::Decision& d
                                         std::move(work), options_.offload_chunk, step));
 }
 
+void Updater::update(const Optimizers& optimizers, const StepTotals::Decision& decision) {
+  for (auto* optimizer : preconditioned(optimizers)) {
+    run_pass({optimizer}, decision, UpdatePass::kAccumulate);
+    optimizer->placement().preconditioner->transform(passes_.world());
+  }
+  if (!updates_pieces(options_)) return run_optimizers(optimizers, decision);
+  run_pass(optimizers, decision, UpdatePass::kUpdate);
+}
+
 StepStats Updater::step(const Optimizers& optimizers) {
   auto& model = passes_.model();
   passes_.check_idle("step");
   record_shape_queries(false);
   check_optimizers(optimizers, model, options_);
   auto settings = describe_learning_rates(optimizers);
+  for (auto* optimizer : preconditioned(optimizers)) {
+    settings.push_back(
+        optimizer->placement().preconditioner->prepare(optimizer->param_groups().at(0)));
+  }
   settings.push_back(clipping_check_ ? clipping_check_->finish() : ClippingCheck::kUnscaled);
   clipping_check_.reset();
   model.check_unmodified();

@@ -35,6 +35,9 @@ class Updater {
 
  private:
   void normalise_bf16_gradients(const at::Tensor& divisor);
+  /// Over pieces of the slices, which pass through the device if they are offloaded.
+  void run_pass(const Optimizers& optimizers, const StepTotals::Decision& decision,
+                UpdatePass pass);
   void update(const Optimizers& optimizers, const StepTotals::Decision& decision);
 
   PassDriver& passes_;

@@ -1,4 +1,4 @@
-#include <torch/optim/adamw.h>
+#include "optim/adamw.h"
 
 #include <utility>
 
@@ -7,17 +7,16 @@
 #include "optim/options.h"
 #include "optim/pieces.h"
 #include "optim/stock.h"
-#include "tandem/optim.h"
 
 namespace tandem {
-namespace {
 
-std::unique_ptr<torch::optim::AdamWOptions> adamw_options(const AdamWOptions& options) {
-  detail::check_option("AdamW", "lr", options.lr);
-  detail::check_option("AdamW", "beta1", options.beta1, 1);
-  detail::check_option("AdamW", "beta2", options.beta2, 1);
-  detail::check_option("AdamW", "eps", options.eps);
-  detail::check_option("AdamW", "weight_decay", options.weight_decay);
+std::unique_ptr<torch::optim::AdamWOptions> detail::adamw_options(const AdamWOptions& options,
+                                                                  const char* optimizer) {
+  check_option(optimizer, "lr", options.lr);
+  check_option(optimizer, "beta1", options.beta1, 1);
+  check_option(optimizer, "beta2", options.beta2, 1);
+  check_option(optimizer, "eps", options.eps);
+  check_option(optimizer, "weight_decay", options.weight_decay);
   auto converted = std::make_unique<torch::optim::AdamWOptions>(options.lr);
   converted->betas({options.beta1, options.beta2})
       .eps(options.eps)
@@ -25,19 +24,28 @@ std::unique_ptr<torch::optim::AdamWOptions> adamw_options(const AdamWOptions& op
   return converted;
 }
 
-}  // namespace
+void detail::update_with_adamw(Optimizer& optimizer, const torch::optim::OptimizerParamGroup& group,
+                               const at::Tensor& divisor, const at::Tensor& skip) {
+  const auto& options =
+      options_of<torch::optim::AdamWOptions>(optimizer.schema().algorithm.c_str(), group, "AdamW");
+  const auto operands = fused_operands(optimizer, group, divisor, skip);
+  if (operands.weights.empty()) return;
+  const auto [beta1, beta2] = options.betas();
+  kernels::table_for(operands.weights[0])
+      .adamw(operands, {options.lr(), beta1, beta2, options.eps(), options.weight_decay()});
+}
 
 AdamW::AdamW(std::vector<at::Tensor> slices, const AdamWOptions& options)
     : AdamW(std::vector{torch::optim::OptimizerParamGroup(std::move(slices))}, options) {}
 
 AdamW::AdamW(const std::vector<torch::optim::OptimizerParamGroup>& groups,
              const AdamWOptions& defaults)
-    : Optimizer(detail::adam_schema("AdamW"), groups, adamw_options(defaults)) {
+    : Optimizer(detail::adam_schema("AdamW"), groups, detail::adamw_options(defaults)) {
   detail::reserve_host_state(*this);
 }
 
 void AdamW::add_group(std::vector<at::Tensor> slices, const AdamWOptions& options) {
-  param_groups_.emplace_back(std::move(slices), adamw_options(options));
+  param_groups_.emplace_back(std::move(slices), detail::adamw_options(options));
   detail::reserve_host_state(*this);
 }
 
@@ -47,14 +55,7 @@ bool AdamW::needs_state(const std::string& name,
 }
 
 void AdamW::update(const at::Tensor& divisor, const at::Tensor& skip) {
-  for (const auto& group : param_groups_) {
-    const auto& options = detail::options_of<torch::optim::AdamWOptions>("AdamW", group);
-    const auto operands = detail::fused_operands(*this, group, divisor, skip);
-    if (operands.weights.empty()) continue;
-    const auto [beta1, beta2] = options.betas();
-    detail::kernels::table_for(operands.weights[0])
-        .adamw(operands, {options.lr(), beta1, beta2, options.eps(), options.weight_decay()});
-  }
+  for (const auto& group : param_groups_) detail::update_with_adamw(*this, group, divisor, skip);
 }
 
 }  // namespace tandem

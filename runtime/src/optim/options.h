@@ -17,13 +17,14 @@ inline void check_option(const char* optimizer, const char* name, double value,
               std::isinf(limit) ? "" : concat(", below ", limit));
 }
 
+/// `kind` is what precedes "Options" in the class's name, if that is not `optimizer`.
 template <typename Options>
-const Options& options_of(const char* optimizer, const torch::optim::OptimizerParamGroup& group) {
+const Options& options_of(const char* optimizer, const torch::optim::OptimizerParamGroup& group,
+                          const char* kind = nullptr) {
   const auto* options = dynamic_cast<const Options*>(&group.options());
   if (options == nullptr) {
-    throw Error("[", optimizer,
-                "] a group has another optimizer's options; use torch::optim::", optimizer,
-                "Options");
+    throw Error("[", optimizer, "] a group has another optimizer's options; use torch::optim::",
+                kind != nullptr ? kind : optimizer, "Options");
   }
   return *options;
 }

@@ -28,7 +28,8 @@ SlicePiece with_each_tensor(SlicePiece piece, const Function& function) {
 
 bool has_bf16_kernel(const Optimizer& optimizer) {
   return dynamic_cast<const AdamW*>(&optimizer) != nullptr ||
-         dynamic_cast<const SGD*>(&optimizer) != nullptr;
+         dynamic_cast<const SGD*>(&optimizer) != nullptr ||
+         optimizer.placement().preconditioner != nullptr;
 }
 
 Error bypassed_pieces(const Optimizer& optimizer, const std::string& fault) {
@@ -50,6 +51,11 @@ void call_update(Optimizer& optimizer, std::vector<SlicePiece> pieces, const Upd
     }
     const void* slice = piece.slice;
     placement.pieces.emplace(slice, std::move(piece));
+  }
+  if (step.pass == UpdatePass::kAccumulate) {
+    const auto& group = optimizer.param_groups().front();
+    return placement.preconditioner->accumulate(
+        group, fused_operands(optimizer, group, step.divisor, step.skip));
   }
   const auto was_taken = [](const auto& each) { return each.second.was_taken; };
   try {

@@ -12,6 +12,14 @@
 // Updates of some pieces of an optimizer's slices at a time.
 namespace tandem::detail {
 
+/// What runs on the pieces.
+enum class UpdatePass : std::uint8_t {
+  /// `Preconditioner::accumulate`, which needs no weights.
+  kAccumulate,
+  /// `Optimizer::update`.
+  kUpdate,
+};
+
 /// What all pieces of a step's update share.
 struct UpdateStep {
   /// As for `Optimizer::update`.
@@ -21,6 +29,7 @@ struct UpdateStep {
   std::uint64_t step_key = 0;
   /// The most elements of bf16 slices that are copied to fp32 at once; a multiple of 64.
   std::int64_t most_widened = 0;
+  UpdatePass pass = UpdatePass::kUpdate;
 };
 
 /// Runs the optimizer on `pieces`, which are on the device and of distinct slices. All but one of

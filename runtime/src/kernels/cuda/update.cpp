@@ -39,6 +39,11 @@ cuda::UpdateArguments update_arguments(const cuda::Slices& slices, const UpdateO
   return {slices, on.divisor.const_data_ptr<float>(), on.skip.const_data_ptr<float>(), on.step_key};
 }
 
+void count_step(const cuda::UpdateArguments& update, const UpdateOperands& on) {
+  launch({"update", "count_step"}, on.divisor, {divide_up(update.slices.count, kWarp), 1, kWarp},
+         update);
+}
+
 float single(double value) { return static_cast<float>(value); }
 
 }  // namespace
@@ -61,8 +66,7 @@ void adamw(const UpdateOperands& on, const AdamWSettings& settings) {
   const auto beta = [](double value) {
     return cuda::Beta{single(value), single(1 - value), single(std::log(value))};
   };
-  launch({"update", "count_step"}, on.divisor, {divide_up(update.slices.count, kWarp), 1, kWarp},
-         update);
+  count_step(update, on);
   launch(
       {"update", "adamw"}, on.weights[0], slices.grid(),
       cuda::AdamWArguments{update, beta(settings.beta1), beta(settings.beta2), single(settings.lr),
@@ -75,6 +79,14 @@ void sgd(const UpdateOperands& on, const SgdSettings& settings) {
          cuda::SgdArguments{update_arguments(slices.list(), on), single(settings.lr),
                             single(settings.momentum), single(settings.weight_decay),
                             settings.nesterov});
+}
+
+void muon_momentum(const UpdateOperands& on, const SgdSettings& settings) {
+  const auto slices = list_slices(on);
+  const auto update = update_arguments(slices.list(), on);
+  count_step(update, on);
+  launch({"update", "muon_momentum"}, on.gradients[0], slices.grid(),
+         cuda::SgdArguments{update, 0, single(settings.momentum), 0, settings.nesterov});
 }
 
 void round_to_bf16(const at::Tensor& from, const at::Tensor& to, bool adds,

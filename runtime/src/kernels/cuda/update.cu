@@ -143,3 +143,31 @@ TANDEM_KERNEL(sgd, kUsualThreads, SgdArguments) {
   const Chunk chunk = own_chunk(a.update.slices);
   chunk.whole ? sgd_chunk<true>(a, chunk) : sgd_chunk<false>(a, chunk);
 }
+
+template <bool kWhole>
+__device__ inline void muon_momentum_chunk(const SgdArguments& a, const Chunk& chunk) {
+  const Slice& slice = chunk.slice;
+  const Key key = key_of(a.update, slice);
+  const float scale = 1 / read<float>(a.update.divisor, 0);
+  const float share = 1 - a.momentum;
+#pragma unroll 1
+  for (Index at = chunk.begin + own_column(); at < chunk.end; at += block_columns()) {
+    const Index left = chunk.end - at;
+    Vector gradients = load<kWhole>(slice.gradients, at, left);
+    Vector average = load<kWhole>(slice.state[0], at, left);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const float added = share * scale * gradients.at[i];
+      average.at[i] = fmaf(a.momentum, average.at[i], added);
+      gradients.at[i] = a.nesterov ? fmaf(a.momentum, average.at[i], added) : average.at[i];
+    }
+    store<kWhole>(slice.gradients, at, left, gradients);
+    store<kWhole>(slice.state[0], at, left, pack(average, Noise(key, slice.first + at), 1));
+  }
+}
+
+TANDEM_KERNEL(muon_momentum, kUsualThreads, SgdArguments) {
+  if (is_skipped(a.update)) return;
+  const Chunk chunk = own_chunk(a.update.slices);
+  chunk.whole ? muon_momentum_chunk<true>(a, chunk) : muon_momentum_chunk<false>(a, chunk);
+}

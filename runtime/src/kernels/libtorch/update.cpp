@@ -120,6 +120,31 @@ void sgd(const UpdateOperands& on, const SgdSettings& settings) {
   });
 }
 
+void muon_momentum(const UpdateOperands& on, const SgdSettings& settings) {
+  at::_foreach_add_(on.steps, 1 - on.skip);
+  const auto skips = on.skip != 0;
+  const auto length = piece_length(on.divisor);
+  const auto widened = [](const at::Tensor& x) { return is_bf16(x) ? x.to(at::kFloat) : x; };
+  for (std::size_t i = 0; i < on.gradients.size(); ++i) {
+    for (std::int64_t first = 0; first < on.gradients[i].numel(); first += length) {
+      const auto gradient = on.gradients[i].view(-1).slice(0, first, first + length);
+      const auto average = on.state[0][i].view(-1).slice(0, first, first + length);
+      const auto scaled = widened(gradient) / on.divisor;
+      const auto before = widened(average);
+      const auto after = at::where(skips, before, before.lerp(scaled, 1 - settings.momentum));
+      const auto ahead = settings.nesterov ? scaled.lerp(after, settings.momentum) : after;
+      gradient.copy_(at::where(skips, gradient, ahead));
+      if (is_bf16(average)) {
+        const auto& origin = on.origins.at(i);
+        round_to_bf16(after, average, false,
+                      {mix_keys(on.step_key, origin.key), origin.first + first, 1});
+      } else {
+        average.copy_(after);
+      }
+    }
+  }
+}
+
 void round_to_bf16(const at::Tensor& from, const at::Tensor& to, bool adds,
                    const RandomBits& bits) {
   const RandomQuarters random(bits);

@@ -54,6 +54,16 @@ Trial try_sgd(Operands& make, const Problem& problem) {
   };
 }
 
+Trial try_muon_momentum(Operands& make, const Problem& problem) {
+  return [on = update_operands(make, problem, 1),
+          settings = SgdSettings{0, 0.9, 0, problem.variant != 1}](const Table& table) {
+    table.muon_momentum(on, settings);
+    auto all = updated(on);
+    all.insert(all.end(), on.gradients.begin(), on.gradients.end());
+    return all;
+  };
+}
+
 // Variants 1 and 2 add, and 2 and 3 read bf16.
 Trial try_round_to_bf16(Operands& make, const Problem& problem) {
   const auto count = problem.rows * problem.width;
