@@ -9,6 +9,8 @@
 #include <optional>
 #include <vector>
 
+#include "tandem/sequence_split.h"
+
 namespace tandem {
 class Engine;
 }
@@ -108,6 +110,10 @@ struct AttentionOptions {
   /// The lengths of the documents that fill the rows, row after row. A token sees only its own
   /// document, and none goes past the end of a row. Empty makes each row one.
   std::vector<std::int64_t> documents;
+  /// If set, query, key, value and the result are this rank's parts of the rows, and all ranks make
+  /// the call. `window` and `documents` are those of the whole rows. The group's size must divide
+  /// the query's heads. A part's padding is seen by no token, and its results are 0.
+  std::optional<SequenceSplit> split;
 };
 
 /// Self-attention on [batch, heads, length, size], by the fastest call that the device has for it.

@@ -2,13 +2,17 @@
 
 #include <torch/types.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "device/upload.h"
 #include "models/decoder_forward.h"
 #include "models/rope.h"
+#include "tandem/error.h"
+#include "tandem/sequence_split.h"
 
 namespace tandem::models {
 
@@ -25,11 +29,14 @@ class RotaryTables {
   }
 
   /// For `tokens` of [batch, length], which `documents` fill unless there are none. The angles are
-  /// fp32, whatever `dtype` is.
+  /// fp32, whatever `dtype` is. With a `split`, tokens and tables are of this rank's part, and
+  /// `documents` of the whole rows.
   Positions<at::Tensor> positions(const at::Tensor& tokens,
-                                  const std::vector<std::int64_t>& documents,
-                                  at::ScalarType dtype) const {
-    const auto angles = documents.empty() ? row_angles(tokens) : document_angles(tokens, documents);
+                                  const std::vector<std::int64_t>& documents, at::ScalarType dtype,
+                                  const std::optional<SequenceSplit>& split = {}) const {
+    const auto part = split ? Part{split->offset(), split->length} : Part{0, tokens.size(1)};
+    const auto angles =
+        documents.empty() ? row_angles(tokens, part) : document_angles(tokens, documents, part);
     const auto both = angles.tile({2});
     const auto finish = [&](const at::Tensor& table) {
       return (amplitude_ == 1 ? table : table * amplitude_).to(dtype);
@@ -38,25 +45,44 @@ class RotaryTables {
   }
 
  private:
+  /// Where the tokens stand in their rows.
+  struct Part {
+    std::int64_t offset;
+    std::int64_t row_length;
+  };
+
   bool is_long(std::int64_t length) const {
     return long_frequencies_.defined() && static_cast<double>(length) > longest_short_;
   }
 
-  at::Tensor row_angles(const at::Tensor& tokens) const {
-    const auto length = tokens.size(1);
+  at::Tensor row_angles(const at::Tensor& tokens, Part part) const {
     const auto frequencies =
-        (is_long(length) ? long_frequencies_ : frequencies_).to(tokens.device());
-    return torch::arange(length, frequencies.options()).unsqueeze(1) * frequencies;
+        (is_long(part.row_length) ? long_frequencies_ : frequencies_).to(tokens.device());
+    return torch::arange(part.offset, part.offset + tokens.size(1), frequencies.options())
+               .unsqueeze(1) *
+           frequencies;
   }
 
   /// Of [length, pairs] for one row, and otherwise of [batch, length, pairs].
-  at::Tensor document_angles(const at::Tensor& tokens,
-                             const std::vector<std::int64_t>& documents) const {
-    std::vector<float> places;
-    std::vector<std::uint8_t> in_long;
+  at::Tensor document_angles(const at::Tensor& tokens, const std::vector<std::int64_t>& documents,
+                             Part part) const {
+    const auto held = tokens.size(1);
+    // The padding past the end of a row stays at position 0.
+    std::vector<float> places(tokens.numel());
+    std::vector<std::uint8_t> in_long(tokens.numel());
+    std::int64_t token = 0;
     for (const auto length : documents) {
-      for (std::int64_t i = 0; i < length; ++i) places.push_back(static_cast<float>(i));
-      in_long.insert(in_long.end(), length, is_long(length) ? 1 : 0);
+      if (length < 1 || token + length > tokens.size(0) * part.row_length) {
+        throw Error("[Decoder] the documents ", at::IntArrayRef(documents), " do not fit in ",
+                    tokens.size(0), " rows of ", part.row_length, "; each needs 1 token or more");
+      }
+      const auto row = token / part.row_length;
+      const auto start = (token % part.row_length) - part.offset;
+      for (auto i = std::max<std::int64_t>(start, 0); i < std::min(start + length, held); ++i) {
+        places[(row * held) + i] = static_cast<float>(i - start);
+        in_long[(row * held) + i] = is_long(length) ? 1 : 0;
+      }
+      token += length;
     }
     const auto device = tokens.device();
     const auto column = [&](const auto& values, at::ScalarType type) {

@@ -11,6 +11,7 @@
 #include "kernels/cuda/gpu.h"
 #include "nn/attention_routes.h"
 #include "nn/plan_policy.h"
+#include "nn/split_attention.h"
 #include "tandem/error.h"
 #include "tandem/nn.h"
 
@@ -38,24 +39,6 @@ void check_heads(const Heads& heads) {
   }
 }
 
-void check_documents(const std::vector<std::int64_t>& documents, std::int64_t batch,
-                     std::int64_t length) {
-  std::int64_t tokens = 0;
-  for (std::size_t i = 0; i < documents.size(); ++i) {
-    const auto room = tokens < batch * length ? length - (tokens % length) : 0;
-    if (documents[i] < 1 || documents[i] > room) {
-      throw Error("[attention] document ", i, " has ", documents[i], " tokens, where its row has ",
-                  room, " left; documents of 1 token or more must fill each of the ", batch,
-                  " rows of ", length);
-    }
-    tokens += documents[i];
-  }
-  if (!documents.empty() && tokens != batch * length) {
-    throw Error("[attention] the documents have ", tokens, " tokens; they must fill the ", batch,
-                " rows of ", length, ", so make any padding a document too");
-  }
-}
-
 /// Checks the options, and removes a window or documents that mask nothing.
 AttentionOptions simplified(AttentionOptions options, const at::Tensor& query) {
   if (options.window < 0)
@@ -67,7 +50,7 @@ AttentionOptions simplified(AttentionOptions options, const at::Tensor& query) {
   if (!(scale > 0) || std::isinf(scale))
     throw Error("[attention] the scale is ", scale, "; use a positive number");
   options.scale = scale;
-  check_documents(options.documents, query.size(0), query.size(2));
+  detail::check_documents("attention", options.documents, query.size(0), query.size(2));
   if (std::ssize(options.documents) == query.size(0)) options.documents.clear();
   const auto longest =
       options.documents.empty() ? query.size(2) : std::ranges::max(options.documents);
@@ -114,6 +97,11 @@ const AttentionRoute& choose_route(const Heads& heads, const AttentionOptions& o
                                                       : detail::kUnfusedAttention;
 }
 
+at::Tensor attend_whole_rows(const Heads& heads, const AttentionOptions& options) {
+  const auto simple = simplified(options, heads.query);
+  return choose_route(heads, simple).run(heads, simple);
+}
+
 }  // namespace
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -128,11 +116,32 @@ at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::T
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   check_heads(heads);
-  const auto simple = simplified(options, heads.query);
-  return choose_route(heads, simple).run(heads, simple);
+  const auto& split = options.split;
+  if (split) detail::check_split(heads, options, *split);
+  if (!split || split->group.size() == 1) return attend_whole_rows(heads, options);
+  const auto whole_rows = attend_whole_rows(detail::to_whole_rows(heads, *split), options);
+  return detail::to_parts(whole_rows, *split);
 }
 
 }  // namespace tandem::nn
+
+void tandem::detail::check_documents(const char* call, const std::vector<std::int64_t>& documents,
+                                     std::int64_t batch, std::int64_t length) {
+  std::int64_t tokens = 0;
+  for (std::size_t i = 0; i < documents.size(); ++i) {
+    const auto room = tokens < batch * length ? length - (tokens % length) : 0;
+    if (documents[i] < 1 || documents[i] > room) {
+      throw Error("[", call, "] document ", i, " has ", documents[i], " tokens, where its row has ",
+                  room, " left; documents of 1 token or more must fill each of the ", batch,
+                  " rows of ", length);
+    }
+    tokens += documents[i];
+  }
+  if (!documents.empty() && tokens != batch * length) {
+    throw Error("[", call, "] the documents have ", tokens, " tokens; they must fill the ", batch,
+                " rows of ", length, ", so make any padding a document too");
+  }
+}
 
 void tandem::detail::check_attention_routes(const at::Tensor& like) {
   nn::passes_check(kBlockAttention, like);

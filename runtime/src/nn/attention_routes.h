@@ -2,6 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <vector>
+
 #include "tandem/nn.h"
 
 // The ways to compute attention with libtorch. All go through autograd. Their options have a
@@ -33,6 +36,10 @@ extern const AttentionRoute kPackedAttention;
 extern const AttentionRoute kBlockAttention;
 /// The same blocks, by matrix products and a softmax.
 extern const AttentionRoute kUnfusedAttention;
+
+/// Throws, in the name of `call`, unless there are no documents or they fill the rows.
+void check_documents(const char* call, const std::vector<std::int64_t>& documents,
+                     std::int64_t batch, std::int64_t length);
 
 /// Checks now each route that could be taken for heads like these on a GPU, which would otherwise
 /// happen at its first use.
