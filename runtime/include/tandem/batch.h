@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "tandem/sequence_split.h"
+
 namespace tandem {
 namespace detail {
 class BatchWriter;
@@ -22,6 +24,7 @@ class Batch {
   const at::Tensor& operator[](std::string_view field) const;
   /// Each sample's own first dimension in a field that has padding; int64.
   const at::Tensor& lengths(std::string_view field) const;
+  bool has_lengths(std::string_view field) const { return find(field).lengths.defined(); }
   /// How many elements of an int64 field differ from its padding, such as the targets that count.
   /// It waits for no device. Nothing for other fields, and after `set` outside `collate`.
   std::optional<std::int64_t> count_unpadded(std::string_view field) const {
@@ -33,6 +36,10 @@ class Batch {
   /// With `LoaderOptions::pack`, the lengths of the documents that fill the row, for
   /// `nn::AttentionOptions`; any padding is the last. They are on the host. Otherwise empty.
   const std::vector<std::int64_t>& documents() const { return documents_; }
+  /// With a `LoaderOptions::context_size` above 1, which part of the rows the fields hold, for
+  /// `nn::AttentionOptions`. `count_unpadded` is then of that part, while `lengths`, `weights` and
+  /// `documents` are of the whole rows, and the same on all members of the group.
+  const std::optional<SequenceSplit>& split() const { return split_; }
   /// Adds or replaces a field, in `LoaderOptions::collate`.
   void set(std::string_view field, at::Tensor tensor);
 
@@ -51,6 +58,7 @@ class Batch {
   std::list<Entry> entries_;  // so that references outlast `set`
   at::Tensor weights_;
   std::vector<std::int64_t> documents_;
+  std::optional<SequenceSplit> split_;
 };
 
 }  // namespace tandem

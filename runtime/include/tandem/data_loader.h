@@ -90,6 +90,14 @@ struct LoaderOptions {
   bool pack = false;
   /// With `pack`, a step still has as many micro-batches as without.
   bool keep_micro_batches = false;
+  /// Splits each sequence over this many consecutive ranks, which must divide their number. They
+  /// take the same samples, and count as one rank in the other options. After `collate`, every
+  /// field but a scalar is cut along the samples' first dimension, which must be one for all
+  /// fields; see `Batch::split`. Targets must be shifted already.
+  int context_size = 1;
+  /// What fills the last parts of a field that has no padding of its own, by its name. Any other
+  /// such field needs a length that `context_size` divides.
+  std::map<std::string, double> split_padding = {{"tokens", 0}, {"targets", -100}};
 };
 
 /// The tokens of a step, over all ranks. A token is one index of the fields' first dimension.
@@ -131,7 +139,9 @@ class Step {
 
 /// Reads a data set ahead of training, in an order that does not depend on ranks or threads.
 ///
-/// All ranks construct it, with equal sizes and options. Its other calls are local.
+/// All ranks construct it, with equal sizes and options. Its other calls are local, but that with a
+/// `context_size` above 1 all ranks take each micro-batch, and check that their groups read the
+/// same.
 class DataLoader {
  public:
   DataLoader(World& world, std::shared_ptr<const Dataset> dataset, const LoaderOptions& options);
@@ -159,7 +169,8 @@ class DataLoader {
   void seek(std::int64_t position);
   /// How long the caller has waited for batches in all.
   double wait_seconds() const;
-  /// The bad samples that this rank has skipped in the batches handed out so far.
+  /// The bad samples that this rank has skipped in the batches handed out so far. Of the ranks that
+  /// split a sequence only the first counts them, so that the sum over ranks is right.
   std::int64_t skipped() const;
 
   /// For Tandem's own use. After `resume`, the next loop is the rest of the one that was under way.

@@ -15,7 +15,8 @@ tandem_sources(
   tar/tar_shards.cpp tokens/token_format.cpp tokens/token_windows.cpp weighted_orders.cpp window_order.cpp)
 tandem_sources(
   tandem_runtime batch.cpp batch_writer.cpp chat/chat_dataset.cpp data_loader.cpp fields.cpp mixture.cpp
-  packed_writer.cpp prefetcher.cpp sample.cpp slot.cpp subset.cpp tar/tar_dataset.cpp tokens/token_dataset.cpp)
+  packed_writer.cpp prefetcher.cpp sample.cpp slot.cpp split_writer.cpp subset.cpp tar/tar_dataset.cpp
+  tokens/token_dataset.cpp)
 
 if(TANDEM_REMOTE)
   find_package(CURL 7.75 QUIET)

@@ -40,20 +40,25 @@ at::Tensor pad(const at::Tensor& memory, const Field& field, std::span<const std
 }  // namespace
 
 BatchWriter::BatchWriter(std::shared_ptr<const Dataset> dataset, Sampler sampler,
-                         const LoaderOptions& options)
+                         const LoaderOptions& options, std::optional<ProcessGroup> context)
     : dataset_(std::move(dataset)),
       sampler_(std::move(sampler)),
       skips_(options.max_bad_samples > 0),
       collate_(options.collate),
       fields_(dataset_->fields()),
-      layout_(fields_) {
+      layout_(fields_),
+      context_(std::move(context)),
+      part_padding_(options.split_padding) {
   for (auto& field : layout_) {
     if (c10::isFloatingType(field.dtype)) field.dtype = options.float_dtype.value_or(field.dtype);
   }
   for (const auto& field : fields_) {
-    if (field.padding) layout_.push_back({.name = "lengths", .dtype = at::kLong});
+    if (!field.padding) continue;
+    layout_.push_back({.name = "lengths", .dtype = at::kLong});
+    part_padding_[field.name] = *field.padding;
   }
   layout_.push_back({.name = "weights"});
+  if (context_ && !collate_) length_to_split(fields_, context_->size());
 }
 
 void BatchWriter::read(Sampler::Place place, std::int64_t begin, std::int64_t end,
@@ -142,15 +147,20 @@ Batch BatchWriter::stack(const std::vector<at::Tensor>& memory, std::int64_t row
   return batch;
 }
 
-Batch BatchWriter::finish(Sampler::Place place, const std::vector<at::Tensor>& memory,
-                          const std::vector<SampleReport>& reports) const {
+void BatchWriter::finish(Sampler::Place place, const std::vector<at::Tensor>& memory,
+                         Delivery& delivery) const {
   const c10::InferenceMode ordinary_tensors(false);
   const at::NoGradGuard no_grad;
+  const auto& reports = delivery.reports;
   auto batch = sampler_.packer ? join(place, memory, reports) : stack(memory, std::ssize(reports));
   try {
     if (collate_) collate_(batch);
   } catch (...) {
     std::throw_with_nested(Error("[DataLoader] collate: ", cause_of(std::current_exception())));
+  }
+  if (context_) {
+    delivery.checksum = checksum_of(batch);
+    keep_own_part(batch, *context_);
   }
   for (auto& entry : batch.entries_) {
     const auto field = std::ranges::find(fields_, entry.name, &Field::name);
@@ -159,7 +169,7 @@ Batch BatchWriter::finish(Sampler::Place place, const std::vector<at::Tensor>& m
       entry.unpadded =
           entry.tensor.ne(static_cast<std::int64_t>(*padding)).count_nonzero().item<std::int64_t>();
   }
-  return batch;
+  delivery.batch = std::move(batch);
 }
 
 }  // namespace tandem::detail

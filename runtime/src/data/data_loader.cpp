@@ -11,6 +11,8 @@
 #include "data/prefetcher.h"
 #include "data/sampler.h"
 #include "data/weighted_orders.h"
+#include "device/group_agreement.h"
+#include "io/divisors.h"
 #include "tandem/log.h"
 
 namespace tandem {
@@ -27,7 +29,8 @@ std::vector<std::string> describe_setup(const Dataset& dataset, const LoaderOpti
                                     concat("steps ", options.steps),
                                     concat("last_batch ", static_cast<int>(options.last_batch)),
                                     concat("pack ", options.pack),
-                                    concat("keep_micro_batches ", options.keep_micro_batches)};
+                                    concat("keep_micro_batches ", options.keep_micro_batches),
+                                    concat("context_size ", options.context_size)};
   for (const auto& field : dataset.fields()) lines.push_back(describe(field));
   lines.push_back(concat("the data '", dataset.fingerprint(), "'"));
   lines.push_back(concat("the order '", order.describe(), "'"));
@@ -61,8 +64,14 @@ void check_can_pack(const Dataset& dataset) {
     throw Error("[DataLoader] packing needs the samples' lengths; override Dataset::sample_length");
 }
 
-void check_options(const Dataset& dataset, const LoaderOptions& options, int ranks) {
+void check_options(const Dataset& dataset, const LoaderOptions& options, int world_size) {
   const auto batch = options.global_batch;
+  const int context = options.context_size;
+  if (context < 1 || world_size % context != 0) {
+    throw Error("[DataLoader] context_size ", context, " does not divide the ", world_size,
+                " ranks; use ", divisors_text(world_size));
+  }
+  const int ranks = world_size / context;
   check_range("[DataLoader] global_batch", batch, 1, 1 << 30);
   check_range("[DataLoader] micro_batch", options.micro_batch, 0, 1 << 30);
   check_range("[DataLoader] workers", options.workers, 0, 1024);
@@ -73,7 +82,8 @@ void check_options(const Dataset& dataset, const LoaderOptions& options, int ran
   if (const auto below = batch - (batch % ranks);
       below != batch && !options.uneven_shares && !options.pack) {
     throw Error("[DataLoader] global_batch ", batch, " is not a multiple of ", ranks,
-                " ranks; use ", below > 0 ? concat(below, " or ") : "", below + ranks);
+                context == 1 ? " ranks" : concat(" groups of context_size ", context), "; use ",
+                below > 0 ? concat(below, " or ") : "", below + ranks);
   }
   if (options.float_dtype && !c10::isFloatingType(*options.float_dtype)) {
     throw Error("[DataLoader] float_dtype is ", *options.float_dtype,
@@ -133,12 +143,13 @@ Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOpti
     log::info(concat("[DataLoader] each epoch drops its last ", dropped, " of ", dataset->size(),
                      " samples"));
   }
-  const auto share = (options.global_batch + world.size() - 1) / world.size();
+  const int ranks = world.size() / options.context_size;
+  const auto share = (options.global_batch + ranks - 1) / ranks;
   const auto micro_batch = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share;
   std::shared_ptr<Packer> packer;
   if (options.pack) {
     packer =
-        std::make_shared<Packer>(PackingRule{.ranks = world.size(),
+        std::make_shared<Packer>(PackingRule{.ranks = ranks,
                                              .micro_batch = micro_batch,
                                              .limit = full_length(dataset->fields()[0]),
                                              .keeps_micro_batches = options.keep_micro_batches});
@@ -149,11 +160,35 @@ Sampler make_sampler(WorldState& world, const Dataset* dataset, const LoaderOpti
           .shuffle = options.shuffle,
           .seed = options.seed,
           .last_batch = options.last_batch,
-          .rank = world.rank(),
-          .ranks = world.size(),
+          .rank = world.rank() / options.context_size,
+          .ranks = ranks,
           .order = std::move(order),
           .length_of = lengths_of(*dataset, options.pack),
-          .packer = std::move(packer)};
+          .packer = std::move(packer),
+          .context_size = options.context_size};
+}
+
+std::optional<ProcessGroup> context_group(const std::shared_ptr<WorldState>& world, int size) {
+  if (size == 1) return std::nullopt;
+  return ProcessGroup(world, size, 1);
+}
+
+// Each member reads the whole rows by itself, and a sample may be bad or different on only one.
+void check_members_read_the_same(const ProcessGroup& context, const Delivery& delivery,
+                                 Sampler::Place place) {
+  std::vector<std::string> errors;
+  for (const auto& report : delivery.reports) {
+    if (!report.error.empty()) errors.push_back(report.error);
+  }
+  const auto difference = difference_within_groups(
+      context, "DataLoader: compare samples",
+      concat("checksum ", delivery.checksum, " with ", errors.size(), " bad samples"));
+  if (difference.empty()) return;
+  for (const auto& error : errors) log::warning("[DataLoader] skipped " + error);
+  throw Error(
+      "[DataLoader] the ranks that split a sequence read different samples for micro-batch ",
+      place.number, " of the step at position ", place.step, ": ", difference,
+      "; give all ranks the same files, and take randomness from Sample::seed alone");
 }
 
 }  // namespace
@@ -165,11 +200,12 @@ class LoaderState {
               const LoaderOptions& options)
       : world_(std::move(world)),
         sampler_(make_sampler(*world_, dataset.get(), options)),
+        context_(context_group(world_, options.context_size)),
         steps_per_loop_(options.steps),
         max_bad_samples_(options.max_bad_samples),
         order_(describe_order(*dataset, options, *sampler_.order)),
         dataset_(dataset),
-        prefetcher_(*world_, std::move(dataset), sampler_, options) {
+        prefetcher_(*world_, std::move(dataset), sampler_, options, context_) {
     step_.loader_ = this;
     // Streamed data waits for the first batch: a run that resumes would fetch a window in vain.
     if (!sampler_.order->streams()) prefetcher_.seek({});
@@ -204,6 +240,7 @@ class LoaderState {
       timeline.add({"data-wait", "for a batch", timeline.lane_of_this_loader(),
                     [start] { return start; }, Timeline::now()});
     waited_ += Clock::now() - start;
+    if (context_) check_members_read_the_same(*context_, delivery, place_);
     count_skipped(delivery.reports);
     batch_ = std::move(delivery.batch);
     ++place_.number;
@@ -254,6 +291,7 @@ class LoaderState {
         throw Error("[DataLoader] epoch ", step_.epoch_, " has more bad samples than the ",
                     max_bad_samples_, " that max_bad_samples allows; the last is ", sample_error);
       }
+      if (context_ && context_->rank() > 0) continue;
       ++skipped_;
       log::warning("[DataLoader] skipped " + sample_error);
     }
@@ -261,6 +299,7 @@ class LoaderState {
 
   std::shared_ptr<WorldState> world_;
   Sampler sampler_;
+  std::optional<ProcessGroup> context_;
   std::int64_t steps_per_loop_;
   std::int64_t max_bad_samples_;
   std::map<std::string, std::string> order_;

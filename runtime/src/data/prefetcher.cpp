@@ -25,16 +25,15 @@ void compute_on_this_thread_alone() {
 }  // namespace
 
 Prefetcher::Prefetcher(WorldState& world, std::shared_ptr<const Dataset> dataset,
-                       const Sampler& sampler, const LoaderOptions& options)
+                       const Sampler& sampler, const LoaderOptions& options,
+                       const std::optional<ProcessGroup>& context)
     : world_(world),
-      writer_(std::move(dataset), sampler, options),
+      writer_(std::move(dataset), sampler, options, context),
       sampler_(sampler),
       depth_(options.workers > 0 ? options.prefetch : 1),
       rows_per_claim_(std::max<std::int64_t>(1, sampler.micro_batch / (2 * options.workers + 1))) {
   // Two more than are being filled: the batch in use, and the last one, which may still be held.
-  while (delivered_.size() < depth_ + 2) {
-    delivered_.push_back(std::make_unique<Slot>(world_, writer_.layout(), sampler_.micro_batch));
-  }
+  while (delivered_.size() < depth_ + 2) delivered_.push_back(make_slot());
   try {
     for (int i = 0; i < options.workers; ++i) workers_.emplace_back([this] { work(); });
   } catch (...) {
@@ -97,13 +96,18 @@ void Prefetcher::fill_queue() {
   }
 }
 
+std::unique_ptr<Slot> Prefetcher::make_slot() const {
+  return std::make_unique<Slot>(world_, writer_.layout(), sampler_.micro_batch,
+                                /*delivers_whole_rows=*/sampler_.context_size == 1);
+}
+
 std::unique_ptr<Slot> Prefetcher::free_slot() {
   const auto idle =
       std::ranges::find_if(delivered_, [](const auto& slot) { return !slot->is_held(); });
   if (idle == delivered_.end()) {
     if (delivered_.size() > kMostHeld + sampler_.micro_batches(next_place_.step))
       delivered_.pop_front();
-    return std::make_unique<Slot>(world_, writer_.layout(), sampler_.micro_batch);
+    return make_slot();
   }
   auto slot = std::move(*idle);
   delivered_.erase(idle);
@@ -111,7 +115,7 @@ std::unique_ptr<Slot> Prefetcher::free_slot() {
   return slot;
 }
 
-Prefetcher::Delivery Prefetcher::take(Sampler::Place place) {
+Delivery Prefetcher::take(Sampler::Place place) {
   seek(place);
   std::unique_lock lock(mutex_);
   while (workers_.empty() && read_some(lock)) {
@@ -170,9 +174,7 @@ bool Prefetcher::read_some(std::unique_lock<std::mutex>& lock) {
                  [this] { return stopping_.load(); });
   });
   if (job->done + end - begin == job->rows && job->wanted && !job->error && !stopping_) {
-    run_unlocked([&] {
-      job->delivery.batch = writer_.finish(job->place, job->slot->host(), job->delivery.reports);
-    });
+    run_unlocked([&] { writer_.finish(job->place, job->slot->host(), job->delivery); });
   }
   job->done += end - begin;
   if (job->done == job->rows) progressed_.notify_all();

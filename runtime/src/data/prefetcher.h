@@ -7,6 +7,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -20,13 +21,8 @@ namespace tandem::detail {
 /// Worker threads that fill a ring of slots with the micro-batches that come next.
 class Prefetcher {
  public:
-  struct Delivery {
-    Batch batch;
-    std::vector<SampleReport> reports;
-  };
-
   Prefetcher(WorldState& world, std::shared_ptr<const Dataset> dataset, const Sampler& sampler,
-             const LoaderOptions& options);
+             const LoaderOptions& options, const std::optional<ProcessGroup>& context);
   ~Prefetcher();
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
@@ -53,6 +49,7 @@ class Prefetcher {
   void stop() noexcept;
   void await_first_job(std::unique_lock<std::mutex>& lock);
   void fill_queue();
+  std::unique_ptr<Slot> make_slot() const;
   std::unique_ptr<Slot> free_slot();
   void work();
   /// Reads some rows of the earliest job that has any left, and says whether there was one.

@@ -85,10 +85,13 @@ std::vector<std::int64_t> Sampler::lengths(std::int64_t step) const {
 
 std::int64_t Sampler::computed_tokens(std::int64_t step,
                                       const std::vector<std::int64_t>& each) const {
+  const auto in_all_parts = [&](std::int64_t length) {
+    return divide_up(length, context_size) * context_size;
+  };
   std::int64_t tokens = 0;
   if (packer) {
     const auto all = packed_rows(step);
-    for (const auto& row : *all) tokens += row.length;
+    for (const auto& row : *all) tokens += in_all_parts(row.length);
     return tokens;
   }
   // Micro-batch after micro-batch and rank after rank, as `pick` deals them.
@@ -98,7 +101,7 @@ std::int64_t Sampler::computed_tokens(std::int64_t step,
     std::int64_t longest = 0;
     for (const auto end = offset + count; offset < end; ++offset)
       longest = std::max(longest, each[offset % std::ssize(each)]);
-    tokens += count * longest;
+    tokens += count * in_all_parts(longest);
   }
   return tokens;
 }

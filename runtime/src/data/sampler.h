@@ -54,6 +54,7 @@ struct Sampler {
   bool shuffle;
   std::uint64_t seed;
   LastBatch last_batch;
+  /// The ranks that split a sequence count as one.
   int rank;
   int ranks;
   std::shared_ptr<const Order> order = order_or_plain(nullptr, size);
@@ -61,6 +62,7 @@ struct Sampler {
   std::function<std::int64_t(std::int64_t)> length_of;
   /// Null unless micro-batches are packed.
   std::shared_ptr<Packer> packer;
+  int context_size = 1;
 
  private:
   Packer::Rows packed_rows(std::int64_t step) const;

@@ -9,16 +9,20 @@
 
 namespace tandem::detail {
 
-Slot::Slot(WorldState& world, const std::vector<Field>& fields, std::int64_t rows) : world_(world) {
+Slot::Slot(WorldState& world, const std::vector<Field>& fields, std::int64_t rows,
+           bool delivers_whole_rows)
+    : world_(world) {
+  const bool on_cpu = world.device_kind() == DeviceKind::kCpu;
   const c10::InferenceMode ordinary_tensors(false);
   for (const auto& field : fields) {
     auto shape = field.shape;
     shape.insert(shape.begin(), rows);
-    host_.push_back(world.device_kind() == DeviceKind::kCpu
+    host_.push_back(on_cpu || !delivers_whole_rows
                         ? at::zeros(shape, field.dtype)
                         : mirrors_.emplace_back(make_mirror(shape, field.dtype)).host);
   }
-  if (mirrors_.empty()) return;
+  if (on_cpu) return;
+  first_spare_ = mirrors_.size();
   released_ = world.backend().make_event();
   copied_ = world.backend().make_event();
   release();  // libtorch's allocator may have handed out memory that queued kernels still use
@@ -41,7 +45,7 @@ void Slot::release() {
 }
 
 Slot::Mirror Slot::stage(const at::Tensor& tensor, std::size_t& spare) {
-  for (std::size_t i = 0; i < host_.size(); ++i) {
+  for (std::size_t i = 0; i < first_spare_; ++i) {
     if (tensor.is_alias_of(host_[i]) && tensor.storage_offset() == 0 && tensor.is_contiguous() &&
         tensor.dtype() == host_[i].dtype()) {
       return mirrors_[i];
@@ -60,7 +64,7 @@ Slot::Mirror Slot::stage(const at::Tensor& tensor, std::size_t& spare) {
 }
 
 void Slot::deliver(Batch& batch) {
-  if (mirrors_.empty()) return;
+  if (!released_) return;
   const c10::InferenceMode ordinary_tensors(false);
   std::vector<at::Tensor*> tensors = {&batch.weights_};
   for (auto& entry : batch.entries_) {
@@ -69,7 +73,7 @@ void Slot::deliver(Batch& batch) {
   }
   std::vector<Mirror> staged;
   staged.reserve(tensors.size());
-  auto spare = host_.size();
+  auto spare = first_spare_;
   for (const auto* tensor : tensors) staged.push_back(stage(*tensor, spare));
 
   // The host runs ahead of the device, so the copy overlaps the work queued for earlier batches.

@@ -15,7 +15,10 @@ namespace tandem::detail {
 /// the host and on the device, and events order the filling, the copy and the use.
 class Slot {
  public:
-  Slot(WorldState& world, const std::vector<Field>& fields, std::int64_t rows);
+  /// Unless it `delivers_whole_rows`, `host()` is ordinary memory, and a GPU has room only for what
+  /// is delivered.
+  Slot(WorldState& world, const std::vector<Field>& fields, std::int64_t rows,
+       bool delivers_whole_rows);
 
   /// Whether the user still has a tensor from `deliver`.
   bool is_held() const;
@@ -41,7 +44,8 @@ class Slot {
   WorldState& world_;
   std::vector<at::Tensor> host_;
   std::vector<Mirror> mirrors_;  // of `host_`, then the spare ones; empty on the CPU
-  std::unique_ptr<Event> released_;
+  std::size_t first_spare_ = 0;
+  std::unique_ptr<Event> released_;  // null on the CPU
   std::unique_ptr<Event> copied_;
   bool copied_once_ = false;
 };

@@ -16,7 +16,9 @@ std::int64_t batches_in(std::int64_t samples, std::int64_t batch) {
 // The default depends on the ranks, but a run that resumes on others has to keep its batch.
 std::int64_t global_batch_of(World& world, const Flags& flags) {
   if (flags.global_batch) return *flags.global_batch;
-  auto batch = batches_in(flags.default_batch, world.size()) * world.size();
+  // The loader refuses a context size that does not divide the ranks.
+  const int groups = world.size() / std::clamp(flags.context_size, 1, world.size());
+  auto batch = batches_in(flags.default_batch, groups) * groups;
   if (flags.out.empty() || flags.eval_only) return batch;
   if (world.rank() == 0) batch = detail::saved_global_batch(flags.out).value_or(batch);
   return std::stoll(world.state()->host().broadcast("make_loaders", std::to_string(batch)));
@@ -43,6 +45,7 @@ Loaders make_loaders(World& world, const Flags& flags, const Data& data) {
   auto options = data.loader;
   options.global_batch = batch;
   options.micro_batch = flags.micro_batch;
+  options.context_size = flags.context_size;
   options.shuffle = !flags.no_shuffle;
   options.seed = static_cast<std::uint64_t>(flags.seed);
   options.steps =

@@ -8,7 +8,7 @@ tandem_sources(
   local_tests ../io/io_test.cpp cache_test.cpp file_stamps_test.cpp found_files_test.cpp mutation_test.cpp
   other_formats_test.cpp packing_test.cpp parsers.cpp s3_account_test.cpp s3_signature_test.cpp sampler_test.cpp
   tar_test.cpp token_files_test.cpp)
-tandem_sources(runtime_tests data_loader_test.cpp packed_loader_test.cpp selection_test.cpp)
+tandem_sources(runtime_tests data_loader_test.cpp packed_loader_test.cpp selection_test.cpp split_loader_test.cpp)
 target_link_libraries(local_tests PUBLIC shard_bytes nlohmann_json::nlohmann_json)
 target_link_libraries(runtime_tests PUBLIC shard_bytes)
 
