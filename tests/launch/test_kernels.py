@@ -8,9 +8,11 @@ from conftest import BIN, ROOT, run_alone
 
 LAYERS = ["norm", "norm_backward", "swiglu", "swiglu_backward", "geglu", "geglu_backward"]
 LAYERS += ["rotary", "qk_norm", "qk_norm_backward", "cross_entropy"]
-UPDATE = ["squared_norm", "adamw", "sgd"]
+UPDATE = ["squared_norm", "adamw", "sgd", "muon_momentum"]
 FP8 = ["raise_amax", "to_fp8", "transpose_fp8", "raise_amaxes", "slices_to_fp8"]
-FORMATS = {"update": ["fp32", "bf16"], "rounding": ["bf16"], "fp8": ["bf16"]}
+EXPERTS = ["route", "route_backward", "sort_choices", "dispatch", "combine"]
+EXPERTS += ["expert_gate", "expert_gate_backward", "store_expert_gradient"]
+FORMATS = {"update": ["fp32", "bf16"], "rounding": ["bf16"], "fp8": ["bf16"], "sort": ["fp32"]}
 
 
 def kernels_in_the_sources(gpu):
@@ -73,9 +75,11 @@ def test_without_a_gpu_it_says_what_it_can_do():
 def test_each_is_checked_and_timed_beside_a_copy():
     outcome, (*rows, last) = on_doubles()
     assert (outcome.status, outcome.err, last) == (0, "", ["ok", "all", "attention"])
-    expected = [["ok", "fp32", name] for name in LAYERS + UPDATE]
-    expected += [["ok", "bf16", name] for name in [*LAYERS, *UPDATE, "round_to_bf16", *FP8]]
-    expected += [["ok", "fp16", name] for name in LAYERS]
+    expected = [["ok", "fp32", name] for name in LAYERS + UPDATE + EXPERTS]
+    expected += [
+        ["ok", "bf16", name] for name in [*LAYERS, *UPDATE, "round_to_bf16", *FP8, *EXPERTS]
+    ]
+    expected += [["ok", "fp16", name] for name in LAYERS + EXPERTS]
     assert [row[:3] for row in rows] == expected
     assert all(len([float(rate) for rate in row[3:]]) == 3 for row in rows)
 

@@ -1,10 +1,12 @@
 # The kernels, and the choice among them. The CPU's loops and the GPU's compiler need no libtorch.
 target_sources(tandem_runtime PRIVATE
-  src/kernels/choice.cpp src/kernels/cpu/kernels.cpp src/kernels/cuda/fp8.cpp src/kernels/cuda/heads.cpp
+  src/kernels/choice.cpp src/kernels/cpu/kernels.cpp src/kernels/cuda/experts.cpp
+  src/kernels/cuda/fp8.cpp src/kernels/cuda/heads.cpp
   src/kernels/cuda/kernels.cpp src/kernels/cuda/slice_list.cpp src/kernels/cuda/update.cpp
+  src/kernels/libtorch/experts.cpp
   src/kernels/libtorch/fp8.cpp src/kernels/libtorch/kernels.cpp src/kernels/libtorch/update.cpp
   src/kernels/qk_norm.cpp src/kernels/random_bits.cpp src/kernels/trials/fp8.cpp src/kernels/trials/layers.cpp
-  src/kernels/trials/update.cpp src/kernels/trials.cpp)
+  src/kernels/trials/experts.cpp src/kernels/trials/update.cpp src/kernels/trials.cpp)
 
 # Adds loops for the CPU to tandem_plain.
 function(tandem_cpu_loops source)
@@ -28,7 +30,8 @@ endif()
 
 # The GPU's kernels go into the library as text.
 set(sources "")
-foreach(name arguments.h prelude.cu cross_entropy.cu fp8.cu gate.cu norm.cu qk_norm.cu rotary.cu rounding.cu update.cu)
+foreach(name arguments.h prelude.cu cross_entropy.cu experts.cu fp8.cu gate.cu norm.cu qk_norm.cu rotary.cu
+             rounding.cu routing.cu sort.cu update.cu)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/cuda/${name}")
   file(READ "${CMAKE_CURRENT_LIST_DIR}/cuda/${name}" text)
   string(APPEND sources "{\"${name}\", R\"source(${text})source\"},\n")

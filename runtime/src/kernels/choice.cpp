@@ -40,8 +40,9 @@ struct Choice {
   Setting setting = read_setting();
   std::set<std::string> checked;
   std::map<std::string, Fault> faults;
-  /// The GPU's table for each dtype, once all of a dtype's kernels have been checked.
-  std::map<c10::ScalarType, Table> tables;
+  /// The GPU's table for each dtype, without the experts' kernels and with them, once it is
+  /// checked.
+  std::map<std::pair<c10::ScalarType, bool>, Table> tables;
 
   void run_check(const std::string& name, const std::string& variant,
                  const std::function<void()>& check) {
@@ -60,9 +61,9 @@ struct Choice {
     tables.clear();
   }
 
-  void check_table(c10::Device device, c10::ScalarType dtype) {
+  void check_table(c10::Device device, c10::ScalarType dtype, bool with_experts) {
     for (const auto& operation : operations()) {
-      if (operation.takes(device, dtype))
+      if (operation.takes(device, dtype) && (with_experts || !operation.is_for_experts))
         run_check(operation.name, c10::toString(dtype), [&] { operation.check(device, dtype); });
     }
   }
@@ -89,6 +90,30 @@ Choice& choice() {
 
 bool has_cpu_loops(c10::ScalarType dtype) { return dtype == at::kFloat || dtype == at::kBFloat16; }
 
+Table checked_table(c10::Device device, c10::ScalarType dtype, bool with_experts) {
+  auto& chosen = choice();
+  const std::scoped_lock lock(chosen.mutex);
+  if (chosen.setting == Setting::kLibtorch) return libtorch_table();
+  if (!is_gpu(device))
+    return device.is_cpu() && has_cpu_loops(dtype) ? cpu_table() : libtorch_table();
+  if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
+    note_fallback(device, "Tandem's kernels take only fp32, bf16 and fp16");
+    return libtorch_table();
+  }
+  if (const auto known = chosen.tables.find({dtype, with_experts}); known != chosen.tables.end())
+    return known->second;
+  chosen.check_table(device, dtype, with_experts);
+  chosen.announce(true);
+  auto table = cuda_table();
+  for (const auto& operation : operations()) {
+    if (chosen.faults.contains(operation.name) || !operation.runs_on(device) ||
+        (operation.is_for_experts && !with_experts)) {
+      operation.copy_entry(table, libtorch_table());
+    }
+  }
+  return chosen.tables[{dtype, with_experts}] = table;
+}
+
 }  // namespace
 
 bool has_fp8(c10::Device device) {
@@ -99,25 +124,11 @@ bool has_fp8(c10::Device device) {
 Table table_for(const at::Tensor& like) { return table_for(like.device(), like.scalar_type()); }
 
 Table table_for(c10::Device device, c10::ScalarType dtype) {
-  auto& chosen = choice();
-  const std::scoped_lock lock(chosen.mutex);
-  if (chosen.setting == Setting::kLibtorch) return libtorch_table();
-  if (!is_gpu(device))
-    return device.is_cpu() && has_cpu_loops(dtype) ? cpu_table() : libtorch_table();
-  if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
-    note_fallback(device, "Tandem's kernels take only fp32, bf16 and fp16");
-    return libtorch_table();
-  }
-  if (const auto known = chosen.tables.find(dtype); known != chosen.tables.end())
-    return known->second;
-  chosen.check_table(device, dtype);
-  chosen.announce(true);
-  auto table = cuda_table();
-  for (const auto& operation : operations()) {
-    if (chosen.faults.contains(operation.name) || !operation.runs_on(device))
-      operation.copy_entry(table, libtorch_table());
-  }
-  return chosen.tables[dtype] = table;
+  return checked_table(device, dtype, false);
+}
+
+Table expert_table_for(const at::Tensor& like) {
+  return checked_table(like.device(), like.scalar_type(), true);
 }
 
 void agree(WorldState& world, c10::ScalarType dtype, c10::ScalarType state_dtype) {
@@ -139,7 +150,7 @@ void agree(WorldState& world, c10::ScalarType dtype, c10::ScalarType state_dtype
   {
     const auto paused = world.pause_timeout();
     for (const auto each : {at::kFloat, dtype, state_dtype})
-      chosen.check_table(tensor_device(world), each);
+      chosen.check_table(tensor_device(world), each, false);
   }
   share_faults(world);
 }
@@ -207,7 +218,8 @@ std::string describe(c10::Device device, c10::ScalarType dtype) {
   for (const auto& operation : operations()) {
     if (chosen.faults.contains(operation.name)) {
       failed.push_back(operation.name);
-    } else if (operation.takes(device, at::kFloat) || operation.takes(device, dtype)) {
+    } else if (!operation.is_for_experts &&
+               (operation.takes(device, at::kFloat) || operation.takes(device, dtype))) {
       any_passed = true;
     }
   }

@@ -132,6 +132,41 @@ struct Fp8Slices {
   at::Tensor inverse_scales;
 };
 
+/// Each token's experts, from the largest logit down. Both are contiguous, and [tokens, top k].
+struct Routes {
+  /// int32
+  at::Tensor experts;
+  /// In fp32 or wider.
+  at::Tensor weights;
+};
+
+/// Group g is the `span` experts from `first + g * span` on.
+struct ExpertRanges {
+  std::int64_t count;
+  std::int64_t first = 0;
+  std::int64_t span = 1;
+};
+
+/// Choices of experts, sorted into rows by group and then by token. A choice gets no row if its
+/// expert is in no group, or in that of an earlier choice of its token. All are contiguous int32.
+struct SortedChoices {
+  /// [tokens, top k]: each choice's row, or -1.
+  at::Tensor rows;
+  /// Each row's choice, as token * top k + place. What follows the last row is not written.
+  at::Tensor choices;
+  /// [groups]: the row that follows each group's last.
+  at::Tensor ends;
+};
+
+struct ExpertGateOperands {
+  /// [rows, 2 * width], contiguous.
+  at::Tensor gate_and_up;
+  /// Row r is multiplied by element `choices[r]` of `weights`. As in the two structs above.
+  at::Tensor weights;
+  at::Tensor choices;
+  bool gelu = false;
+};
+
 struct Table {
   /// Along the last dimension. With a `branch` it fills `sum`, which is contiguous, with
   /// x + branch, and normalises that. Here and below, `amax` is that of the result, or of `dx`.
@@ -169,8 +204,12 @@ struct Table {
   /// These may overwrite the gradients.
   void (*adamw)(const UpdateOperands& operands, const AdamWSettings& settings);
   void (*sgd)(const UpdateOperands& operands, const SgdSettings& settings);
+  /// Muon's first step: moves the average in `state[0]` towards the gradient, leaves in the
+  /// gradient what is to be orthogonalised, and counts the step. It takes no weights, and only
+  /// `momentum` and `nesterov` of the settings.
+  void (*muon_momentum)(const UpdateOperands& operands, const SgdSettings& settings);
 
-  // Take the rest, and the three above for bf16 slices, from the table for bf16, which checks them.
+  // Take the rest, and the four above for bf16 slices, from the table for bf16, which checks them.
 
   /// Stores `from` in `to`, or adds it in fp32, and rounds stochastically. Both are contiguous and
   /// of one length; `from` is fp32 or bf16, and `to` bf16. Infinities, NaNs and values that bf16
@@ -189,6 +228,30 @@ struct Table {
   void (*raise_amaxes)(const Fp8Slices& slices);
   /// Casts as `to_fp8` does, and writes all of `inverse_scales`, also those that no slice has.
   void (*slices_to_fp8)(const Fp8Slices& slices);
+
+  // Take these from `expert_table_for`. All operands are contiguous.
+
+  /// From logits of [tokens, experts]. Of equal ones the first wins, and NaN is the largest. The
+  /// weights are their softmax: over the chosen ones if it `normalizes`, and else over all.
+  Routes (*route)(const at::Tensor& logits, std::int64_t top_k, bool normalizes);
+  /// The logits' gradient from the weights', plus `d_logits` if that is defined.
+  at::Tensor (*route_backward)(const at::Tensor& logits, const Routes& routes, bool normalizes,
+                               const at::Tensor& d_weights, const at::Tensor& d_logits);
+  SortedChoices (*sort_choices)(const at::Tensor& experts, const ExpertRanges& groups);
+  /// Copies each token of `x` to its `rows`, in a matrix of `count` rows, all of which get one.
+  at::Tensor (*dispatch)(const at::Tensor& x, const at::Tensor& rows, std::int64_t count);
+  /// For each token, the sum of its `rows` of `x` in their order, and of `base` if that is defined.
+  at::Tensor (*combine)(const at::Tensor& x, const at::Tensor& rows, const at::Tensor& base);
+  /// activation(gate) * up * weight
+  at::Tensor (*expert_gate)(const ExpertGateOperands& in);
+  /// The gradient of `gate_and_up`. It leaves the forward's result in `dy`, and writes the elements
+  /// of `d_weights` that have a row.
+  at::Tensor (*expert_gate_backward)(const ExpertGateOperands& in, const at::Tensor& dy,
+                                     const at::Tensor& d_weights);
+  /// Writes or adds a gradient of [groups, ...], taking it as 0 for groups without rows, whatever
+  /// it holds there. The place may also have the gradient's dtype.
+  void (*store_expert_gradient)(const at::Tensor& gradient, const at::Tensor& ends,
+                                const Destination& to);
 };
 
 const Table& libtorch_table();
@@ -200,6 +263,8 @@ const Table& cuda_table();
 /// The kernels for tensors of this device and dtype. A GPU's are checked at the first call.
 Table table_for(const at::Tensor& like);
 Table table_for(c10::Device device, c10::ScalarType dtype);
+/// The same with the experts' kernels, which are compiled and checked only for those who call this.
+Table expert_table_for(const at::Tensor& like);
 
 /// Whether the device multiplies in FP8: the CPU does, and GPUs from sm_89 on.
 bool has_fp8(c10::Device device);

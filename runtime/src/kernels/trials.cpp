@@ -79,6 +79,16 @@ void Operation::check(c10::Device device, at::ScalarType dtype) const {
       check(problem, device, dtype);
     return;
   }
+  if (is_for_experts) {
+    // The sort's scan takes several warps only with many choices, and a store several blocks.
+    const std::int64_t wide = own == "sort_choices"      ? 120'000
+                              : own.starts_with("route") ? 300
+                                                         : 4104;
+    for (const auto& problem :
+         {Problem{3, 77, 1, 1}, Problem{5, wide, 3}, Problem{9, 264, 2}, Problem{19, 128, 0}})
+      check(problem, device, dtype);
+    return;
+  }
   // The blocks of these kernels take several rows each only once they fill the GPU.
   const auto per_multiprocessor = own == "norm_backward" ? 4 : own.starts_with("qk_norm") ? 1 : 0;
   const auto many = std::max<std::int64_t>(
@@ -104,12 +114,23 @@ std::span<const Operation> operations() {
       {"squared_norm", kOfState, copy<&Table::squared_norm>, try_squared_norm, 1, 16384},
       {"adamw", kOfState, copy<&Table::adamw>, try_adamw, 7, 16384},
       {"sgd", kOfState, copy<&Table::sgd>, try_sgd, 5, 16384},
+      {"muon_momentum", kOfState, copy<&Table::muon_momentum>, try_muon_momentum, 4, 16384},
       {"round_to_bf16", kBf16, copy<&Table::round_to_bf16>, try_round_to_bf16, 3, 16384},
       {"raise_amax", kBf16WithFp8, copy<&Table::raise_amax>, try_raise_amax, 1, 4096},
       {"to_fp8", kBf16WithFp8, copy<&Table::to_fp8>, try_to_fp8, 2, 14336},
       {"transpose_fp8", kBf16WithFp8, copy<&Table::transpose_fp8>, try_transpose_fp8, 1, 14336},
       {"raise_amaxes", kBf16WithFp8, copy<&Table::raise_amaxes>, try_raise_amaxes, 2, 16384},
-      {"slices_to_fp8", kBf16WithFp8, copy<&Table::slices_to_fp8>, try_slices_to_fp8, 2.5, 16384}};
+      {"slices_to_fp8", kBf16WithFp8, copy<&Table::slices_to_fp8>, try_slices_to_fp8, 2.5, 16384},
+      {"route", kAll, copy<&Table::route>, try_route, 1, 128, true},
+      {"route_backward", kAll, copy<&Table::route_backward>, try_route_backward, 3, 128, true},
+      {"sort_choices", kAll, copy<&Table::sort_choices>, try_sort_choices, 0.75, 64, true},
+      {"dispatch", kAll, copy<&Table::dispatch>, try_dispatch, 5, 2048, true},
+      {"combine", kAll, copy<&Table::combine>, try_combine, 5, 2048, true},
+      {"expert_gate", kAll, copy<&Table::expert_gate>, try_expert_gate, 3, 768, true},
+      {"expert_gate_backward", kAll, copy<&Table::expert_gate_backward>, try_expert_gate_backward,
+       6, 768, true},
+      {"store_expert_gradient", kAll, copy<&Table::store_expert_gradient>,
+       try_store_expert_gradient, 2, 16384, true}};
   return kOperations;
 }
 

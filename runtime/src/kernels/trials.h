@@ -45,6 +45,8 @@ struct Operation {
   double tensors_moved;
   /// In Llama 3 8B, or of what is timed in its place.
   std::int64_t typical_width;
+  /// Only `expert_table_for` checks it.
+  bool is_for_experts = false;
 
   bool runs_on(c10::Device device) const;
   bool takes(c10::Device device, at::ScalarType dtype) const;

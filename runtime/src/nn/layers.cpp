@@ -2,7 +2,6 @@
 #include <ATen/OpMathType.h>
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include "engine/weight_gradient.h"
@@ -10,6 +9,7 @@
 #include "nn/fp8_products.h"
 #include "nn/gradient_amax.h"
 #include "nn/node.h"
+#include "nn/norm.h"
 #include "nn/products.h"
 #include "tandem/error.h"
 #include "tandem/lora.h"
@@ -76,22 +76,13 @@ Prologue identity_prologue(const at::Tensor& x) {
 
 Prologue norm_prologue(const char* call, const at::Tensor& x, const at::Tensor& gain, double eps,
                        double offset) {
-  if (const auto width = width_of(call, x); gain.sizes() != at::IntArrayRef{width})
-    throw Error("[", call, "] the gain is ", gain.sizes(), "; it must be [", width, "]");
+  detail::check_gain(call, gain, width_of(call, x));
   const auto backward = [eps, offset](const BackwardRequest& request) {
     const auto& in = request.saved;
-    std::optional<detail::WeightGradient> of_gain;
-    detail::kernels::Destination destination;
-    if (request.needed[1]) {
-      const auto& gradient = of_gain.emplace(in[1], true);
-      destination = {gradient.place, gradient.adds};
-    }
-    const AmaxSender sender(in[0]);
-    const auto [dx, y] =
-        table_for(in[0]).norm_backward({in[0], in[1], eps, offset}, request.dy, request.d_stream,
-                                       destination, request.recomputes, sender.amax());
-    sender.send(dx);
-    return PrologueGradients{{dx, of_gain ? of_gain->for_autograd() : at::Tensor()}, y};
+    const auto [dx, d_gain, y] =
+        detail::norm_gradients({in[0], in[1], eps, offset}, request.dy, request.d_stream,
+                               request.needed[1], request.recomputes);
+    return PrologueGradients{{dx, d_gain}, y};
   };
   return {{x, gain},
           [eps, offset](const Tensors& in, const at::Tensor& amax) {
@@ -198,6 +189,10 @@ Tensors project_backward(const Prologue& prologue, std::size_t count, std::vecto
   return gradients.of_inputs;
 }
 
+detail::NodeKind kind_of(const at::Tensor& amaxes) {
+  return amaxes.defined() ? detail::NodeKind::kCastsToFp8 : detail::NodeKind::kUsual;
+}
+
 at::Tensor project(const char* call, Prologue prologue, const std::vector<Affine>& layers) {
   const auto own = std::exchange(prologue.inputs, {});
   const auto backward = [prologue, count = own.size(), settings = without_tensors(layers)](
@@ -217,7 +212,7 @@ at::Tensor project(const char* call, Prologue prologue, const std::vector<Affine
   };
   return as_one_node(call, with_layers(own, layers),
                      to_save(saves_own ? own : Tensors(own.size()), layers, amaxes, inner), forward,
-                     backward, amaxes.defined())[0];
+                     backward, kind_of(amaxes))[0];
 }
 
 at::Tensor plain_gate(const Gate& gate, const at::Tensor& gate_and_up) {
@@ -309,10 +304,7 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
                                           const std::vector<Affine>& layers, double gain_offset) {
   auto prologue = norm_prologue("add_norm_linear", x, gain, eps, gain_offset);
   const auto adapted = prepared("add_norm_linear", layers, x.size(-1));
-  if (branch.defined() && branch.sizes() != x.sizes()) {
-    throw Error("[add_norm_linear] the branch is ", branch.sizes(), "; it must be ", x.sizes(),
-                ", like the stream");
-  }
+  detail::check_branch("add_norm_linear", x, branch);
   auto inputs = with_layers(std::exchange(prologue.inputs, {}), adapted);
   inputs.push_back(branch);
   if (needs_plain_operations(inputs)) {
@@ -343,7 +335,7 @@ std::array<at::Tensor, 2> add_norm_linear(const at::Tensor& x, const at::Tensor&
   };
   const auto outputs =
       as_one_node("add_norm_linear", inputs, to_save({sum, gain}, adapted, amaxes, inner), forward,
-                  backward, amaxes.defined());
+                  backward, kind_of(amaxes));
   return {outputs[0], outputs[1]};
 }
 

@@ -21,8 +21,12 @@ namespace autograd = torch::autograd;
 
 class FusedNode : public autograd::Node {
  public:
-  FusedNode(const char* name, const Tensors& inputs, const Tensors& saved, Backward backward)
-      : Node(autograd::collect_next_edges(inputs)), name_(name), backward_(std::move(backward)) {
+  FusedNode(const char* name, const Tensors& inputs, const Tensors& saved, Backward backward,
+            NodeKind kind)
+      : Node(autograd::collect_next_edges(inputs)),
+        name_(name),
+        backward_(std::move(backward)),
+        kind_(kind) {
     for (const auto& tensor : saved) saved_.emplace_back(tensor, false);
   }
 
@@ -36,7 +40,8 @@ class FusedNode : public autograd::Node {
     if (at::GradMode::is_enabled()) {
       throw Error("[", name_, "] it has no second derivative; use libtorch's own operation here");
     }
-    if (std::ranges::none_of(gradients, &at::Tensor::defined)) return Tensors(num_outputs());
+    if (kind_ != NodeKind::kCollective && std::ranges::none_of(gradients, &at::Tensor::defined))
+      return Tensors(num_outputs());
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       // Some of libtorch's derivatives are zeros that have no memory.
       if (gradients[i].defined() && gradients[i]._is_zerotensor())
@@ -53,6 +58,7 @@ class FusedNode : public autograd::Node {
   const char* name_;
   std::vector<autograd::SavedVariable> saved_;
   Backward backward_;
+  NodeKind kind_;
 };
 
 class Fp8Node final : public FusedNode, public AmaxReceiver {
@@ -63,7 +69,7 @@ class Fp8Node final : public FusedNode, public AmaxReceiver {
 }  // namespace
 
 Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& saved,
-                    const std::function<Tensors()>& forward, Backward backward, bool casts_to_fp8) {
+                    const std::function<Tensors()>& forward, Backward backward, NodeKind kind) {
   const bool records = autograd::compute_requires_grad(inputs);
   Tensors outputs;
   {
@@ -71,10 +77,12 @@ Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& save
     outputs = forward();
   }
   if (!records) return outputs;
-  if (casts_to_fp8) {
-    autograd::set_history(outputs, make_node<Fp8Node>(name, inputs, saved, std::move(backward)));
+  if (kind == NodeKind::kCastsToFp8) {
+    autograd::set_history(outputs,
+                          make_node<Fp8Node>(name, inputs, saved, std::move(backward), kind));
   } else {
-    autograd::set_history(outputs, make_node<FusedNode>(name, inputs, saved, std::move(backward)));
+    autograd::set_history(outputs,
+                          make_node<FusedNode>(name, inputs, saved, std::move(backward), kind));
   }
   return outputs;
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -15,12 +16,20 @@ using Tensors = std::vector<at::Tensor>;
 using Backward = std::function<Tensors(const Tensors& saved, const Tensors& gradients,
                                        std::vector<bool> needed)>;
 
+enum class NodeKind : std::uint8_t {
+  kUsual,
+  /// The nodes that make its last output's gradient send the amax of that along.
+  kCastsToFp8,
+  /// Its backward runs even if no output has a gradient, since other ranks wait for it.
+  kCollective,
+};
+
 /// Runs `forward` outside autograd, and gives its outputs one node that leads to `inputs`. Inputs
-/// and saved tensors may be undefined. Outputs must be new tensors, and no views. With
-/// `casts_to_fp8`, the nodes that make the last output's gradient send its amax along.
+/// and saved tensors may be undefined. Outputs must be new tensors, and no views. `saved` is
+/// read after `forward`, which may fill it.
 Tensors as_one_node(const char* name, const Tensors& inputs, const Tensors& saved,
                     const std::function<Tensors()>& forward, Backward backward,
-                    bool casts_to_fp8 = false);
+                    NodeKind kind = NodeKind::kUsual);
 
 /// Whether to fall back to libtorch's own operations, which handle autocast and type promotion, and
 /// have errors for a wrong device or layout.

@@ -34,7 +34,9 @@ TEST_F(Emulated, KernelsMatchLibtorchInBothOrders) {
 
 TEST_F(Emulated, KernelsCoverMoreRowsThanAGridCanHaveBlocks) {
   emulator::settings().most_blocks = 1;
-  for (const auto* name : {"norm", "swiglu", "geglu_backward", "rotary", "cross_entropy"}) {
+  for (const auto* name :
+       {"norm", "swiglu", "geglu_backward", "rotary", "cross_entropy", "route", "route_backward",
+        "dispatch", "combine", "expert_gate", "expert_gate_backward", "store_expert_gradient"}) {
     for (const int width : {2051, 4096})
       EXPECT_NO_THROW(operation(name).check({3, width, 2}, gpu, at::kFloat)) << name;
   }

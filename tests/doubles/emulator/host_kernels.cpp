@@ -10,6 +10,7 @@ constexpr const char* kPlanted = "";
 namespace fp32 {
 #define TANDEM_FORMAT Fp32
 #include "doubles/emulator/layer_kernels.inc"
+#include "kernels/cuda/sort.cu"
 #include "kernels/cuda/update.cu"
 #undef TANDEM_FORMAT
 }  // namespace fp32

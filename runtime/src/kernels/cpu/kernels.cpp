@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <vector>
 
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/parallel.h"
@@ -168,6 +169,64 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& targets, Index ig
   });
 }
 
+at::Tensor dispatch(const at::Tensor& x, const at::Tensor& rows, Index count) {
+  const Rows from(x), to(at::empty({count, x.size(1)}, x.options()));
+  const auto of_tokens = rows.accessor<int, 2>();
+  const auto bytes = x.size(1) * x.element_size();
+  in_parallel(x.size(0), rows.size(1) * x.size(1), [&](Index token) {
+    for (Index place = 0; place < of_tokens.size(1); ++place) {
+      if (const int row = of_tokens[token][place]; row >= 0)
+        std::memcpy(to[row], from[token], bytes);
+    }
+  });
+  return to.tensor();
+}
+
+at::Tensor combine(const at::Tensor& x, const at::Tensor& rows, const at::Tensor& base) {
+  const Rows from(x), to(at::empty({rows.size(0), x.size(1)}, x.options()));
+  const Rows first(base.defined() ? base : x);
+  const auto of_tokens = rows.accessor<int, 2>();
+  in_parallel(rows.size(0), rows.size(1) * x.size(1), [&, format = row_of(x)](Index token) {
+    std::vector<float> sum(format.width);
+    if (base.defined()) loops::add_to_sum(format, first[token], sum.data());
+    for (Index place = 0; place < of_tokens.size(1); ++place) {
+      if (const int row = of_tokens[token][place]; row >= 0)
+        loops::add_to_sum(format, from[row], sum.data());
+    }
+    loops::store_sum(format, sum.data(), to[token]);
+  });
+  return to.tensor();
+}
+
+loops::Activation activation_of(const ExpertGateOperands& in) {
+  return in.gelu ? loops::Activation::kGelu : loops::Activation::kSilu;
+}
+
+at::Tensor expert_gate(const ExpertGateOperands& in) {
+  const auto& x = in.gate_and_up;
+  const Rows from(x), to(at::empty({x.size(0), x.size(1) / 2}, x.options()));
+  const auto* weights = in.weights.const_data_ptr<float>();
+  const auto* choices = in.choices.const_data_ptr<int>();
+  in_parallel(x.size(0), x.size(1), [&, row = row_of(to.tensor())](Index i) {
+    loops::weighted_gate(row, activation_of(in), from[i], weights[choices[i]], to[i]);
+  });
+  return to.tensor();
+}
+
+at::Tensor expert_gate_backward(const ExpertGateOperands& in, const at::Tensor& dy,
+                                const at::Tensor& d_weights) {
+  const auto& x = in.gate_and_up;
+  const Rows from(x), gradient(dy), dx(at::empty(x.sizes(), x.options()));
+  const auto* weights = in.weights.const_data_ptr<float>();
+  const auto* choices = in.choices.const_data_ptr<int>();
+  auto* of_weights = d_weights.data_ptr<float>();
+  in_parallel(x.size(0), x.size(1), [&, row = row_of(dy)](Index i) {
+    of_weights[choices[i]] = loops::weighted_gate_backward(row, activation_of(in), from[i],
+                                                           weights[choices[i]], gradient[i], dx[i]);
+  });
+  return dx.tensor();
+}
+
 }  // namespace
 }  // namespace cpu
 
@@ -187,12 +246,21 @@ const Table& cpu_table() {
                               stock.squared_norm,
                               stock.adamw,
                               stock.sgd,
+                              stock.muon_momentum,
                               stock.round_to_bf16,
                               stock.raise_amax,
                               stock.to_fp8,
                               stock.transpose_fp8,
                               stock.raise_amaxes,
-                              stock.slices_to_fp8};
+                              stock.slices_to_fp8,
+                              stock.route,
+                              stock.route_backward,
+                              stock.sort_choices,
+                              cpu::dispatch,
+                              cpu::combine,
+                              cpu::expert_gate,
+                              cpu::expert_gate_backward,
+                              stock.store_expert_gradient};
   return table;
 }
 

@@ -158,6 +158,48 @@ TANDEM_CLONED void gate_backward(Row row, Activation activation, const void* x, 
   });
 }
 
+TANDEM_CLONED void weighted_gate(Row row, Activation activation, const void* x, float weight,
+                                 void* y) {
+  in_format(row, activation, [=]<typename F, typename A>(F, A) {
+#pragma omp simd
+    for (Index i = 0; i < row.width; ++i) {
+      const float gate = F::get(x, i);
+      F::put(y, i, gate * sigmoid(A::inner(gate)) * F::get(x, row.width + i) * weight);
+    }
+  });
+}
+
+TANDEM_CLONED float weighted_gate_backward(Row row, Activation activation, const void* x,
+                                           float weight, void* dy, void* dx) {
+  float d_weight = 0;
+  in_format(row, activation, [=, &d_weight]<typename F, typename A>(F, A) {
+    d_weight = sum_of(row.width, [=](Index i) {
+      const float gate = F::get(x, i), up = F::get(x, row.width + i), gradient = F::get(dy, i);
+      const float open = sigmoid(A::inner(gate));
+      const float y = gate * open * up;
+      F::put(dx, i, gradient * weight * up * open * (1 + (gate * A::slope(gate) * (1 - open))));
+      F::put(dx, row.width + i, gradient * weight * gate * open);
+      F::put(dy, i, y * weight);
+      return gradient * y;
+    });
+  });
+  return d_weight;
+}
+
+TANDEM_CLONED void add_to_sum(Row row, const void* x, float* sum) {
+  in_format(row, [=]<typename F>(F) {
+#pragma omp simd
+    for (Index i = 0; i < row.width; ++i) sum[i] += F::get(x, i);
+  });
+}
+
+TANDEM_CLONED void store_sum(Row row, const float* sum, void* y) {
+  in_format(row, [=]<typename F>(F) {
+#pragma omp simd
+    for (Index i = 0; i < row.width; ++i) F::put(y, i, sum[i]);
+  });
+}
+
 TANDEM_CLONED void rotate(Row row, const void* x, const void* cos, const void* sin, bool backward,
                           void* y) {
   in_format(row, [=]<typename F>(F) {

@@ -28,6 +28,15 @@ void gate(Row row, Activation activation, const void* x, void* y);
 void gate_backward(Row row, Activation activation, const void* x, void* dy, bool recomputes,
                    void* dx);
 
+/// `gate` times `weight`.
+void weighted_gate(Row row, Activation activation, const void* x, float weight, void* y);
+/// It leaves the forward's result in `dy`, and returns the weight's gradient.
+float weighted_gate_backward(Row row, Activation activation, const void* x, float weight, void* dy,
+                             void* dx);
+
+void add_to_sum(Row row, const void* x, float* sum);
+void store_sum(Row row, const float* sum, void* y);
+
 /// With `backward`, it applies the rotation's transpose.
 void rotate(Row row, const void* x, const void* cos, const void* sin, bool backward, void* y);
 

@@ -151,6 +151,76 @@ struct CrossEntropyArguments {
   float cap;
 };
 
+struct RouteArguments {
+  /// [tokens, count]
+  const void* logits;
+  /// [tokens, top_k], as is `d_weights`.
+  int* experts;
+  float* weights;
+  Index tokens;
+  int count;
+  int top_k;
+  bool normalizes;
+  /// The rest is for backward. Unless it is null, `d_other` is added to `d_logits`.
+  const float* d_weights;
+  const void* d_other;
+  void* d_logits;
+};
+
+/// A block takes kUsualThreads choices. The rest is as in SortedChoices and ExpertRanges.
+struct SortArguments {
+  const int* experts;
+  int* rows;
+  int* choices;
+  int* ends;
+  /// [groups, blocks]: each block's choices of a group, and then those of the blocks before it.
+  int* parts;
+  /// [groups]
+  int* totals;
+  int count;
+  int blocks;
+  int top_k;
+  int groups;
+  int first;
+  int span;
+};
+
+/// From tokens to their rows, or back.
+struct DispatchArguments {
+  const void* from;
+  void* to;
+  /// [tokens, top_k], where -1 is none.
+  const int* rows;
+  /// Unless it is null, combine adds it.
+  const void* base;
+  Index tokens;
+  Index width;
+  int top_k;
+  bool aligned;
+};
+
+struct ExpertGateArguments {
+  /// Backward always recomputes.
+  GateArguments gate;
+  const int* choices;
+  const float* weights;
+  float* d_weights;
+  bool gelu;
+};
+
+struct StoreGradientArguments {
+  /// [groups, count]
+  const void* from;
+  /// fp32 if `is_wide`.
+  void* to;
+  const int* ends;
+  Index groups;
+  Index count;
+  bool is_wide;
+  bool adds;
+  bool aligned;
+};
+
 /// The elements of a slice that one block takes.
 inline constexpr Index kChunk = 16384;
 

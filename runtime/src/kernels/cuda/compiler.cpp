@@ -107,6 +107,7 @@ Output run_compiler(const Program& program, const std::vector<std::string>& opti
 }
 
 bool exists_for(const std::string& file, Format format, int capability) {
+  if (file == "sort") return format == Format::kFp32;
   if (format == Format::kBf16) return capability >= (file == "fp8" ? kLeastFp8Capability : 80);
   return file != "fp8" && file != "rounding" && (file != "update" || format == Format::kFp32);
 }

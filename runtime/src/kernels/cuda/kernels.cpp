@@ -169,12 +169,21 @@ const Table& cuda_table() {
                                    gpu::squared_norm,
                                    gpu::adamw,
                                    gpu::sgd,
+                                   gpu::muon_momentum,
                                    gpu::round_to_bf16,
                                    gpu::raise_amax,
                                    gpu::to_fp8,
                                    gpu::transpose_fp8,
                                    gpu::raise_amaxes,
-                                   gpu::slices_to_fp8};
+                                   gpu::slices_to_fp8,
+                                   gpu::route,
+                                   gpu::route_backward,
+                                   gpu::sort_choices,
+                                   gpu::dispatch,
+                                   gpu::combine,
+                                   gpu::expert_gate,
+                                   gpu::expert_gate_backward,
+                                   gpu::store_expert_gradient};
   return kTable;
 }
 

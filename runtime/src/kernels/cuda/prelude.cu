@@ -1,5 +1,5 @@
-// What precedes every kernel's file: the formats, access to global memory, sums over a block, lists
-// of slices, and stochastic rounding. TANDEM_FORMAT names the format to compile for.
+// What precedes every kernel's file: the formats, access to global memory, activations, sums over a
+// block, lists of slices, and stochastic rounding. TANDEM_FORMAT names the format to compile for.
 
 #ifdef __CUDACC__  // the tests have their own forms of these, for the host
 #define TANDEM_PASTE(name, format) tandem_##name##_##format
@@ -200,6 +200,35 @@ __device__ inline Index block_columns() { return Index{blockDim.x} * kVector; }
 
 __device__ inline float inverse_rms(float squares, Index width, float eps) {
   return rsqrtf((squares / static_cast<float>(width)) + eps);
+}
+
+// Far below 0 the divisor passes 2^126, for which the fast division gives 0.
+__device__ inline float sigmoid(float x) { return __fdividef(1.F, 1.F + __expf(-x)); }
+
+// An activation is x * sigmoid(inner(x)), and `slope` is the derivative of `inner`.
+struct Silu {
+  __device__ static float inner(float x) { return x; }
+  __device__ static float slope(float /*x*/) { return 1; }
+};
+
+// 2 sqrt(2 / pi) (x + 0.044715 x^3), since (1 + tanh(u)) / 2 is sigmoid(2 u).
+struct Gelu {
+  __device__ static float inner(float x) { return x * (1.5957691216F + (0.0713548163F * x * x)); }
+  __device__ static float slope(float x) { return 1.5957691216F + (0.2140644488F * x * x); }
+};
+
+/// From the result's gradient in `y`, it leaves theirs in `gate` and `up`, and the result in `y`.
+template <typename Activation>
+__device__ inline void apply_gate(Vector& gate, Vector& up, Vector& y) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    const float x = gate.at[i], dy = y.at[i];
+    const float open = sigmoid(Activation::inner(x));
+    const float activated = x * open;
+    y.at[i] = activated * up.at[i];
+    gate.at[i] = dy * up.at[i] * open * (1 + (x * Activation::slope(x) * (1 - open)));
+    up.at[i] = dy * activated;
+  }
 }
 
 constexpr float kLowest = -3.402823466e38F;

@@ -140,12 +140,21 @@ const Table& libtorch_table() {
                                    libtorch::squared_norm,
                                    libtorch::adamw,
                                    libtorch::sgd,
+                                   libtorch::muon_momentum,
                                    libtorch::round_to_bf16,
                                    libtorch::raise_amax,
                                    libtorch::to_fp8,
                                    libtorch::transpose_fp8,
                                    libtorch::raise_amaxes,
-                                   libtorch::slices_to_fp8};
+                                   libtorch::slices_to_fp8,
+                                   libtorch::route,
+                                   libtorch::route_backward,
+                                   libtorch::sort_choices,
+                                   libtorch::dispatch,
+                                   libtorch::combine,
+                                   libtorch::expert_gate,
+                                   libtorch::expert_gate_backward,
+                                   libtorch::store_expert_gradient};
   return kTable;
 }
 

@@ -19,7 +19,21 @@ inline std::int64_t piece_length(const at::Tensor& like) {
 at::Tensor squared_norm(at::TensorList gradients);
 void adamw(const UpdateOperands& on, const AdamWSettings& settings);
 void sgd(const UpdateOperands& on, const SgdSettings& settings);
+void muon_momentum(const UpdateOperands& on, const SgdSettings& settings);
 void round_to_bf16(const at::Tensor& from, const at::Tensor& to, bool adds, const RandomBits& bits);
+
+// The experts', in experts.cpp.
+Routes route(const at::Tensor& logits, std::int64_t top_k, bool normalizes);
+at::Tensor route_backward(const at::Tensor& logits, const Routes& routes, bool normalizes,
+                          const at::Tensor& d_weights, const at::Tensor& d_logits);
+SortedChoices sort_choices(const at::Tensor& experts, const ExpertRanges& groups);
+at::Tensor dispatch(const at::Tensor& x, const at::Tensor& rows, std::int64_t count);
+at::Tensor combine(const at::Tensor& x, const at::Tensor& rows, const at::Tensor& base);
+at::Tensor expert_gate(const ExpertGateOperands& in);
+at::Tensor expert_gate_backward(const ExpertGateOperands& in, const at::Tensor& dy,
+                                const at::Tensor& d_weights);
+void store_expert_gradient(const at::Tensor& gradient, const at::Tensor& ends,
+                           const Destination& to);
 
 // Those for FP8, in fp8.cpp. The first takes any dtype.
 void raise_amax(const at::Tensor& x, const at::Tensor& amax);

@@ -37,6 +37,7 @@ class Operands {
     return all;
   }
   at::Tensor scalar(double value) const { return at::full({}, value, options_.dtype(at::kFloat)); }
+  std::int64_t element_size() const { return static_cast<std::int64_t>(c10::elementSize(dtype_)); }
   at::Tensor below(std::int64_t limit, std::int64_t count) {
     return at::randint(limit, {count}, generator_, at::kLong).to(options_.device());
   }
@@ -75,7 +76,17 @@ Trial try_cross_entropy(Operands& make, const Problem& problem);
 Trial try_squared_norm(Operands& make, const Problem& problem);
 Trial try_adamw(Operands& make, const Problem& problem);
 Trial try_sgd(Operands& make, const Problem& problem);
+Trial try_muon_momentum(Operands& make, const Problem& problem);
 Trial try_round_to_bf16(Operands& make, const Problem& problem);
+
+Trial try_route(Operands& make, const Problem& problem);
+Trial try_route_backward(Operands& make, const Problem& problem);
+Trial try_sort_choices(Operands& make, const Problem& problem);
+Trial try_dispatch(Operands& make, const Problem& problem);
+Trial try_combine(Operands& make, const Problem& problem);
+Trial try_expert_gate(Operands& make, const Problem& problem);
+Trial try_expert_gate_backward(Operands& make, const Problem& problem);
+Trial try_store_expert_gradient(Operands& make, const Problem& problem);
 
 Trial try_raise_amax(Operands& make, const Problem& problem);
 Trial try_to_fp8(Operands& make, const Problem& problem);
