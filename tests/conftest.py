@@ -110,9 +110,8 @@ def read_checkpoint(folder):
         if entry.get("per_rank"):
             tensors[name] = [part[name].tolist() for part in parts]
         else:
-            tensors[name] = [
-                x for rank, _, _ in entry["ranges"] for x in parts[rank][name].tolist()
-            ]
+            ranges = sorted(entry["ranges"], key=lambda each: each[1])
+            tensors[name] = [x for rank, _, _ in ranges for x in parts[rank][name].tolist()]
             assert len(tensors[name]) == math.prod(entry["shape"])
     return manifest, tensors
 
