@@ -109,7 +109,8 @@ inline ReferenceStep run_a_sequence_at_a_time(models::Decoder& model,
     const auto chosen = std::get<1>(probabilities.topk(model->config().num_experts_per_tok));
     const auto choices = torch::one_hot(chosen, experts).sum(2).to(at::kFloat);
     aux_loss =
-        aux_loss + ((choices.mean({0, 1}) * probabilities.mean({0, 1})).sum() * experts * counted);
+        aux_loss + ((choices.flatten(0, 1).mean(0) * probabilities.flatten(0, 1).mean(0)).sum() *
+                    experts * counted);
     load = load + choices.sum(1);
   }
   ((loss + (aux_loss_coef * aux_loss)) / count).backward();
