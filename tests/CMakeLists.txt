@@ -73,7 +73,9 @@ function(python_test suite)
   endforeach()
 endfunction()
 
-set(schedule_tests runtime/schedule/race_checker.cpp runtime/schedule/race_checker_test.cpp
+set(rank_model runtime/schedule/launch_order.cpp runtime/schedule/rank_model.cpp)
+set(schedule_tests ${rank_model} runtime/schedule/launch_order_test.cpp runtime/schedule/race_checker.cpp
+                   runtime/schedule/race_checker_test.cpp
                    runtime/schedule/schedule_test.cpp)
 test_objects(local_tests ${schedule_tests} collectives/local_test.cpp)
 target_link_libraries(local_tests PUBLIC tandem_plain GTest::gtest_main)
@@ -89,10 +91,14 @@ test_objects(test_net TORCH support/net.cpp)
 test_objects(faulty_job TORCH runtime/faulty_job.cpp)
 test_objects(
   runtime_tests TORCH
+  runtime/device/group_test.cpp
   runtime/kernels/fp8_test.cpp
   runtime/kernels/kernels_test.cpp
   runtime/kernels/rounding_test.cpp
   runtime/nn/attention_test.cpp
+  runtime/nn/auxiliary_loss_test.cpp
+  runtime/nn/experts_sharded_test.cpp
+  runtime/nn/experts_test.cpp
   runtime/nn/fp8_sharded_test.cpp
   runtime/nn/fp8_test.cpp
   runtime/nn/gradient_amax_test.cpp
@@ -101,6 +107,7 @@ test_objects(
   runtime/nn/loss_test.cpp
   runtime/nn/rotary_test.cpp
   runtime/nn/sharded_test.cpp
+  runtime/nn/split_attention_test.cpp
   runtime/nn/tiles_test.cpp
   support/tensor_memory.cpp
   support/twins.cpp
@@ -115,7 +122,7 @@ foreach(ranks 1 2 3)
   mpi_test(runtime ${ranks} cpu test-runtime)
 endforeach()
 # The fewest ranks that make several groups of several.
-set(hybrid_tests --gtest_filter=Sharding.*:FrozenSharding.*:StateStorage.Edits*:StateStorage.Gradients*:Property.* --cases=25)
+set(hybrid_tests --gtest_filter=ProcessGroups.*:AllToAll.*:CollectiveInACall.*:LaunchOrder.*:SharedDecoder.*:SharedExperts.*:AuxiliaryLoss.*:Split*:ExpertStorage.*:Sharding.*:FrozenSharding.*:StateStorage.Edits*:StateStorage.Gradients*:Property.* --cases=25)
 mpi_test(runtime 4 cpu test-runtime ${hybrid_tests})
 mpi_test(collectives 4 cpu test-collectives)
 mpi_test(property-long 2 full test-runtime --gtest_filter=Property.* --cases=1000)
@@ -140,6 +147,7 @@ include(runtime/checkpoint/Checkpoints.cmake)
 include(runtime/data/Data.cmake)
 include(runtime/engine/Engine.cmake)
 include(runtime/models/Models.cmake)
+include(runtime/muon/Muon.cmake)
 include(runtime/plan/Plan.cmake)
 include(runtime/train/Train.cmake)
 include(runtime/vision/Vision.cmake)
@@ -152,6 +160,9 @@ python_test(examples/test_tandem_lm)
 python_test(examples/test_hugging_face)
 python_test(examples/test_families FULL)
 python_test(examples/test_lora FULL)
+python_test(examples/test_experts FULL)
+python_test(examples/test_expert_folders FULL)
+python_test(examples/test_long_sequences FULL)
 python_test(runtime/test_fail_stop)
 python_test(runtime/test_hangs)
 python_test(launch/test_launch FULL)

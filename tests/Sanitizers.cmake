@@ -19,7 +19,7 @@ foreach(sanitizer thread address)
   if(sanitizer STREQUAL thread)
     target_sources(${program} PRIVATE support/mpi_order.cpp)
     # These take minutes here, and have no threads that the others lack.
-    string(APPEND left_out ":First/*:EachKindOfWait/*:*SeveralWindows")
+    string(APPEND left_out ":First/*:LaunchOrder.*:EachKindOfWait/*:*SeveralWindows")
   endif()
   tandem_own_target(${program})
   set_target_properties(${program} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -33,7 +33,9 @@ set_target_properties(planted_kernels sanitized_kernels PROPERTIES EXPORT_COMPIL
 # Linked ahead of the runtime, these make CPU tensors the device's memory.
 test_objects(emulated_device TORCH doubles/device.cpp doubles/flash_attention.cpp)
 set(doubles_device emulated_device plain_kernels planted_kernels)
-test_objects(doubles_tests TORCH doubles/launches_test.cpp doubles/proof_test.cpp)
+test_objects(doubles_tests TORCH doubles/expert_launches_test.cpp doubles/launch_order_test.cpp
+             doubles/launches_test.cpp doubles/proof_test.cpp)
+test_objects(rank_model ${rank_model})
 test_objects(strict_doubles doubles/strict.cpp)
 
 test_objects(emulator_tests TORCH doubles/emulator/emulator_test.cpp)
@@ -50,14 +52,14 @@ python_test(launch/test_kernels FULL)
 target_sources(local_tests PRIVATE runtime/kernels/cubin_cache_test.cpp)
 
 test_program(test-collectives-doubles collectives_tests job_main doubles)
-test_program(test-runtime-doubles runtime_tests doubles_tests test_net job_main doubles ${doubles_device})
+test_program(test-runtime-doubles runtime_tests doubles_tests rank_model test_net job_main doubles ${doubles_device})
 test_program(faulty-job-doubles faulty_job test_net doubles ${doubles_device})
-foreach(ranks 2 3)
+foreach(ranks 2 3 4)
   mpi_test(collectives-doubles ${ranks} doubles test-collectives-doubles)
 endforeach()
 mpi_test(runtime-doubles 2 doubles test-runtime-doubles)
 # A third rank changes nothing for these, which are slow on an emulated GPU.
-mpi_test(runtime-doubles 3 doubles test-runtime-doubles --gtest_filter=-Attention.*:Fused.*:FusedLayers.*:Huge*:Kernels.*)
+mpi_test(runtime-doubles 3 doubles test-runtime-doubles --gtest_filter=-Attention.*:Fused.*:FusedLayers.*:*FusedExperts.*:Experts.*:Huge*:Kernels.*)
 mpi_test(runtime-doubles 4 doubles test-runtime-doubles ${hybrid_tests})
 # Here NCCL's calls return ncclInProgress.
 set_property(TEST collectives-doubles.3 runtime-doubles.3 runtime-doubles.4 APPEND PROPERTY ENVIRONMENT NCCL_COMM_BLOCKING=0)

@@ -94,6 +94,15 @@ TEST(Doubles, ReportACopyThatDoesNotWaitForTheLastUseOfItsBatch) {
               Contains(HasSubstr("a copy's destination races with a use of a batch")));
 }
 
+TEST(Doubles, ReportAGroupThatIsFormedWhileACollectiveIsUnderWay) {
+  auto& state = *world().state();
+  float value = 1;
+  state.collective("a test's sum").sum(&value, 1, {});
+  state.backend().communicator().create_group({world().size() + 1, 1});
+  state.backend().drain();
+  EXPECT_THAT(take_violations(), Contains(HasSubstr("ncclCommSplit with work under way")));
+}
+
 TEST(Doubles, ReportAHostThatRefillsPinnedMemoryTooEarly) {
   auto& backend = world().state()->backend();
   const auto pinned = backend.allocate_pinned(8);

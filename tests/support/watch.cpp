@@ -83,9 +83,11 @@ void Watch::observe(const Operation& operation) {
     case Kind::kCast:
       touch((operation.keeps_frozen ? before_frozen() : weights()).fill_(0xff), true, "a cast");
       break;
-    case Kind::kGather:
-      frozen_starts_[operation.buffer] = executor.unit(operation.unit).layout().bytes;
+    case Kind::kGather: {
+      auto& unit = executor.unit(operation.unit);
+      frozen_starts_[operation.buffer] = unit.buffer_bytes() - unit.frozen().buffer_bytes();
       break;
+    }
     case Kind::kBind:
     case Kind::kUnbind: touch(weights(), false, "a unit's use of its weights"); break;
     case Kind::kOpen:

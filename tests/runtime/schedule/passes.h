@@ -24,13 +24,14 @@ inline void backward(detail::Schedule& schedule, std::vector<int> calls, bool tr
   schedule.end_backward();
 }
 
-// By default an offloaded unit has two chunks.
-inline void step(detail::Schedule& schedule, std::vector<int> chunks = {}) {
+// By default an offloaded unit has two chunks, which pass through the device once.
+inline void step(detail::Schedule& schedule, std::vector<int> chunks = {}, int offload_passes = 1) {
   schedule.reduce_root();
   schedule.drain();
   schedule.sum_replicas();
   chunks.resize(schedule.root() + 1, 2);
-  if (schedule.options().offloads) schedule.update_offloaded(chunks);
+  for (int pass = 0; schedule.options().offloads && pass < offload_passes; ++pass)
+    schedule.update_offloaded(chunks);
   schedule.end_step();
   schedule.weights_changed();
 }

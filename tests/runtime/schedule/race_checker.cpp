@@ -7,35 +7,20 @@
 #include <set>
 #include <utility>
 
-#include "support/ordering.h"
+#include "runtime/schedule/lane_order.h"
 #include "tandem/error.h"
 
 namespace tandem::test {
 namespace {
 
-using detail::concat;
 using detail::Operation;
 using detail::Signal;
 using Kind = Operation::Kind;
 
-enum Memory : std::uint8_t {
-  kWeights,
-  kGradients,
-  kPacked,
-  kShard,
-  kGradShard,
-  kFrozenShard,
-  kComputeShard,
-  kOffloadBuffer,
-  kMaxima,
-};
-
 // How far a compute shard has come since its weights changed.
 enum class Stage : std::uint8_t { kStale, kRefreshed, kMeasured, kShared, kQuantized };
 
-constexpr int kWhole = -1;
-
-class Checker {
+class Checker : LaneOrder {
  public:
   Checker(int units, const detail::ScheduleOptions& options)
       : options_(options),
@@ -46,7 +31,7 @@ class Checker {
 
   // Throws the fault.
   void run(const Operation& operation) {
-    now_ = operation;
+    now = operation;
     const auto [kind, lane, unit, buffer, signal, keeps_frozen, chunk] = operation;
     if (options_.single_rank && run_single_rank()) return;
     switch (kind) {
@@ -65,6 +50,8 @@ class Checker {
       case Kind::kUnbind:
         expect_weights();
         if (!options_.single_rank) expect_frozen();
+        // Experts that no other rank of the group has may be bound to the shard itself.
+        if (!options_.single_rank) read_shard();
         bound_[buffer] = kind == Kind::kBind;
         touch(kWeights, buffer, false);
         break;
@@ -73,7 +60,10 @@ class Checker {
         take_gradient_buffer();
         ++made_[unit];
         [[fallthrough]];
-      case Kind::kClose: use_gradients(true); break;
+      case Kind::kClose:
+        use_gradients(true);
+        if (!options_.rounds_gradients) touch(kLocalGradShard, unit, true);
+        break;
       case Kind::kPack:
         use_gradients(false);
         touch(kPacked, buffer, true);
@@ -93,6 +83,7 @@ class Checker {
           use_gradients(true);
         } else {
           touch(kGradShard, unit, true);
+          touch(kLocalGradShard, unit, true);
         }
         break;
       case Kind::kWiden:
@@ -128,29 +119,21 @@ class Checker {
       case Kind::kFindMaxima:
       case Kind::kShareMaxima:
       case Kind::kQuantize: refresh(); break;
-      case Kind::kRecord: events_[{signal, buffer}] = clock(); break;
-      case Kind::kWait: merge(clock(), event()); break;
+      case Kind::kRecord: record(); break;
+      case Kind::kWait: wait(); break;
       case Kind::kHostWait:
-        merge(host_clock_, event());
-        for (auto& each : clocks_) merge(each, host_clock_);
+        wait_on_host();
+        updated_chunks_.clear();  // an optimizer may take several passes
         has_passed_chunks_ = true;
         break;
     }
   }
 
  private:
-  VectorClock& clock() { return clocks_[static_cast<int>(now_.lane)]; }
-
-  const VectorClock& event() {
-    require(events_.contains({now_.signal, now_.buffer}),
-            "waits for an event that was never recorded");
-    return events_[{now_.signal, now_.buffer}];
-  }
-
   // Says whether the operation means something else in a group of one rank.
   bool run_single_rank() {
-    const int unit = now_.unit;
-    switch (now_.kind) {
+    const int unit = now.unit;
+    switch (now.kind) {
       case Kind::kCast:
         require(!options_.binds_shards(), "copies a shard that could be bound");
         return false;
@@ -158,7 +141,7 @@ class Checker {
       case Kind::kUnbind:
         if (!options_.binds_shards()) return false;
         read_shard();
-        bound_shards_ += now_.kind == Kind::kBind ? 1 : -1;
+        bound_shards_ += now.kind == Kind::kBind ? 1 : -1;
         return true;
       case Kind::kOpen:
         if (!options_.opens_grad_shards()) return false;
@@ -192,53 +175,29 @@ class Checker {
   }
 
   bool is_signalled_on_one_rank() const {
-    switch (now_.signal) {
+    switch (now.signal) {
       case Signal::kReady:
       case Signal::kFree: return false;
       case Signal::kFilled:
       case Signal::kReduced:
         return options_.replicated &&
-               (now_.buffer == detail::kRootBuffer || options_.rounds_gradients);
+               (now.buffer == detail::kRootBuffer || options_.rounds_gradients);
       default: return options_.offloads;
-    }
-  }
-
-  std::string describe() const {
-    return concat("operation ", static_cast<int>(now_.kind), " of unit ", now_.unit, " on buffer ",
-                  now_.buffer);
-  }
-
-  void require(bool holds, const char* fault) const {
-    if (!holds) throw Error(describe(), " ", fault);
-  }
-
-  AccessLog::Access access(Memory memory, int index, bool writes, int chunk) const {
-    constexpr std::uint64_t kMostChunks = 1 << 16;
-    const std::uint64_t place = ((std::uint64_t{memory} << 16) + index) * kMostChunks;
-    if (chunk == kWhole) return {place, place + kMostChunks, writes, describe()};
-    return {place + chunk, place + chunk + 1, writes, describe()};
-  }
-
-  void touch(Memory memory, int index, bool writes, int chunk = kWhole) {
-    if (const auto race =
-            log_.add(access(memory, index, writes, chunk), static_cast<int>(now_.lane), clock())) {
-      throw Error(*race);
     }
   }
 
   // The host is done with an offloaded shard before it queues anything else.
   void touch_shard(int unit, bool writes) {
     if (!options_.offloads) return touch(kShard, unit, writes);
-    if (const auto race = log_.conflict(access(kShard, unit, writes, kWhole), host_clock_))
-      throw Error("the host in ", *race);
+    touch_on_host(kShard, unit, writes);
   }
 
   // What a cast, gather or bind starts from.
   void read_shard() {
-    if (!options_.has_compute_shards()) return touch(kShard, now_.unit, false);
-    require(stages_[now_.unit] == (options_.fp8 ? Stage::kQuantized : Stage::kRefreshed),
+    if (!options_.has_compute_shards()) return touch(kShard, now.unit, false);
+    require(stages_[now.unit] == (options_.fp8 ? Stage::kQuantized : Stage::kRefreshed),
             "reads a compute shard that is stale");
-    touch(kComputeShard, now_.unit, false);
+    touch(kComputeShard, now.unit, false);
   }
 
   void advance(int unit, Stage from, Stage to) {
@@ -246,23 +205,23 @@ class Checker {
   }
 
   void refresh() {
-    require(now_.kind == Kind::kRefresh ? options_.has_compute_shards() : options_.fp8,
+    require(now.kind == Kind::kRefresh ? options_.has_compute_shards() : options_.fp8,
             "refreshes what does not exist");
     require(bound_shards_ == 0, "writes a compute shard that is bound");
-    if (now_.kind == Kind::kRefresh) {
-      advance(now_.unit, Stage::kStale, Stage::kRefreshed);
-      touch_shard(now_.unit, false);
-      touch(kComputeShard, now_.unit, true);
+    if (now.kind == Kind::kRefresh) {
+      advance(now.unit, Stage::kStale, Stage::kRefreshed);
+      touch_shard(now.unit, false);
+      touch(kComputeShard, now.unit, true);
       return;
     }
-    touch(kMaxima, 0, now_.kind != Kind::kQuantize);
+    touch(kMaxima, 0, now.kind != Kind::kQuantize);
     for (int unit = 0; unit < std::ssize(stages_); ++unit) {
-      if (now_.kind == Kind::kShareMaxima) {
+      if (now.kind == Kind::kShareMaxima) {
         advance(unit, Stage::kMeasured, Stage::kShared);
         continue;
       }
       touch(options_.offloads ? kComputeShard : kShard, unit, false);
-      if (now_.kind == Kind::kFindMaxima) {
+      if (now.kind == Kind::kFindMaxima) {
         advance(unit, Stage::kRefreshed, Stage::kMeasured);
       } else {
         advance(unit, options_.single_rank ? Stage::kMeasured : Stage::kShared, Stage::kQuantized);
@@ -273,63 +232,63 @@ class Checker {
 
   void pass_chunk() {
     require(options_.offloads, "moves state that is not offloaded");
-    const auto last = std::exchange(chunks_[now_.buffer], now_);
+    const auto last = std::exchange(chunks_[now.buffer], now);
     const auto follows = [&](Kind kind) {
-      return last && last->kind == kind && last->unit == now_.unit && last->chunk == now_.chunk;
+      return last && last->kind == kind && last->unit == now.unit && last->chunk == now.chunk;
     };
-    if (now_.kind == Kind::kUpload) {
+    if (now.kind == Kind::kUpload) {
       require(!last, "overwrites a chunk that the host does not have yet");
-      touch(kShard, now_.unit, false, now_.chunk);
-      touch(kOffloadBuffer, now_.buffer, true);
-    } else if (now_.kind == Kind::kUpdateChunk) {
+      touch(kShard, now.unit, false, now.chunk);
+      touch(kOffloadBuffer, now.buffer, true);
+    } else if (now.kind == Kind::kUpdateChunk) {
       require(follows(Kind::kUpload), "finds another chunk than its own");
-      require(updated_chunks_.emplace(now_.unit, now_.chunk).second, "updates a chunk twice");
-      expect_gradient(now_.unit);
-      touch(kOffloadBuffer, now_.buffer, true);
-      touch(kGradShard, now_.unit, true, now_.chunk);
-      touch(kComputeShard, now_.unit, true, now_.chunk);
+      require(updated_chunks_.emplace(now.unit, now.chunk).second, "updates a chunk twice");
+      expect_gradient(now.unit);
+      touch(kOffloadBuffer, now.buffer, true);
+      touch(kGradShard, now.unit, true, now.chunk);
+      touch(kComputeShard, now.unit, true, now.chunk);
     } else {
       require(follows(Kind::kUpdateChunk), "finds another chunk than its own, updated");
-      touch(kOffloadBuffer, now_.buffer, false);
-      touch(kShard, now_.unit, true, now_.chunk);
-      chunks_[now_.buffer].reset();
+      touch(kOffloadBuffer, now.buffer, false);
+      touch(kShard, now.unit, true, now.chunk);
+      chunks_[now.buffer].reset();
     }
   }
 
   void fill_weights() {
-    require(!bound_[now_.buffer], "overwrites weights that are bound");
-    touch(kWeights, now_.buffer, true);
-    contents_[now_.buffer] = {now_.unit, version_};
+    require(!bound_[now.buffer], "overwrites weights that are bound");
+    touch(kWeights, now.buffer, true);
+    contents_[now.buffer] = {now.unit, version_};
   }
 
   void expect_weights() {
     require(
-        contents_.contains(now_.buffer) && contents_[now_.buffer] == std::pair(now_.unit, version_),
+        contents_.contains(now.buffer) && contents_[now.buffer] == std::pair(now.unit, version_),
         "finds other weights than its latest");
   }
 
   // Every unit is taken to have frozen weights.
   void read_frozen() {
-    if (now_.keeps_frozen) return;
-    touch(kFrozenShard, now_.unit, false);
-    frozen_contents_[now_.buffer] = {now_.unit, frozen_version_};
+    if (now.keeps_frozen) return;
+    touch(kFrozenShard, now.unit, false);
+    frozen_contents_[now.buffer] = {now.unit, frozen_version_};
   }
 
   void expect_frozen() {
-    require(frozen_contents_.contains(now_.buffer) &&
-                frozen_contents_[now_.buffer] == std::pair(now_.unit, frozen_version_),
+    require(frozen_contents_.contains(now.buffer) &&
+                frozen_contents_[now.buffer] == std::pair(now.unit, frozen_version_),
             "finds other frozen weights than its latest");
   }
 
   void take_gradient_buffer() {
-    require(now_.buffer < options_.gradient_buffers(), "uses a buffer that does not exist");
-    require(!holder_[now_.buffer], "takes a buffer whose gradient is not in its shard yet");
-    holder_[now_.buffer] = now_.unit;
+    require(now.buffer < options_.gradient_buffers(), "uses a buffer that does not exist");
+    require(!holder_[now.buffer], "takes a buffer whose gradient is not in its shard yet");
+    holder_[now.buffer] = now.unit;
   }
 
   void use_gradients(bool writes) {
-    require(holder_[now_.buffer] == now_.unit, "uses another unit's gradient buffer");
-    touch(kGradients, now_.buffer, writes);
+    require(holder_[now.buffer] == now.unit, "uses another unit's gradient buffer");
+    touch(kGradients, now.buffer, writes);
   }
 
   void expect_gradient(int unit) const {
@@ -345,28 +304,23 @@ class Checker {
       summed_[unit] = false;
       made_[unit] = stored_[unit] = 0;
       touch(kGradShard, unit, true);
+      touch(kLocalGradShard, unit, true);
       touch_shard(unit, true);
-      if (!now_.keeps_frozen) touch(kFrozenShard, unit, true);
+      if (!now.keeps_frozen) touch(kFrozenShard, unit, true);
       // Whatever was written, the FP8 weights of all units are cast again.
-      const bool is_stale = !has_passed_chunks_ && (now_.unit < 0 || now_.unit == unit);
+      const bool is_stale = !has_passed_chunks_ && (now.unit < 0 || now.unit == unit);
       stages_[unit] = is_stale ? Stage::kStale : std::min(stages_[unit], Stage::kRefreshed);
     }
     for (int buffer = 0; buffer < detail::kOffloadBuffers; ++buffer) {
       require(!chunks_[buffer], "comes before the host has all chunks");
       touch(kOffloadBuffer, buffer, true);  // until the next update, it may be compute's memory
     }
-    updated_chunks_.clear();
     has_passed_chunks_ = false;
-    if (!now_.keeps_frozen) ++frozen_version_;
+    if (!now.keeps_frozen) ++frozen_version_;
     ++version_;
   }
 
   detail::ScheduleOptions options_;
-  Operation now_;
-  std::array<VectorClock, detail::kLanes> clocks_;
-  VectorClock host_clock_;
-  std::map<std::pair<Signal, int>, VectorClock> events_;
-  AccessLog log_;
   int version_ = 0;
   int frozen_version_ = 0;
   int bound_shards_ = 0;

@@ -21,7 +21,7 @@ using Operations = std::vector<detail::Operation>;
 std::optional<std::string> find_fault(const Operations& operations, int units,
                                       const detail::ScheduleOptions& options);
 
-/// Ranks whose collectives are equal, on one stream each, form no cycle between them either.
+/// Those that involve other ranks. launch_order.h shows that they form no cycle between ranks.
 Operations collectives_of(const Operations& operations);
 
 }  // namespace tandem::test

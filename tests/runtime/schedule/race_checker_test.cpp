@@ -72,7 +72,7 @@ Program random_program(unsigned seed, unsigned rank = 0) {
     }
     std::vector<int> chunks(units + 1);
     std::ranges::generate(chunks, [&] { return static_cast<int>(own() % 4); });
-    step(schedule, chunks);
+    step(schedule, chunks, /*offload_passes=*/1 + (steps % 2));
   }
   return {units, options, schedule.take()};
 }
