@@ -151,6 +151,19 @@ def test_a_single_step_is_drawn(tmp_path, value):
     assert len(report(tmp_path).chart("Loss").find("circle")) == 1
 
 
+def test_a_wait_for_an_all_to_all_does_not_shorten_its_units_backward(tmp_path):
+    write_metrics(tmp_path, [{"step": 1, "loss": 1}])
+    events = [
+        span("layers.7", "backward", 0, 0, 4000),
+        span("for all_to_all", "wait", 0, 1000, 1000),
+        span("all_to_all", "collective", 1, 1000, 1000),
+    ]
+    (tmp_path / "timeline.json").write_text(json.dumps({"traceEvents": events}))
+    lanes = report(tmp_path).lanes()
+    assert lanes["compute"][0].attributes["style"] == "left:0.000%;width:100.000%"
+    assert lanes["communication"][0].attributes["class"] == "collective"
+
+
 def test_spans_lie_where_their_times_say_on_their_stream_and_buffers(tmp_path):
     write_metrics(tmp_path, [{"step": 1, "loss": 1}])
     events = [

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import pytest
+from conftest import BIN
 
 # Longer than a job may take here, so that a test with it shows that no timeout was needed.
 NEVER = 600
@@ -102,6 +103,67 @@ def test_a_stalled_rank_is_named_at_the_timeout(job, program, fault, verdict, aw
 )
 def test_ranks_that_part_ways_are_told_where_before_any_update(job, program, fault, words):
     fails(job(3, program, fault, NEVER, "run", deadline=DEADLINE), *words)
+
+
+# In these jobs a layer exchanges rows in the groups {0, 1} and {2, 3}.
+BOTH_PASSES = pytest.mark.parametrize(
+    ("part", "operation"),
+    [("forward", "the pair's rows"), ("backward", "the backward of the pair's rows")],
+)
+
+
+@BOTH_BACK_ENDS
+def test_a_job_with_all_to_alls_ends_cleanly(job, program):
+    outcome = job(4, program, "pairs", NEVER, "bare", deadline=DEADLINE)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "updated 5" in outcome.out
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("part", ["forward", "backward"])
+def test_a_rank_that_dies_inside_an_all_to_all_is_named(job, program, part):
+    outcome = job(4, program, f"pairs-kill-{part}", NEVER, "run", deadline=DEADLINE)
+    fails(outcome, "rank 3", "signal 9")
+
+
+@BOTH_BACK_ENDS
+@BOTH_PASSES
+def test_a_rank_that_freezes_inside_an_all_to_all_is_named(job, program, part, operation):
+    outcome = job(4, program, f"pairs-stop-{part}", 5, "run", deadline=DEADLINE)
+    fails(outcome, "timeout: rank 3 does not answer (frozen, dead or cut off). Rank ")
+    partner = rf"([Rr]ank 2's|Rank 2 waited .* its) last operations: .*; {operation}(\. If|$)"
+    assert re.search(partner, outcome.err, re.MULTILINE)
+
+
+@pytest.mark.full
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("part", ["forward", "backward"])
+def test_a_group_that_freezes_inside_an_all_to_all_is_named_by_the_other(job, program, part):
+    outcome = job(4, program, f"pairs-stop-both-{part}", 5, "run", deadline=DEADLINE)
+    fails(outcome, "rank 2 does not answer", "rank 3 does not answer")
+    assert re.search("Rank [01] waited 5 s", outcome.err)
+
+
+@pytest.mark.parametrize(
+    ("call", "operation"), [(5, "the pair's rows"), (6, "the backward of the pair's rows")]
+)
+def test_a_rank_that_never_returns_from_launching_an_all_to_all_is_named(job, call, operation):
+    command = ("faulty-job-doubles", "pairs", 5, "run")
+    stuck = ("env", f"TANDEM_DOUBLES_HANG=ncclGroupEnd:{call}", BIN / command[0], *command[1:])
+    outcome = job(3, *command, ":", "-n", 1, *stuck, deadline=DEADLINE)
+    fails(outcome, f"timeout: rank 3 is stuck in launching '{operation}'. Rank ")
+
+
+def test_a_rank_whose_device_never_delivers_its_counts_is_named(job):
+    outcome = job(4, "faulty-job", "pairs-device", 5, "run", deadline=DEADLINE)
+    fails(outcome, "timeout: rank 3 is waiting for its own device in 'the copy of the counts'")
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("fault", ["pairs-skip", "pairs-skip-public", "pairs-skip-another"])
+def test_a_backward_that_leaves_out_an_all_to_all_on_one_rank_is_named(job, program, fault):
+    outcome = job(4, program, fault, NEVER, "run", deadline=DEADLINE)
+    fails(outcome, "rank 3 came to", "every rank's loss must depend on its result")
 
 
 def test_a_rank_that_leaves_before_the_world_exists_ends_the_job(job):
