@@ -185,7 +185,12 @@ nn::ExpertResult run_experts(const char* call, const kernels::NormOperands& norm
         return node->backward(unpacked, gradients, needed);
       },
       group ? NodeKind::kCollective : NodeKind::kUsual);
-  return {outputs[ExpertNode::kOutput], outputs[ExpertNode::kLogits],
+  // The logits do not depend on the experts' own weights.
+  auto of_logits = inputs;
+  of_logits[ExpertNode::kGateUp] = of_logits[ExpertNode::kDown] = at::Tensor();
+  const auto& logits = outputs[ExpertNode::kLogits];
+  return {outputs[ExpertNode::kOutput],
+          torch::autograd::compute_requires_grad(of_logits) ? logits : logits.detach(),
           norm.gain.defined() ? outputs[ExpertNode::kStream] : at::Tensor()};
 }
 

@@ -138,13 +138,24 @@ TEST_F(SharedExperts, FrozenOnesPassGradientsOn) {
 
 // All experts are chosen, since rounding would change the twin's choices.
 TEST_F(SharedExperts, WriteHalfPrecisionGradientsIntoTheEnginesBuffers) {
-  if (!world().has_fast_bf16()) GTEST_SKIP() << "needs bf16";
   const auto pass_with = [](const Pass& pass) {
     pass.backward(score(pass.net.through(pass.net.input(3))));
   };
   at_each_size({.options = {.top_k = kExpertCount}},
                {.engine = {.compute_dtype = torch::kBFloat16}, .tolerance = 0x1p-4},
                [&](Twins& twins) { twins.train(pass_with, 2); });
+}
+
+TEST_F(SharedExperts, RanksThatWouldDifferInBackwardAreRefused) {
+  if (world().size() == 1 || kExpertCount % world().size() != 0) GTEST_SKIP() << "needs a group";
+  for (const bool is_plain : {false, true}) {
+    Twins twins(SparseNet{.is_plain = is_plain, .freezes_experts = true},
+                {.engine = {.expert_size = world().size()}});
+    for (const auto* name : {"layer0.gain", "layer0.router"})
+      (*twins.sharded)[name].set_requires_grad(false);
+    const auto x = twins.sharded->input().requires_grad_(world().rank() == 0);
+    EXPECT_TRUE(refuses([&] { twins.sharded->call(0, {x}); }, {"[experts]", "require a gradient"}));
+  }
 }
 
 TEST_F(SharedExperts, TheModuleIsAUnitAtAnyExpertSize) {
@@ -161,7 +172,7 @@ TEST_F(SharedExperts, TheModuleIsAUnitAtAnyExpertSize) {
   const auto [output, logits] = unit(x);
   EXPECT_LE(relative_error(output, plain::experts(x, whole->weights(), {}).output), 2e-6);
   engine.backward(output.sum());
-  EXPECT_EQ(copy->weights().down.size(0), 2);
+  EXPECT_EQ(unit->weights().down.size(0), 2);
 }
 
 }  // namespace

@@ -41,6 +41,10 @@ using ExpertForm = nn::ExpertResult (*)(const Tensor&, const nn::ExpertWeights&,
 
 class FusedExperts : public Fused {
  protected:
+  /// The router's gradient comes through the logits, the gate and up, the activation's gradient and
+  /// the logits', and is rounded itself. A sum and a norm add two.
+  static constexpr int kRoundings = 5;
+
   static void expect_right(const ExpertSizes& sizes, const nn::ExpertOptions& options,
                            ExpertForm form = nn::experts) {
     Tensor logits;
@@ -53,7 +57,8 @@ class FusedExperts : public Fused {
         },
         [&](const Tensors& in) {
           return both_results(plain::experts(in[0], expert_weights(in), options, logits));
-        });
+        },
+        kRoundings);
   }
 };
 
@@ -107,13 +112,13 @@ TEST_P(FusedExperts, FollowASumAndANormWhicheverResultsAreUsed) {
       result.stream = stream;
       return join(result);
     };
-    if (used == 7) return expect_same(shapes, fused, reference);
+    if (used == 7) return expect_same(shapes, fused, reference, kRoundings + 2);
     const auto actual = evaluate(fused, inputs, GetParam(), ~0U);
     const auto expected = evaluate(reference, inputs, torch::kDouble, ~0U);
     for (std::size_t i = 0; i < actual.size(); ++i) {
       ASSERT_EQ(actual[i].defined(), expected[i].defined()) << i;
-      if (!actual[i].defined() || GetParam() != torch::kFloat) continue;
-      EXPECT_LE(relative_error(actual[i], expected[i]), 2e-6) << i;
+      if (!actual[i].defined()) continue;
+      EXPECT_LE(relative_error(actual[i], expected[i]), tolerance_of(kRoundings + 2)) << i;
     }
   }
 }
@@ -223,6 +228,13 @@ TEST_F(Experts, ASecondBackwardGivesTheSameAndAnEditOfTheLogitsIsRefused) {
   EXPECT_TRUE(refuses<c10::Error>([&] { loss.backward(); }, {"modified by an inplace"}));
 }
 
+TEST_F(Experts, TheLogitsNeedNoGradientIfOnlyTheExpertsTrain) {
+  const auto in = ExpertSizes{5, 8, 8, 3}.random();
+  const auto result = nn::experts(in[0].detach(), {in[1].detach(), in[2], in[3]});
+  EXPECT_TRUE(result.output.requires_grad());
+  EXPECT_FALSE(result.router_logits.requires_grad());
+}
+
 TEST_F(Experts, SaveNeitherTheTokensCopiesNorTheExpertsResults) {
   constexpr std::int64_t kTokens = 32, kWide = 256, kInner = 16, kCount = 8, kTop = 4;
   const auto in = ExpertSizes{kTokens, kWide, kInner, kCount}.random();
@@ -262,7 +274,7 @@ TEST_F(Experts, ApplyTheRoutersAdapter) {
   nn::LinearWeights router(in[1]);
   nn::add_lora_to_unit(router, "gate", {.rank = 2, .targets = {"gate"}});
   const auto layer = nn::with_adapter({router.weight});
-  layer.lora_b.detach().normal_();
+  layer.lora_b.detach().copy_(torch::randn({5, 2}));
   const auto gradients = [&](const nn::ExpertResult& result) {
     score(both_results(result)).backward();
     Tensors all;

@@ -31,13 +31,17 @@ class Fused : public testing::TestWithParam<at::ScalarType> {
  protected:
   void SetUp() override { torch::manual_seed(world().rank()); }
 
+  /// For a result that half precision rounds so many times on its way.
+  static double tolerance_of(int roundings) {
+    if (GetParam() == torch::kFloat) return 2e-6;
+    return roundings * (GetParam() == torch::kBFloat16 ? 0x1p-8 : 0x1p-11);
+  }
+
   /// Against the plain one in fp64, with all inputs trained, and with each alone.
-  static void expect_same(const Shapes& shapes, const Function& fused, const Function& reference) {
+  static void expect_same(const Shapes& shapes, const Function& fused, const Function& reference,
+                          int roundings = 4) {
     const auto dtype = GetParam();
-    // In half precision, four roundings.
-    const double tolerance = dtype == torch::kFloat      ? 2e-6
-                             : dtype == torch::kBFloat16 ? 0x1p-6
-                                                         : 0x1p-9;
+    const double tolerance = tolerance_of(roundings);
     Tensors inputs;
     for (const auto& shape : shapes) inputs.push_back(on_device(torch::randn(shape) / 2).to(dtype));
     for (std::size_t alone = 0; alone <= inputs.size(); ++alone) {

@@ -238,7 +238,7 @@ struct SliceList {
 
 /// What a kernel does not use is null.
 struct Slice {
-  const void* gradients;
+  void* gradients;
   void* weights;
   /// AdamW's two moments and AMSGrad's maximum, or SGD's momentum.
   void* state[3];
