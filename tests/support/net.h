@@ -52,6 +52,7 @@ class Net : public LayerImpl {
   void push(const Layer& layer, bool recompute);
   /// Adds dense layers until there are `count` layers.
   void fill(int count);
+  bool is_sharded() const { return engine_ != nullptr; }
   int size() const { return static_cast<int>(layers_.size()); }
   LayerImpl& layer(int index) const { return *layers_.at(index); }
 

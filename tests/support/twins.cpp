@@ -35,9 +35,11 @@ Optimizer make_adamw(const std::vector<NamedParameter>& parameters, bool sharded
       slices_of(parameters), torch::optim::AdamWOptions(0.01).eps(0.01).weight_decay(0.1));
 }
 
-/// The engine's whole weights or gradients, in the order of its parameters. They travel between the
-/// hosts, so that the engine's streams and collectives have no part in it.
-Tensors join_slices(const Engine& engine, int shard_size, bool gradients) {
+}  // namespace
+
+Tensors join_slices(const Engine& engine, bool gradients) {
+  const torch::NoGradGuard no_grad;
+  const int shard_size = engine.options().shard_size;
   const auto parameters = engine.named_parameters();
   std::vector<std::int64_t> sizes;
   sizes.reserve(parameters.size());
@@ -55,8 +57,6 @@ Tensors join_slices(const Engine& engine, int shard_size, bool gradients) {
                                       {static_cast<std::uint8_t*>(flat.data_ptr()), flat.nbytes()});
   return wholes;
 }
-
-}  // namespace
 
 void five_layers(Net& net) { net.fill(5); }
 
@@ -159,7 +159,7 @@ StepStats Twins::step(bool compare_gradients) {
   // Compares, and then gives the reference the engine's values.
   const auto compare_and_adopt = [&](bool gradients) {
     expect_slices(gradients);
-    const auto wholes = join_slices(engine, options_.engine.shard_size, gradients);
+    const auto wholes = join_slices(engine, gradients);
     auto whole = wholes.begin();
     for (const auto& parameter : engine.named_parameters()) {
       const auto& master = masters.at(parameter.name);
@@ -197,7 +197,11 @@ void Twins::expect_slices(bool gradients) const {
     if (!actual.defined() || !expected.defined()) continue;
     const auto joined = expected.flatten().clone();
     joined.slice(0, begin, end).copy_(actual);
-    EXPECT_LE(relative_error(joined, expected.flatten()), options_.tolerance)
+    double tolerance = options_.tolerance;
+    // The plain model still has the weights from before the update.
+    if (!gradients && options_.update_tolerance > 0)
+      tolerance += options_.update_tolerance * relative_error((*plain)[name], expected);
+    EXPECT_LE(relative_error(joined, expected.flatten()), tolerance)
         << (gradients ? "the gradient of " : "the weights of ") << name;
   }
 }

@@ -38,6 +38,9 @@ void straight_through(const Pass& pass);
 void with_head(Net& net);
 void through_head(const Pass& pass);
 Tensors slices_of(const std::vector<NamedParameter>& parameters);
+/// The engine's whole weights or gradients, in the order of its parameters. They travel between the
+/// hosts, so that the engine's streams and collectives have no part in it.
+Tensors join_slices(const Engine& engine, bool gradients = false);
 
 struct TwinOptions {
   EngineOptions engine;
@@ -45,6 +48,8 @@ struct TwinOptions {
   /// The default is AdamW with decay, fused on the sharded side.
   MakeOptimizer optimizer;
   double tolerance = 1e-5;
+  /// New weights may also differ by this fraction of their update, for an optimizer that rounds.
+  double update_tolerance = 0;
 };
 
 /// A sharded model beside the reference: the same one in plain libtorch, which each process runs on

@@ -5,7 +5,11 @@ tandem_sources(
   budget_test.cpp
   buffers_test.cpp
   calls_test.cpp
+  collectives_test.cpp
   edit_test.cpp
+  expert_gradients_test.cpp
+  expert_net.cpp
+  expert_storage_test.cpp
   fp8_storage_test.cpp
   frozen_test.cpp
   host_memory_test.cpp
@@ -16,7 +20,9 @@ tandem_sources(
   porting_test.cpp
   precision_test.cpp
   property_test.cpp
+  random_model.cpp
   recompute_test.cpp
+  reference_test.cpp
   sharding_test.cpp
   state_storage_test.cpp
   trace_test.cpp

@@ -1,126 +1,21 @@
-#include <gtest/gtest-spi.h>
 #include <torch/utils.h>
 
-#include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
-#include <random>
+#include <map>
+#include <optional>
+#include <string>
 
+#include "io/divisors.h"
 #include "kernels/table.h"
-#include "support/twins.h"
-#include "tandem/collectives.h"
-#include "tandem/freeze.h"
+#include "runtime/engine/random_model.h"
+#include "support/plain_muon.h"
+#include "tandem/muon.h"
 #include "tandem/optim.h"
 #include "world_state.h"
 
 namespace tandem::test {
 namespace {
-
-class Dice {
- public:
-  explicit Dice(std::uint64_t seed) : random_(seed) {}
-  int below(int limit) { return static_cast<int>(random_() % limit); }
-  bool one_in(int count) { return below(count) == 0; }
-
- private:
-  std::mt19937_64 random_;
-};
-
-// A residual layer of random width, with a second output, an optional branch, and perhaps dropout.
-Layer random_layer(Dice& dice) {
-  if (dice.one_in(8)) {
-    return make_layer(
-        [](LayerImpl&, const Tensors& in) { return Tensors{in[0].sin(), in[0].square().sum()}; });
-  }
-  const double dropout = dice.one_in(3) ? 0.3 : 0;
-  auto layer = make_layer([dropout](LayerImpl& self, const Tensors& in) {
-    const auto hidden =
-        torch::dropout(torch::linear(in[0], self["up"], self["bias"]).tanh(), dropout, true);
-    const auto y = in[0] + (hidden.mm(self["down"]) / 3);
-    return Tensors{in[1].item<bool>() ? y + (y.sin() * self["branch"]) : y, score(hidden)};
-  });
-  const int hidden = 2 + dice.below(30);
-  layer->add("up", {hidden, kWidth});
-  layer->add("bias", {hidden});
-  layer->add("branch", {kWidth});
-  const auto down = dice.one_in(5) ? (*layer)["up"] : torch::randn({hidden, kWidth}) * 0.3;
-  layer->register_parameter("down", down);
-  return layer;
-}
-
-void freeze_at_random(Net& net, Dice dice) {
-  for (int i = 0; i < net.size(); ++i) {
-    const int mode = dice.below(5);
-    for (const auto& parameter : net.layer(i).parameters()) {
-      const bool trains = mode > 1 || (mode == 1 && dice.one_in(2));
-      parameter.set_requires_grad(trains && !is_frozen(parameter));
-    }
-  }
-  net["entry"].set_requires_grad(dice.one_in(2) && !is_frozen(net["entry"]));
-}
-
-// None, some or all of a layer's parameters.
-void freeze_for_good(const LayerImpl& layer, Dice& dice) {
-  const int mode = dice.below(3);
-  for (const auto& parameter : layer.parameters()) {
-    if (mode == 2 || (mode == 1 && dice.one_in(2))) freeze(parameter);
-  }
-}
-
-// `shared` decides what all ranks must do alike, and `own` the rest.
-Tensor random_loss(Net& net, Dice& shared, Dice& own) {
-  std::vector<int> order(shared.one_in(2) ? net.size() : 1 + shared.below(net.size() + 2));
-  std::iota(order.begin(), order.end(), 0);
-  if (std::ssize(order) != net.size())
-    std::ranges::generate(order, [&] { return shared.below(net.size()); });
-
-  Tensors states = {net.input(1 + own.below(5)).mm(net["entry"])};
-  Tensors losses;
-  for (const int index : order) {
-    // Whether a call has a gate must not depend on the rank, as it would if only its branch
-    // trained.
-    const auto parameters = net.layer(index).named_parameters();
-    const bool free_choice = parameters.contains("up") && parameters["up"].requires_grad();
-    const auto out =
-        net.call(index, {states.back(), torch::tensor((free_choice ? own : shared).one_in(2))});
-    if (shared.one_in(4)) losses.push_back(out[1]);
-    if (shared.one_in(6)) continue;  // thrown away, or used for its second output alone
-    states.push_back(
-        shared.one_in(4) ? out[0] + states[shared.below(static_cast<int>(states.size()))] : out[0]);
-  }
-  losses.push_back(score(states.back().mm(net["exit"])));
-  return torch::stack(losses).sum();
-}
-
-void random_pass(const Pass& pass, std::uint64_t seed) {
-  Dice shared(seed + (100 * pass.step) + pass.micro);
-  Dice own(shared.below(1 << 30) + pass.rank);
-  Tensors losses;
-  for (int count = shared.one_in(3) ? 2 : 1; count > 0; --count)
-    losses.push_back(random_loss(pass.net, shared, own));
-  if (shared.one_in(4)) {
-    const torch::NoGradGuard evaluation;
-    random_loss(pass.net, shared, own);
-  }
-  if (shared.one_in(2)) losses = {torch::stack(losses).sum()};
-  if (shared.one_in(2)) std::ranges::reverse(losses);
-  for (const auto& loss : losses) pass.backward(loss, 1 + own.below(9));
-}
-
-void build_at_random(Net& net, std::uint64_t seed) {
-  Dice dice(seed + 1);
-  Dice frost(~(seed + 1));
-  const bool freezes = frost.one_in(2);
-  net.add("entry", {kWidth, kWidth});
-  if (freezes) freeze_for_good(net, frost);
-  net.add("exit", {kWidth, 1 + dice.below(9)});
-  for (int count = 1 + dice.below(7); count > 0; --count) {
-    const auto layer = random_layer(dice);
-    if (freezes) freeze_for_good(*layer, frost);
-    net.push(layer, dice.one_in(2));
-  }
-}
 
 void offload_at_random(EngineOptions& options, Dice& dice) {
   options.offload = Offload::kOptimizer;
@@ -139,7 +34,35 @@ std::uint64_t seed_of_case(int number) {
   return 1000 * (static_cast<std::uint64_t>(number) * 8 + world().size());
 }
 
-void run_case(std::uint64_t seed) {
+// Draws the expert size too. A model with `has_matrix` is for Muon.
+ModelKind draw_kind(std::uint64_t seed, EngineOptions& options) {
+  Dice dice(seed + 600);
+  const auto divisor_above_one = [&](int count) {
+    const auto divisors = detail::divisors_of(count);
+    return count == 1 ? 1 : divisors.at(1 + dice.below(static_cast<int>(divisors.size()) - 1));
+  };
+  ModelKind kind{.has_experts = dice.one_in(3), .has_matrix = dice.one_in(4)};
+  if (kind.has_experts && !dice.one_in(6))
+    options.expert_size =
+        divisor_above_one(options.shard_size > 0 ? options.shard_size : world().size());
+  if (dice.one_in(4)) kind.context_size = divisor_above_one(world().size());
+  return kind;
+}
+
+// These gradients have low rank, and each iteration magnifies what rounding leaves in the other
+// directions by 3.4. After two, one flipped rounding changes an update by at most 12 * 2^-8.
+constexpr MuonOptions kPropertyMuon{.lr = 0.01, .ns_steps = 2, .adamw_eps = 0.01};
+constexpr double kMuonUpdateTolerance = 12 * 0x1p-8;
+
+std::vector<std::int64_t> rows_for_muon(const NamedParameter& parameter) {
+  if (!parameter.name.starts_with("layer") || parameter.shape.size() < 2) return {};
+  const auto rows = parameter.shape[parameter.shape.size() - 2];
+  if (parameter.name.ends_with("gate_up_proj")) return {rows / 2, rows / 2};
+  return {rows};
+}
+
+// Counts in `drawn` what the case has.
+void run_case(std::uint64_t seed, std::map<std::string, int>& drawn) {
   Dice dice(seed);
   TwinOptions options{.engine = {.max_grad_norm = dice.one_in(2) ? 1.0 : 0.0}};
   Dice choices(~seed);
@@ -156,31 +79,49 @@ void run_case(std::uint64_t seed) {
     options.tolerance = 0x1p-6;
   }
   if (choices.one_in(4)) offload_at_random(options.engine, choices);
-  Twins twins([&](Net& net) { build_at_random(net, seed); }, options);
+  const auto kind = draw_kind(seed, options.engine);
+  drawn["experts"] += kind.has_experts ? 1 : 0;
+  drawn["expert size"] += options.engine.expert_size > 1 ? 1 : 0;
+  drawn["split sequences"] += kind.context_size > 1 ? 1 : 0;
+  drawn["Muon"] += kind.has_matrix ? 1 : 0;
+  if (kind.has_matrix) {
+    options.update_tolerance = kMuonUpdateTolerance;
+    options.optimizer = [](const std::vector<NamedParameter>& whole, bool sharded) {
+      return sharded ? nullptr : std::make_shared<PlainMuon>(whole, rows_for_muon, kPropertyMuon);
+    };
+  }
+  Twins twins([&](Net& net) { build_at_random(net, seed, kind); }, options);
+  if (kind.has_matrix) twins.optimizer = std::make_shared<Muon>(twins.engine, kPropertyMuon);
   delay_transfers(*twins.watch, seed);
   for (int step = 0; step < 3; ++step) {
     if (dice.one_in(2)) twins.both([&](Net& net) { freeze_at_random(net, Dice(seed + 2 + step)); });
     for (int micro = 1 + dice.below(3); micro > 0; --micro) {
-      twins.accumulate([&](const Pass& pass) { random_pass(pass, seed); });
+      twins.accumulate([&](const Pass& pass) { random_pass(pass, seed, kind); });
     }
     twins.step(!dice.one_in(3));
   }
 }
 
 TEST(Property, RandomModelsMatchTheReference) {
+  std::map<std::string, int> drawn;
   for (int number = 0; number < case_count(100); ++number) {
     SCOPED_TRACE("case " + std::to_string(number));
-    run_case(seed_of_case(number));
+    run_case(seed_of_case(number), drawn);
   }
+  if (case_count(100) < 25) return;  // too few to be sure of each
+  EXPECT_GT(drawn["experts"], 0);
+  EXPECT_GT(drawn["Muon"], 0);
+  EXPECT_EQ(drawn["expert size"] > 0, world().size() > 1);
+  EXPECT_EQ(drawn["split sequences"] > 0, world().size() > 1);
 }
 
 // Every weight of each step, and what the steps reported. One step is skipped. The slices are
 // edited after one, and a unit after the next.
-Tensors train_at_random(std::uint64_t seed, const EngineOptions& options) {
+Tensors train_at_random(std::uint64_t seed, const EngineOptions& options, const ModelKind& kind) {
   Engine engine(world(), options);
   torch::manual_seed(1);
   Net net(&engine, false, options.compute_dtype);
-  build_at_random(net, seed);
+  build_at_random(net, seed, kind);
   engine.attach(net);
   Watch watch(engine);
   delay_transfers(watch, seed);
@@ -191,6 +132,8 @@ Tensors train_at_random(std::uint64_t seed, const EngineOptions& options) {
   for (const auto& slice : engine.parameters()) halves.at(count++ % 2).push_back(slice);
   AdamW adam(halves[0], {.lr = 0.01});
   SGD sgd(halves[1], {.lr = 0.001, .momentum = 0.9});
+  std::optional<Muon> muon;
+  if (kind.has_matrix) muon.emplace(engine, kPropertyMuon);
 
   Tensors results;
   const int skipped = dice.below(4);
@@ -202,10 +145,10 @@ Tensors train_at_random(std::uint64_t seed, const EngineOptions& options) {
     };
     for (int micro = dice.below(3); micro >= 0; --micro) {
       torch::manual_seed((1000 * ((10 * step) + micro)) + world().rank());
-      random_pass({net, world().rank(), step, micro, backward}, seed);
+      random_pass({net, world().rank(), step, micro, backward}, seed, kind);
     }
     if (dice.one_in(2)) engine.finish_gradients();
-    const auto stats = engine.step({&adam, &sgd});
+    const auto stats = muon ? engine.step(*muon) : engine.step(adam, sgd);
     EXPECT_EQ(stats.skipped(), step == skipped);
     if (!stats.skipped())
       results.push_back(torch::tensor({stats.loss(), stats.grad_norm()}, torch::kDouble));
@@ -243,6 +186,7 @@ TEST(Property, WhereTheStateIsAndHowItTravelsChangesNoBit) {
     if (const int size = 1 + dice.below(3); world().size() % size == 0) plain.shard_size = size;
     plain.share_buffers = !dice.one_in(3);
     plain.register_buffers = dice.one_in(4);
+    const auto kind = draw_kind(seed, plain);
 
     auto other = plain;
     if (!dice.one_in(4)) offload_at_random(other, dice);
@@ -251,64 +195,10 @@ TEST(Property, WhereTheStateIsAndHowItTravelsChangesNoBit) {
                 detail::kernels::has_fp8(device(world()));
     other.weight_buffers += dice.below(2) * dice.below(6);
     other.overlap = !dice.one_in(4);
-    const auto expected = train_at_random(seed, plain);
-    EXPECT_TRUE(identical(train_at_random(seed, other), expected));
+    const auto expected = train_at_random(seed, plain, kind);
+    EXPECT_TRUE(identical(train_at_random(seed, other, kind), expected));
     EXPECT_TRUE(is_same_on_replicas(expected, plain.shard_size));
   }
-}
-
-/// Whether a twin test that runs `action` would fail, on some rank, with these words.
-bool fails_with(const std::string& words, const std::function<void()>& action) {
-  testing::TestPartResultArray results;
-  {
-    const testing::ScopedFakeTestPartResultReporter reporter(&results);
-    action();
-  }
-  const auto count = torch::zeros({1});
-  for (int i = 0; i < results.size(); ++i) {
-    if (std::string(results.GetTestPartResult(i).message()).find(words) != std::string::npos)
-      count.add_(1);
-  }
-  all_reduce(world(), count);
-  return count.item<float>() > 0;
-}
-
-// On the last rank alone, and only in the second step.
-void train_with_wrong_gradient(double factor, bool compare_gradients) {
-  Twins twins(with_head);
-  twins.train(through_head, 1);
-  (*twins.sharded)["head"].register_hook(
-      [=](const Tensor& gradient) { return is_last_rank() ? gradient * factor : gradient; });
-  twins.accumulate(through_head);
-  twins.step(compare_gradients);
-}
-
-TEST(Reference, CatchesAGradientThatIsOffByOneRoundingOfTf32) {
-  const auto* words = "the gradient of head";
-  EXPECT_TRUE(fails_with(words, [] { train_with_wrong_gradient(1 + 0x1p-11, true); }));
-  EXPECT_FALSE(fails_with("", [] { train_with_wrong_gradient(1 + 0x1p-22, true); }));
-}
-
-TEST(Reference, CatchesAWrongGradientThroughItsUpdate) {
-  EXPECT_TRUE(fails_with("the weights of head", [] { train_with_wrong_gradient(1.05, false); }));
-}
-
-TEST(Reference, CatchesAWrongUpdateOfRightGradients) {
-  EXPECT_TRUE(fails_with("the weights of layer0", [] {
-    Twins twins;
-    twins.train(straight_through, 1);
-    twins.optimizer->param_groups()[0].options().set_lr(0.0101);
-    twins.train(straight_through, 1);
-  }));
-}
-
-// Each update here differs by under 1e-6 of the weights, as if it had been rounded otherwise.
-TEST(Reference, CarriesNoDifferenceIntoTheNextStep) {
-  Twins twins;
-  twins.optimizer->param_groups()[0].options().set_lr(0.01 * (1 + 2e-5));
-  twins.train(straight_through, 24);
-  for (const auto& [name, shape, begin, end, slice] : twins.engine.named_parameters())
-    EXPECT_TRUE((*twins.plain)[name].flatten().slice(0, begin, end).equal(slice)) << name;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <torch/utils.h>
 
 #include "engine/engine_state.h"
+#include "io/divisors.h"
 #include "support/shared_folder.h"
 #include "support/trainer.h"
 #include "support/twins.h"
@@ -14,13 +15,7 @@ namespace {
 
 using Kind = detail::Operation::Kind;
 
-std::vector<int> shard_sizes() {
-  std::vector<int> sizes;
-  for (int size = 1; size <= world().size(); ++size) {
-    if (world().size() % size == 0) sizes.push_back(size);
-  }
-  return sizes;
-}
+std::vector<int> shard_sizes() { return detail::divisors_of(world().size()); }
 
 /// Each parameter's `part`, put together from the first group's slices.
 Tensors whole(const Engine& engine, int shard_size,
