@@ -127,10 +127,6 @@ StepStats Updater::step(const Optimizers& optimizers) {
   record_shape_queries(false);
   check_optimizers(optimizers, model, options_);
   auto settings = describe_learning_rates(optimizers);
-  for (auto* optimizer : preconditioned(optimizers)) {
-    settings.push_back(
-        optimizer->placement().preconditioner->prepare(optimizer->param_groups().at(0)));
-  }
   settings.push_back(clipping_check_ ? clipping_check_->finish() : ClippingCheck::kUnscaled);
   clipping_check_.reset();
   model.check_unmodified();
@@ -140,6 +136,10 @@ StepStats Updater::step(const Optimizers& optimizers) {
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     if (!passes_.gradients_finished()) passes_.finish_gradients("engine.step");
+    for (auto* optimizer : preconditioned(optimizers)) {
+      settings.push_back(
+          optimizer->placement().preconditioner->prepare(optimizer->param_groups().at(0)));
+    }
     passes_.world().host().require_same(model.label("engine.step"), settings);
     passes_.drain();  // an evaluation since finish_gradients may have started gathers
     const auto decide_and_update = [&] {

@@ -1,6 +1,6 @@
 #include "tandem/muon.h"
 
-#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
 #include <torch/optim/sgd.h>
 
 #include <cmath>
@@ -14,7 +14,6 @@
 #include "optim/adamw.h"
 #include "optim/named_state.h"
 #include "optim/options.h"
-#include "optim/pieces.h"
 #include "optim/stock.h"
 
 namespace tandem {
@@ -95,16 +94,7 @@ bool Muon::needs_state(const std::string& name,
 }
 
 void Muon::update(const at::Tensor& divisor, const at::Tensor& skip) {
-  // The matrices' gradients are their updates by now, so what is left is SGD without momentum.
-  const auto& matrices = param_groups_.front();
-  auto operands = detail::fused_operands(*this, matrices, divisor, skip);
-  if (!operands.weights.empty()) {
-    const auto settings = detail::matrix_settings(matrices);
-    operands.state = {};
-    operands.divisor = at::ones_like(divisor);
-    detail::kernels::table_for(operands.weights[0])
-        .sgd(operands, {settings.lr, 0, settings.weight_decay, false});
-  }
+  dynamic_cast<const detail::Orthogonalizer&>(*placement().preconditioner).update(*this, skip);
   for (std::size_t i = 1; i < param_groups_.size(); ++i)
     detail::update_with_adamw(*this, param_groups_[i], divisor, skip);
 }

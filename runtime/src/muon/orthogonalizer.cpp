@@ -1,19 +1,30 @@
 #include "muon/orthogonalizer.h"
 
+#include <ATen/ATen.h>
 #include <torch/optim/sgd.h>
 
+#include <map>
 #include <utility>
 
 #include "hash.h"
 #include "optim/options.h"
+#include "optim/pieces.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
+namespace {
 
 kernels::SgdSettings matrix_settings(const Preconditioner::ParamGroup& group) {
   const auto& options = options_of<torch::optim::SGDOptions>("Muon", group, "SGD");
   return {options.lr(), options.momentum(), options.weight_decay(), options.nesterov()};
 }
+
+// That of its first matrix, which in most weights is that of all.
+double scale_of(const MuonWeight& weight) {
+  return rms_scale(weight.layout.row_counts.front(), weight.layout.columns);
+}
+
+}  // namespace
 
 Orthogonalizer::Orthogonalizer(const std::vector<MuonWeight>& weights, int rank, int ranks,
                                int shard_size, const MuonOptions& options)
@@ -41,18 +52,18 @@ std::string Orthogonalizer::prepare(const ParamGroup& group) {
 
 void Orthogonalizer::plan_rounds() {
   std::vector<MatrixWeight> layouts;
-  std::vector<std::int64_t> begins;
+  std::vector<MatrixSlice> slices;
   std::uint64_t hash = combine(options_.round_elements, options_.ns_steps);
   for (const auto* weight : active_) {
     layouts.push_back(weight->layout);
-    begins.push_back(weight->begin);
+    slices.push_back({weight->begin, scale_of(*weight)});
     hash = combine(hash, hash_bytes(weight->name));
     for (const auto rows : weight->layout.row_counts) hash = combine(hash, rows);
   }
   const MatrixOwners owners(std::move(layouts), ranks_, shard_size_, options_.round_elements);
   rounds_.clear();
   for (const auto& matrices : owners.rounds())
-    rounds_.emplace_back(owners, matrices, rank_, begins);
+    rounds_.emplace_back(owners, matrices, rank_, slices);
   description_ = concat("Muon with gradients for ", active_.size(),
                         " weights, whose names, marks and options hash to ", hash);
 }
@@ -67,6 +78,22 @@ void Orthogonalizer::transform(WorldState& world) const {
   gradients.reserve(active_.size());
   for (const auto* weight : active_) gradients.push_back(weight->slice.grad());
   for (const auto& round : rounds_) round.run(world, gradients, {options_.ns_steps, options_.eps});
+}
+
+// The gradients are orthogonal by now, so what is left is SGD without momentum.
+void Orthogonalizer::update(Optimizer& optimizer, const at::Tensor& skip) const {
+  const auto& group = optimizer.param_groups().front();
+  const auto settings = matrix_settings(group);
+  std::map<double, std::vector<SlicePiece>> by_scale;
+  for (auto& piece : pieces_to_update(optimizer, group)) {
+    piece.tensors.state.clear();
+    by_scale[scale_of(weights_.at(piece.slice))].push_back(std::move(piece));
+  }
+  for (const auto& [scale, pieces] : by_scale) {
+    const auto operands = fused_operands(optimizer, pieces, at::full_like(skip, 1 / scale), skip);
+    kernels::table_for(operands.weights[0])
+        .sgd(operands, {settings.lr, 0, settings.weight_decay, false});
+  }
 }
 
 }  // namespace tandem::detail

@@ -24,7 +24,7 @@ struct MuonWeight {
   std::int64_t begin;
 };
 
-/// Turns the gradients of Muon's matrices into their updates.
+/// Muon proper, for the matrices.
 class Orthogonalizer final : public Preconditioner {
  public:
   /// `shard_size` is not 0.
@@ -34,6 +34,8 @@ class Orthogonalizer final : public Preconditioner {
   std::string prepare(const ParamGroup& group) override;
   void accumulate(const ParamGroup& group, const kernels::UpdateOperands& operands) const override;
   void transform(WorldState& world) const override;
+  /// The first group's part of `Optimizer::update`.
+  void update(Optimizer& optimizer, const at::Tensor& skip) const;
 
  private:
   void plan_rounds();
@@ -50,8 +52,5 @@ class Orthogonalizer final : public Preconditioner {
   std::vector<MuonRound> rounds_;
   std::string description_;
 };
-
-/// The options of Muon's first group.
-kernels::SgdSettings matrix_settings(const Preconditioner::ParamGroup& group);
 
 }  // namespace tandem::detail

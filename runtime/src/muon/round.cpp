@@ -12,11 +12,6 @@
 namespace tandem::detail {
 namespace {
 
-// torch.optim.Muon's "match_rms_adamw".
-double rms_scale(const Matrix& matrix) {
-  return 0.2 * std::sqrt(static_cast<double>(std::max(matrix.rows, matrix.columns)));
-}
-
 /// Views of some runs in their tensors and in a buffer. A GPU copies many in one launch.
 struct RunViews {
   template <typename Runs>
@@ -24,28 +19,36 @@ struct RunViews {
     for (const auto& run : runs) {
       in_tensors.push_back(tensors[run.weight].narrow(0, run.start, run.count));
       in_buffer.push_back(buffer.narrow(0, run.place, run.count));
+      if (run.scale == 1) continue;
+      scaled.push_back(in_tensors.back());
       scales.emplace_back(run.scale);
     }
   }
   void fill_buffer() const {
-    if (!scales.empty()) at::_foreach_copy_(in_buffer, in_tensors);
+    if (!in_buffer.empty()) at::_foreach_copy_(in_buffer, in_tensors);
   }
   void fill_tensors() const {
-    if (!scales.empty()) at::_foreach_copy_(in_tensors, in_buffer);
+    if (!in_buffer.empty()) at::_foreach_copy_(in_tensors, in_buffer);
   }
   void scale_tensors() const {
-    if (!scales.empty()) at::_foreach_mul_(in_tensors, scales);
+    if (!scales.empty()) at::_foreach_mul_(scaled, scales);
   }
 
   std::vector<at::Tensor> in_tensors;
   std::vector<at::Tensor> in_buffer;
+  /// Those of `in_tensors` whose scale is not 1.
+  std::vector<at::Tensor> scaled;
   std::vector<at::Scalar> scales;
 };
 
 }  // namespace
 
+double rms_scale(std::int64_t rows, std::int64_t columns) {
+  return 0.2 * std::sqrt(static_cast<double>(std::max(rows, columns)));
+}
+
 MuonRound::MuonRound(const MatrixOwners& owners, const std::vector<Matrix>& matrices, int rank,
-                     const std::vector<std::int64_t>& slice_begins) {
+                     const std::vector<MatrixSlice>& slices) {
   const int ranks = owners.ranks();
   const int shard_size = owners.shard_size();
   std::vector<Runs> by_owner(ranks);
@@ -59,8 +62,9 @@ MuonRound::MuonRound(const MatrixOwners& owners, const std::vector<Matrix>& matr
       if (matrix.owner == rank && !stays)
         by_holder[part.holder].push_back({0, 1, in_owned, 0, part.count});
       if (part.holder != rank % shard_size) continue;
-      const Run run{matrix.weight, rms_scale(matrix), part.begin - slice_begins[matrix.weight],
-                    in_owned, part.count};
+      const auto& slice = slices[matrix.weight];
+      const Run run{matrix.weight, rms_scale(matrix.rows, matrix.columns) / slice.scale,
+                    part.begin - slice.begin, in_owned, part.count};
       if (stays) {
         append(staying_, run);
       } else {

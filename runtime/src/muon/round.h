@@ -11,6 +11,17 @@
 
 namespace tandem::detail {
 
+/// What torch.optim.Muon's "match_rms_adamw" multiplies an orthogonalised matrix by.
+double rms_scale(std::int64_t rows, std::int64_t columns);
+
+/// A rank's slice of a weight.
+struct MatrixSlice {
+  /// Its first element in the weight.
+  std::int64_t begin;
+  /// What the update will multiply all of it by. That saves a pass over matrices with this scale.
+  double scale;
+};
+
 /// One rank's part in one of the rounds of `MatrixOwners`.
 ///
 /// It has three bf16 buffers. `owned` holds its own matrices, by shape. The all-to-alls run between
@@ -18,12 +29,12 @@ namespace tandem::detail {
 /// matrices by holder.
 class MuonRound {
  public:
-  /// `slice_begins` has the first element that `rank` holds of each weight.
+  /// `slices` are those of `rank`, one for each weight.
   MuonRound(const MatrixOwners& owners, const std::vector<Matrix>& matrices, int rank,
-            const std::vector<std::int64_t>& slice_begins);
+            const std::vector<MatrixSlice>& slices);
 
   /// `gradients` are this rank's slices of the weights. What they hold of the round's matrices is
-  /// orthogonalised, and scaled to the size of an update of AdamW. All ranks call it.
+  /// orthogonalised, and multiplied by its `rms_scale` over the slice's. All ranks call it.
   void run(WorldState& world, const std::vector<at::Tensor>& gradients,
            const NewtonSchulzSettings& settings) const;
 

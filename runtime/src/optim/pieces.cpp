@@ -147,9 +147,15 @@ std::vector<SlicePiece> pieces_to_update(Optimizer& optimizer,
 kernels::UpdateOperands fused_operands(Optimizer& optimizer,
                                        const torch::optim::OptimizerParamGroup& group,
                                        const at::Tensor& divisor, const at::Tensor& skip) {
+  return fused_operands(optimizer, pieces_to_update(optimizer, group), divisor, skip);
+}
+
+kernels::UpdateOperands fused_operands(const Optimizer& optimizer,
+                                       const std::vector<SlicePiece>& pieces,
+                                       const at::Tensor& divisor, const at::Tensor& skip) {
   kernels::UpdateOperands operands{
       .divisor = divisor, .skip = skip, .step_key = optimizer.placement().step_key};
-  for (const auto& piece : pieces_to_update(optimizer, group)) {
+  for (const auto& piece : pieces) {
     const auto& [weights, gradient, state, steps] = piece.tensors;
     operands.weights.push_back(weights);
     operands.gradients.push_back(gradient);

@@ -43,5 +43,9 @@ std::vector<SlicePiece> pieces_to_update(Optimizer& optimizer,
 kernels::UpdateOperands fused_operands(Optimizer& optimizer,
                                        const torch::optim::OptimizerParamGroup& group,
                                        const at::Tensor& divisor, const at::Tensor& skip);
+/// For some of those pieces.
+kernels::UpdateOperands fused_operands(const Optimizer& optimizer,
+                                       const std::vector<SlicePiece>& pieces,
+                                       const at::Tensor& divisor, const at::Tensor& skip);
 
 }  // namespace tandem::detail

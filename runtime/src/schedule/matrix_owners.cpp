@@ -32,8 +32,11 @@ std::int64_t count_rounds(const std::vector<Matrix>& matrices, int ranks, int sh
     total += matrix.elements();
     largest = std::max(largest, matrix.elements());
   }
-  if (round_elements == 0)
-    round_elements = std::clamp<std::int64_t>(total / ranks / 4, 1 << 24, 1 << 27);
+  // A round can be balanced only if it has room for several matrices on each rank.
+  if (round_elements == 0) {
+    round_elements =
+        std::clamp<std::int64_t>(std::max(total / ranks / 4, 4 * largest), 1 << 24, 1 << 27);
+  }
   round_elements = std::clamp(round_elements, largest, std::max(largest, total));
   // A holder gets results from all replicas, and has room for four times what it owns.
   const auto per_round = round_elements * std::min(ranks, 4 * shard_size);
@@ -94,7 +97,7 @@ std::pair<std::int64_t, int> add_to_least(LeastLoaded& ranks, std::int64_t cost)
   return least;
 }
 
-// For matrices of one shape, whose `owner` is their main holder so far. The loads become those that
+// For matrices of one cost, whose `owner` is their main holder so far. The loads become those that
 // giving each to the least loaded rank would leave, but as many as can stay with their holders do.
 void choose_owners(std::span<Matrix> matrices, int shard_size, std::vector<std::int64_t>& loads) {
   const auto cost = matrix_cost(matrices.front());
@@ -169,9 +172,12 @@ MatrixOwners::MatrixOwners(std::vector<MatrixWeight> weights, int ranks, int sha
   auto matrices = list_matrices();
   const auto count = count_rounds(matrices, ranks, shard_size, round_elements);
   rounds_ = deal_into_rounds(std::move(matrices), count);
+  const auto same_cost = [](const Matrix& a, const Matrix& b) {
+    return matrix_cost(a) == matrix_cost(b);
+  };
   for (auto& round : rounds_) {
     std::vector<std::int64_t> loads(ranks);
-    for_each_run(std::span(round), std::mem_fn(&Matrix::has_shape_of),
+    for_each_run(std::span(round), same_cost,
                  [&](std::span<Matrix> run) { choose_owners(run, shard_size, loads); });
   }
 }
