@@ -40,6 +40,8 @@ void add_checkpoint_command(CLI::App& app, int& status) {
                         "The folder to write (default: export-step-N)");
   to_export->add_option("--dtype", request->dtype, "Of the weights (default: fp32)")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  to_export->add_option("--experts", request->experts, "Their layout (default: separate)")
+      ->check(CLI::IsMember({"separate", "stacked"}));
   to_export->add_option("--engine", request->engine, "Which model, if it holds several");
   to_export->add_option(
       "--base", request->base,

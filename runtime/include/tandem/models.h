@@ -6,6 +6,7 @@
 #include "tandem/models/costs.h"
 #include "tandem/models/decoder.h"
 #include "tandem/models/decoder_config.h"
+#include "tandem/models/expert_layout.h"
 #include "tandem/models/hub_cache.h"
 #include "tandem/models/model_source.h"
 #include "tandem/models/resnet.h"

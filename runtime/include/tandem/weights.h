@@ -6,10 +6,22 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tandem/engine.h"
 
 namespace tandem {
+
+/// A stored tensor that holds consecutive elements of a parameter, such as one expert of a stack.
+struct WeightPart {
+  std::string name;
+  std::vector<std::int64_t> shape;
+};
+
+/// Returns the parts that make up a parameter, in the order of its elements; or none, for one that
+/// is stored whole.
+using WeightParts =
+    std::function<std::vector<WeightPart>(const std::string& name, at::IntArrayRef shape)>;
 
 struct ImportOptions {
   /// Returns true for stored tensors to ignore. Any other that the model lacks is an error.
@@ -19,6 +31,9 @@ struct ImportOptions {
   /// Returns true for the model's parameters and buffers that keep their values, whatever the files
   /// hold under their names, such as a new head. A tied one keeps them if any of its names says so.
   std::function<bool(const std::string&)> keep;
+  /// For files that may hold a parameter in parts, whose names are those before `rename`. They must
+  /// hold either all of its parts or the whole, and not both.
+  WeightParts parts;
 };
 
 /// Loads the attached model's parameters by name from a safetensors file, or from a folder as
@@ -45,6 +60,8 @@ struct ExportOptions {
   std::function<std::optional<std::string>(const std::string&)> rename;
   /// If set, all tensors go into one file of this name, such as "adapter_model.safetensors".
   std::string file_name;
+  /// Writes parameters in parts. It gets the names that `rename` has returned.
+  WeightParts parts;
 };
 
 /// Writes the parameters, a tied one under its first name, and rank 0's buffers into a folder as

@@ -22,6 +22,7 @@ tandem_sources(
   import.cpp
   loader_entry.cpp
   optimizer_entry.cpp
+  parts.cpp
   restore.cpp
   snapshot.cpp
   tensors.cpp)

@@ -145,7 +145,7 @@ class CheckpointsState {
       manifest.engines[name] = record_engine(engine).texts();
     manifest.best = is_best ? std::optional(step) : best_;
     manifest.bases = describe_bases("Checkpoints::save");
-    if (!manifest.bases.empty()) manifest.version = Manifest::kVersion;
+    if (!manifest.bases.empty()) manifest.version = Manifest::kVersionWithBases;
     for (const auto& [name, entry] : entries_) manifest.entries[name] = entry.kind;
     Snapshot snapshot(*world_, std::move(manifest));
     world_->host().all_or_none("Checkpoints::save", [&] {

@@ -50,29 +50,40 @@ OnDisk on_first_rank(WorldState& world, const char* call) {
   };
 }
 
-/// For each parameter, how many of its elements each rank sends.
-std::vector<std::vector<std::int64_t>> slice_lengths(WorldState& world,
-                                                     const std::vector<NamedSlice>& slices) {
+using HeldRanges = std::vector<Manifest::Range>;
+
+/// For each parameter, what each rank sends of it, in the order of the elements.
+std::vector<HeldRanges> held_ranges(WorldState& world, const std::vector<NamedSlice>& slices) {
   std::string own;
-  for (const auto& slice : slices)
-    own += concat(slice.is_first_replica ? slice.values.numel() : 0, " ");
-  std::vector<std::vector<std::int64_t>> lengths(slices.size());
+  for (const auto& slice : slices) {
+    const auto count = slice.is_first_replica ? slice.values.numel() : 0;
+    own += concat(slice.begin, " ", slice.begin + count, " ");
+  }
+  std::vector<HeldRanges> all(slices.size());
+  int rank = 0;
   for (const auto& text : world.host().all_gather("export_weights", own)) {
     std::istringstream numbers(text);
-    for (auto& by_rank : lengths) numbers >> by_rank.emplace_back();
+    for (auto& ranges : all) {
+      Manifest::Range range{rank, 0, 0};
+      numbers >> range.begin >> range.end;
+      if (range.end > range.begin) ranges.push_back(range);
+    }
+    ++rank;
   }
-  return lengths;
+  for (auto& ranges : all) std::ranges::sort(ranges, {}, &Manifest::Range::begin);
+  return all;
 }
 
-void stream_slices(WorldState& world, const at::Tensor& slice,
-                   const std::vector<std::int64_t>& lengths, const PieceSink& sink) {
-  for (int owner = 0; owner < world.size(); ++owner) {
-    for (std::int64_t done = 0; done < lengths[owner]; done += kStagedElements) {
-      const auto count = std::min(kStagedElements, lengths[owner] - done);
+void stream_slices(WorldState& world, const at::Tensor& slice, const HeldRanges& ranges,
+                   const PieceSink& sink) {
+  for (const auto& range : ranges) {
+    const auto length = range.end - range.begin;
+    for (std::int64_t done = 0; done < length; done += kStagedElements) {
+      const auto count = std::min(kStagedElements, length - done);
       const auto piece = at::empty({count}, slice.options().device(tensor_device(world)));
-      if (owner == world.rank()) piece.copy_(slice.narrow(0, done, count));
+      if (range.rank == world.rank()) piece.copy_(slice.narrow(0, done, count));
       inline_collective(world, "export_weights", [&](Communicator& communicator) {
-        communicator.broadcast(piece.data_ptr(), piece.nbytes(), owner);
+        communicator.broadcast(piece.data_ptr(), piece.nbytes(), range.rank);
       });
       sink([&] { return at::Tensor(piece); });
     }
@@ -83,16 +94,17 @@ void stream_slices(WorldState& world, const at::Tensor& slice,
 // them.
 std::vector<ExportedTensor> frozen_tensors(const Manifest::Base& base,
                                            const std::filesystem::path& instead,
-                                           at::ScalarType dtype) {
+                                           const WeightParts& parts, at::ScalarType dtype) {
   const std::string remedy = "pass the weights that the run started from as --base";
+  const std::string own_export =
+      "Export with the program that trained it: the same command, with --eval-only --export FOLDER";
   std::map<std::string, StoredTensors> opened;
   std::vector<ExportedTensor> tensors;
   for (const auto& [name, frozen] : base.frozen) {
     const auto path = instead.empty() ? frozen.path : instead.string();
     if (path.empty()) {
       throw Error("the checkpoint does not hold '", name,
-                  "', which was frozen and came from no file. Export with the program that trained "
-                  "it: the same command, with --eval-only --export FOLDER");
+                  "', which was frozen and came from no file. ", own_export);
     }
     if (!opened.contains(path)) try {
         opened.emplace(path, open_safetensors(path));
@@ -100,13 +112,17 @@ std::vector<ExportedTensor> frozen_tensors(const Manifest::Base& base,
         throw Error("the checkpoint does not hold the frozen weights, and their files cannot be ",
                     "read: ", error.what(), "; ", remedy);
       }
-    const auto& stored = opened.at(path);
-    const auto found = stored.find(stored.contains(frozen.name) ? frozen.name : name);
-    if (found == stored.end())
-      throw Error("'", path, "' lacks the frozen weight '", name, "'; ", remedy);
-    check_fits(found->second, path, at::kFloat, frozen.shape);
-    tensors.push_back({spec_of(name, dtype, frozen.shape),
-                       stream_from_base(found->second, frozen.fingerprint, remedy)});
+    auto& stored = opened.at(path);
+    const auto own_parts = parts_of(parts, name, frozen.shape);
+    const auto found = take_stored(stored, stored.contains(frozen.name) ? frozen.name : name,
+                                   at::kFloat, frozen.shape, own_parts);
+    if (found.empty() && frozen.name.empty() && !frozen.path.empty() && own_parts.empty()) {
+      throw Error("the frozen '", name, "' was read in parts that only its program knows. ",
+                  own_export);
+    }
+    if (found.empty()) throw Error("'", path, "' lacks the frozen weight '", name, "'; ", remedy);
+    tensors.push_back(
+        {spec_of(name, dtype, frozen.shape), stream_from_base(found, frozen.fingerprint, remedy)});
   }
   return tensors;
 }
@@ -115,14 +131,14 @@ std::vector<ExportedTensor> frozen_tensors(const Manifest::Base& base,
 
 void export_checkpoint(StoredCheckpoint& checkpoint, const std::string& entry,
                        const std::filesystem::path& folder, ExportOptions options,
-                       const std::filesystem::path& base_path) {
+                       const std::filesystem::path& base_path, const WeightParts& base_parts) {
   check_export_options(options);
   check_trained(EngineRecord::of(checkpoint.manifest(), entry).history);
   options.files = checkpoint.attached_files();
   const auto weights = weight_key(entry, "");
   const auto buffers = buffer_key(entry, "");
   auto base = checkpoint.manifest().base_of(entry);
-  auto tensors = frozen_tensors(base, base_path, options.dtype);
+  auto tensors = frozen_tensors(base, base_path, base_parts, options.dtype);
   if (!base_path.empty()) {
     for (auto& [name, frozen] : base.frozen) frozen.path = std::filesystem::absolute(base_path);
   }
@@ -166,16 +182,16 @@ void export_weights(Engine& engine, const std::filesystem::path& folder,
     world.host().all_or_none(kCall, [&] { detail::check_trained(state.update_state().history); });
     const auto base = detail::describe_base(state, kCall);
     const auto slices = state.all_slices();
-    const auto lengths = detail::slice_lengths(world, slices);
+    const auto ranges = detail::held_ranges(world, slices);
     std::vector<detail::ExportedTensor> tensors;
     tensors.reserve(slices.size());
     for (std::size_t i = 0; i < slices.size(); ++i) {
       const auto& slice = slices[i];
       detail::PieceStream stream =
-          std::bind_front(detail::stream_slices, std::ref(world), slice.values, lengths[i]);
-      if (const auto* origin = slice.origin; origin != nullptr && origin->exact) {
+          std::bind_front(detail::stream_slices, std::ref(world), slice.values, ranges[i]);
+      if (const auto* origin = slice.origin; origin != nullptr && !origin->exact.empty()) {
         stream = detail::stream_from_base(
-            *origin->exact, base.frozen.at(slice.name()).fingerprint,
+            origin->exact, base.frozen.at(slice.name()).fingerprint,
             "put that file back as it was, and export from the run's checkpoint");
       }
       tensors.push_back({detail::spec_of(slice.name(), options.dtype, slice.shape), stream});

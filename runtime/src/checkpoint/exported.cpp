@@ -111,6 +111,24 @@ std::vector<ExportedTensor> renamed_tensors(std::vector<ExportedTensor> tensors,
   return kept;
 }
 
+// A parameter's parts follow each other, so the bytes are those of the whole.
+std::vector<TensorSpec> specs_in_files(const std::vector<ExportedTensor>& tensors,
+                                       const WeightParts& split) {
+  std::vector<TensorSpec> specs;
+  for (const auto& [spec, stream, is_parameter] : tensors) {
+    const auto parts =
+        is_parameter ? parts_of(split, spec.name, spec.shape) : std::vector<WeightPart>();
+    if (parts.empty()) specs.push_back(spec);
+    for (const auto& part : parts) specs.push_back({part.name, spec.dtype, part.shape});
+  }
+  std::set<std::string_view> names;
+  for (const auto& spec : specs) {
+    if (!names.insert(spec.name).second)
+      throw Error("[export_weights] parts gives two tensors the name '", spec.name, "'");
+  }
+  return specs;
+}
+
 void check_spares_base(const std::filesystem::path& folder, const Manifest::Base& base) {
   std::set<std::filesystem::path> paths;
   for (const auto& [name, frozen] : base.frozen) paths.emplace(frozen.path);
@@ -131,21 +149,22 @@ void check_values(const std::string& name, const at::Tensor& values, bool is_par
   throw Error("'", name, "' has values that are not finite; ", kRollbackRemedy);
 }
 
-PieceStream stream_from_base(const StoredTensor& stored, std::uint64_t fingerprint,
+PieceStream stream_from_base(const StoredParts& stored, std::uint64_t fingerprint,
                              const std::string& remedy) {
   return [=](const PieceSink& sink) {
+    std::int64_t count = 0;
+    for (const auto& part : stored) count += part.count();
     std::uint64_t sum = 0;
-    for (std::int64_t done = 0; done < stored.count(); done += kStagedElements) {
+    for (const auto& piece : pieces_of(stored, 0, count)) {
       sink([&] {
-        auto piece =
-            at::empty({std::min(kStagedElements, stored.count() - done)}, dtype_of(stored));
-        stored.read(done, piece.numel(), piece.data_ptr());
-        sum += fingerprint_of(piece, done);
-        if (done + piece.numel() == stored.count() && sum != fingerprint) {
-          throw Error("'", stored.name, "' in '", stored.file->path().string(),
-                      "' is not the frozen weight that the run was trained with; ", remedy);
+        auto values = piece.read();
+        sum += fingerprint_of(values, piece.place);
+        if (piece.place + piece.count == count && sum != fingerprint) {
+          throw Error("'", stored.front().name, "' in '", stored.front().file->path().string(), "'",
+                      stored.size() > 1 ? ", with the parts that follow it," : "",
+                      " is not the frozen weight that the run was trained with; ", remedy);
         }
-        return piece;
+        return values;
       });
     }
   };
@@ -159,9 +178,7 @@ void write_export(std::vector<ExportedTensor> tensors, const Manifest::Base& bas
   std::ranges::sort(tensors, {}, [](const ExportedTensor& exported) {
     return std::pair(-exported.spec.width(), std::string_view(exported.spec.name));
   });
-  std::vector<TensorSpec> specs;
-  specs.reserve(tensors.size());
-  for (const auto& exported : tensors) specs.push_back(exported.spec);
+  const auto specs = specs_in_files(tensors, options.parts);
 
   std::unique_ptr<WeightFiles> files;
   on_disk([&] {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/manifest.h"
+#include "checkpoint/parts.h"
 #include "io/safetensors.h"
 #include "tandem/weights.h"
 
@@ -28,12 +29,12 @@ struct ExportedTensor {
   bool is_parameter = true;
 };
 
-/// Reads a frozen parameter from the base's file. Unless its values have `fingerprint`, the last
+/// Reads a frozen parameter from the base's files. Unless its values have `fingerprint`, the last
 /// piece throws an error that ends with `remedy`.
-PieceStream stream_from_base(const StoredTensor& stored, std::uint64_t fingerprint,
+PieceStream stream_from_base(const StoredParts& stored, std::uint64_t fingerprint,
                              const std::string& remedy);
 
-/// Merges, renames and writes `tensors` as `options` say. They have the model's names.
+/// Merges, renames, splits and writes `tensors` as `options` say. They have the model's names.
 void write_export(std::vector<ExportedTensor> tensors, const Manifest::Base& base,
                   const std::filesystem::path& folder, const ExportOptions& options,
                   const OnDisk& on_disk);

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/parts.h"
 #include "checkpoint/tensors.h"
 #include "engine/fingerprint.h"
 #include "engine/state_dict.h"
@@ -13,33 +14,32 @@
 namespace tandem {
 namespace {
 
-using detail::StoredTensor;
-
 /// Elements of a stored tensor, from `begin` on, and the tensor that they fill.
 struct Transfer {
-  StoredTensor from;
+  detail::StoredParts from;
   std::int64_t begin;
   at::Tensor to;
   /// Of a frozen parameter.
   detail::Origin* origin = nullptr;
 };
 
-Transfer plan_transfer(const StoredTensor& stored, at::IntArrayRef shape, std::int64_t begin,
-                       const at::Tensor& to) {
-  detail::check_fits(stored, stored.file->path(), to.scalar_type(), shape);
-  return {stored, begin, to};
+void fill_from_parts(const at::Tensor& to, const detail::StoredParts& from, std::int64_t begin) {
+  if (from.size() == 1) return detail::fill(to, from.front(), begin);
+  for (const auto& piece : detail::pieces_of(from, begin, to.numel()))
+    to.detach().narrow(0, piece.place - begin, piece.count).copy_(piece.read());
 }
 
 void check_equal(const Transfer& first, const Transfer& second) {
   const auto values = [](const Transfer& transfer) {
     auto tensor = at::empty_like(transfer.to, at::dtype(at::kFloat).device(at::kCPU),
                                  at::MemoryFormat::Contiguous);
-    detail::fill(tensor, transfer.from, transfer.begin);
+    fill_from_parts(tensor, transfer.from, transfer.begin);
     return tensor;
   };
   if (values(first).allclose(values(second), 0, 0, true)) return;
-  throw Error("'", first.from.name, "' and '", second.from.name,
-              "' are tied in the model, but differ in '", second.from.file->path().string(), "'");
+  const auto& other = second.from.front();
+  throw Error("'", first.from.front().name, "' and '", other.name,
+              "' are tied in the model, but differ in '", other.file->path().string(), "'");
 }
 
 // The stored tensors that are not ignored, by the model's names for them.
@@ -70,17 +70,25 @@ std::set<std::string> absent_adapters(const detail::StateDict& state,
 // The fingerprint is of the file's values, so that it does not depend on the compute dtype.
 void import_frozen(const Transfer& transfer, const std::filesystem::path& path) {
   const auto& [from, begin, to, origin] = transfer;
-  const auto dtype = detail::dtype_of(from);
-  *origin = {.path = path, .name = from.name};
-  if (to.scalar_type() != dtype && to.scalar_type() != at::kFloat) origin->exact = from;
-  for (std::int64_t done = 0; done < to.numel(); done += detail::kStagedElements) {
-    const auto piece = to.slice(0, done, done + detail::kStagedElements);
-    const auto staged = at::empty({piece.numel()}, dtype);
-    from.read(begin + done, staged.numel(), staged.data_ptr());
-    const auto values = staged.to(to.device());
-    origin->fingerprint += detail::fingerprint_of(values, begin + done);
-    piece.copy_(values);
+  const auto dtype = to.scalar_type();
+  const auto rounds = [dtype](const auto& part) {
+    return dtype != detail::dtype_of(part) && dtype != at::kFloat;
+  };
+  *origin = {.path = path, .name = from.size() == 1 ? from.front().name : ""};
+  // All ranks must export it the same way, so other ranks' parts count too.
+  if (std::ranges::any_of(from, rounds)) origin->exact = from;
+  for (const auto& piece : detail::pieces_of(from, begin, to.numel())) {
+    const auto values = piece.read().to(to.device());
+    origin->fingerprint += detail::fingerprint_of(values, piece.place);
+    to.narrow(0, piece.place - begin, piece.count).copy_(values);
   }
+}
+
+[[noreturn]] void refuse_absent(const std::filesystem::path& path, const detail::NamedSlice& slice,
+                                const ImportOptions& options) {
+  const auto parts = detail::parts_of(options.parts, slice.name(), slice.shape);
+  throw Error("'", path.string(), "' has no tensor '", slice.name(), "'",
+              parts.empty() ? "" : ", nor '" + parts.front().name + "' in its place");
 }
 
 std::vector<Transfer> plan_import(const detail::StateDict& state, const std::filesystem::path& path,
@@ -94,27 +102,32 @@ std::vector<Transfer> plan_import(const detail::StateDict& state, const std::fil
   std::vector<Transfer> transfers;
   for (const auto& slice : state.all_slices()) {
     if (std::ranges::any_of(slice.names, is_kept)) {
-      for (const auto& name : slice.names) stored.erase(name);
+      for (const auto& name : slice.names) {
+        stored.erase(name);
+        for (const auto& part : detail::parts_of(options.parts, name, slice.shape))
+          stored.erase(options.rename ? options.rename(part.name) : part.name);
+      }
       continue;
     }
     const auto before = transfers.size();
     for (const auto& name : slice.names) {
-      const auto entry = stored.extract(name);
-      if (!entry) continue;
-      auto transfer = plan_transfer(entry.mapped(), slice.shape, slice.begin, slice.values);
-      transfer.origin = slice.origin;
+      auto from =
+          detail::take_stored(stored, name, slice.values.scalar_type(), slice.shape,
+                              detail::parts_of(options.parts, name, slice.shape), options.rename);
+      if (from.empty()) continue;
+      Transfer transfer{std::move(from), slice.begin, slice.values, slice.origin};
       if (transfers.size() == before) {
         transfers.push_back(std::move(transfer));
       } else {
         check_equal(transfers.back(), transfer);
       }
     }
-    if (transfers.size() == before)
-      throw Error("'", path.string(), "' has no tensor '", slice.name(), "'");
+    if (transfers.size() == before) refuse_absent(path, slice, options);
   }
   for (const auto& [name, tensor] : state.buffers()) {
-    if (const auto entry = stored.extract(name); entry && !is_kept(name))
-      transfers.push_back(plan_transfer(entry.mapped(), tensor.sizes(), 0, tensor));
+    if (is_kept(name)) stored.erase(name);
+    auto from = detail::take_stored(stored, name, tensor.scalar_type(), tensor.sizes(), {});
+    if (!from.empty()) transfers.push_back({std::move(from), 0, tensor});
   }
   if (!stored.empty()) {
     throw Error("'", path.string(), "' has a tensor '", stored.begin()->second.name,
@@ -141,7 +154,7 @@ void import_weights(Engine& engine, const std::filesystem::path& path,
       if (transfer.origin != nullptr) {
         import_frozen(transfer, std::filesystem::absolute(path));
       } else {
-        detail::fill(transfer.to, transfer.from, transfer.begin);
+        fill_from_parts(transfer.to, transfer.from, transfer.begin);
       }
     }
   });

@@ -1,5 +1,7 @@
 #include "checkpoint/manifest.h"
 
+#include <algorithm>
+#include <functional>
 #include <iomanip>
 
 #include "io/checksum.h"
@@ -170,7 +172,10 @@ void Manifest::merge(const Manifest& part) {
     if (ours.per_rank || theirs.per_rank || ours.dtype != theirs.dtype ||
         ours.shape != theirs.shape)
       throw Error("the ranks differ in the dtype or shape of '", name, "'");
-    ours.ranges.insert(ours.ranges.end(), theirs.ranges.begin(), theirs.ranges.end());
+    for (const auto& range : theirs.ranges) {
+      if (!ours.ranges.empty() && range.begin < ours.ranges.back().begin) version = kVersion;
+      ours.ranges.push_back(range);
+    }
   }
 }
 
@@ -180,13 +185,15 @@ void Manifest::check_complete() const {
     if (!files.contains(part_name(rank))) throw Error("it does not list ", part_name(rank));
   }
   for (const auto& [name, tensor] : tensors) {
+    auto ranges = tensor.ranges;
+    if (std::ranges::adjacent_find(ranges, std::greater_equal(), &Range::rank) != ranges.end())
+      throw Error("the ranges of '", name, "' overlap, or are not in the order of their ranks");
+    if (version >= kVersion) std::ranges::sort(ranges, {}, &Range::begin);
     std::int64_t covered = 0;
-    int last_rank = -1;
-    for (const auto& [rank, begin, end] : tensor.ranges) {
-      if (rank <= last_rank || rank >= ranks || begin != covered || end <= begin)
+    for (const auto& [rank, begin, end] : ranges) {
+      if (rank >= ranks || begin != covered || end <= begin)
         throw Error("the ranges of '", name, "' overlap or leave a gap at element ", covered);
       covered = end;
-      last_rank = rank;
     }
     if (!tensor.per_rank && covered != tensor.count())
       throw Error("the ranges of '", name, "' hold ", covered, " of ", tensor.count(), " elements");

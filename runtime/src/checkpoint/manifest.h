@@ -22,8 +22,10 @@ class NewerFormat : public CannotRead {
 
 /// What a checkpoint holds, and where. docs/checkpoint-format.md describes the file.
 struct Manifest {
-  /// The latest format. It adds `bases` to the first, in which a checkpoint without any is written.
-  static constexpr int kVersion = 2;
+  /// A checkpoint is written in the earliest format that can describe it. The second adds `bases`.
+  static constexpr int kVersionWithBases = 2;
+  /// In the latest, a later rank may hold earlier elements, as with experts that are shared out.
+  static constexpr int kVersion = 3;
   static constexpr const char* kName = "manifest.json";
   static constexpr std::int64_t kLargest = 128 << 20;
   /// The folder of the files that go with the weights.
@@ -38,6 +40,7 @@ struct Manifest {
   struct Tensor : TensorSpec {
     /// Each rank has a whole one of its own, in place of `ranges`. The shape is that of rank 0's.
     bool per_rank = false;
+    /// In the order of their ranks.
     std::vector<Range> ranges;
   };
   struct File {
@@ -49,7 +52,8 @@ struct Manifest {
   struct Frozen {
     std::vector<std::int64_t> shape;
     std::uint64_t fingerprint = 0;
-    /// The file or folder that it was imported from, and its name there; empty if it was not.
+    /// The file or folder that it was imported from, and its name there; empty if it was not. One
+    /// that was stored in several parts has no name.
     std::string path;
     std::string name;
   };

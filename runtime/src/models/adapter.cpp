@@ -10,6 +10,7 @@
 #include "io/json.h"
 #include "io/text.h"
 #include "models/model_files.h"
+#include "tandem/expert_weights.h"
 #include "tandem/log.h"
 #include "tandem/lora.h"
 #include "tandem/models/model_source.h"
@@ -52,6 +53,9 @@ std::set<std::string> target_modules(const torch::nn::Module& model, const Adapt
   for (const auto& module : model.named_modules("", /*include_self=*/false)) {
     if (!adapted.contains(module.key())) ambiguous.insert(last_part_of(module.key()));
   }
+  // It also takes these for the matrices of all experts.
+  if (std::ranges::any_of(model.parameters(), holds_experts))
+    ambiguous.insert({"gate_proj", "up_proj", "down_proj"});
   std::set<std::string> targets;
   for (const auto& name : adapted) {
     const bool needs_whole = options.rename || ambiguous.contains(last_part_of(name));

@@ -11,4 +11,4 @@ tandem_torch_target(tandem_tool)
 target_compile_definitions(tandem_tool PRIVATE "TANDEM_VERSION=\"${PROJECT_VERSION}\"")
 target_include_directories(tandem_tool PUBLIC tool PRIVATE src)
 target_link_libraries(tandem_tool PUBLIC tandem_runtime
-                      PRIVATE tandem_collectives_internal tandem_plain tandem_plan tandem_report ${CMAKE_DL_LIBS})
+                      PRIVATE tandem_collectives_internal tandem_models tandem_plain tandem_plan tandem_report ${CMAKE_DL_LIBS})

@@ -12,6 +12,7 @@
 #include "io/output_folder.h"
 #include "io/text.h"
 #include "tandem/log.h"
+#include "tandem/models/expert_layout.h"
 #include "tandem/tool.h"
 
 namespace tandem::tool {
@@ -148,8 +149,11 @@ void export_checkpoint(const std::string& path, const ExportRequest& request) {
   }
   const std::map<std::string, at::ScalarType> dtypes = {
       {"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
+  const auto separate = models::separate_experts(stored.attached_files());
+  const ExportOptions options{.dtype = dtypes.at(request.dtype),
+                              .parts = request.experts == "separate" ? separate : WeightParts()};
   detail::export_checkpoint(stored, choose_engine(stored.manifest(), request.engine), folder,
-                            {.dtype = dtypes.at(request.dtype)}, request.base);
+                            options, request.base, separate);
   print("exported step ", step, " to ", folder);
 }
 

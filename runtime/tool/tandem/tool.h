@@ -54,6 +54,12 @@ struct PlanRequest {
   std::string state_dtype = "fp32";
   std::string shard_embeddings = "auto";
   std::optional<double> host_bandwidth;
+
+  int expert_size = 1;
+  int context_size = 1;
+  std::string optimizer = "adamw";
+  /// Empty for the model's own coefficient.
+  std::optional<double> aux_loss;
 };
 
 /// `tandem plan`. Throws if the settings contradict each other.
@@ -77,6 +83,8 @@ struct ExportRequest {
   std::string base;
   /// The run's best checkpoint, in place of its newest.
   bool best = false;
+  /// "separate" or "stacked".
+  std::string experts = "separate";
 };
 
 void inspect_checkpoint(const std::string& path);

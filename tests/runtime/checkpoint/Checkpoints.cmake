@@ -4,6 +4,7 @@ target_sources(runtime_tests PRIVATE runtime/checkpoint/export_test.cpp runtime/
                                      runtime/checkpoint/resume_test.cpp runtime/checkpoint/save_test.cpp)
 target_sources(runtime_tests PRIVATE runtime/checkpoint/base_test.cpp runtime/checkpoint/best_test.cpp
                                      runtime/checkpoint/offloaded_save_test.cpp runtime/checkpoint/state_options_test.cpp)
+target_sources(runtime_tests PRIVATE runtime/checkpoint/experts_test.cpp)
 target_sources(local_tests PRIVATE runtime/io/name_patterns_test.cpp)
 if(TARGET doubles_tests)
   target_sources(doubles_tests PRIVATE runtime/checkpoint/pinning_test.cpp)

@@ -73,6 +73,27 @@ TEST(Manifest, NamesWhatCannotBeTrue) {
   EXPECT_TRUE(refused([](auto& m) { m.files["files/../../x"] = {}; }, "not a plain file name"));
 }
 
+TEST(Manifest, ALaterRankHoldsEarlierElementsOnlyInAFormatThatEarlierReleasesDoNotOpen) {
+  const auto merged = [](const std::vector<Manifest::Range>& ranges) {
+    auto manifest = example();
+    manifest.tensors.clear();
+    for (const auto& range : ranges) {
+      auto part = example();
+      part.tensors["model/a"].ranges = {range};
+      manifest.merge(part);
+    }
+    return Manifest::parse(manifest.text());
+  };
+  EXPECT_EQ(merged({{0, 0, 4}, {1, 4, 6}}).version, 1);
+  auto reversed = merged({{0, 2, 6}, {1, 0, 2}});
+  EXPECT_EQ(reversed.version, 3);
+  reversed.check_complete();
+  reversed.version = 2;
+  EXPECT_TRUE(refuses([&] { reversed.check_complete(); }, {"leave a gap"}));
+  EXPECT_TRUE(refuses([&] { merged({{0, 2, 6}, {1, 0, 3}}).check_complete(); }, {"overlap"}));
+  EXPECT_TRUE(refuses([&] { merged({{1, 2, 6}, {0, 0, 2}}).check_complete(); }, {"their ranks"}));
+}
+
 TEST(Readers, RefuseAbsurdSizesBeforeTheyTakeMemory) {
   const Folder folder;
   const auto heap = [] { return mallinfo2().arena + mallinfo2().hblkhd; };

@@ -161,7 +161,7 @@ TEST_F(Resume, NeverStartsAnewOverDamagedCheckpoints) {
 TEST_F(Resume, DoesNotTakeALaterFormatForDamage) {
   run_first();
   edit_manifest([](auto& manifest) { manifest.version = detail::Manifest::kVersion + 1; });
-  EXPECT_TRUE(is_refused({}, {"format 3", "later release"}));
+  EXPECT_TRUE(is_refused({}, {"format 4", "later release"}));
   EXPECT_THAT(folder.names(), ElementsAre("lock", "step-00000002", "step-00000004"));
 }
 
