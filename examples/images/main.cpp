@@ -68,6 +68,8 @@ int main(int argc, char** argv) {
   parser.check([&] {
     if (flags.dtype == "fp8")
       throw tandem::Error("--dtype fp8 is for linear layers, not convolutions; use --dtype bf16");
+    if (flags.optimizer == "muon")
+      throw tandem::Error("--optimizer muon is for linear layers, not convolutions; leave it out");
   });
   return train::start(argc, argv, parser, flags, [&](tandem::World& world) {
     return train_classifier(world, flags, images, model);

@@ -5,6 +5,7 @@
 #include <tandem/models/costs.h>
 #include <tandem/models/decoder.h>
 #include <tandem/train.h>
+#include <tandem/train/decoder_run.h>
 #include <tandem/train/token_data.h>
 
 #include <algorithm>
@@ -60,6 +61,8 @@ void add_flags(train::FlagParser& parser, Settings& settings) {
   train::add_lora_flags(parser, settings.run);
   train::add_freeze_flag(parser, settings.run);
   train::add_accumulation_flag(parser, settings.run);
+  train::add_expert_flags(parser, settings.run);
+  train::add_context_flag(parser, settings.run);
   parser.toggle("--plain-layers", settings.plain_layers,
                 "Use libtorch's own operations in place of the fused ones");
   parser.choice("--shard-embeddings", settings.shard_embeddings, {"auto", "on", "off"},
@@ -80,14 +83,15 @@ void add_flags(train::FlagParser& parser, Settings& settings) {
   });
 }
 
-train::TrainerOptions trainer_options(const models::ModelSource& source, const Settings& settings,
+train::TrainerOptions trainer_options(const models::ModelSource& source,
+                                      const models::DecoderConfig& config, const Settings& settings,
                                       std::int64_t seq_len) {
   const auto tuning = train::tuning(settings.run);
   auto inputs = settings.tokens.paths();
   inputs.push_back(source.weights.value_or(settings.model));
   auto identity = source.identity();
   if (!settings.run.eval_only) identity["sequence length"] = std::to_string(seq_len);
-  const auto flops_per_token = [config = source.config, tuning](std::int64_t length) {
+  const auto flops_per_token = [config, tuning](std::int64_t length) {
     return models::flops_per_token(config, length, tuning);
   };
   return {.items = "tokens",
@@ -96,7 +100,7 @@ train::TrainerOptions trainer_options(const models::ModelSource& source, const S
           .settings = identity,
           .files = source.files,
           .inputs = inputs,
-          .costs = models::decoder_costs(source.config, seq_len, settings.layers(), tuning,
+          .costs = models::decoder_costs(config, seq_len, settings.layers(), tuning,
                                          settings.embedding_units()),
           .adapter = models::adapter_options(source)};
 }
@@ -113,15 +117,17 @@ train::Loss next_token_loss(models::Decoder& model, const std::vector<tandem::Ba
 int train_decoder(tandem::World& world, Settings& settings) {
   auto& flags = settings.run;
   auto source = models::find_model(settings.model);
+  const auto config = train::decoder_config(world, flags, source.config);
   const auto data = train::open_token_data(world, flags, settings.tokens, source);
-  const double scratch_lr = std::min(3e-3, 0.4 / static_cast<double>(source.config.hidden_size));
+  const double scratch_lr = std::min(3e-3, 0.4 / static_cast<double>(config.hidden_size));
   const double tuning_lr = flags.lora_rank > 0 ? 2e-4 : 2e-5;
   train::set_default_lr(world, flags, scratch_lr,
                         source.weights ? std::optional(tuning_lr) : std::nullopt);
 
-  train::Trainer trainer(world, flags, data, trainer_options(source, settings, data.seq_len));
+  train::Trainer trainer(world, flags, data,
+                         trainer_options(source, config, settings, data.seq_len));
   auto model = trainer.build([&] {
-    return models::Decoder(source.config, trainer.engine(), settings.layers(), flags.recompute,
+    return models::Decoder(config, trainer.engine(), settings.layers(), flags.recompute,
                            train::tuning(flags), settings.embedding_units());
   });
   const auto on_start = [&](bool /*resumed*/) {
@@ -131,13 +137,15 @@ int train_decoder(tandem::World& world, Settings& settings) {
           "with --plain-layers that holds for the update; the layers run libtorch's kernels");
     if (model->has_embedding_units()) trainer.say("the embedding and the head are units");
   };
+  const auto routing = [&](std::int64_t /*step*/) { train::record_routing(world, trainer, model); };
   const auto validate = [&](tandem::DataLoader& loader) {
     return train::Metrics{{"loss", models::validation_loss(world, model, loader)}};
   };
   const auto loss = [&](const auto& batches) { return next_token_loss(model, batches); };
   const auto load = [&](tandem::Engine& engine) { models::load_weights(engine, source); };
   const int status = trainer.fit_by_layer(
-      *model, loss, {.on_start = on_start, .validate = validate, .load_weights = load});
+      *model, loss,
+      {.on_start = on_start, .before_update = routing, .validate = validate, .load_weights = load});
 
   if (status == 0 && data.is_text && !flags.eval_only) {
     const auto device = trainer.engine().device();

@@ -1,7 +1,7 @@
 #pragma once
 
-// The Trainer and its parts. Link `tandem::train` for these. The data of tandem-lm and of
-// tandem-images have headers of their own: train/token_data.h and train/image_data.h.
+// The Trainer and its parts. Link `tandem::train` for these. What is particular to tandem-lm and to
+// tandem-images has headers of its own: train/decoder_run.h, token_data.h and image_data.h.
 // IWYU pragma: begin_exports
 #include "tandem/train/data.h"
 #include "tandem/train/ema.h"

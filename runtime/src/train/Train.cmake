@@ -27,6 +27,7 @@ tandem_torch_target(tandem_train)
 tandem_sources(tandem_train data.cpp ema.cpp evaluation.cpp loss.cpp meter.cpp outputs.cpp run.cpp setup.cpp
                step_log.cpp step_probes.cpp token_data.cpp token_flags.cpp token_opener.cpp trainer.cpp)
 tandem_sources(tandem_train best_validation.cpp description.cpp option_checks.cpp run_end.cpp tuning.cpp)
+tandem_sources(tandem_train decoder_run.cpp run_resume.cpp split_loss.cpp)
 target_include_directories(tandem_train PRIVATE src)
 target_link_libraries(tandem_train PUBLIC tandem_train_plain tandem_models tandem_runtime PRIVATE tandem_collectives_internal)
 

@@ -50,6 +50,9 @@ void add_training_flags(FlagParser& parser, Flags& flags) {
   });
   parser.count("--warmup", flags.warmup, 0,
                "Steps of linear warm-up (default: a twentieth of all)");
+  parser.choice("--optimizer", flags.optimizer, {"adamw", "muon"},
+                "muon takes the blocks' matrices and leaves the rest to AdamW, with the same --lr "
+                "and --weight-decay");
   parser.real("--weight-decay", flags.weight_decay, "For parameters of two or more dimensions");
   parser.real("--clip", flags.clip, "The largest gradient norm; 0 for no clipping");
   parser.number("--ema", flags.ema, 0.0, 0.999999,
@@ -227,6 +230,26 @@ void add_lora_flags(FlagParser& parser, Flags& flags) {
     }
     flags.lora_targets = split_at_commas("--lora-targets", flags.lora_targets);
   });
+}
+
+void add_expert_flags(FlagParser& parser, Flags& flags) {
+  parser.number("--expert-size", flags.expert_size, 1, 1'000'000,
+                "Share the experts out among N ranks, which then exchange tokens");
+  parser.real("--aux-loss", flags.aux_loss,
+              "The coefficient of the experts' load-balancing loss; 0 for none (default: the "
+              "model's own)");
+  parser.choice("--export-experts", flags.export_experts, {"separate", "stacked"},
+                "separate writes each expert's matrices as tensors of their own, as transformers "
+                "does");
+  parser.check([&] {
+    if (parser.was_typed("--export-experts") && flags.export_to.empty())
+      throw Error("--export-experts needs --export, the folder for the weights");
+  });
+}
+
+void add_context_flag(FlagParser& parser, Flags& flags) {
+  parser.number("--context-size", flags.context_size, 1, 1'000'000,
+                "Split each sequence over N ranks, which count as one in the batch sizes");
 }
 
 // The flags are read first, since --timeout also limits the start of MPI. Help and errors wait

@@ -16,10 +16,13 @@ void check_room_to_offload(Engine& engine, const train::Flags& flags,
   auto& world = StateDict(engine).world();
   const auto workload = options.costs.model->workload(cost::Job(), /*cuda=*/false);
   const auto width = static_cast<double>(c10::elementSize(engine.options().state_dtype));
-  const int moments = flags.eval_only ? 0 : options.moments;
+  const bool has_muon = flags.optimizer == "muon" && !flags.eval_only;
+  const int moments = flags.eval_only ? 0 : (has_muon ? 2 : options.moments);
+  const double with_one_moment =
+      has_muon ? cost::count_parameters(workload, &cost::Weights::in_matrices) : 0;
   const double average = flags.ema > 0 ? cost::kFloat : 0;
   const double bytes =
-      (width * cost::count_parameters(workload, &cost::Weights::with_masters)) +
+      (width * (cost::count_parameters(workload, &cost::Weights::with_masters) - with_one_moment)) +
       (((moments * width) + average) * cost::count_parameters(workload, &cost::Weights::trained));
   const int shards = flags.shard_size > 0 ? flags.shard_size : world.size();
   const auto what = concat("master weights", moments > 0 ? " and optimizer state" : "",

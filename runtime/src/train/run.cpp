@@ -10,11 +10,10 @@
 #include "io/text.h"
 #include "tandem/log.h"
 #include "tandem/train/setup.h"
+#include "train/description.h"
 #include "train/evaluation.h"
 #include "train/option_checks.h"
-#include "train/saved_run.h"
 #include "train/tuning.h"
-#include "world_state.h"
 
 namespace tandem::detail {
 namespace {
@@ -28,11 +27,6 @@ train::Flags with_steps(train::Flags flags, std::int64_t steps) {
 std::string validation_basis(const train::Flags& flags, const train::Loaders& loaders) {
   return concat(loaders.validation ? loaders.validation->mark().order["data set"] : "", ' ',
                 flags.eval_batches * loaders.global_batch, ' ', flags.ema > 0);
-}
-
-bool has_saved_best(World& world, const std::string& out) {
-  const auto kind = world.rank() == 0 ? saved_kind(out, BestValidation::kEntry) : "";
-  return !world.state()->host().broadcast("resume", kind).empty();
 }
 
 train::ReportOptions report_options(const train::Flags& flags, const std::string& items) {
@@ -101,6 +95,7 @@ std::unique_ptr<Checkpoints> TrainingRun::claim_outputs() {
   std::unique_ptr<Checkpoints> checkpoints;
   if (!flags_.out.empty()) {
     options_.settings.merge(tuning_settings(world_, flags_));
+    keep_optimizer();
     checkpoints = std::make_unique<Checkpoints>(
         world_, std::filesystem::path(flags_.out) / "checkpoints",
         CheckpointOptions{.keep = flags_.keep,
@@ -112,6 +107,8 @@ std::unique_ptr<Checkpoints> TrainingRun::claim_outputs() {
     throw Error("--rollback needs --out, the folder of the run");
   }
   train::dtype_named(flags_.export_dtype);  // which would otherwise fail after the last step
+  if (flags_.export_experts != "separate" && flags_.export_experts != "stacked")
+    throw Error("--export-experts is '", flags_.export_experts, "'; use separate or stacked");
   train::check_outputs(world_, flags_, options_.inputs, options_.files);
   return checkpoints;
 }
@@ -123,7 +120,9 @@ RunSettings TrainingRun::settings() const {
           .recompute = flags_.recompute,
           .by_layer = flags_.accumulate_by == "layer",
           .costs = options_.costs,
-          .weight_copies = flags_.ema > 0 ? 1 : 0};
+          .weight_copies = flags_.ema > 0 ? 1 : 0,
+          .context_size = flags_.context_size,
+          .muon = flags_.optimizer == "muon"};
 }
 
 int TrainingRun::fit(torch::nn::Module& model, Task task) {
@@ -132,6 +131,10 @@ int TrainingRun::fit(torch::nn::Module& model, Task task) {
     throw Error(
         "[Trainer] there is validation data, but no loss function to run on it; set "
         "Callbacks::validate");
+  }
+  if (task.callbacks.optimizer && flags_.optimizer != "adamw") {
+    throw Error("--optimizer is ", flags_.optimizer,
+                ", but this program has its own (Callbacks::optimizer); leave the flag out");
   }
   model_ = &model;
   task_ = std::move(task);
@@ -146,7 +149,8 @@ int TrainingRun::fit(torch::nn::Module& model, Task task) {
   const bool resumed = load_and_resume();
   if (task_.callbacks.on_start) task_.callbacks.on_start(resumed);
 
-  const auto share = (loaders_.global_batch + world_.size() - 1) / world_.size();
+  const int groups = world_.size() / flags_.context_size;
+  const auto share = (loaders_.global_batch + groups - 1) / groups;
   const bool runs_share = flags_.micro_batch == 0 || flags_.accumulate_by == "layer";
   StepProbes probes(world_, engine_, flags_, step_,
                     runs_share ? share : std::min(share, flags_.micro_batch));
@@ -169,11 +173,17 @@ void TrainingRun::set_up_updates() {
   } else if (flags_.eval_only) {  // one with offloaded slices would take its host memory now
     optimizer_ = std::make_shared<AdamW>(std::vector<at::Tensor>());
   } else {
-    optimizer_ = std::make_shared<AdamW>(train::make_optimizer(engine_, flags_.weight_decay));
+    optimizer_ = train::make_optimizer(engine_, flags_);
   }
   if (!optimizer_) throw Error("[Trainer] Callbacks::optimizer returned null; return an optimizer");
   rate_factors_ = rates_over_first(*optimizer_);
-  if (!flags_.eval_only) report_.say(train::describe_run(world_, engine_, make_own ? 0 : 2));
+  if (!flags_.eval_only) {
+    report_.say(describe_run(world_, engine_,
+                             {.moments = make_own ? 0 : 2,
+                              .optimizer = optimizer_.get(),
+                              .costs = options_.costs,
+                              .context_size = flags_.context_size}));
+  }
   if (!flags_.eval_only && !task_.callbacks.learning_rate && flags_.warmup > flags_.steps &&
       world_.rank() == 0) {
     log::warning(concat("--warmup is longer than the run's ", flags_.steps,
@@ -191,73 +201,6 @@ void TrainingRun::set_up_updates() {
   report_.say(concat("validation and export use a moving average of the weights, with decay ",
                      flags_.ema, " and ", format_bytes(bytes), " per rank",
                      engine_.options().offload == Offload::kNone ? "" : " in host memory"));
-}
-
-// A resume compares the frozen weights with those that the run had, so they come first.
-bool TrainingRun::load_and_resume() {
-  const auto& load = task_.callbacks.load_weights;
-  const bool has_frozen = !engine_.frozen_parameters().empty();
-  if (load && has_frozen) load(engine_);
-  const bool resumed = resume();
-  if (load && !has_frozen && !resumed) load(engine_);
-  return resumed;
-}
-
-bool TrainingRun::resume() {
-  const auto schedule =
-      task_.callbacks.learning_rate ? "the program's own" : learning_rate_.describe();
-  schedule_ = schedule;
-  if (!checkpoints_) return false;
-  checkpoints_->track("model", engine_);
-  checkpoints_->track("optimizer", *optimizer_);
-  checkpoints_->track("loader", loaders_.training);
-  checkpoints_->track("schedule", schedule_);
-  if (ema_) ema_->track(*checkpoints_, kEmaEntry);
-  // A job without --keep-best hands the record on, for a later one that has it again.
-  if (flags_.keep_best || has_saved_best(world_, flags_.out))
-    checkpoints_->track(BestValidation::kEntry, best_.record());
-  if (task_.callbacks.track) task_.callbacks.track(*checkpoints_);
-  const bool takes_best = flags_.keep_best && flags_.eval_only;
-  const auto saved = checkpoints_->resume({.weights_only = flags_.eval_only,
-                                           .allow_changes = flags_.allow_changes,
-                                           .rollback = flags_.rollback,
-                                           .optional = {kEmaEntry, BestValidation::kEntry},
-                                           .best = takes_best});
-  step_ = saved.value_or(0);
-  if (takes_best) earlier_step_ = saved;
-  if (!flags_.eval_only) {
-    report_.start_after(step_, checkpoints_->rolled_back());
-    announce_resume(saved.has_value(), std::exchange(schedule_, schedule));
-  } else if (saved) {
-    // This job's own files follow from its data, on which the weights were not trained.
-    options_.files = checkpoints_->resumed_files();
-  } else {
-    const auto problem = "--out '" + flags_.out + "' has no checkpoint";
-    if (exports()) throw Error(problem, " to export");
-    if (world_.rank() == 0) log::warning(problem + ", so this is the model as it starts");
-  }
-  if (saved && ema_ && ema_->updates() == 0 && world_.rank() == 0) {
-    log::warning(concat("the checkpoint has no moving average, so ",
-                        flags_.eval_only ? "its plain weights are used" : "one starts now"));
-  }
-  return saved.has_value();
-}
-
-void TrainingRun::announce_resume(bool resumed, const std::string& earlier_schedule) {
-  if (step_ >= flags_.steps) {
-    report_.say(concat("the run is at step ", step_, " already; raise ",
-                       flags_.epochs ? "--epochs" : "--steps", " to go on"));
-    if (resumed && earlier_schedule != schedule_) {
-      report_.say("its learning rate was " + earlier_schedule +
-                  "; to train with another, use a new --out");
-    }
-  } else if (resumed) {
-    report_.say(concat("resuming after step ", step_));
-    if (earlier_schedule != schedule_)
-      report_.say("the learning rate was " + earlier_schedule + "; it is now " + schedule_);
-  }
-  if (flags_.keep_best && best_.forget_if_incomparable())
-    report_.say("the validation has changed, so the next one counts as the best so far");
 }
 
 bool TrainingRun::take_steps(StepProbes& probes) {

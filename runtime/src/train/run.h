@@ -48,6 +48,8 @@ class TrainingRun {
   static constexpr const char* kEmaEntry = "ema";
 
   std::unique_ptr<Checkpoints> claim_outputs();
+  /// Throws if the run in --out was trained with another --optimizer, and records this one.
+  void keep_optimizer();
   void set_up_updates();
   /// These go on from the newest checkpoint in --out, and say whether there was one.
   bool load_and_resume();

@@ -7,6 +7,7 @@
 #include "engine/state_dict.h"
 #include "io/output_folder.h"
 #include "io/text.h"
+#include "tandem/models/expert_layout.h"
 #include "tandem/train/setup.h"
 #include "tandem/weights.h"
 #include "train/run.h"
@@ -33,7 +34,9 @@ void TrainingRun::finish() {
     models::export_adapter(engine_, *model_, folder, adapter);
   });
   write_export(flags_.export_to, "", spared, [&](const std::string& folder) {
-    export_weights(engine_, folder, {.dtype = dtype, .files = options_.files});
+    ExportOptions what{.dtype = dtype, .files = options_.files};
+    if (flags_.export_experts == "separate") what.parts = models::separate_experts(what.files);
+    export_weights(engine_, folder, what);
   });
   if (!spared.empty()) throw Error("the run has diverged, so ", join(spared, "; "));
 }

@@ -2,8 +2,10 @@
 
 #include <torch/types.h>
 
+#include <memory>
 #include <vector>
 
+#include "tandem/muon.h"
 #include "train/step_log.h"
 
 namespace tandem::train {
@@ -34,7 +36,8 @@ EngineOptions engine_options(const World& world, const Flags& flags) {
           .state_dtype = dtype_named(flags.state_dtype),
           .rounding_seed = flags.seed,
           .fp8 = fp8,
-          .fp8_min_width = flags.fp8_min_width.value_or(EngineOptions().fp8_min_width)};
+          .fp8_min_width = flags.fp8_min_width.value_or(EngineOptions().fp8_min_width),
+          .expert_size = flags.expert_size};
 }
 
 AdamW make_optimizer(const Engine& engine, double weight_decay) {
@@ -46,6 +49,14 @@ AdamW make_optimizer(const Engine& engine, double weight_decay) {
   AdamW optimizer(matrices, {.beta2 = 0.95, .weight_decay = weight_decay});
   optimizer.add_group(others, {.beta2 = 0.95, .weight_decay = 0});
   return optimizer;
+}
+
+std::shared_ptr<torch::optim::Optimizer> make_optimizer(const Engine& engine, const Flags& flags) {
+  if (flags.optimizer == "muon")
+    return std::make_shared<Muon>(engine, MuonOptions{.weight_decay = flags.weight_decay});
+  if (flags.optimizer == "adamw")
+    return std::make_shared<AdamW>(make_optimizer(engine, flags.weight_decay));
+  throw Error("[make_optimizer] the optimizer is '", flags.optimizer, "'; use adamw or muon");
 }
 
 void measure_memory(World& world, StepMetrics& metrics) {

@@ -8,6 +8,7 @@
 
 #include "tandem/planning.h"
 #include "train/run.h"
+#include "train/split_loss.h"
 
 namespace tandem::train {
 namespace {
@@ -41,7 +42,12 @@ class Trainer::State : public detail::TrainingRun {
     return meter();
   }
 
-  /// Of the samples that the loss function is working on; undefined outside it.
+  /// `summed`, over the samples that the loss function is working on.
+  Loss sum_over_batches(Loss loss) const {
+    return summed(detail::without_split_padding(std::move(loss), *batches_), sample_weights);
+  }
+
+  /// Of those samples; undefined outside that function.
   at::Tensor sample_weights;
   std::int64_t units = 0;
 
@@ -51,9 +57,15 @@ class Trainer::State : public detail::TrainingRun {
     weights.reserve(batches.size());
     for (const auto& batch : batches) weights.push_back(batch.weights());
     sample_weights = weights.size() == 1 ? weights.front() : at::cat(weights);
-    const auto leave = c10::make_scope_exit([this] { sample_weights.reset(); });
-    return summed(loss(batches), sample_weights);
+    batches_ = &batches;
+    const auto leave = c10::make_scope_exit([this] {
+      sample_weights.reset();
+      batches_ = nullptr;
+    });
+    return sum_over_batches(loss(batches));
   }
+
+  const std::vector<Batch>* batches_ = nullptr;
 };
 
 Trainer::Trainer(World& world, const Flags& flags, const Data& data, TrainerOptions options)
@@ -130,7 +142,7 @@ void Trainer::record(const std::string& key, const at::Tensor& values, const at:
   }
   auto& meter = state_->meter_for(key);
   try {
-    const auto sum = summed({values.detach(), weights}, state_->sample_weights);
+    const auto sum = state_->sum_over_batches({values.detach(), weights});
     meter.add_mean(key, sum.value, sum.weight);
   } catch (const Error& error) {
     throw Error("[Trainer] the metric '", key, "': ", error.what());

@@ -37,6 +37,8 @@ ProgramFlags flags_of(std::vector<std::string> words) {
   parser.number("--val-fraction", flags.val_fraction, 0.0, 0.99, "");
   train::add_lora_flags(parser, flags);
   train::add_freeze_flag(parser, flags);
+  train::add_expert_flags(parser, flags);
+  train::add_context_flag(parser, flags);
   train::add_flags(parser, flags);
   words.insert(words.begin(), {"--data", "some.txt"});
   parse_words(parser, words);
@@ -76,6 +78,24 @@ TEST(Flags, TheChoicesOfPrecisionAndPlaceAreSettingsToo) {
               {"needs --dtype fp8"}));
   EXPECT_TRUE(refuses([] { flags_of({"--offload", "all"}); }, {"--offload", "optimizer"}));
   EXPECT_TRUE(refuses([] { flags_of({"--state-dtype", "fp16"}); }, {"--state-dtype", "bf16"}));
+}
+
+TEST(Flags, ExpertsSplitSequencesAndMuonAreSettingsToo) {
+  const Folder folder;
+  const auto file = folder.write("run.toml",
+                                 "expert_size = 4\naux-loss = 0\ncontext_size = 2\n"
+                                 "optimizer = 'muon'\nexport_experts = 'stacked'");
+  const auto flags = flags_of({"--config", file});
+  EXPECT_EQ(flags.expert_size, 4);
+  EXPECT_EQ(flags.aux_loss, 0.0);
+  EXPECT_EQ(flags.context_size, 2);
+  EXPECT_EQ(flags.optimizer, "muon");
+  EXPECT_EQ(flags.export_experts, "stacked");
+  EXPECT_EQ(flags_of({}).aux_loss, std::nullopt);
+  for (const std::string flag : {"--expert-size", "--context-size", "--optimizer"})
+    EXPECT_TRUE(refuses([&] { flags_of({flag, "0"}); }, {flag}));
+  EXPECT_TRUE(refuses([] { flags_of({"--aux-loss", "-1"}); }, {"--aux-loss"}));
+  EXPECT_TRUE(refuses([] { flags_of({"--export-experts", "stacked"}); }, {"needs --export"}));
 }
 
 TEST(Flags, DeterministicKeepsNcclFromSummingInSwitchesUnlessTheUserHasChosen) {

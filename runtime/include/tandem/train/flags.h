@@ -18,8 +18,8 @@ struct Flags {
   /// If set, it takes the place of `steps`.
   std::optional<std::int64_t> epochs;
   std::optional<std::int64_t> global_batch;
-  /// Without `global_batch`, a step has this many samples, rounded up to a multiple of the ranks;
-  /// or as many as before, in a run that resumes.
+  /// Without `global_batch`, a step has this many samples, rounded up to a multiple of the ranks
+  /// over `context_size`; or as many as before, in a run that resumes.
   std::int64_t default_batch = 32;
   std::int64_t micro_batch = 0;
   /// "batch" or "layer"; see `add_accumulation_flag`.
@@ -89,6 +89,17 @@ struct Flags {
   /// "fp32" or "bf16".
   std::string state_dtype = "fp32";
 
+  /// "adamw" or "muon".
+  std::string optimizer = "adamw";
+  /// See `add_expert_flags`.
+  int expert_size = 1;
+  /// Unset, it is the model's own coefficient.
+  std::optional<double> aux_loss;
+  /// "separate" or "stacked".
+  std::string export_experts = "separate";
+  /// See `add_context_flag`.
+  int context_size = 1;
+
   /// Whether --out holds a checkpoint. Local.
   bool resumes() const;
 };
@@ -105,6 +116,13 @@ void add_freeze_flag(FlagParser& parser, Flags& flags);
 /// Adds --lora-rank, --lora-alpha, --lora-targets and --export-adapter, for a program that builds
 /// its model with `tuning(flags)` or `lora_options(flags)` of setup.h. Local.
 void add_lora_flags(FlagParser& parser, Flags& flags);
+
+/// Adds --expert-size, --aux-loss and --export-experts, for a program whose model may have experts,
+/// and whose loss heeds `flags.aux_loss`. Local.
+void add_expert_flags(FlagParser& parser, Flags& flags);
+
+/// Adds --context-size, for a program whose model heeds `Batch::split`. Local.
+void add_context_flag(FlagParser& parser, Flags& flags);
 
 /// A trainer's `main`: adds `flags` to the program's own in `parser`, reads the command line, and
 /// runs `body` in a world of all ranks, as `tandem::run` does. Help and errors are printed once.

@@ -15,6 +15,9 @@ namespace tandem::train {
 /// Some samples only fill a batch, and have weight 0 in `Batch::weights`: at the end of the
 /// validation data, in place of a bad sample, and in a run that resumes on ranks that do not divide
 /// its batches. Return losses by sample, and the Trainer leaves those out. A sum must do so itself.
+///
+/// On split sequences each rank returns the losses of its part. Without weights they have shape
+/// [samples, positions, ...], and the Trainer leaves out the padding that the split has added.
 struct Loss {
   /// Losses of shape [samples, ...], each of weight 1.
   Loss(at::Tensor losses)  // NOLINT(google-explicit-constructor)

@@ -53,15 +53,16 @@ struct TrainerOptions {
   BestMetric best;
   /// For --export-adapter. The flags decide `dtype`, and the above `files`.
   models::AdapterOptions adapter;
-  /// The tensors that the optimizer keeps for each weight. With `costs`, a run whose offloaded
-  /// state does not fit on the host is refused before the model is built.
+  /// The tensors that the optimizer keeps for each weight, unless --optimizer is muon. With
+  /// `costs`, a run whose offloaded state does not fit on the host is refused before the model is
+  /// built.
   int moments = 2;
 };
 
 /// A program's own code in a run; each may be empty. All ranks call them, in this order.
 struct Callbacks {
-  /// In place of `make_optimizer`'s AdamW. Its first group gets the schedule's learning rate, and
-  /// the others keep their ratio to the first.
+  /// In place of `make_optimizer`'s AdamW, so --optimizer muon is then refused. Its first group
+  /// gets the schedule's learning rate, and the others keep their ratio to the first.
   std::function<std::shared_ptr<torch::optim::Optimizer>(Engine&)> optimizer;
   /// In place of the flags' schedule. Steps count from 1.
   std::function<double(std::int64_t step)> learning_rate;
@@ -144,7 +145,8 @@ class Trainer {
   /// by sample belong in the loss function. A single value needs no weight.
   void record(const std::string& key, const at::Tensor& values, const at::Tensor& weights = {});
   void record(const std::string& key, double value);
-  /// A sum over micro-batches and ranks, as a whole number.
+  /// A sum over micro-batches and ranks, as a whole number. On split sequences, count what is in
+  /// this rank's part: all ranks of a group have the same samples.
   void record_count(const std::string& key, const at::Tensor& count);
 
   /// Runs `function` as a validation runs, between steps or after `fit`: without gradients, in
