@@ -11,7 +11,8 @@ python_test(package/test_layers)
 if(TARGET tandem::vision)
   # Without optimisation, every inline function that it calls leaves a symbol.
   add_library(public_calls STATIC package/public_calls.cpp package/public_calls_models.cpp
-                                  package/public_calls_train.cpp package/public_calls_tuning.cpp)
+                                  package/public_calls_parallel.cpp package/public_calls_train.cpp
+                                  package/public_calls_tuning.cpp)
   tandem_own_target(public_calls)
   target_compile_options(public_calls PRIVATE -O0)
   set_target_properties(public_calls PROPERTIES EXPORT_COMPILE_COMMANDS OFF OPTIMIZE_DEPENDENCIES ON)
