@@ -44,6 +44,12 @@ std::int64_t ExpertExchange::rows_sent() const {
   return std::reduce(send_rows_.begin(), send_rows_.end());
 }
 
+bool ExpertExchange::any_has_gradient(bool has_gradient) const {
+  std::uint8_t any = has_gradient ? 1 : 0;
+  group_.state()->host().merge_flags("the backward of the experts", {&any, 1});
+  return any != 0;
+}
+
 at::Tensor ExpertExchange::send(std::string_view operation, const at::Tensor& rows) const {
   return unchecked_all_to_all(group_, operation, rows, send_rows_, receive_rows_);
 }

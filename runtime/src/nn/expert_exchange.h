@@ -29,6 +29,10 @@ class ExpertExchange {
   const std::vector<std::int64_t>& own_ends() const { return own_ends_; }
   std::int64_t rows_sent() const;
 
+  /// Whether any rank of the world has a gradient for its output. All ranks call it, and none waits
+  /// for its device.
+  bool any_has_gradient(bool has_gradient) const;
+
   /// Rows that are sorted by member go out, and come back. Both have a derivative. All ranks call
   /// them.
   at::Tensor send(std::string_view operation, const at::Tensor& rows) const;

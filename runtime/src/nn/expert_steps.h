@@ -63,7 +63,11 @@ class ExpertSteps {
   Gradients backward(const Tensors& saved, at::Tensor dy, Needs needs,
                      const std::function<at::Tensor()>& make_tokens) const;
 
-  bool is_collective() const { return exchange_.has_value(); }
+  /// Whether to call `backward`: a rank without a gradient for its output still serves those that
+  /// have one, with zeros. With a group all ranks call it.
+  bool needs_backward(bool has_gradient) const {
+    return exchange_ ? exchange_->any_has_gradient(has_gradient) : has_gradient;
+  }
 
  private:
   at::Tensor local_forward(at::Tensor tokens, const kernels::Routes& routes, Tensors& saved);

@@ -121,10 +121,10 @@ Tensors ExpertNode::backward(const Tensors& saved, const Tensors& gradients,
   Tensors all(needed.size());
 
   auto dy = gradients[kOutput];
-  if (!dy.defined() && steps_.is_collective()) dy = stream.new_zeros(stream.sizes());
   auto d_logits = in_rows(gradients[kLogits]);
   ExpertSteps::Gradients of_experts;
-  if (dy.defined()) {
+  if (steps_.needs_backward(dy.defined())) {
+    if (!dy.defined()) dy = stream.new_zeros(stream.sizes());
     of_experts = steps_.backward(saved, in_rows(std::exchange(dy, {})),
                                  {needs_tokens, needed[kGateUp], needed[kDown]}, make_tokens);
     all[kGateUp] = of_experts.of_gate_up;

@@ -4,9 +4,11 @@
 #include <c10/util/ScopeExit.h>
 
 #include "device/memory_meter.h"
+#include "nn/grouped_products.h"
 #include "support/shared_folder.h"
 #include "support/twins.h"
 #include "tandem/checkpoints.h"
+#include "tandem/collectives.h"
 #include "tandem/models.h"
 #include "tandem/nn.h"
 #include "tandem/train/setup.h"
@@ -22,9 +24,14 @@ class Gpu : public testing::Test {
 };
 
 TEST_F(Gpu, AStepNeverMakesTheHostWait) {
-  for (const auto dtype : {torch::kFloat, torch::kBFloat16, torch::kFloat16}) {
+  std::vector<std::pair<const char*, at::ScalarType>> cases = {
+      {"tiny", torch::kFloat}, {"tiny", torch::kBFloat16}, {"tiny", torch::kFloat16}};
+  const auto stack =
+      torch::empty({2, 8, 8}, torch::dtype(torch::kBFloat16).device(device(world())));
+  if (detail::has_grouped_kernel(stack, 1)) cases.emplace_back("tiny-moe", torch::kBFloat16);
+  for (const auto& [preset, dtype] : cases) {
     Engine engine(world(), {.compute_dtype = dtype, .max_grad_norm = 1, .initial_loss_scale = 1});
-    auto model = models::build_decoder(engine, models::find_model("tiny").config, {.recompute = 2});
+    auto model = models::build_decoder(engine, models::find_model(preset).config, {.recompute = 2});
     auto optimizer = tandem::train::make_optimizer(engine, 0.1);
     const auto tokens = torch::randint(256, {2, 64}).to(engine.device());
     const auto step = [&] {

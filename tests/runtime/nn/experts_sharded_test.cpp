@@ -122,6 +122,14 @@ TEST_F(SharedExperts, ARankWhoseLossHasOnlyTheLogitsStillServesTheOthers) {
   at_each_size({}, {}, [&](Twins& twins) { twins.train(pass_with, 1); });
 }
 
+TEST_F(SharedExperts, GetNoGradientAndDoNotDecayIfNoRankUsesTheirOutput) {
+  const auto pass_with = [](const Pass& pass) {
+    pass.backward(score(pass.net.call(0, {pass.net.input()})[1]));
+  };
+  for (const bool is_plain : {false, true})
+    at_each_size({.is_plain = is_plain}, {}, [&](Twins& twins) { twins.train(pass_with, 1); });
+}
+
 TEST_F(SharedExperts, FrozenOnesPassGradientsOn) {
   at_each_size({.freezes_experts = true}, {}, [](Twins& twins) {
     twins.train(sparse_pass, 1);
