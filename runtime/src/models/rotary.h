@@ -11,7 +11,6 @@
 #include "device/upload.h"
 #include "models/decoder_forward.h"
 #include "models/rope.h"
-#include "tandem/error.h"
 #include "tandem/sequence_split.h"
 
 namespace tandem::models {
@@ -72,10 +71,6 @@ class RotaryTables {
     std::vector<std::uint8_t> in_long(tokens.numel());
     std::int64_t token = 0;
     for (const auto length : documents) {
-      if (length < 1 || token + length > tokens.size(0) * part.row_length) {
-        throw Error("[Decoder] the documents ", at::IntArrayRef(documents), " do not fit in ",
-                    tokens.size(0), " rows of ", part.row_length, "; each needs 1 token or more");
-      }
       const auto row = token / part.row_length;
       const auto start = (token % part.row_length) - part.offset;
       for (auto i = std::max<std::int64_t>(start, 0); i < std::min(start + length, held); ++i) {

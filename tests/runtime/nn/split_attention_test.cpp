@@ -177,15 +177,20 @@ TEST(SplitAttention, RunsUnderAutocastAndInInferenceMode) {
   const auto x = torch::randn({2, 12, 7, 8}).to(device(world()));
   const SequenceSplit split{ProcessGroup(world(), world().size()), 7};
   const auto part = part_of_heads(split, x);
+  const auto expect_same = [&](at::ScalarType dtype, double tolerance) {
+    const auto actual = nn::attention(part, part, part, {.split = split});
+    EXPECT_EQ(actual.scalar_type(), dtype);
+    EXPECT_LE(relative_error(actual, part_of_heads(split, nn::attention(x, x, x))), tolerance);
+  };
+  {
+    const c10::InferenceMode inference;
+    expect_same(at::kFloat, 1e-5);
+  }
   const auto type = x.device().type();
   const auto restore =
       c10::make_scope_exit([&] { at::autocast::set_autocast_enabled(type, false); });
-  const c10::InferenceMode inference;
   at::autocast::set_autocast_enabled(type, true);
-  const auto actual = nn::attention(part, part, part, {.split = split});
-  const auto expected = part_of_heads(split, nn::attention(x, x, x));
-  EXPECT_EQ(actual.scalar_type(), at::autocast::get_autocast_dtype(type));
-  EXPECT_LE(relative_error(actual, expected), 0x1p-6);
+  expect_same(at::autocast::get_autocast_dtype(type), 0x1p-6);
 }
 
 TEST(SplitAttention, RefusesSizesThatDoNotFit) {
