@@ -1,7 +1,9 @@
 """tandem-lm with --optimizer muon against transformers, torch.optim.Muon and torch.optim.AdamW."""
 
+import functools
+
 import pytest
-from conftest import read_metrics, run_job
+from conftest import full, read_metrics, run_job
 from sequence_reference import BATCH, LENGTH, MIXTRAL, QWEN, SIZES, step_figures, write_windows
 from test_families import save_random_model
 from test_hugging_face import CLIP, DECAY, load, torch
@@ -11,10 +13,6 @@ DENSE = {key: SIZES[key] for key in ("vocab_size", "intermediate_size", "num_hid
 DENSE |= {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2}
 LLAMA = DENSE | {"model_type": "llama", "attention_bias": True}
 PHI = DENSE | {"model_type": "phi3", "pad_token_id": 3, "eos_token_id": 2}
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def matrices_in(config, name, tensor, joined_as_one):
@@ -28,8 +26,8 @@ def matrices_in(config, name, tensor, joined_as_one):
     return members
 
 
-def train_plainly(model, sequences, muon=True, joined_as_one=False):
-    """Each step's loss and gradient norm."""
+def train_plainly(model, sequences, size, muon=True, joined_as_one=False):
+    """Each step's loss and gradient norm, on batches of `size`."""
     named = dict(model.named_parameters())
     taken = {name: p for name, p in named.items() if muon and ".layers." in name and p.dim() > 1}
     rest = [p for name, p in named.items() if name not in taken]
@@ -48,7 +46,7 @@ def train_plainly(model, sequences, muon=True, joined_as_one=False):
         optimizers.append(torch.optim.Muon(matrices, LR, DECAY, adjust_lr_fn="match_rms_adamw"))
     figures = []
     for step in range(STEPS):
-        batch = [sequences[i % len(sequences)] for i in range(step * BATCH, (step + 1) * BATCH)]
+        batch = [sequences[i % len(sequences)] for i in range(step * size, (step + 1) * size)]
         loss = step_figures(model, batch)["loss"]
         loss.backward()
         figures += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()]
@@ -77,26 +75,28 @@ def route_by_token(model):
 class Reference:
     """Writes a model and its data into `folder`, and trains it."""
 
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, batch):
         save_random_model(folder / "model", settings)
         is_sparse = "num_experts_per_tok" in settings
         if is_sparse:
             model = load(folder / "model")
             route_by_token(model)
             model.save_pretrained(folder / "model")
-        self.folder = folder
+        self.folder, self.batch = folder, batch
         self.sequences = write_windows(folder / "train.bin", 31)
+        write_windows(folder / "val.bin", 2)
         self.figures = self.train()
         self.flags = (
             *("--model", folder / "model", "--data", folder / "train.bin", "--no-shuffle"),
-            *("--seq-len", LENGTH, "--global-batch", BATCH, "--lr", LR, "--schedule", "constant"),
+            *("--seq-len", LENGTH, "--global-batch", batch, "--lr", LR, "--schedule", "constant"),
             *("--warmup", 2, "--weight-decay", DECAY, "--clip", CLIP, "--optimizer", "muon"),
+            *("--val-data", folder / "val.bin"),
             *(("--aux-loss", 0) if is_sparse else ()),
         )
 
     def train(self, **options):
         model = load(self.folder / "model", experts_implementation="eager")
-        return train_plainly(model, self.sequences, **options)
+        return train_plainly(model, self.sequences, self.batch, **options)
 
     def error_of(self, figures):
         return max(abs(a - b) for a, b in zip(figures, self.figures, strict=True))
@@ -109,12 +109,10 @@ class Reference:
 @pytest.fixture(scope="module")
 def reference_of(tmp_path_factory):
     models = {"llama": LLAMA, "phi3": PHI, "qwen3_moe": QWEN, "mixtral": MIXTRAL}
-    made = {}
 
-    def get(name):
-        if name not in made:
-            made[name] = Reference(tmp_path_factory.mktemp(name), models[name])
-        return made[name]
+    @functools.cache
+    def get(name, batch):
+        return Reference(tmp_path_factory.mktemp(name), models[name], batch)
 
     return get
 
@@ -140,7 +138,7 @@ def reference_of(tmp_path_factory):
     ],
 )
 def test_loss_and_norm_follow_torch(reference_of, train, model, ranks, flags):
-    reference = reference_of(model)
+    reference = reference_of(model, BATCH // ranks * ranks)
     reference.check(train(ranks, *reference.flags, "--steps", STEPS, *flags.split()))
 
 
@@ -153,12 +151,12 @@ def test_loss_and_norm_follow_torch(reference_of, train, model, ranks, flags):
     ],
 )
 def test_the_tolerance_tells_adamw_and_joined_matrices_apart(reference_of, model, fault):
-    reference = reference_of(model)
+    reference = reference_of(model, BATCH)
     assert reference.error_of(reference.train(**fault)) > 3 * TOLERANCE
 
 
 def test_a_run_goes_on_with_other_ranks_and_expert_sizes_but_not_with_adamw(reference_of, tmp_path):
-    reference = reference_of("qwen3_moe")
+    reference = reference_of("qwen3_moe", BATCH)
     flags = (*reference.flags, "--device", "cpu", "--out", tmp_path)
     for steps, ranks, size in [(2, 2, 2), (3, 3, 1), (STEPS, 1, 1)]:
         outcome = run_job(ranks, "tandem-lm", *flags, "--steps", steps, "--expert-size", size)
@@ -174,7 +172,7 @@ def test_a_run_goes_on_with_other_ranks_and_expert_sizes_but_not_with_adamw(refe
 @pytest.mark.full
 @pytest.mark.parametrize("flags", ["", "--expert-size 2 --offload optimizer"])
 def test_our_kernels_on_an_emulated_gpu_follow_torch(reference_of, tmp_path, flags):
-    reference = reference_of("qwen3_moe")
+    reference = reference_of("qwen3_moe", BATCH)
     more = ("--device", "cuda", "--dtype", "fp32", "--out", tmp_path, *flags.split())
     outcome = run_job(2, "tandem-lm-emulated", *reference.flags, "--steps", STEPS, *more)
     assert (outcome.status, outcome.err) == (0, "")

@@ -50,10 +50,10 @@ struct MuonCounts {
 ///
 /// Group 0 has the matrices, and keeps its rate, decay, momentum and `nesterov` in
 /// `torch::optim::SGDOptions`. Group 1 has the other parameters of two or more dimensions and
-/// group 2 the rest, both with `torch::optim::AdamWOptions`. All calls are local.
+/// group 2 the rest, both with `torch::optim::AdamWOptions`.
 class Muon final : public Optimizer {
  public:
-  /// The engine is attached. Throws if the model has no such matrix.
+  /// The engine is attached. Throws if the model has no such matrix. All ranks call it.
   explicit Muon(const Engine& engine, const MuonOptions& options = {});
 
   const MuonCounts& counts() const { return counts_; }

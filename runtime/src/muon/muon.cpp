@@ -81,10 +81,11 @@ Muon::Muon(const Engine& engine, const MuonOptions& options)
   param_groups_.emplace_back(std::move(matrices), options_of_matrices(options));
   param_groups_.emplace_back(std::move(decaying), options_of_others(options, options.weight_decay));
   param_groups_.emplace_back(std::move(others), options_of_others(options, 0));
-  const auto& world = engine.state().world();
+  auto& world = engine.state().world();
   placement().preconditioner = std::make_unique<detail::Orthogonalizer>(
       weights, world.rank(), world.size(), model.root().sharding().group.size, options);
   detail::reserve_host_state(*this);
+  detail::connect_for_rounds(world);
 }
 
 bool Muon::needs_state(const std::string& name,

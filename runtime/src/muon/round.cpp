@@ -47,6 +47,13 @@ double rms_scale(std::int64_t rows, std::int64_t columns) {
   return 0.2 * std::sqrt(static_cast<double>(std::max(rows, columns)));
 }
 
+void connect_for_rounds(WorldState& world) {
+  std::vector<ByteRange> ranges(world.size());
+  for (std::size_t rank = 0; rank < ranges.size(); ++rank) ranges[rank] = {rank, 1};
+  const auto bytes = at::zeros({world.size()}, at::dtype(at::kByte).device(tensor_device(world)));
+  all_to_all_bytes(world, "connecting Muon's ranks", bytes, ranges, at::empty_like(bytes), ranges);
+}
+
 MuonRound::MuonRound(const MatrixOwners& owners, const std::vector<Matrix>& matrices, int rank,
                      const std::vector<MatrixSlice>& slices) {
   const int ranks = owners.ranks();

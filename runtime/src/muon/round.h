@@ -14,6 +14,10 @@ namespace tandem::detail {
 /// What torch.optim.Muon's "match_rms_adamw" multiplies an orthogonalised matrix by.
 double rms_scale(std::int64_t rows, std::int64_t columns);
 
+/// NCCL allocates memory when two ranks first exchange something. This has it do so before
+/// libtorch's cache may have taken all. All ranks call it.
+void connect_for_rounds(WorldState& world);
+
 /// A rank's slice of a weight.
 struct MatrixSlice {
   /// Its first element in the weight.
