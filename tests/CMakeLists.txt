@@ -122,7 +122,7 @@ foreach(ranks 1 2 3)
   mpi_test(runtime ${ranks} cpu test-runtime)
 endforeach()
 # The fewest ranks that make several groups of several.
-set(hybrid_tests --gtest_filter=ProcessGroups.*:AllToAll.*:CollectiveInACall.*:LaunchOrder.*:SharedDecoder.*:SharedExperts.*:AuxiliaryLoss.*:Split*:ExpertStorage.*:Sharding.*:FrozenSharding.*:StateStorage.Edits*:StateStorage.Gradients*:Property.* --cases=25)
+set(hybrid_tests --gtest_filter=ProcessGroups.*:AllToAll.*:CollectiveInACall.*:LaunchOrder.*:ExpertBudget.*:SharedDecoder.*:SharedExperts.*:AuxiliaryLoss.*:Split*:ExpertStorage.*:ExpertFiles.*:Training.LossesAndMetricsByPosition*:Sharding.*:FrozenSharding.*:StateStorage.Edits*:StateStorage.Gradients*:Property.* --cases=25)
 mpi_test(runtime 4 cpu test-runtime ${hybrid_tests})
 mpi_test(collectives 4 cpu test-collectives)
 mpi_test(property-long 2 full test-runtime --gtest_filter=Property.* --cases=1000)

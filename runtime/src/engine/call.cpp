@@ -55,7 +55,9 @@ struct Call::State {
     if (has_communicated) driver.set_communicated(unit);
     if (!at::GradMode::is_enabled() || (!unit.options().recompute && !driver.budget().is_set()))
       return;
-    RecomputeVote vote(wants_recomputation, can_recompute(outputs));
+    const bool is_crowded =
+        !unit.options().recompute && driver.budget().recomputes_for_routing(unit);
+    RecomputeVote vote(wants_recomputation || is_crowded, can_recompute(outputs));
     if (has_communicated) {
       const auto operation = "choosing whether to recompute " + unit.labels().call;
       driver.record_span("wait", "for the other ranks",

@@ -10,6 +10,7 @@
 
 #include "device/device.h"
 #include "device/memory_meter.h"
+#include "engine/routed_rows.h"
 #include "engine/unit.h"
 #include "io/text.h"
 #include "schedule/memory_profile.h"
@@ -90,6 +91,7 @@ void MemoryBudget::start(const std::vector<std::shared_ptr<Unit>>& units) {
 
 bool MemoryBudget::recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs) {
   if (bytes_ == 0) return false;
+  routed_before_call_ = world_.shared<RoutedRows>().count;
   std::int64_t input_bytes = 0;
   for (const auto& input : inputs) input_bytes += input.numel() * input.element_size();
   auto& choice = choices_[&unit];
@@ -97,6 +99,22 @@ bool MemoryBudget::recomputes(const Unit& unit, const std::vector<at::Tensor>& i
     choice.measured_input_bytes = std::max(choice.measured_input_bytes, input_bytes);
   // A larger call would save more than was measured.
   return choice.recomputes || input_bytes > choice.measured_input_bytes;
+}
+
+bool MemoryBudget::recomputes_for_routing(const Unit& unit) {
+  const auto rows = world_.shared<RoutedRows>().count - routed_before_call_;
+  auto& choice = choices_[&unit];
+  if (measurement_) choice.measured_routed_rows = std::max(choice.measured_routed_rows, rows);
+  if (choice.recomputes || rows <= choice.measured_routed_rows) return false;
+  // As if all that it saves grew with the rows. Half of the room is left for the temporaries, which
+  // grow with them too.
+  const auto growth = static_cast<double>(rows - choice.measured_routed_rows) /
+                      static_cast<double>(std::max<std::int64_t>(choice.measured_routed_rows, 1));
+  const auto excess = growth * static_cast<double>(choice.measured_saved_bytes);
+  if (2 * (static_cast<double>(excess_bytes_) + excess) > static_cast<double>(spare_bytes_))
+    return true;
+  excess_bytes_ += static_cast<std::int64_t>(excess);
+  return false;
 }
 
 bool MemoryBudget::has_chosen(const Unit& unit) const {
@@ -126,6 +144,8 @@ std::shared_ptr<void> MemoryBudget::measure_call(const Unit& unit,
   const auto place = static_cast<int>(std::ranges::find(units_, &unit) - units_.begin());
   const auto first = profile.calls.size();
   profile.calls.push_back({place, std::max<std::int64_t>(before - meter.live(), 0), begin, kNever});
+  auto& most_saved = choices_[&unit].measured_saved_bytes;
+  most_saved = std::max(most_saved, before - meter.live());
   for (const auto* output : outputs) {
     if (!output->has_storage()) continue;
     const auto& storage = output->storage();
@@ -182,6 +202,7 @@ void MemoryBudget::choose(const Measurement& measurement) {
                 ". Raise it, or use a smaller micro-batch or more ranks");
   }
   const auto count = needed(peaks);
+  spare_bytes_ = bytes_ - own[count];
   for (auto place = order.begin() + count; place != order.end(); ++place)
     choices_[units_[*place]].recomputes = false;
   if (world_.rank() == 0) {

@@ -31,6 +31,11 @@ class MemoryBudget {
   bool is_set() const { return bytes_ > 0; }
   /// Whether this rank needs a call of `unit` with these inputs to be recomputed.
   bool recomputes(const Unit& unit, const std::vector<at::Tensor>& inputs);
+  /// The same for that call after its forward, by the rows that routing has brought it. If it need
+  /// not be, it takes its excess over the first step's from what the budget has left.
+  bool recomputes_for_routing(const Unit& unit);
+  /// Calls' graphs have been freed.
+  void end_backward() { excess_bytes_ = 0; }
   /// Whether calls of `unit` that are no larger than those of the first step are recomputed.
   bool has_chosen(const Unit& unit) const;
   /// Runs `free_graph`, which frees a recomputed call's graph, and measures what that frees.
@@ -47,12 +52,18 @@ class MemoryBudget {
   struct Choice {
     bool recomputes = true;
     std::int64_t measured_input_bytes = 0;
+    std::int64_t measured_routed_rows = 0;
+    std::int64_t measured_saved_bytes = 0;
   };
 
   void choose(const Measurement& measurement);
 
   WorldState& world_;
   std::int64_t bytes_;
+  /// What the chosen peak leaves of `bytes_`, and what live calls have taken of that.
+  std::int64_t spare_bytes_ = 0;
+  std::int64_t excess_bytes_ = 0;
+  std::int64_t routed_before_call_ = 0;
   std::vector<const Unit*> units_;
   std::shared_ptr<Measurement> measurement_;
   std::unordered_map<const Unit*, Choice> choices_;

@@ -192,6 +192,7 @@ void PassDriver::begin_backward(const std::vector<PlannedGate>& gates, Phase pha
 }
 
 void PassDriver::end_backward() {
+  budget_.end_backward();
   schedule_->end_backward();
   execute();
   phase_ = Phase::kIdle;

@@ -7,6 +7,7 @@ tandem_sources(
   calls_test.cpp
   collectives_test.cpp
   edit_test.cpp
+  expert_budget_test.cpp
   expert_gradients_test.cpp
   expert_net.cpp
   expert_storage_test.cpp
