@@ -24,6 +24,11 @@ class Outcome:
     seconds: float
 
 
+def full(*values):
+    """A case of a parametrized test that only launch/test --full runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def living_processes(mark):
     found = []
     for process in Path("/proc").glob("[0-9]*"):

@@ -1,12 +1,8 @@
 """Sparse models in tandem-lm against transformers, with their experts shared out in every way."""
 
 import pytest
-from conftest import read_metrics, run_job
+from conftest import full, read_metrics, run_job
 from sequence_reference import MIXTRAL, QWEN, STEPS, Reference
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,8 @@
 """Split sequences in tandem-lm against transformers, alone and with experts."""
 
 import pytest
-from conftest import run_job
+from conftest import full, run_job
 from sequence_reference import LENGTH, MIXTRAL, QWEN, SIZES, Reference
-from test_experts import full
 from test_families import ORIGINAL, longrope
 
 WINDOWED = SIZES | {"model_type": "mistral", "sliding_window": 7}

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "io/text.h"
+#include "io/divisors.h"
 #include "models/decoder_forward.h"
 #include "models/rope.h"
 #include "tandem/error.h"
@@ -49,13 +49,9 @@ void check_divides(const char* flag, std::int64_t size, std::int64_t count, cons
                    std::int64_t ranks, const char* which_ranks) {
   const auto most = std::gcd(count, ranks);
   if (size >= 1 && most % size == 0) return;
-  std::vector<std::int64_t> smaller;
-  for (std::int64_t each = 1; each < most; ++each) {
-    if (most % each == 0) smaller.push_back(each);
-  }
   throw Error(flag, " is ", size, ", but it must divide the model's ", count, " ", counted,
               " and the ", ranks, ranks == 1 ? " rank" : " ranks", which_ranks, "; use ",
-              detail::join(smaller, ", "), smaller.empty() ? "" : " or ", most);
+              detail::divisors_text(most));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "device/upload.h"
+#include "nn/attention_routes.h"
 #include "tandem/batch.h"
 #include "tandem/error.h"
 
@@ -14,24 +15,6 @@ namespace {
 
 std::int64_t whole_row_length(const MicroBatch& batch) {
   return batch.split ? batch.split->length : batch.tokens.size(1);
-}
-
-void check_documents(const MicroBatch& batch) {
-  const auto rows = batch.tokens.size(0);
-  const auto row_length = whole_row_length(batch);
-  std::int64_t filled = 0;
-  bool fits = true;
-  for (const auto length : batch.documents) {
-    fits = fits && length >= 1 && filled < rows * row_length &&
-           length <= row_length - (filled % row_length);
-    if (fits) filled += length;
-  }
-  if (!fits || filled != rows * row_length) {
-    throw Error(
-        "[Decoder] documents of ", at::IntArrayRef(batch.documents),
-        " tokens do not fill the rows of [", rows, ", ", row_length,
-        "]; each needs 1 or more and must end in its row, so make any padding a document too");
-  }
 }
 
 void check_row_lengths(const MicroBatch& batch) {
@@ -56,7 +39,7 @@ void check_micro_batch_tokens(const MicroBatch& batch) {
                 " have parts of ", split->part_length(), " on ", split->group.size(),
                 " ranks; pass split->part_of(rows)");
   }
-  if (!batch.documents.empty()) check_documents(batch);
+  detail::check_documents("Decoder", batch.documents, tokens.size(0), whole_row_length(batch));
 }
 
 void check_micro_batch(const MicroBatch& batch) {
@@ -73,7 +56,6 @@ void check_micro_batch(const MicroBatch& batch) {
                 "; they must be [batch, length], the same, and [batch]",
                 is_packed ? " or [documents]" : "");
   }
-  if (batch.lengths.defined()) check_row_lengths(batch);
   check_micro_batch_tokens(batch);
 }
 
@@ -106,6 +88,7 @@ at::Tensor target_weights(const MicroBatch& batch) {
 at::Tensor real_tokens(const MicroBatch& batch, const at::Tensor& weights) {
   const auto counts = weights != 0;
   if (!batch.lengths.defined()) return counts.expand_as(batch.tokens);
+  check_row_lengths(batch);
   const auto first = batch.split ? batch.split->offset() : 0;
   const auto positions =
       torch::arange(first, first + batch.tokens.size(1), batch.tokens.options().dtype(at::kLong));

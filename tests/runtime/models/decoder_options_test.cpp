@@ -96,7 +96,8 @@ TEST(PackedDecoder, RefusesDocumentsThatDoNotFillTheRows) {
   for (const auto& documents : std::vector<std::vector<std::int64_t>>{
            {12}, {5, 8, 11}, {12, 0, 12}, {12, 12, 1}, {12, -1, 13}}) {
     batch.documents = documents;
-    EXPECT_TRUE(refuses([&] { model->packed_hidden(batch); }, {"do not fill", "[2, 12]"}));
+    EXPECT_TRUE(
+        refuses([&] { model->packed_hidden(batch); }, {"[Decoder]", "must fill", "2 rows of 12"}));
   }
   batch.documents = {12, 6, 6};
   EXPECT_TRUE(refuses([&] { models::target_weights(batch); }, {"[5]", "[documents]"}));

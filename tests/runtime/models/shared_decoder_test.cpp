@@ -10,6 +10,7 @@
 #include "support/twins.h"
 #include "tandem/data_loader.h"
 #include "tandem/models.h"
+#include "tandem/nn.h"
 #include "tandem/optim.h"
 
 namespace tandem::test {
@@ -339,9 +340,15 @@ TEST(SharedDecoder, RefusesWholeRowsInPlaceOfParts) {
   auto batch = as_padded_rows(uneven_sequences());
   batch.split = {ProcessGroup(world(), world().size()), 6};
   EXPECT_TRUE(refuses([&] { model->packed_hidden(batch); }, {"[7, 11]", "rows of 6", "part_of"}));
-  batch.split.reset();
+}
+
+TEST(SharedDecoder, OnlyASparseModelReadsTheRowsLengths) {
+  auto batch = as_padded_rows(uneven_sequences());
   batch.lengths = batch.lengths.slice(0, 1);
-  EXPECT_TRUE(refuses([&] { models::target_weights(batch); }, {"lengths", "[6]", "[7, 11]"}));
+  nn::DeferredLoss loss;
+  EXPECT_NO_THROW(models::Decoder(divisible("llama"), at::kCPU)->add_losses(loss, {batch}));
+  models::Decoder sparse(divisible("mixtral"), at::kCPU);
+  EXPECT_TRUE(refuses([&] { sparse->add_losses(loss, {batch}); }, {"lengths", "[6]", "[7, 11]"}));
 }
 
 }  // namespace
