@@ -73,6 +73,19 @@ void add_job(CLI::App& command, PlanRequest& request) {
   command.add_flag("--no-overlap", request.no_overlap, "Compute waits for each collective");
 }
 
+void add_groups_and_optimizer(CLI::App& command, PlanRequest& request) {
+  add_number(command, "--expert-size", request.expert_size, 1, kMostRanks,
+             "Share each layer's experts out among N ranks (default: 1)");
+  add_number(command, "--context-size", request.context_size, 1, kMostRanks,
+             "Split each sequence over N ranks, which count as one in the batches (default: 1)");
+  add_number(command, "--aux-loss", request.aux_loss, 0.0, 1e6,
+             "The weight of the experts' balancing loss; 0 for none (default: the model's own)");
+  command
+      .add_option("--optimizer", request.optimizer,
+                  "muon leaves AdamW all but the blocks' matrices")
+      ->check(CLI::IsMember({"adamw", "muon"}));
+}
+
 void add_precision(CLI::App& command, PlanRequest& request) {
   command
       .add_option("--dtype", request.dtype,
@@ -143,6 +156,7 @@ void add_plan_command(CLI::App& app) {
   command->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   const auto request = std::make_shared<PlanRequest>();
   add_job(*command, *request);
+  add_groups_and_optimizer(*command, *request);
   add_precision(*command, *request);
   add_tuning(*command, *request);
   add_cluster(*command, *request);

@@ -53,6 +53,10 @@ struct RunSettings {
   ModelCosts costs;
   /// Sharded fp32 copies of the weights that the program keeps, such as a moving average.
   int weight_copies = 0;
+  /// How many ranks split each sequence. They count as one in the two batches above.
+  int context_size = 1;
+  /// Whether the optimizer is `tandem::Muon`, and not AdamW.
+  bool muon = false;
 };
 
 /// If `error` comes from a failed allocation, or from a memory budget that cannot be met, returns

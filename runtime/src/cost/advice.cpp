@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 #include <vector>
 
 #include "cost/memory.h"
@@ -85,11 +86,20 @@ std::string remedies_text(const Model& model, const Job& job, const Cluster& clu
   return text + lora_text(model, job, cluster, command);
 }
 
+std::string faster_text(const Model& model, const Job& job, const Cluster& cluster,
+                        const Command& command) {
+  const auto faster = find_faster_expert_size(model, job, cluster);
+  return faster ? concat("It would be faster with:", remedy_line(*faster, cluster, command), "\n")
+                : "";
+}
+
 std::string advise(const Model& model, const Job& job, Cluster cluster, const Command& command) {
   const auto memory =
-      sharded_memory(model.workload(job, cluster.cuda), job, cluster, Purpose::kAdamW);
+      sharded_memory(model.workload(job, cluster.cuda), job, cluster, training(job));
   auto text = "By the planner, " + need_text(memory, cluster);
   if (memory.fits(cluster)) {
+    if (job.expert_size > 1)
+      text += "That is with even routing; a rank whose experts get more tokens needs more.\n";
     text +=
         "So another process, or something that the planner does not count, takes memory too. What "
         "follows takes the limit to be a tenth below that need.\n";
@@ -99,11 +109,13 @@ std::string advise(const Model& model, const Job& job, Cluster cluster, const Co
 }
 
 std::string advise(const Workload& weights, const Job& job, const Cluster& cluster,
-                   const Command& command) {
-  const auto memory = sharded_memory(weights, job, cluster, Purpose::kAdamW);
-  const auto text = "With AdamW, and before any activations, " + need_text(memory, cluster);
+                   const Command& command, std::int64_t experts) {
+  const auto memory = sharded_memory(weights, job, cluster, training(job));
+  const auto text = concat("With ", optimizer_name(job), ", and before any activations, ",
+                           need_text(memory, cluster));
   if (!memory.fits(cluster)) {
-    const Model model{[&](const Job& /*job*/, bool /*cuda*/) { return weights; }};
+    const Model model{.workload = [&](const Job& /*job*/, bool /*cuda*/) { return weights; },
+                      .experts = experts};
     return concat(text, remedies_text(model, job, cluster, command),
                   "\nActivations come on top of that.");
   }
@@ -111,10 +123,15 @@ std::string advise(const Workload& weights, const Job& job, const Cluster& clust
   if (job.recompute < weights.recomputable_units()) changes.emplace_back("--recompute all");
   if (job.by_layer) changes.emplace_back("--accumulate-by batch");
   if (job.micro_batch > 1) changes.push_back(concat("--micro-batch ", (job.micro_batch + 1) / 2));
+  auto sharing = job;
+  sharing.expert_size = static_cast<int>(std::gcd(experts, job.shard_size));
+  if (sharing.expert_size > job.expert_size &&
+      sharded_memory(weights, sharing, cluster, training(job)).total() < memory.total())
+    changes.push_back(concat("--expert-size ", sharing.expert_size));
   if (!job.offloads && !cluster.memory_is_hosts) {
     auto offloading = job;
     offloading.offloads = true;
-    if (const auto with = sharded_memory(weights, offloading, cluster, Purpose::kAdamW);
+    if (const auto with = sharded_memory(weights, offloading, cluster, training(job));
         with.fits(cluster) && with.total() < memory.total()) {
       changes.push_back(concat("--offload optimizer (", format_bytes(with.host),
                                " of host memory for each rank)"));

@@ -27,6 +27,8 @@ constexpr double kLinkShare = 0.8;
 // An H200's large products in FP8 reach 1250 of 1979 TFLOP/s, and its pinned copies 55 of 64 GB/s.
 constexpr double kFp8FlopsShare = 0.63;
 constexpr double kHostShare = 0.86;
+// Its `_grouped_mm` reaches 570 of 989 TFLOP/s, for 128 experts with 512 rows each.
+constexpr double kGroupedFlopsShare = 0.576;
 
 // On an H200: the idle time of a step for each of its launches, and the time for each launch of a
 // step that waits for the host. The second includes autograd's and the engine's own work.
@@ -65,6 +67,9 @@ Cluster gpu_cluster(const Gpu& gpu, bool half_precision, int ranks_per_node) {
           .latency = 5e-6,
           .has_fp8 = gpu.has_fp8,
           .fp8_gain = 2 * kFp8FlopsShare / kFlopsShare,
+          .has_grouped_mm = gpu.has_fp8,  // of the known GPUs, both came with Hopper
+          .grouped_gain = kGroupedFlopsShare / kFlopsShare,
+          .bf16_gain = half_precision ? 1 : gpu.half_flops / gpu.float_flops,
           .host_bandwidth = kHostShare * gpu.host_bandwidth};
 }
 

@@ -39,6 +39,11 @@ struct Cluster {
   /// Whether the device itself multiplies in FP8, and the rate of that as a multiple of `flops`.
   bool has_fp8 = false;
   double fp8_gain = 1;
+  /// Whether `_grouped_mm` is one kernel in bf16. Otherwise each expert takes its own products.
+  bool has_grouped_mm = false;
+  /// The rates of `_grouped_mm`, and of products in bf16, as multiples of `flops`.
+  double grouped_gain = 1;
+  double bf16_gain = 1;
   /// Of a rank's copies from pinned memory, and of those to it at the same time.
   double host_bandwidth = std::numeric_limits<double>::infinity();
   /// The bytes that a rank may offload.

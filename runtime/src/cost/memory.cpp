@@ -7,11 +7,22 @@
 #include <vector>
 
 #include "cost/unit_sizes.h"
+#include "cost/update_costs.h"
 
 namespace tandem::detail::cost {
 namespace {
 
-int moments(Purpose purpose) { return purpose == Purpose::kAdamW ? 2 : 1; }
+// The most that a parameter has.
+int moments(Purpose purpose) {
+  return purpose == Purpose::kAdamW || purpose == Purpose::kMuon ? 2 : 1;
+}
+
+// Over all trained parameters. Muon's matrices have one.
+double mean_moments(const Workload& workload, Purpose purpose) {
+  const double trained = count_parameters(workload, &Weights::trained);
+  if (purpose != Purpose::kMuon || trained == 0) return moments(purpose);
+  return 2 - (count_parameters(workload, &Weights::in_matrices) / trained);
+}
 
 // The temporaries of libtorch's operations, when they round this many fp32 copies of a piece of a
 // bf16 state. Tandem's kernels for a GPU have none.
@@ -22,8 +33,20 @@ Pass rounding_pass(int copies, const Job& job, const Cluster& cluster) {
   return {.rise = {piece * ((copies * kFloat) + kBytesForRandomBits)}};
 }
 
-Footprint peak_footprint(const Workload& workload, const Job& job, const Cluster& cluster,
-                         Purpose purpose) {
+// Of the update, when all activations are gone.
+Footprint update_footprint(const Workload& workload, const Job& job, const Cluster& cluster,
+                           Purpose purpose) {
+  auto most = rounding_pass(2 + moments(purpose), job, cluster).rise;
+  if (purpose != Purpose::kMuon) return most;
+  for (const auto& round : muon_rounds(workload, job))
+    most.activations =
+        std::max(most.activations, real(cluster.cuda ? round.bytes : round.cpu_bytes));
+  return most;
+}
+
+// Of forward and backward.
+Footprint passes_footprint(const Workload& workload, const Job& job, const Cluster& cluster,
+                           Purpose purpose) {
   Footprint live;
   Footprint peak;
   const auto run = [&](const Pass& pass) {
@@ -47,9 +70,15 @@ Footprint peak_footprint(const Workload& workload, const Job& job, const Cluster
     run(storing);
   }
   run(workload.before.training.backward);
-  live = {};
-  run(rounding_pass(2 + moments(purpose), job, cluster));
   return peak;
+}
+
+Footprint peak_footprint(const Workload& workload, const Job& job, const Cluster& cluster,
+                         Purpose purpose) {
+  const auto passes = passes_footprint(workload, job, cluster, purpose);
+  if (purpose == Purpose::kInference) return passes;
+  const auto update = update_footprint(workload, job, cluster, purpose);
+  return update.total() > passes.total() ? update : passes;
 }
 
 // Of the parameters that have master weights.
@@ -66,11 +95,14 @@ double buffer_bytes(const std::vector<double>& bytes, int count) {
 
 double weight_buffer_bytes(const std::vector<UnitSize>& sizes, const ScheduleOptions& options) {
   if (options.binds_shards()) return 0;
+  const bool copies_experts = options.casts || options.replicated;
   std::vector<double> bytes;
   bytes.reserve(sizes.size());
   // A single rank computes with the frozen shards themselves.
-  for (const auto& size : sizes)
-    bytes.push_back(size.mastered.bytes + (options.single_rank ? 0 : size.frozen.bytes));
+  for (const auto& [mastered, frozen, is_trained] : sizes) {
+    bytes.push_back(mastered.bytes - (copies_experts ? 0 : mastered.local_bytes) +
+                    (options.single_rank ? 0 : frozen.bytes - frozen.local_bytes));
+  }
   const auto units = static_cast<int>(sizes.size()) - 1;
   const int buffers = options.unit_buffers(units);
   return buffers == units ? std::reduce(bytes.begin(), bytes.end()) : buffer_bytes(bytes, buffers);
@@ -80,15 +112,17 @@ double gradient_buffer_bytes(const std::vector<UnitSize>& sizes, const ScheduleO
   if (options.gradient_buffers() == 0) return 0;
   std::vector<double> bytes;
   bytes.reserve(sizes.size());
-  for (const auto& size : sizes)
-    bytes.push_back(size.mastered.elements * (kFloat + (options.packs ? kBFloat16 : 0)));
+  for (const auto& size : sizes) {
+    const double sent = size.mastered.elements - size.mastered.local_elements;
+    bytes.push_back((kFloat * (options.rounds_gradients ? size.mastered.elements : sent)) +
+                    (options.packs ? kBFloat16 * sent : 0));
+  }
   return buffer_bytes(bytes, options.gradient_buffers() - 1);
 }
 
 double offload_buffer_bytes(const std::vector<UnitSize>& sizes, const Job& job, Purpose purpose) {
   double longest = 0;
-  for (const auto& size : sizes)
-    longest = std::max(longest, size.mastered.elements / job.shard_size);
+  for (const auto& size : sizes) longest = std::max(longest, size.mastered.part);
   return kOffloadBuffers * (1 + moments(purpose)) * job.state_width *
          std::min(longest, real(job.offload_chunk));
 }
@@ -97,11 +131,11 @@ double offload_buffer_bytes(const std::vector<UnitSize>& sizes, const Job& job, 
 // weights are at hand.
 double resident_bytes(const UnitSize& size, const Job& job) {
   const auto& [mastered, frozen, is_trained] = size;
-  const double sources =
-      job.offloads ? kBFloat16 * mastered.fp8_elements : job.state_width * mastered.elements;
-  const double compute_shard = job.offloads || job.fp8 ? mastered.bytes : 0;
-  return (sources + compute_shard + frozen.bytes + (kBFloat16 * frozen.fp8_elements)) /
-         job.shard_size;
+  const double sources = job.offloads ? kBFloat16 * mastered.fp8_elements / job.shard_size
+                                      : job.state_width * mastered.part;
+  const double compute_shard = job.offloads || job.fp8 ? mastered.part_bytes : 0;
+  return sources + compute_shard + frozen.part_bytes +
+         (kBFloat16 * frozen.fp8_elements / job.shard_size);
 }
 
 double frozen_elements(const Weights& weights) { return weights.total() - weights.with_masters(); }
@@ -164,7 +198,7 @@ MemoryPlan while_building(const MemoryPlan& state, const Workload& workload, con
 MemoryPlan state_memory(const Workload& workload, const Job& job, Purpose purpose) {
   const auto sizes = unit_sizes(workload, job);
   const auto options = schedule_options(job);
-  const double elements = total_of(sizes, &ArraySize::elements) / job.shard_size;
+  const double elements = total_of(sizes, &ArraySize::part);
   MemoryPlan plan{.buffers = weight_buffer_bytes(sizes, options),
                   .host = job.offloads ? job.state_width * elements : 0};
   for (const auto& size : sizes) plan.weights += resident_bytes(size, job);
@@ -172,7 +206,7 @@ MemoryPlan state_memory(const Workload& workload, const Job& job, Purpose purpos
 
   plan.gradients = trained_share(workload) * job.state_width * elements;
   (job.offloads ? plan.host : plan.optimizer) +=
-      (moments(purpose) * plan.gradients) + (job.weight_copies * kFloat * elements);
+      (mean_moments(workload, purpose) * plan.gradients) + (job.weight_copies * kFloat * elements);
   plan.buffers += gradient_buffer_bytes(sizes, options);
   if (job.offloads) plan.buffers += offload_buffer_bytes(sizes, job, purpose);
   return plan;
@@ -200,7 +234,7 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
     plan.buffers = job.width < kFloat ? job.width * in_fp32 : 0;  // the copy in the compute dtype
     plan.weights = (kFloat * in_fp32) + (job.width * (count - in_fp32));
     plan.gradients = kFloat * count_parameters(workload, &Weights::trained);
-    plan.optimizer = moments(purpose) * plan.gradients;
+    plan.optimizer = mean_moments(workload, purpose) * plan.gradients;
   }
   auto plain = job;
   plain.state_width = sizeof(float);
@@ -208,12 +242,15 @@ MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Clu
 }
 
 std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cluster& cluster) {
-  const auto state = state_memory(workload, job, Purpose::kAdamW);
-  if (!while_building(state, workload, job, cluster).fits(cluster)) return std::nullopt;
+  const auto state = state_memory(workload, job, training(job));
+  const auto fits = [&](const Footprint& footprint) {
+    return complete(state, footprint, cluster).fits(cluster);
+  };
+  if (!while_building(state, workload, job, cluster).fits(cluster) ||
+      !fits(update_footprint(workload, job, cluster, training(job))))
+    return std::nullopt;
   for (job.recompute = 0; job.recompute <= workload.recomputable_units(); ++job.recompute) {
-    if (complete(state, peak_footprint(workload, job, cluster, Purpose::kAdamW), cluster)
-            .fits(cluster))
-      return job.recompute;
+    if (fits(passes_footprint(workload, job, cluster, training(job)))) return job.recompute;
   }
   return std::nullopt;
 }

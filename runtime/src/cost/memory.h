@@ -10,7 +10,11 @@
 namespace tandem::detail::cost {
 
 /// SGD has momentum. For inference the weights are frozen, and forward runs without a graph.
-enum class Purpose : std::uint8_t { kAdamW, kSgd, kInference };
+enum class Purpose : std::uint8_t { kAdamW, kSgd, kInference, kMuon };
+
+/// Training with the job's own optimizer.
+inline Purpose training(const Job& job) { return job.muon ? Purpose::kMuon : Purpose::kAdamW; }
+inline const char* optimizer_name(const Job& job) { return job.muon ? "Muon" : "AdamW"; }
 
 /// A rank's bytes at the moment when it holds the most.
 struct MemoryPlan {
@@ -66,7 +70,7 @@ MemoryPlan sharded_memory(const Workload& workload, const Job& job, const Cluste
 MemoryPlan replicated_memory(const Workload& workload, const Job& job, const Cluster& cluster,
                              Purpose purpose);
 
-/// The least `Job::recompute` with which training with AdamW fits, if any does.
+/// The least `Job::recompute` with which training fits, if any does.
 std::optional<int> fewest_recomputed(const Workload& workload, Job job, const Cluster& cluster);
 
 }  // namespace tandem::detail::cost

@@ -31,6 +31,14 @@ OrderedJson weights_json(const Weights& weights) {
   if (!weights.in_fp8.empty()) json["in_fp8"] = weights.in_fp8;
   if (!weights.frozen_in_fp8.empty()) json["frozen_in_fp8"] = weights.frozen_in_fp8;
   if (!weights.is_recomputable) json["recomputable"] = false;
+  if (!weights.experts.empty()) json["experts"] = weights.experts;
+  if (!weights.frozen_experts.empty()) json["frozen_experts"] = weights.frozen_experts;
+  for (const auto& [index, matrices] : weights.matrices) {
+    json["matrices"].push_back({{"parameter", index},
+                                {"rows", matrices.rows},
+                                {"columns", matrices.columns},
+                                {"copies", matrices.copies}});
+  }
   return json;
 }
 
@@ -63,6 +71,21 @@ std::set<std::size_t> read_indices(const Json& json, const char* key, std::size_
   return indices;
 }
 
+void read_matrices(const Json& json, Weights& weights) {
+  const auto index = static_cast<std::size_t>(
+      number_at(json, "parameter", 0, real(std::ssize(weights.counts)) - 1));
+  const double count = real(weights.counts[index]);
+  Matrices matrices{.columns = std::llround(number_at(json, "columns", 1, count)),
+                    .copies = std::llround(number_at(json, "copies", 1, kMostExperts))};
+  double rows = 0;
+  for (const auto& each : json.at("rows"))
+    rows += real(matrices.rows.emplace_back(std::llround(number_within(each, "rows", 1, count))));
+  if (rows * real(matrices.columns) * real(matrices.copies) != count)
+    throw Error("the matrices ", excerpt(dump_json(json)), " do not have ", weights.counts[index],
+                " elements");
+  weights.matrices[index] = std::move(matrices);
+}
+
 Weights read_weights(const Json& json) {
   Weights weights;
   for (const auto& count : json.at("parameters")) weights.counts.push_back(count_of(count));
@@ -72,6 +95,10 @@ Weights read_weights(const Json& json) {
   weights.in_fp8 = read_indices(json, "in_fp8", weights.counts.size());
   weights.frozen_in_fp8 = read_indices(json, "frozen_in_fp8", weights.stored_frozen.size());
   weights.is_recomputable = json.value("recomputable", true);
+  weights.experts = read_indices(json, "experts", weights.counts.size());
+  weights.frozen_experts = read_indices(json, "frozen_experts", weights.stored_frozen.size());
+  for (const auto& matrices : json.value("matrices", Json::array()))
+    read_matrices(matrices, weights);
   return weights;
 }
 
@@ -90,6 +117,9 @@ Profile read_profile(const Json& json) {
       dtype != "fp32" && dtype != "bf16" && dtype != "fp16" && dtype != "fp8") {
     throw Error("dtype is ", excerpt(dtype), ", and not fp32, bf16, fp16 or fp8");
   }
+  if (json.contains("expert_size"))
+    profile.measurement.expert_size =
+        static_cast<int>(number_at(json, "expert_size", 1, kMostExperts));
   double count = profile.root.total();
   for (const auto& unit : json.at("units"))
     count += profile.units.emplace_back(read_weights(unit)).total();
@@ -176,13 +206,14 @@ std::string profile_text(const Profile& profile) {
                      {"after", span_json(call.after)},
                      {"backward", span_json(call.backward)}});
   }
-  const OrderedJson json = {
+  OrderedJson json = {
       {"format", std::string(kProfileFormat)}, {"version", kProfileVersion},
       {"device", profile.measurement.device},  {"cuda", profile.measurement.cuda},
       {"dtype", profile.measurement.dtype},    {"samples", profile.measurement.samples},
       {"root", weights_json(profile.root)},    {"units", units},
       {"before", span_json(profile.before)},   {"calls", calls},
       {"head", span_json(profile.head)}};
+  if (profile.measurement.expert_size > 1) json["expert_size"] = profile.measurement.expert_size;
   return dump_json(json) + '\n';
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,7 @@ struct Command {
   /// Whether it has these flags, even with the values that they have by default.
   bool has_shard_size = false;
   bool has_fp8_min_width = false;
+  bool has_micro_batch = true;
 };
 
 /// A job that trains on the same samples in each step as the one that did not fit.
@@ -29,6 +31,8 @@ struct Remedy {
   Job job;
   /// How it differs, in the command's flags.
   std::vector<std::string> changes;
+  /// Their names, but for those that only keep the batch and the memory as they are.
+  std::set<std::string> flags;
   /// Whether it rounds weights, state or products otherwise than that one.
   bool changes_arithmetic = false;
   /// Whether it moves the embedding and the head into units or out of them.
@@ -38,16 +42,21 @@ struct Remedy {
   double seconds = 0;
 };
 
-/// The jobs on the same ranks that fit with AdamW, the fastest first. None changes all the flags
+/// The jobs on the same ranks that fit, the fastest first. They split sequences further only where
+/// a micro-batch of one does not fit as it is. None changes all the flags
 /// that a faster one does and more. None changes the dtypes, offloading or the embedding's units if
 /// its other flags are enough.
 std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster,
                                   const Command& command = {});
 
+/// `job` with the expert size that fits and is fastest, if that is clearly faster than its own.
+std::optional<Remedy> find_faster_expert_size(const Model& model, const Job& job,
+                                              const Cluster& cluster);
+
 /// The leanest job with the same dtypes, on the fewest ranks above `job`'s with which it fits: any
-/// number within a node, and then whole nodes. It offloads, or has other units, only if those ranks
-/// need that. Its global batch grows only if it has to, to a multiple of the ranks. It is not
-/// timed.
+/// number within a node, and then whole nodes. It offloads, has other units, or shares out experts
+/// or sequences further, only if those ranks need that. Its global batch grows only if it has to,
+/// to a multiple of the ranks. It is not timed.
 std::optional<Remedy> find_more_ranks(const Model& model, const Job& job, const Cluster& cluster,
                                       const Command& command = {});
 

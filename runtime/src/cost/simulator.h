@@ -25,15 +25,20 @@ struct StepPlan {
   double uploaded = 0;
   /// How long compute waits for those copies.
   double offload_seconds = 0;
+  /// Bytes sent in the all-to-alls of experts, attention and Muon, and how long they take.
+  double all_to_all = 0;
+  double all_to_all_seconds = 0;
+  /// Of the update, on the rank that has the most to do: from the gradients' norm on.
+  double update_seconds = 0;
 
   /// Of communication.
   double exposed_seconds() const {
     return std::max(seconds - compute_seconds - offload_seconds, 0.0);
   }
-  double sent() const { return gathered + reduced + summed; }
+  double sent() const { return gathered + reduced + summed + all_to_all; }
 };
 
-/// Drives the engine's Schedule through steps with AdamW, and times its operations on its lanes.
+/// Drives the engine's Schedule through steps, and times its operations on its lanes.
 StepPlan simulate_step(const Workload& workload, const Job& job, const Cluster& cluster);
 
 }  // namespace tandem::detail::cost

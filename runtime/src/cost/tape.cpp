@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "schedule/fp8_rule.h"
@@ -35,6 +36,7 @@ void extrapolate(Stage& stage, const Stage& next, double steps) {
       move(pass.work, other.work);
       move(pass.rise, other.rise);
       move(pass.change, other.change);
+      move(pass.opening, other.opening);
     }
   }
 }
@@ -81,16 +83,22 @@ Tape::Tape(const Job& job, bool cuda, Mode mode, int micro_batches)
       micro_batches_(micro_batches),
       is_recording_(mode != Mode::kInference) {}
 
+Weights& Tape::weights_in_making() {
+  if (is_building_unit_) return units_.back();
+  return units_.empty() ? early_root_ : late_root_;
+}
+
 Symbol Tape::parameter(std::int64_t rows, std::int64_t columns, bool is_frozen) {
   check_parameter_count(parameter_count_ += real(rows) * real(columns));
-  auto& root = units_.empty() ? early_root_ : late_root_;
-  auto& weights = is_building_unit_ ? units_.back() : root;
+  auto& weights = weights_in_making();
   auto& counts = is_frozen ? weights.stored_frozen : weights.counts;
   // The root's gradient stays from one backward to the next, as do those in the shards.
   const bool stays = !is_building_unit_ || job_.writes_gradient_shards();
   parameters_.push_back({.unit = is_building_unit_ ? static_cast<int>(units_.size()) - 1 : -1,
                          .index = counts.size(),
                          .is_written = stays && job_.micro_batches > job_.together()});
+  if (is_building_unit_ && !is_frozen && rows > 1)
+    weights.matrices[counts.size()] = {{rows}, columns};
   counts.push_back(rows * columns);
   return {.tape = this,
           .rows = real(rows),
@@ -99,6 +107,33 @@ Symbol Tape::parameter(std::int64_t rows, std::int64_t columns, bool is_frozen) 
           .slot = is_frozen ? -1 : slots_++,
           .parameter = static_cast<int>(parameters_.size()) - 1};
 }
+
+Symbol Tape::experts(std::int64_t count, std::int64_t chosen, std::int64_t rows,
+                     std::int64_t columns, bool is_frozen) {
+  check_parameter_count(real(count) * real(rows) * real(columns));
+  auto weight = parameter(count * rows, columns, is_frozen);
+  auto& weights = weights_in_making();
+  const auto index = parameters_.back().index;
+  (is_frozen ? weights.frozen_experts : weights.experts).insert(index);
+  weights.inactive += real(count - chosen) * real(rows) * real(columns);
+  if (is_building_unit_ && !is_frozen) weights.matrices[index] = {{rows}, columns, count};
+  common_experts_ = std::gcd(common_experts_, count);
+  weight.rows /= job_.expert_size;
+  return weight;
+}
+
+void Tape::mark_joined(const Symbol& weight, const std::vector<std::int64_t>& rows) {
+  const auto& state = parameters_[weight.parameter];
+  if (state.unit >= 0 && weight.needs_gradient())
+    units_[state.unit].matrices[state.index].rows = rows;
+}
+
+void Tape::mark_embedding(const Symbol& weight) {
+  const auto& state = parameters_[weight.parameter];
+  if (state.unit >= 0 && weight.needs_gradient()) units_[state.unit].matrices.erase(state.index);
+}
+
+void Tape::note_heads(std::int64_t heads) { common_heads_ = std::gcd(common_heads_, heads); }
 
 void Tape::add_unit(const std::function<void()>& build, bool is_recomputable) {
   units_.push_back({.is_recomputable = is_recomputable});
@@ -190,7 +225,10 @@ void Tape::borrow(double bytes, bool is_logits) {
   hold(-bytes, is_logits);
 }
 
-void Tape::add(const Work& work) { pass_->work = pass_->work + work; }
+void Tape::add(const Work& work) {
+  if (work.all_to_alls() > 0 && pass_->work.all_to_alls() == 0) pass_->opening = pass_->work;
+  pass_->work = pass_->work + work;
+}
 
 void Tape::repeat(double times, const std::function<void()>& body) {
   if (times <= 0) return;

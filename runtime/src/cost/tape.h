@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -82,6 +83,18 @@ class Tape {
   // For a model.
   /// Of the root, or of the unit that is being built. `is_frozen` stands for `tandem::freeze`.
   Symbol parameter(std::int64_t rows, std::int64_t columns, bool is_frozen = false);
+  /// `count` such matrices in one parameter, as `tandem::mark_experts` has it, of which a token
+  /// goes to `chosen`. The result has the rows of this rank's experts.
+  Symbol experts(std::int64_t count, std::int64_t chosen, std::int64_t rows, std::int64_t columns,
+                 bool is_frozen = false);
+  /// As the calls of tandem/matrices.h. Muon takes any other trained matrix of a unit whole.
+  void mark_joined(const Symbol& weight, const std::vector<std::int64_t>& rows);
+  void mark_embedding(const Symbol& weight);
+  /// Tells of an attention layer's query heads.
+  void note_heads(std::int64_t heads);
+  /// What `Model` has under these names, by the layers so far.
+  std::int64_t experts() const { return std::max<std::int64_t>(common_experts_, 1); }
+  std::int64_t heads() const { return std::max<std::int64_t>(common_heads_, 1); }
   /// Makes a unit of the parameters that `build` asks for. Units are numbered from 0.
   void add_unit(const std::function<void()>& build, bool is_recomputable = true);
   /// As `tandem::allow_fp8`: for weights of [outputs, inputs] that are joined in this order. Once
@@ -99,7 +112,7 @@ class Tape {
   /// Bytes that are freed again at once.
   void borrow(double bytes, bool is_logits = false);
   void add(const Work& work);
-  /// Runs `body` once, and charges its work `times`.
+  /// Runs `body` once, and charges its work `times`. That must hold no all-to-all.
   void repeat(double times, const std::function<void()>& body);
   /// Makes `outputs` the results of one autograd node, if any input needs a gradient.
   void record(const Symbols& inputs, const std::vector<Symbol*>& outputs, Backward backward);
@@ -135,6 +148,7 @@ class Tape {
     bool has_backward = false;
   };
 
+  Weights& weights_in_making();
   void hold(double bytes, bool is_logits);
   void add_node(const Symbols& inputs, const std::vector<Symbol*>& outputs, Backward backward);
   Symbol recompute(const Symbol& x, const Forward& forward, const Symbol& gradient);
@@ -151,6 +165,8 @@ class Tape {
   bool is_recording_;
   bool is_building_unit_ = false;
   double parameter_count_ = 0;
+  std::int64_t common_experts_ = 0;
+  std::int64_t common_heads_ = 0;
   Weights early_root_;
   Weights late_root_;
   std::vector<Weights> units_;

@@ -13,23 +13,36 @@ Work Work::operator+(const Work& other) const {
           cycles + other.cycles,
           launches + other.launches,
           measured_seconds + other.measured_seconds,
-          fp8_flops + other.fp8_flops};
+          fp8_flops + other.fp8_flops,
+          grouped_flops + other.grouped_flops,
+          to_experts + other.to_experts,
+          in_context + other.in_context,
+          host_waits + other.host_waits};
 }
 
 Work Work::operator*(double factor) const {
-  return {flops * factor,    traffic * factor,          cycles * factor,
-          launches * factor, measured_seconds * factor, fp8_flops * factor};
+  return {flops * factor,         traffic * factor,          cycles * factor,
+          launches * factor,      measured_seconds * factor, fp8_flops * factor,
+          grouped_flops * factor, to_experts * factor,       in_context * factor,
+          host_waits * factor};
 }
 
 Pass Pass::then(const Pass& next) const {
   const auto later = change + next.rise;
-  return {work + next.work, later.total() > rise.total() ? later : rise, change + next.change};
+  return {work + next.work, later.total() > rise.total() ? later : rise, change + next.change,
+          work.all_to_alls() > 0 ? opening : work + next.opening};
 }
 
 double Weights::with_masters() const { return std::accumulate(counts.begin(), counts.end(), 0.0); }
 
 double Weights::total() const {
   return std::accumulate(stored_frozen.begin(), stored_frozen.end(), with_masters());
+}
+
+double Weights::in_matrices() const {
+  double sum = 0;
+  for (const auto& [index, shapes] : matrices) sum += real(counts[index]);
+  return sum;
 }
 
 int Workload::recomputable_units() const {
@@ -71,8 +84,7 @@ double flops_per_sample(const Model& model) {
   // In half precision, a GPU's attention passes over the masked scores.
   const auto workload = model.workload({.width = 2, .plain_layers = model.plain_layers}, true);
   const auto flops = [](const Stage& stage) {
-    const auto work = stage.training.forward.work + stage.training.backward.work;
-    return work.flops + work.fp8_flops;
+    return (stage.training.forward.work + stage.training.backward.work).all_flops();
   };
   double sum = flops(workload.before) + flops(workload.after);
   for (const auto& call : workload.calls) sum += flops(call);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -19,6 +20,7 @@ constexpr double kBFloat16 = 2;
 /// Limits on a model, which keep counts within 64 bits and the simulation quick.
 constexpr double kMostParameters = 1e15;
 constexpr int kMostUnits = 4096;
+constexpr std::int64_t kMostExperts = 1 << 16;
 constexpr int kUsualLoraRank = 16;
 /// The defaults of `EngineOptions`.
 constexpr std::int64_t kUsualFp8MinWidth = 1536;
@@ -26,9 +28,21 @@ constexpr std::int64_t kUsualOffloadChunk = std::int64_t{1} << 24;
 
 inline double real(std::int64_t count) { return static_cast<double>(count); }
 
+/// All-to-alls among one group of ranks, which compute waits for.
+struct AllToAlls {
+  double calls = 0;
+  /// Of the tensors that a rank puts in, with the parts that it keeps.
+  double bytes = 0;
+
+  AllToAlls operator+(const AllToAlls& other) const {
+    return {calls + other.calls, bytes + other.bytes};
+  }
+  AllToAlls operator*(double factor) const { return {calls * factor, bytes * factor}; }
+};
+
 /// What kernels ask of a device. The times for these add up.
 struct Work {
-  /// Of matrix products that are not in FP8.
+  /// Of matrix products that are neither in FP8 nor grouped.
   double flops = 0;
   /// Bytes read and written by kernels that run at the speed of memory.
   double traffic = 0;
@@ -38,7 +52,16 @@ struct Work {
   /// Stands for all of the above where a real step was timed.
   double measured_seconds = 0;
   double fp8_flops = 0;
+  /// Of `_grouped_mm`.
+  double grouped_flops = 0;
+  /// Among the ranks that share out the experts, and among those that split a sequence.
+  AllToAlls to_experts;
+  AllToAlls in_context;
+  /// How often the host waits for the device.
+  double host_waits = 0;
 
+  double all_flops() const { return flops + fp8_flops + grouped_flops; }
+  double all_to_alls() const { return to_experts.calls + in_context.calls; }
   Work operator+(const Work& other) const;
   Work operator*(double factor) const;
 };
@@ -64,6 +87,9 @@ struct Pass {
   /// Memory at its highest and at its end, less that at its start.
   Footprint rise;
   Footprint change;
+  /// The part of `work` before its first all-to-all, if it has any. Only that part can hide the
+  /// gathers and reductions that were queued before the pass.
+  Work opening;
 
   /// This pass, followed by `next`.
   Pass then(const Pass& next) const;
@@ -87,6 +113,13 @@ struct Stage {
   bool has_gate() const { return unit >= 0 && has_backward; }
 };
 
+/// A trained parameter that Muon takes: `copies` times, matrices of each of these numbers of rows.
+struct Matrices {
+  std::vector<std::int64_t> rows;
+  std::int64_t columns = 0;
+  std::int64_t copies = 1;
+};
+
 struct Weights {
   /// The elements of each parameter that has master weights.
   std::vector<std::int64_t> counts;
@@ -99,10 +132,19 @@ struct Weights {
   std::set<std::size_t> frozen_in_fp8;
   /// Of a unit: whether `Job::recompute` counts it. An embedding and a head are never recomputed.
   bool is_recomputable = true;
+  /// The indices in `counts`, and in `stored_frozen`, of stacked experts. Their counts are whole.
+  std::set<std::size_t> experts;
+  std::set<std::size_t> frozen_experts;
+  /// How many elements belong to the experts that a token does not go to.
+  double inactive = 0;
+  /// By their index in `counts`.
+  std::map<std::size_t, Matrices> matrices;
 
   double with_masters() const;
   double trained() const { return with_masters() - frozen; }
   double total() const;
+  double active() const { return total() - inactive; }
+  double in_matrices() const;
 };
 
 /// As `tandem::Fp8Layers`.
@@ -162,11 +204,28 @@ struct Job {
   int state_width = 4;
   /// Whether an untied embedding and head are units. Empty leaves that to the model.
   std::optional<bool> embedding_units;
+  /// Ranks that share out the experts; it divides `shard_size`.
+  int expert_size = 1;
+  /// Ranks that split each sequence, and so run the same samples; it divides `ranks`.
+  int context_size = 1;
+  /// Whether Muon updates the matrices of units, and AdamW only the rest.
+  bool muon = false;
+  /// As `Cluster::has_grouped_mm`.
+  bool has_grouped_mm = true;
+  /// What this rank's experts get in every layer, as a multiple of their even share. It is at most
+  /// `expert_size`.
+  double expert_load = 1;
 
   /// How many micro-batches share a backward.
   double together() const { return by_layer ? micro_batches : 1; }
   /// Samples per rank and step.
   double share() const { return micro_batches * real(micro_batch); }
+  /// How many ranks take different samples.
+  int data_size() const { return ranks / context_size; }
+  /// A rank's tokens of a sequence, with the padding of its last part.
+  std::int64_t part_of(std::int64_t length) const {
+    return (length + context_size - 1) / context_size;
+  }
   bool packs() const { return reduces_in_bf16 && shard_size > 1; }
   bool has_bf16_state() const { return state_width < kFloat; }
   /// Whether backward writes and adds into the gradient shards, with no buffer between.
@@ -184,6 +243,8 @@ struct Measurement {
   /// "fp32", "bf16", "fp16" or "fp8".
   std::string dtype;
   std::int64_t samples = 1;
+  /// Its times include the all-to-alls of that many ranks.
+  int expert_size = 1;
 };
 
 /// A model, as what it costs in any job.
@@ -197,6 +258,10 @@ struct Model {
   std::optional<Measurement> measurement;
   /// The same with adapters of `kUsualLoraRank`, if it trains all of its weights and can have them.
   std::shared_ptr<const Model> with_lora;
+  /// What `Job::expert_size` has to divide: the experts of a layer, or 1 if it has no choice.
+  std::int64_t experts = 1;
+  /// What `Job::context_size` has to divide: the query heads, or 1 if it has no choice.
+  std::int64_t heads = 1;
 };
 
 /// Those that an engine would give its schedule.

@@ -2,7 +2,7 @@
 #include "tandem/models/costs.h"
 
 #include <array>
-#include <cmath>
+#include <cstddef>
 #include <memory>
 #include <string>
 #include <utility>
@@ -17,6 +17,7 @@
 #include "models/embedding_units.h"
 #include "models/tuned_weights.h"
 #include "nn/costs.h"
+#include "nn/expert_costs.h"
 
 namespace tandem::models {
 namespace {
@@ -27,6 +28,11 @@ using cost::Symbol;
 using cost::Symbols;
 
 constexpr std::int64_t kLargestCostsFileMib = 64;
+
+cost::ExpertLayer expert_layer(const SparseWeights<Symbol>& weights, const DecoderConfig& config) {
+  return {weights.router, weights.gate_up, weights.down, config.num_experts_per_tok,
+          config.hidden_act == Activation::kGelu ? cost::GateKind::kGelu : cost::GateKind::kSilu};
+}
 
 /// What the decoder's two tables on symbols share. They are the twins of tensor_tables.h.
 template <typename Costs>
@@ -41,15 +47,20 @@ struct SymbolTable : Costs {
   static Symbol attention(const Symbol& query, const Symbol& key, const Symbol& value,
                           const Positions<Symbol>& positions, const Heads<Symbol>& heads) {
     const double keys = real(heads.keys) * real(heads.size);
-    return cost::attention(query.reshaped(real(heads.queries) * real(heads.size)),
-                           key.reshaped(keys), value.reshaped(keys),
-                           {std::llround(positions.cos.rows), heads.size, heads.window});
+    return cost::split_attention(query.reshaped(real(heads.queries) * real(heads.size)),
+                                 key.reshaped(keys), value.reshaped(keys),
+                                 {positions.documents.front(), heads.size, heads.window});
   }
 };
 
 struct LibtorchSymbols : SymbolTable<cost::LibtorchCosts> {
   static Symbol activate(const Symbol& x, Activation /*activation*/) { return silu(x); }
   static Symbol split_heads(const Symbol& x, std::int64_t size) { return x.reshaped(real(size)); }
+  static Routed<Symbol> experts(const Symbol& x, const SparseWeights<Symbol>& weights,
+                                const DecoderConfig& config) {
+    const auto result = cost::plain_experts(x, expert_layer(weights, config));
+    return {result.output, result.router_logits};
+  }
 };
 
 struct FusedSymbols : SymbolTable<cost::FusedCosts> {
@@ -57,6 +68,14 @@ struct FusedSymbols : SymbolTable<cost::FusedCosts> {
                                                const Norm<Symbol>& norm,
                                                const std::vector<Affine>& layers) {
     return cost::FusedCosts::add_norm_linear(x, branch, norm.gain, norm.offset, layers);
+  }
+  static std::pair<Symbol, Routed<Symbol>> add_norm_experts(const Symbol& x, const Symbol& branch,
+                                                            const Norm<Symbol>& norm,
+                                                            const SparseWeights<Symbol>& weights,
+                                                            const DecoderConfig& config) {
+    const auto result =
+        cost::add_norm_experts(x, branch, norm.gain, norm.offset, expert_layer(weights, config));
+    return {result.stream, {result.output, result.router_logits}};
   }
   static std::array<Symbol, 3> rotary_heads(const Symbol& joined,
                                             const Positions<Symbol>& /*positions*/,
@@ -79,27 +98,35 @@ void run_decoder(cost::Tape& tape, const DecoderConfig& config, const DecoderSym
   };
   const int first_block = weights.has_embedding_units ? 1 : 0;
 
+  const double part = real(tape.job().part_of(seq_len));
   Symbols tokens;
   Symbols targets;
   for (int i = 0; i < tape.micro_batches(); ++i) {
     for (auto* ids : {&tokens, &targets})
-      ids->push_back(
-          tape.tensor(real(tape.job().micro_batch) * real(seq_len), 1, sizeof(std::int64_t)));
+      ids->push_back(tape.tensor(real(tape.job().micro_batch) * part, 1, sizeof(std::int64_t)));
   }
   const auto positions_for = [&](std::size_t /*micro_batch*/, const Rope& /*rope*/) {
     tape.add({.launches = 8});
-    const auto cos = tape.tensor(real(seq_len), real(rotary_size(config)), tape.job().width);
-    return Positions<Symbol>{cos, cos.like()};
+    const auto cos = tape.tensor(part, real(rotary_size(config)), tape.job().width);
+    return Positions<Symbol>{cos, cos.like(), {seq_len}};  // each row is one document
   };
   const auto call_embedding = [&](const Symbol& ids, const cost::Tape::Forward& embed) {
     return call_outer(0, ids, embed);
   };
-  const auto call_block = [&](std::int64_t number, const Symbol& x,
+  const auto call_block = [&](std::int64_t number, std::size_t /*micro_batch*/, const Symbol& x,
                               const Positions<Symbol>& positions) {
     const int unit = first_block + static_cast<int>(number);
-    return tape.call_unit(unit, x, [&, number, positions](const Symbol& input) {
-      return block_forward<Table>(config, number, weights.blocks[number], input, positions);
-    });
+    // A second forward, in backward, finds nobody waiting for the logits.
+    const auto logits = std::make_shared<Symbol>();
+    auto y = tape.call_unit(
+        unit, x, [&, number, positions, wanted = std::weak_ptr(logits)](const Symbol& input) {
+          const auto result =
+              block_forward<Table>(config, number, weights.blocks[number], input, positions);
+          if (const auto place = wanted.lock()) *place = result.router_logits;
+          return result.output;
+        });
+    if (!logits->defined()) return y;
+    return cost::count_routing(y, *logits, config.router_aux_loss_coef > 0);
   };
   const auto loss = [&](const Symbol& hidden) {
     return kLoss(hidden, weights.root.head, config.final_logit_softcapping.value_or(0));
@@ -129,7 +156,11 @@ cost::Model decoder_model(const DecoderConfig& config, std::int64_t seq_len, Lay
       }
     });
   };
-  return {workload, seq_len, layers == Layers::kPlain};
+  return {.workload = workload,
+          .seq_len = seq_len,
+          .plain_layers = layers == Layers::kPlain,
+          .experts = sparse_layer_count(config) > 0 ? config.num_experts : 1,
+          .heads = config.num_attention_heads};
 }
 
 void check_seq_len(const char* call, std::int64_t seq_len) {

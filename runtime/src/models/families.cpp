@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "cost/workload.h"
 #include "models/decoder_forward.h"
 #include "models/family_fields.h"
 
@@ -199,9 +200,8 @@ void write_phi3(const DecoderConfig& config, Json& json) {
 
 // transformers takes either spelling in both families.
 std::int64_t read_expert_count(const Json& json, std::int64_t usual, std::int64_t least) {
-  constexpr std::int64_t kMostExperts = 1 << 16;
   const auto read = [&](const char* key, std::int64_t fallback) {
-    return count_field(json, key, fallback, kMostExperts, least);
+    return count_field(json, key, fallback, detail::cost::kMostExperts, least);
   };
   const auto count = read("num_experts", read("num_local_experts", usual));
   if (const auto other = read("num_local_experts", count); other != count) {

@@ -31,9 +31,9 @@ Listed list_binary(ListEntry& /*entry*/, const Operands& in) {
 template <typename Costs>
 Listed list_embedding(ListEntry& entry, const Operands& /*in*/) {
   const auto width = entry.count("width");
-  return {width, [weight = entry.matrix(entry.count("vocabulary"), width)](const Symbols& x) {
-            return Costs::embedding(weight, x[0], -1);
-          }};
+  const auto weight = entry.matrix(entry.count("vocabulary"), width);
+  weight.tape->mark_embedding(weight);
+  return {width, [weight](const Symbols& x) { return Costs::embedding(weight, x[0], -1); }};
 }
 
 template <typename Costs, auto kLayer>
@@ -91,15 +91,23 @@ Listed list_attention(ListEntry& entry, const Operands& in) {
                 shape.head_size);
   }
   if (shape.window > 0 && !shape.causal) throw Error("a window needs causal attention");
+  entry.note_heads(in.width() / shape.head_size);
   return {in.width(),
-          [shape](const Symbols& x) { return cost::attention(x[0], x[1], x[2], shape); }};
+          [shape](const Symbols& x) { return cost::split_attention(x[0], x[1], x[2], shape); }};
+}
+
+Listed list_experts(ListEntry& entry, const Operands& in) {
+  const auto layer = entry.experts(in.width());
+  return {in.width(), [layer](const Symbols& x) {
+            return cost::add_norm_experts(x[0], {}, {}, 0, layer).output;
+          }};
 }
 
 template <auto kLoss>
 Listed list_head(ListEntry& entry, const Operands& in) {
-  return {1, [head = entry.layer(in.width(), entry.count("classes"))](const Symbols& x) {
-            return kLoss(x[0], head, 0);
-          }};
+  const auto head = entry.layer(in.width(), entry.count("classes"));
+  head.weight.tape->mark_embedding(head.weight);
+  return {1, [head](const Symbols& x) { return kLoss(x[0], head, 0); }};
 }
 
 // The user's own figures, for one row in forward. Backward takes twice the work.
@@ -185,6 +193,22 @@ cost::Affine ListEntry::fused_layer(std::int64_t inputs, std::int64_t outputs) {
   return made;
 }
 
+cost::ExpertLayer ListEntry::experts(std::int64_t width) {
+  const auto all = count("experts");
+  const auto top_k = count("top_k");
+  const auto inner = count("inner_width");
+  if (all > cost::kMostExperts || top_k > all) {
+    throw Error("top_k is ", top_k, " of ", all, " experts; use up to ", cost::kMostExperts,
+                " experts, and no larger top_k");
+  }
+  const bool frozen = is_frozen();
+  const cost::ExpertLayer layer{tape_.parameter(all, width, frozen),
+                                tape_.experts(all, top_k, 2 * inner, width, frozen),
+                                tape_.experts(all, top_k, width, inner, frozen), top_k};
+  tape_.mark_joined(layer.gate_up, {inner, inner});
+  return layer;
+}
+
 const std::map<std::string, ListedKind>& listed_kinds() {
   static const std::map<std::string, ListedKind> kKinds = {
       {"add", {2, list_binary<LibtorchCosts::add>}},
@@ -201,6 +225,7 @@ const std::map<std::string, ListedKind>& listed_kinds() {
       {"nn::DeferredLoss", {1, list_head<FusedCosts::deferred_cross_entropy>}},
       {"nn::attention", {3, list_attention}},
       {"nn::embedding", {1, list_embedding<FusedCosts>}},
+      {"nn::experts", {1, list_experts}},
       {"nn::geglu_linear", {1, list_gated_linear<FusedCosts::geglu_linear>}},
       {"nn::linear", {1, list_linear<FusedCosts, &ListEntry::fused_layer>}},
       {"nn::linear_cross_entropy", {1, list_head<FusedCosts::linear_cross_entropy>}},

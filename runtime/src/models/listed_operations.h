@@ -12,6 +12,7 @@
 #include "cost/tape.h"
 #include "models/json_fields.h"
 #include "nn/costs.h"
+#include "nn/expert_costs.h"
 
 // The operations that a file may list, and their settings.
 namespace tandem::models {
@@ -46,6 +47,9 @@ class ListEntry {
   detail::cost::Affine layer(std::int64_t inputs, std::int64_t outputs);
   /// One whose matrix allows FP8, as that of `nn::Linear` does, unless "fp8" is false.
   detail::cost::Affine fused_layer(std::int64_t inputs, std::int64_t outputs);
+  /// The weights of `nn::Experts`.
+  detail::cost::ExpertLayer experts(std::int64_t width);
+  void note_heads(std::int64_t heads) { tape_.note_heads(heads); }
 
   void check_settings() const { check_keys(json_, keys_); }
 

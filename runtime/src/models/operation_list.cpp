@@ -136,7 +136,7 @@ void run_listed(cost::Tape& tape, const Json& json, std::int64_t seq_len) {
   }
   const auto after = root_part("after");
 
-  const double rows = real(tape.job().micro_batch) * real(seq_len);
+  const double rows = real(tape.job().micro_batch) * real(tape.job().part_of(seq_len));
   Symbols inputs;
   Symbols states;
   for (int i = 0; i < tape.micro_batches(); ++i) {
@@ -166,8 +166,11 @@ cost::Model listed_model(std::string_view text, std::int64_t seq_len) {
   const auto run = [json, seq_len](cost::Tape& tape) { run_listed(tape, json, seq_len); };
   cost::Tape trial({}, false, cost::Tape::Mode::kInference, 1);
   run(trial);  // for its errors
-  return {[run](const cost::Job& job, bool cuda) { return cost::trace_workload(job, cuda, run); },
-          seq_len};
+  return {.workload = [run](const cost::Job& job,
+                            bool cuda) { return cost::trace_workload(job, cuda, run); },
+          .seq_len = seq_len,
+          .experts = trial.experts(),
+          .heads = trial.heads()};
 }
 
 }  // namespace tandem::models

@@ -1,5 +1,7 @@
-// The costs of attention.cpp and attention_routes.cpp.
+// The costs of attention.cpp, attention_routes.cpp and split_attention.cpp.
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "nn/chunk.h"
 #include "nn/costs.h"
@@ -25,7 +27,76 @@ double masked_queries(const Symbol& query, const AttentionShape& shape) {
   return real(std::clamp<std::int64_t>(shape.length - shape.window, 0, kWindowBlock));
 }
 
+// A strided copy of each of `count` tensors into a message, or out of one.
+void copy_heads(const Symbol& message, double count) {
+  message.tape->add(strided_kernel(message.elements() / count) * count);
+}
+
+Symbol exchange_heads(const Symbol& message) {
+  message.tape->add({.in_context = {1, message.bytes()}});
+  return message.like();
+}
+
+// The query, key and value of whole rows, with this rank's heads. They are views of one message.
+Symbols to_whole_rows(const Symbols& parts, const AttentionShape& shape) {
+  auto& tape = *parts[0].tape;
+  const auto& job = tape.job();
+  const double rows = parts[0].rows / real(job.part_of(shape.length)) * real(shape.length);
+  Symbols shapes;
+  std::vector<double> shares;
+  for (const auto& part : parts) {
+    const auto heads = std::llround(part.columns) / shape.head_size;
+    shares.push_back(real(heads / std::gcd(heads, job.context_size) * shape.head_size));
+    shapes.push_back(part.shape());
+  }
+  const auto pack = [&tape, padded = parts[0].rows * job.context_size, width = parts[0].width,
+                     columns = std::reduce(shares.begin(), shares.end())] {
+    auto message = tape.tensor(padded, columns, width);
+    copy_heads(message, 3);
+    return message;
+  };
+  auto message = exchange_heads(pack());
+  tape.record(parts, {&message}, [shapes](const Symbols& gradients) {
+    const auto received = exchange_heads(gradients[0]);
+    copy_heads(received, 3);
+    return Symbols{shapes[0].like(), shapes[1].like(), shapes[2].like()};
+  });
+  Symbols whole(3, message.detached());
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    whole[i].rows = rows;
+    whole[i].columns = shares[i];
+  }
+  tape.record({message}, {whole.data(), &whole[1], &whole[2]},
+              [pack](const Symbols& /*gradients*/) { return Symbols{pack()}; });
+  return whole;
+}
+
+// A result of one unpadded row is a message as it is.
+Symbol to_parts(const Symbol& whole, const Symbol& like, const AttentionShape& shape) {
+  auto& tape = *whole.tape;
+  const auto copied = [](const Symbol& from) {
+    copy_heads(from, 1);
+    return from.like();
+  };
+  const bool is_message = whole.elements() == like.elements() && whole.rows == real(shape.length);
+  auto y = [&] {
+    const auto received = exchange_heads(is_message ? whole : copied(like));
+    return copied(like);
+  }();
+  tape.record({whole}, {&y}, [copied](const Symbols& gradients) {
+    return Symbols{exchange_heads(copied(gradients[0]))};
+  });
+  return y;
+}
+
 }  // namespace
+
+Symbol split_attention(const Symbol& query, const Symbol& key, const Symbol& value,
+                       const AttentionShape& shape) {
+  if (query.tape->job().context_size == 1) return attention(query, key, value, shape);
+  const auto whole = to_whole_rows({query, key, value}, shape);
+  return to_parts(attention(whole[0], whole[1], whole[2], shape), query.shape(), shape);
+}
 
 Symbol attention(const Symbol& query, const Symbol& key, const Symbol& value,
                  const AttentionShape& shape) {

@@ -50,6 +50,9 @@ struct AttentionShape {
 /// tandem::nn::attention. The heads of a token lie side by side, in the result too.
 Symbol attention(const Symbol& query, const Symbol& key, const Symbol& value,
                  const AttentionShape& shape);
+/// The same on a rank's part of sequences of `shape.length`, which `Job::context_size` ranks split.
+Symbol split_attention(const Symbol& query, const Symbol& key, const Symbol& value,
+                       const AttentionShape& shape);
 
 /// libtorch's own operations.
 struct LibtorchCosts {

@@ -20,11 +20,12 @@ struct NamedPurpose {
   Purpose value;
 };
 
-constexpr auto kPurposes = std::to_array<NamedPurpose>({
-    {"adamw", "AdamW", Purpose::kAdamW},
-    {"sgd", "SGD", Purpose::kSgd},
-    {"inference", "inference", Purpose::kInference},
-});
+// The first is training with the job's optimizer.
+std::array<NamedPurpose, 3> purposes_of(const Job& job) {
+  return {{{job.muon ? "muon" : "adamw", optimizer_name(job), training(job)},
+           {"sgd", "SGD", Purpose::kSgd},
+           {"inference", "inference", Purpose::kInference}}};
+}
 
 constexpr double kMiB = 1 << 20;
 constexpr double kGiB = 1 << 30;
@@ -62,11 +63,27 @@ void describe_options(std::ostream& out, const Plan& plan) {
   }
 }
 
+void describe_groups(std::ostream& out, const Plan& plan) {
+  const auto& job = plan.job;
+  if (job.context_size > 1) {
+    out << "Each sequence is split over " << job.context_size << " ranks, in parts of "
+        << job.part_of(plan.model.seq_len) << " tokens\n";
+  }
+  if (const auto experts = plan.model.experts; experts > 1) {
+    out << experts << " experts in a layer, "
+        << (job.expert_size > 1 ? concat("shared out among ", job.expert_size, " ranks")
+                                : "all computed on each rank")
+        << "; routing is assumed to be even\n";
+  }
+}
+
 void describe_job(std::ostream& out, const Plan& plan) {
   const auto& [request, command, model, workload, job, cluster, step, fewest, model_flops] = plan;
   const double count = count_parameters(workload);
   const double trained = count_parameters(workload, &Weights::trained);
+  const double active = count_parameters(workload, &Weights::active);
   out << "Predictions for " << request.model << ": " << count_text(count) << " parameters"
+      << (active < count ? ", " + count_text(active) + " active for a token," : "")
       << (trained < count ? " (" + count_text(trained) + " trained)" : "") << " in "
       << workload.recomputable_units() << " layers, " << job.recompute << " recomputed"
       << (has_embedding_units(plan)
@@ -78,10 +95,11 @@ void describe_job(std::ostream& out, const Plan& plan) {
       << request.reduce_dtype << " reductions" << (job.overlaps ? "" : ", no overlap") << '\n'
       << format_fixed(std::ceil(job.micro_batches), 0) << " micro-batch(es) of " << job.micro_batch
       << (model.measurement ? " samples" : concat(" x ", model.seq_len, " tokens"))
-      << " per rank and step" << (job.by_layer ? ", layer by layer" : "")
-      << (job.plain_layers ? ", plain layers" : "")
+      << (job.context_size > 1 ? " per group and step" : " per rank and step")
+      << (job.by_layer ? ", layer by layer" : "") << (job.plain_layers ? ", plain layers" : "")
       << (job.libtorch_kernels ? ", libtorch's kernels\n" : "\n");
   describe_options(out, plan);
+  describe_groups(out, plan);
   out << "Assumed per rank: " << format_bytes(cluster.memory) << " and ";
   if (const auto& measured = model.measurement) {
     out << "the times measured on " << measured->device << " with " << measured->samples
@@ -103,7 +121,7 @@ bool peaks_at_start(const Plan& plan, Purpose purpose) {
 }
 
 void tabulate_memory(std::ostream& out, const Plan& plan) {
-  const bool large = plan.memory(Purpose::kAdamW).total() >= 10 * kGiB;
+  const bool large = plan.memory(training(plan.job)).total() >= 10 * kGiB;
   const auto number = [&](double bytes) {
     return large ? format_fixed(bytes / kGiB, 2) : format_fixed(bytes / kMiB, 1);
   };
@@ -111,7 +129,7 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
   const auto row = [&](const std::string& label, const auto& cell, bool of_a_step = true) {
     out << std::left << std::setw(22) << label << std::right;
     for (const bool sharded : {true, false}) {
-      for (const auto& purpose : kPurposes) {
+      for (const auto& purpose : purposes_of(plan.job)) {
         const auto memory = sharded && of_a_step
                                 ? step_memory(plan.workload, plan.job, plan.cluster, purpose.value)
                                 : plan.memory(purpose.value, sharded);
@@ -129,7 +147,7 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
   }
   const auto total = [&](const MemoryPlan& memory, const char*) { return number(memory.total()); };
   row("  total", total);
-  if (std::ranges::any_of(kPurposes,
+  if (std::ranges::any_of(purposes_of(plan.job),
                           [&](const auto& each) { return peaks_at_start(plan, each.value); }))
     row("  peak, with building", total, false);
   if (plan.job.offloads)
@@ -141,26 +159,41 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
   row("  fits", fits, false);
 }
 
+void describe_uneven_routing(std::ostream& out, const Plan& plan) {
+  const auto most = plan.most_expert_load();
+  if (!most) return;
+  out << "A rank whose experts get twice their even share in every layer needs "
+      << format_bytes(plan.memory_with_load(2).needed(plan.cluster)) << "; "
+      << (*most < plan.job.expert_size
+              ? "up to " + format_fixed(*most, 1) + " times that share fits.\n"
+              : "any routing fits.\n");
+}
+
 void give_verdict(std::ostream& out, const Plan& plan) {
-  const auto memory = plan.memory(Purpose::kAdamW);
-  out << "Training with AdamW is predicted " << (memory.fits(plan.cluster) ? "" : "not ")
+  const auto memory = plan.memory(training(plan.job));
+  out << "Training with " << optimizer_name(plan.job) << " is predicted "
+      << (memory.fits(plan.cluster) ? "" : "not ")
       << "to fit: " << format_bytes(memory.needed(plan.cluster)) << " of "
       << format_bytes(plan.cluster.memory) << ", with " << format_bytes(memory.tensors())
       << " of tensors.\n";
-  if (peaks_at_start(plan, Purpose::kAdamW))
+  describe_uneven_routing(out, plan);
+  if (peaks_at_start(plan, training(plan.job)))
     out << "That is while the model is built, with a part of it whole in fp32.\n";
   if (plan.job.offloads) {
     out << "Offloaded state takes " << format_bytes(memory.host)
         << " of host memory for each rank, and "
-        << format_bytes(plan.host_bytes_by_node(Purpose::kAdamW)) << " on a node.\n";
+        << format_bytes(plan.host_bytes_by_node(training(plan.job))) << " on a node.\n";
   }
   if (plan.fewest_recomputed) {
     out << "The fewest recomputed layers that fit: " << *plan.fewest_recomputed << ".\n";
   } else {
     out << "No number of recomputed layers fits.\n";
   }
-  if (!memory.fits(plan.cluster))
+  if (memory.fits(plan.cluster)) {
+    out << faster_text(plan.model, plan.job, plan.cluster, plan.command);
+  } else {
     out << remedies_text(plan.model, plan.job, plan.cluster, plan.command) << '\n';
+  }
 }
 
 void describe_step(std::ostream& out, const Plan& plan) {
@@ -168,16 +201,27 @@ void describe_step(std::ostream& out, const Plan& plan) {
   out << "Sent per rank and step: " << format_bytes(step.sent()) << " (gathers "
       << format_bytes(step.gathered) << ", reductions " << format_bytes(step.reduced)
       << ", sums across groups " << format_bytes(step.summed)
+      << (step.all_to_all > 0 ? ", all-to-alls " + format_bytes(step.all_to_all) : "")
       << ")\n  plain data parallelism would send " << format_bytes(plan.sent_if_replicated())
       << '\n';
   if (step.sent_by_node > 0)
     out << "  a node sends " << format_bytes(step.sent_by_node) << " to other nodes\n";
   out << "Predicted step: " << duration(step.seconds) << ", "
       << format_fixed(plan.tokens_per_second(), 0)
-      << (plan.model.measurement ? " samples/s" : " tokens/s") << "\n  compute "
-      << duration(step.compute_seconds) << ", communication "
+      << (plan.model.measurement ? " samples/s" : " tokens/s")
+      << (plan.model.experts > 1 || plan.job.context_size > 1
+              ? ", " + format_fixed(plan.tokens_per_second() / plan.job.ranks, 0) + " for each rank"
+              : "")
+      << "\n  compute " << duration(step.compute_seconds) << ", communication "
       << duration(step.communication_seconds) << ", of which " << duration(step.exposed_seconds())
       << " is exposed\n";
+  if (step.all_to_all_seconds > 0)
+    out << "  all-to-alls take " << duration(step.all_to_all_seconds)
+        << ", and compute waits for them\n";
+  if (plan.job.muon) {
+    out << "  the update takes " << duration(step.update_seconds) << "; Muon makes the step "
+        << format_fixed(100 * plan.muon_cost(), 1) << "% longer than AdamW does\n";
+  }
   if (plan.job.offloads) {
     out << "  offloaded state: " << format_bytes(step.uploaded)
         << " each way, for which compute waits " << duration(step.offload_seconds) << '\n';
@@ -186,7 +230,7 @@ void describe_step(std::ostream& out, const Plan& plan) {
 
 OrderedJson memory_json(const Plan& plan, bool sharded) {
   OrderedJson json;
-  for (const auto& purpose : kPurposes) {
+  for (const auto& purpose : purposes_of(plan.job)) {
     const auto memory = plan.memory(purpose.value, sharded);
     auto& entry = json[purpose.key];
     for (const auto& category : kMemoryCategories)
@@ -201,7 +245,7 @@ OrderedJson memory_json(const Plan& plan, bool sharded) {
 
 OrderedJson remedies_json(const Plan& plan) {
   auto json = OrderedJson::array();
-  if (plan.memory(Purpose::kAdamW).fits(plan.cluster)) return json;
+  if (plan.memory(training(plan.job)).fits(plan.cluster)) return json;
   for (const auto& remedy : find_remedies(plan.model, plan.job, plan.cluster, plan.command)) {
     json.push_back({{"flags", join(remedy.changes, " ")},
                     {"changes_arithmetic", remedy.changes_arithmetic},
@@ -232,24 +276,30 @@ std::string plan_text(const Plan& plan) {
 
 std::string plan_json(const Plan& plan) {
   const auto& [request, command, model, workload, job, cluster, step, fewest, model_flops] = plan;
-  const auto memory = plan.memory(Purpose::kAdamW);
+  const auto memory = plan.memory(training(plan.job));
+  const auto most_load = plan.most_expert_load();
   const OrderedJson json = {
       {"kind", "prediction"},
       {"peak_bytes", std::llround(memory.tensors())},
       {"total_bytes", std::llround(memory.total())},
       {"host_bytes", std::llround(memory.host)},
-      {"host_bytes_by_node", std::llround(plan.host_bytes_by_node(Purpose::kAdamW))},
+      {"host_bytes_by_node", std::llround(plan.host_bytes_by_node(training(plan.job)))},
       {"fits", memory.fits(cluster)},
       {"fewest_recomputed", fewest ? OrderedJson(*fewest) : OrderedJson()},
+      {"most_expert_load", most_load ? OrderedJson(*most_load) : OrderedJson()},
       {"remedies", remedies_json(plan)},
       {"step_seconds", step.seconds},
       {"compute_seconds", step.compute_seconds},
       {"communication_seconds", step.communication_seconds},
       {"exposed_seconds", step.exposed_seconds()},
       {"offload_seconds", step.offload_seconds},
+      {"all_to_all_seconds", step.all_to_all_seconds},
+      {"update_seconds", step.update_seconds},
+      {"muon_cost", job.muon ? OrderedJson(plan.muon_cost()) : OrderedJson()},
       {"tokens_per_second", plan.tokens_per_second()},
       {"parameters", std::llround(count_parameters(workload))},
       {"trained_parameters", std::llround(count_parameters(workload, &Weights::trained))},
+      {"active_parameters", std::llround(count_parameters(workload, &Weights::active))},
       {"embedding_units", has_embedding_units(plan)},
       {"fp8_layers", fp8_json(plan)},
       {"model_flops", model_flops},
@@ -259,6 +309,7 @@ std::string plan_json(const Plan& plan) {
         {"gathers", std::llround(step.gathered)},
         {"reductions", std::llround(step.reduced)},
         {"replica_sums", std::llround(step.summed)},
+        {"all_to_alls", std::llround(step.all_to_all)},
         {"by_node", std::llround(step.sent_by_node)},
         {"data_parallel", std::llround(plan.sent_if_replicated())}}},
       {"memory", memory_json(plan, true)},
@@ -284,7 +335,11 @@ std::string plan_json(const Plan& plan) {
         {"fp8_min_width", job.fp8_min_width},
         {"offload", request.offload},
         {"state_dtype", request.state_dtype},
-        {"shard_embeddings", request.shard_embeddings}}},
+        {"shard_embeddings", request.shard_embeddings},
+        {"expert_size", job.expert_size},
+        {"context_size", job.context_size},
+        {"optimizer", request.optimizer},
+        {"routing", model.experts > 1 ? OrderedJson("even") : OrderedJson()}}},
       {"cluster",
        {{"device", cluster.device},
         {"flops", cluster.flops},
@@ -295,6 +350,7 @@ std::string plan_json(const Plan& plan) {
         {"inter_bandwidth", cluster.inter_bandwidth},
         {"fp8_flops",
          cluster.has_fp8 ? OrderedJson(cluster.flops * cluster.fp8_gain) : OrderedJson()},
+        {"grouped_flops", cluster.flops * cluster.grouped_gain},
         {"host_bandwidth", cluster.host_bandwidth},
         {"latency", cluster.latency}}}};
   return dump_json(json, 2) + '\n';

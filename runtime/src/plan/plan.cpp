@@ -4,11 +4,13 @@
 #include <cmath>
 #include <filesystem>
 #include <iostream>
+#include <numeric>
 #include <ranges>
 #include <system_error>
 #include <utility>
 #include <vector>
 
+#include "io/divisors.h"
 #include "io/environment.h"
 #include "io/text.h"
 #include "models/cost_files.h"
@@ -39,8 +41,24 @@ void check_as_measured(const PlanRequest& request, const Measurement& measured) 
   refuse(request.fp8_min_width.has_value(), "--fp8-min-width");
   refuse(request.seq_len.has_value(), "--seq-len");
   refuse(request.accumulate_by == "layer", "--accumulate-by layer");
+  refuse(request.expert_size > 1 && request.expert_size != measured.expert_size,
+         concat("--expert-size ", request.expert_size));
+  refuse(request.context_size > 1, "--context-size");
   refuse(request.flops.has_value(), "--flops");
   refuse(!request.kernels.empty(), "--kernels");
+}
+
+void check_listed_sizes(const PlanRequest& request, const Model& model) {
+  const auto check = [&](const char* flag, int size, std::int64_t count, const char* what,
+                         int ranks) {
+    if (const auto common = std::gcd<std::int64_t>(count, ranks); common % size != 0) {
+      throw Error(flag, " is ", size, ", but it must divide ", ranks, " ranks and the ", what,
+                  " in '", request.model, "'; use ", divisors_text(common));
+    }
+  };
+  check("--expert-size", request.expert_size, model.experts, "experts",
+        request.shard_size > 0 ? request.shard_size : request.ranks);
+  check("--context-size", request.context_size, model.heads, "query heads", request.ranks);
 }
 
 // A plan needs no weights, so of a name at Hugging Face the cache need hold only the config.json.
@@ -57,6 +75,17 @@ models::EmbeddingUnits embedding_units_of(const PlanRequest& request) {
                                           : models::EmbeddingUnits::kNever;
 }
 
+// The decoder's config, as the request has it train.
+models::DecoderConfig checked_config(const PlanRequest& request) {
+  auto config = config_of(request.model);
+  models::check_parallel_sizes(
+      config, {request.ranks, request.shard_size, request.expert_size, request.context_size});
+  if (request.aux_loss && config.num_experts == 0)
+    throw Error("--aux-loss balances experts, and '", request.model, "' has none; leave it out");
+  config.router_aux_loss_coef = request.aux_loss.value_or(config.router_aux_loss_coef);
+  return config;
+}
+
 Model model_of(const PlanRequest& request) {
   const auto seq_len = request.seq_len.value_or(kUsualSeqLen);
   const models::Tuning tuning = {.lora_rank = request.lora_rank,
@@ -64,7 +93,7 @@ Model model_of(const PlanRequest& request) {
                                  .freeze = request.freeze};
   if (!models::is_costs_file(request.model)) {
     const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
-    return *models::decoder_costs(config_of(request.model), seq_len, layers, tuning,
+    return *models::decoder_costs(checked_config(request), seq_len, layers, tuning,
                                   embedding_units_of(request))
                 .model;
   }
@@ -76,10 +105,15 @@ Model model_of(const PlanRequest& request) {
   };
   refuse(request.plain_layers, "--plain-layers");
   refuse(request.shard_embeddings != "auto", "--shard-embeddings");
+  refuse(request.aux_loss.has_value(), "--aux-loss");
   refuse(tuning.lora_rank > 0, "--lora-rank");
   refuse(!tuning.lora_targets.empty(), "--lora-targets");
   refuse(!tuning.freeze.empty(), "--freeze");
-  if (model.measurement) check_as_measured(request, *model.measurement);
+  if (model.measurement) {
+    check_as_measured(request, *model.measurement);
+  } else {
+    check_listed_sizes(request, model);
+  }
   return model;
 }
 
@@ -87,6 +121,7 @@ Model model_of(const PlanRequest& request) {
 void settle_defaults(PlanRequest& request, const Model& model) {
   if (const auto& measured = model.measurement) {
     request.dtype = measured->dtype;
+    request.expert_size = measured->expert_size;
     if (request.micro_batch == 0 && !request.global_batch) request.micro_batch = measured->samples;
     if (measured->cuda && request.gpu.empty()) {
       const Gpu* gpu = find_gpu(measured->device);
@@ -122,13 +157,18 @@ void check_fp8(const PlanRequest& request, const Cluster& cluster) {
 }
 
 // As the trainer does, but one of the two batches is enough.
-std::int64_t global_batch_of(const PlanRequest& request) {
-  const std::int64_t ranks = request.ranks;
+std::int64_t global_batch_of(const PlanRequest& request, const Model& model) {
+  const std::int64_t ranks = request.ranks / request.context_size;
   const auto usual = request.micro_batch > 0 ? request.micro_batch : (24 + ranks - 1) / ranks;
   const auto batch = request.global_batch.value_or(usual * ranks);
   if (const auto share = batch / ranks; batch % ranks != 0) {
-    throw Error("--global-batch ", batch, " is not a multiple of ", ranks, " ranks; use ",
-                share > 0 ? concat(share * ranks, " or ") : "", (share + 1) * ranks);
+    const auto least_context_size = request.ranks / std::gcd<std::int64_t>(batch, request.ranks);
+    throw Error("--global-batch ", batch, " is not a multiple of ", ranks,
+                request.context_size > 1 ? " groups that split a sequence" : " ranks", "; use ",
+                share > 0 ? concat(share * ranks, " or ") : "", (share + 1) * ranks,
+                model.heads % least_context_size == 0
+                    ? concat(", or --context-size ", least_context_size)
+                    : "");
   }
   return batch;
 }
@@ -167,6 +207,11 @@ Job job_of(const PlanRequest& request, std::int64_t global_batch) {
     throw Error("--shard-size ", shard_size, " does not divide ", request.ranks,
                 " ranks; use a divisor, or 0 for all");
   }
+  if (const int size = request.expert_size; shard_size % size != 0) {
+    throw Error("the experts are shared out among ", size,
+                " ranks, which does not divide a shard group of ", shard_size,
+                "; use a multiple of ", size, " for --ranks and --shard-size");
+  }
   Job job{.ranks = request.ranks,
           .shard_size = shard_size,
           .weight_buffers = request.weight_buffers,
@@ -181,8 +226,11 @@ Job job_of(const PlanRequest& request, std::int64_t global_batch) {
           .fp8 = request.dtype == "fp8",
           .fp8_min_width = request.fp8_min_width.value_or(kUsualFp8MinWidth),
           .offloads = request.offload == "optimizer",
-          .state_width = request.state_dtype == "fp32" ? 4 : 2};
-  job.split(global_batch / request.ranks, request.micro_batch);
+          .state_width = request.state_dtype == "fp32" ? 4 : 2,
+          .expert_size = request.expert_size,
+          .context_size = request.context_size,
+          .muon = request.optimizer == "muon"};
+  job.split(global_batch / job.data_size(), request.micro_batch);
   return job;
 }
 
@@ -192,7 +240,14 @@ Command command_of(const PlanRequest& request) {
           .fixes_global_batch = request.global_batch.has_value(),
           .fixes_memory = request.memory || !request.gpu.empty(),
           .has_shard_size = request.shard_size > 0,
-          .has_fp8_min_width = request.fp8_min_width.has_value()};
+          .has_fp8_min_width = request.fp8_min_width.has_value(),
+          .has_micro_batch = request.micro_batch > 0};
+}
+
+void check_muon(const Plan& plan, const std::string& name) {
+  if (!plan.job.muon || count_parameters(plan.workload, &Weights::in_matrices) > 0) return;
+  throw Error("--optimizer is muon, but '", name, "' has no trained matrix in a unit; use adamw",
+              plan.model.measurement ? ", or measure the step again" : "");
 }
 
 void limit_to_layers(Job& job, const Workload& workload) {
@@ -208,9 +263,30 @@ void limit_to_layers(Job& job, const Workload& workload) {
 
 }  // namespace
 
+double Plan::muon_cost() const {
+  auto with_adamw = job;
+  with_adamw.muon = false;
+  return (step.seconds / simulate_step(workload, with_adamw, cluster).seconds) - 1;
+}
+
 MemoryPlan Plan::memory(Purpose purpose, bool sharded) const {
   return sharded ? sharded_memory(workload, job, cluster, purpose)
                  : replicated_memory(workload, job, cluster, purpose);
+}
+
+MemoryPlan Plan::memory_with_load(double expert_load) const {
+  auto loaded = job;
+  loaded.expert_load = expert_load;
+  return sharded_memory(model.workload(loaded, cluster.cuda), loaded, cluster, training(job));
+}
+
+std::optional<double> Plan::most_expert_load() const {
+  if (job.expert_size == 1 || model.measurement || !memory(training(job)).fits(cluster))
+    return std::nullopt;
+  const auto tenths = std::views::iota(10, (10 * job.expert_size) + 1);
+  const auto fitting = std::ranges::partition_point(
+      tenths, [&](int load) { return memory_with_load(load / 10.0).fits(cluster); });
+  return *std::ranges::prev(fitting) / 10.0;
 }
 
 double Plan::sent_if_replicated() const {
@@ -230,12 +306,14 @@ Plan make_plan(PlanRequest request) {
   Plan plan{.model = model_of(request)};
   settle_defaults(request, plan.model);
   plan.command = command_of(request);
-  const auto global_batch = global_batch_of(request);
+  const auto global_batch = global_batch_of(request, plan.model);
   request.global_batch = global_batch;
   plan.job = job_of(request, global_batch);
   plan.cluster = cluster_of(request);
+  plan.job.has_grouped_mm = plan.cluster.has_grouped_mm;
   check_fp8(request, plan.cluster);
   plan.workload = plan.model.workload(plan.job, plan.cluster.cuda);
+  check_muon(plan, request.model);
   limit_to_layers(plan.job, plan.workload);
 
   plan.step = simulate_step(plan.workload, plan.job, plan.cluster);
@@ -247,7 +325,8 @@ Plan make_plan(PlanRequest request) {
                 kMostBytes, "; lower --seq-len, --micro-batch or --global-batch");
   }
   plan.fewest_recomputed = fewest_recomputed(plan.workload, plan.job, plan.cluster);
-  plan.model_flops = flops_per_sample(plan.model) * real(global_batch / request.ranks);
+  plan.model_flops = flops_per_sample(plan.model) * real(global_batch / plan.job.data_size()) /
+                     plan.job.context_size;
   plan.request = std::move(request);
   return plan;
 }

@@ -24,7 +24,14 @@ struct Plan {
   /// Of one rank's step, without recomputation.
   double model_flops = 0;
 
+  /// By how much Muon makes a step longer than AdamW would, as a share of that.
+  double muon_cost() const;
   MemoryPlan memory(Purpose purpose, bool sharded = true) const;
+  /// Of training, on a rank with that `Job::expert_load`.
+  MemoryPlan memory_with_load(double expert_load) const;
+  /// The highest such load that fits, rounded down to tenths. Empty if the job does not fit, or no
+  /// rank's load can differ.
+  std::optional<double> most_expert_load() const;
   /// What a rank sends in a step of plain data parallelism: one all-reduce of the gradients.
   double sent_if_replicated() const;
   /// What the ranks of a full node offload together.

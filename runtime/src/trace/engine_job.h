@@ -23,7 +23,8 @@ inline cost::Job engine_job(const EngineOptions& options, int ranks) {
           .fp8_min_width = options.fp8_min_width,
           .offloads = options.offload == Offload::kOptimizer,
           .offload_chunk = options.offload_chunk,
-          .state_width = options.state_dtype == at::kFloat ? 4 : 2};
+          .state_width = options.state_dtype == at::kFloat ? 4 : 2,
+          .expert_size = options.expert_size};
 }
 
 }  // namespace tandem::detail

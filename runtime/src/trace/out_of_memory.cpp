@@ -61,8 +61,11 @@ cost::Job running_job(const World& world, const RunSettings& settings) {
   job.plain_layers = settings.costs.model && settings.costs.model->plain_layers;
   job.libtorch_kernels = detail::environment_variable("TANDEM_KERNELS") == "libtorch";
   job.weight_copies = settings.weight_copies;
-  const auto share = settings.global_batch > 0 ? (settings.global_batch + job.ranks - 1) / job.ranks
-                                               : settings.micro_batch;
+  job.context_size = settings.context_size;
+  job.muon = settings.muon;
+  const auto share = settings.global_batch > 0
+                         ? (settings.global_batch + job.data_size() - 1) / job.data_size()
+                         : settings.micro_batch;
   job.split(std::max<std::int64_t>(share, 1), settings.micro_batch);
   return job;
 }
@@ -70,7 +73,7 @@ cost::Job running_job(const World& world, const RunSettings& settings) {
 std::string advice_for(Shortage shortage, const std::string& message, const World& world,
                        const RunSettings& settings, const Engine* engine) {
   const bool has_gpu = world.device_kind() == DeviceKind::kCuda;
-  const auto job = running_job(world, settings);
+  auto job = running_job(world, settings);
   if (has_gpu && shortage == Shortage::kHost) {
     return detail::concat(
         "It is the host's memory that ran out, and not the GPU's. The host holds the loader's "
@@ -81,6 +84,7 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
   auto cluster = has_gpu ? cost::exhausted_gpu(world.device_name(), message, job.width == 2,
                                                world.local_size())
                          : cost::exhausted_host(world.local_size());
+  job.has_grouped_mm = cluster.has_grouped_mm;
   const double budget = cost::real(settings.engine.memory_budget);
   if (shortage == Shortage::kBudget) {  // which counts tensors alone
     cluster.memory = budget;
@@ -92,7 +96,8 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
   }
 
   const cost::Command command{.has_shard_size = settings.engine.shard_size > 0,
-                              .has_fp8_min_width = job.fp8_min_width != cost::kUsualFp8MinWidth};
+                              .has_fp8_min_width = job.fp8_min_width != cost::kUsualFp8MinWidth,
+                              .has_micro_batch = settings.micro_batch > 0};
   if (const auto& model = settings.costs.model) return cost::advise(*model, job, cluster, command);
   if (engine == nullptr || !engine->state().passes().is_attached()) {
     return "The model was still being built. A rank then holds its shards, with one unit and the "
@@ -103,7 +108,7 @@ std::string advice_for(Shortage shortage, const std::string& message, const Worl
   cost::Workload weights{.units = detail::engine_weights(engine->state())};
   weights.late_root = weights.units.back();
   weights.units.pop_back();
-  return cost::advise(weights, job, cluster, command);
+  return cost::advise(weights, job, cluster, command, detail::common_experts(engine->state()));
 }
 
 }  // namespace

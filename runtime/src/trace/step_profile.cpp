@@ -93,7 +93,8 @@ StepProfiler::StepProfiler(Engine& engine, std::int64_t samples)
   profile_.measurement = {.device = driver_.world().backend().device_name(),
                           .cuda = driver_.world().device_kind() == DeviceKind::kCuda,
                           .dtype = dtype_flag_of(engine.options()),
-                          .samples = samples};
+                          .samples = samples,
+                          .expert_size = engine.options().expert_size};
   meter_ = std::make_unique<MemoryMeter>(engine.device());
   begin_span(profile_.before);
   driver_.observe([this](const PassEvent& event) { on_event(event); });

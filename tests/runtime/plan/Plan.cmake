@@ -11,3 +11,4 @@ endforeach()
 
 python_test(runtime/plan/test_plan FULL)
 python_test(runtime/plan/test_plan_options FULL)
+python_test(runtime/plan/test_plan_groups)

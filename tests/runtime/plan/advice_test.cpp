@@ -27,6 +27,10 @@ tool::PlanRequest with_flags(tool::PlanRequest request, const std::vector<std::s
       request.global_batch = std::stoi(value);
     } else if (flag == "--shard-size") {
       request.shard_size = std::stoi(value);
+    } else if (flag == "--expert-size") {
+      request.expert_size = std::stoi(value);
+    } else if (flag == "--context-size") {
+      request.context_size = std::stoi(value);
     } else if (flag == "--weight-buffers") {
       request.weight_buffers = std::stoi(value);
     } else if (flag == "--reduce-dtype") {
@@ -170,6 +174,8 @@ TEST(Advice, ATrainerOnAFewGpusOfANodeMayTakeMoreOfThemButTheyShareItsHost) {
 TEST(Advice, WhereNoFlagsHelpItNamesTheRanksThatWould) {
   auto request = on_h100s("llama3-70b", 4, 2);
   request.global_batch = 8;  // too few for the ranks that it needs
+  request.seq_len = 512;     // and too short for splitting to help
+  request.memory = 64.0 * (1 << 30);
   const auto plan = make_plan(request);
   EXPECT_THAT(find_remedies(plan.model, plan.job, plan.cluster), testing::IsEmpty());
   const auto larger =

@@ -92,6 +92,40 @@ TEST_F(CostsFile, AProfileKeepsItsFrozenWeights) {
   EXPECT_EQ(weights() - in_bf16, 640);
 }
 
+TEST_F(CostsFile, AListTakesExpertsAndSplitSequences) {
+  const auto text = list_with(R"({"op": "nn::experts", "experts": 6, "top_k": 2, "inner_width": 16},
+      {"op": "nn::attention", "of": ["previous", "input", "input"], "head_size": 2})");
+  const auto plan = plan_of(
+      text, {.ranks = 4, .seq_len = 10, .micro_batch = 1, .expert_size = 2, .context_size = 4});
+  EXPECT_EQ(count_parameters(plan.workload, &detail::cost::Weights::active),
+            3 * ((6 * 8) + (2 * 3 * 16 * 8)));
+  const auto& work = plan.workload.calls[0].training.forward.work;
+  EXPECT_DOUBLE_EQ(work.grouped_flops, 2 * 3 * (2 * 3 * 16 * 8));
+  EXPECT_EQ(work.in_context.bytes, 3 * 4 * 8 * 4);
+  EXPECT_TRUE(refuses([&] { plan_of(text, {.ranks = 4, .expert_size = 4}); },
+                      {"--expert-size is 4", "use 1 or 2"}));
+  EXPECT_TRUE(refuses([&] { plan_of(text, {.ranks = 6, .context_size = 3}); },
+                      {"--context-size is 3", "use 1 or 2"}));
+}
+
+TEST_F(CostsFile, AProfileKeepsItsExpertSizeAndMuonsMatrices) {
+  auto profile = one_call();
+  EXPECT_TRUE(refuses([&] { plan_of(profile_text(profile), {.optimizer = "muon"}); },
+                      {"no trained matrix", "measure the step again"}));
+  profile.measurement.expert_size = 2;
+  profile.units[0] = {.counts = {1024}, .experts = {0}, .matrices = {{0, {{4, 12}, 16, 4}}}};
+  const auto text = profile_text(profile);
+  const auto plan = plan_of(text, {.ranks = 2, .optimizer = "muon"});
+  EXPECT_EQ(plan.step.reduced, 0);
+  EXPECT_EQ(plan.memory(detail::cost::Purpose::kMuon).optimizer, 4 * 512);
+  EXPECT_TRUE(refuses([&] { plan_of(text, {.ranks = 4, .expert_size = 4}); }, {"--expert-size 4"}));
+  EXPECT_TRUE(refuses([&] { plan_of(text, {.ranks = 2, .context_size = 2}); }, {"--context-size"}));
+  EXPECT_TRUE(refuses([&] { plan_of(text, {.ranks = 3}); }, {"a multiple of 2"}));
+  profile.units[0].matrices[0].copies = 5;
+  EXPECT_TRUE(refuses([&] { plan_of(profile_text(profile), {.ranks = 2}); },
+                      {"do not have 1024 elements"}));
+}
+
 TEST_F(CostsFile, ACustomOperationCostsWhatItsEntryStates) {
   const auto plan = plan_of(
       list_with(

@@ -44,7 +44,8 @@ inline EngineOptions options_for(const tool::PlanRequest& request) {
           .offload = request.offload == "none" ? Offload::kNone : Offload::kOptimizer,
           .state_dtype = dtype(request.state_dtype),
           .fp8 = request.dtype == "fp8",
-          .fp8_min_width = request.fp8_min_width.value_or(EngineOptions().fp8_min_width)};
+          .fp8_min_width = request.fp8_min_width.value_or(EngineOptions().fp8_min_width),
+          .expert_size = request.expert_size};
 }
 
 }  // namespace tandem::test

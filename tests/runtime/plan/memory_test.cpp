@@ -6,9 +6,11 @@
 #include <functional>
 #include <iostream>
 #include <memory>
+#include <numeric>
 #include <random>
 
 #include "device/host_memory.h"
+#include "io/divisors.h"
 #include "io/text.h"
 #include "plan/plan.h"
 #include "runtime/plan/measuring.h"
@@ -16,6 +18,7 @@
 #include "support/job.h"
 #include "tandem/collectives.h"
 #include "tandem/models.h"
+#include "tandem/muon.h"
 #include "tandem/optim.h"
 
 namespace tandem::test {
@@ -29,6 +32,8 @@ struct Point {
   tool::PlanRequest request;
   Purpose purpose = Purpose::kAdamW;
   models::Tuning tuning;
+  /// Of the busiest rank, where that is known.
+  double expert_load = 1;
 };
 
 // Between them, the peak falls in the loss, in a block's backward and in the embedding's.
@@ -88,10 +93,6 @@ Point draw(std::mt19937& random, const std::vector<models::DecoderConfig>& confi
     return values[random() % values.size()];
   };
   const int ranks = world().size();
-  std::vector<int> divisors;
-  for (int size = 1; size <= ranks; ++size) {
-    if (ranks % size == 0) divisors.push_back(size);
-  }
   Point point{.config = pick(configs)};
   const int layers = static_cast<int>(point.config.num_hidden_layers);
   point.request = {.ranks = ranks,
@@ -100,7 +101,7 @@ Point draw(std::mt19937& random, const std::vector<models::DecoderConfig>& confi
                    .dtype = pick(std::vector{"fp32", "bf16", "fp16"}),
                    .recompute = pick(std::vector{0, layers / 2, layers}),
                    .weight_buffers = pick(std::vector{2, 3, layers}),
-                   .shard_size = pick(divisors),
+                   .shard_size = pick(detail::divisors_of(ranks)),
                    .reduce_dtype = pick(std::vector{"fp32", "bf16"}),
                    .plain_layers = random() % 3 == 0,
                    .accumulate_by = pick(std::vector{"batch", "layer"})};
@@ -134,9 +135,12 @@ Point draw_with(unsigned options, std::mt19937& random,
 std::int64_t run(const Point& point) {
   const auto& request = point.request;
   Engine engine(world(), options_for(request));
+  const auto length = request.seq_len.value_or(0);
+  std::optional<SequenceSplit> split;
+  if (request.context_size > 1) split = {ProcessGroup(world(), request.context_size), length};
   const auto batch = [&] {
     return torch::randint(point.config.vocab_size,
-                          {request.micro_batch, request.seq_len.value_or(0)});
+                          {request.micro_batch, split ? split->part_length() : length});
   };
   const auto layers = request.plain_layers ? models::Layers::kPlain : models::Layers::kFused;
   const auto embedding_units = request.shard_embeddings == "on" ? models::EmbeddingUnits::kAlways
@@ -160,14 +164,20 @@ std::int64_t run(const Point& point) {
   std::unique_ptr<Optimizer> optimizer;
   if (point.purpose == Purpose::kSgd) {
     optimizer = std::make_unique<SGD>(engine.parameters(), SGDOptions{.momentum = 0.9});
+  } else if (point.purpose == Purpose::kMuon) {
+    optimizer = std::make_unique<Muon>(engine);
   } else {
     optimizer = std::make_unique<AdamW>(engine.parameters());
   }
   for (int step = 0; step < 2; ++step) {
-    const auto count = request.global_batch.value_or(0) / (request.micro_batch * request.ranks);
+    const auto count = request.global_batch.value_or(0) /
+                       (request.micro_batch * request.ranks / request.context_size);
     std::vector<models::MicroBatch> together;
     for (std::int64_t done = 1; done <= count; ++done) {
-      together.push_back({batch(), batch(), torch::ones({request.micro_batch})});
+      together.push_back({.tokens = batch(),
+                          .targets = batch(),
+                          .weights = torch::ones({request.micro_batch}),
+                          .split = split});
       if (request.accumulate_by == "batch" || done == count)
         models::accumulate(engine, model, std::exchange(together, {}));
     }
@@ -178,24 +188,28 @@ std::int64_t run(const Point& point) {
 
 std::string describe(const Point& point) {
   const auto& request = point.request;
-  return concat("vocabulary ", point.config.vocab_size, ", ", request.micro_batch, " x ",
-                request.seq_len.value_or(0), ", ", request.dtype, ", recompute ", request.recompute,
-                ", buffers ", request.weight_buffers, ", shard size ", request.shard_size,
-                ", reduce ", request.reduce_dtype, ", global batch ",
-                request.global_batch.value_or(0), " by ", request.accumulate_by,
-                request.plain_layers ? ", plain" : "", ", purpose ",
-                static_cast<int>(point.purpose), ", LoRA rank ", point.tuning.lora_rank,
-                ", frozen ", detail::join(point.tuning.freeze, " "), ", offload ", request.offload,
-                ", state ", request.state_dtype, ", embedding units ", request.shard_embeddings,
-                ", FP8 from ", request.fp8_min_width.value_or(0));
+  return concat(
+      "vocabulary ", point.config.vocab_size, ", ", request.micro_batch, " x ",
+      request.seq_len.value_or(0), ", ", request.dtype, ", recompute ", request.recompute,
+      ", buffers ", request.weight_buffers, ", shard size ", request.shard_size, ", reduce ",
+      request.reduce_dtype, ", global batch ", request.global_batch.value_or(0), " by ",
+      request.accumulate_by, request.plain_layers ? ", plain" : "", ", purpose ",
+      static_cast<int>(point.purpose), ", LoRA rank ", point.tuning.lora_rank, ", frozen ",
+      detail::join(point.tuning.freeze, " "), ", offload ", request.offload, ", state ",
+      request.state_dtype, ", embedding units ", request.shard_embeddings, ", FP8 from ",
+      request.fp8_min_width.value_or(0), ", ", point.config.num_experts_per_tok, " of ",
+      point.config.num_experts, " experts, expert size ", request.expert_size, ", context size ",
+      request.context_size);
 }
 
-double highest_of_ranks(double value) {
-  const auto values = torch::zeros({world().size()}, torch::kDouble);
+at::Tensor on_all_ranks(double value) {
+  auto values = torch::zeros({world().size()}, torch::kDouble);
   values[world().rank()].fill_(value);
   all_reduce(world(), values);
-  return values.max().item<double>();
+  return values;
 }
+
+double highest_of_ranks(double value) { return on_all_ranks(value).max().item<double>(); }
 
 void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, int)>& make_point) {
   const Folder folder;
@@ -208,15 +222,27 @@ void expect_planned_peaks(int count, const std::function<Point(std::mt19937&, in
     point.request.lora_targets = point.tuning.lora_targets;
     point.request.freeze = point.tuning.freeze;
     point.request.model = folder.write("model.json", models::config_text(point.config));
-    const auto memory = detail::cost::make_plan(point.request).memory(point.purpose);
+    const auto plan = detail::cost::make_plan(point.request);
+    const auto memory = point.expert_load > 1 ? plan.memory_with_load(point.expert_load)
+                                              : plan.memory(point.purpose);
     const double predicted = memory.tensors();
     double offloaded = 0;
     double measured = peak_of([&] { offloaded = static_cast<double>(run(point)); });
     EXPECT_NEAR(memory.host, highest_of_ranks(offloaded), kTolerance * memory.host)
         << "point " << number << ", " << describe(point);
-    // Ranks own different parts of the frozen weights, whose fingerprints take memory.
-    if (point.tuning.lora_rank > 0 || !point.tuning.freeze.empty())
+    // Ranks own different parts of the frozen weights, whose fingerprints take memory, and
+    // different matrices of Muon's.
+    if (point.tuning.lora_rank > 0 || !point.tuning.freeze.empty() ||
+        point.purpose == Purpose::kMuon || point.expert_load > 1)
       measured = highest_of_ranks(measured);
+    // What routing takes from one rank it gives to another.
+    if (const int size = point.request.expert_size;
+        size > 1 && point.expert_load == 1 &&
+        point.config.num_experts_per_tok < point.config.num_experts) {
+      EXPECT_LT(highest_of_ranks(measured),
+                (1 + kTolerance) * plan.memory_with_load(size).tensors());
+      measured = on_all_ranks(measured).mean().item<double>();
+    }
     const double error = (predicted / measured) - 1;
     EXPECT_NEAR(error, 0, kTolerance)
         << "point " << number << ", " << describe(point) << ": " << measured << " bytes";
@@ -283,6 +309,93 @@ TEST_F(PlannedMemory, HoldsWithABf16State) { expect_planned_peaks_with(kBf16Stat
 
 TEST_F(PlannedMemory, HoldsWithUnitsOfEmbeddingAndHead) {
   expect_planned_peaks_with(kEmbeddingUnits);
+}
+
+// The planner takes routing to be even. Where experts are shared out, it is so only if each token
+// goes to all of them.
+Point with_experts(Point point, std::mt19937& random, bool are_shared) {
+  auto& config = point.config;
+  config.num_experts = are_shared ? std::lcm(world().size(), 6) : 11;
+  config.num_experts_per_tok = are_shared ? config.num_experts : 1 + (random() % 4);
+  config.moe_intermediate_size = 16 * (1 + (random() % 3));
+  config.norm_topk_prob = random() % 2 == 0;
+  config.router_aux_loss_coef = random() % 2 == 0 ? 0.01 : 0;
+  if (!are_shared) return point;
+  point.request.shard_size = world().size();
+  auto sizes = detail::divisors_of(world().size());
+  if (sizes.size() > 1) std::erase(sizes, 1);
+  point.request.expert_size = sizes[random() % sizes.size()];
+  return point;
+}
+
+// The largest group that the heads allow. A length of 50 needs padding on 3 and on 4 ranks.
+Point with_split_sequences(Point point) {
+  auto& request = point.request;
+  request.context_size =
+      static_cast<int>(std::gcd(point.config.num_attention_heads, request.ranks));
+  request.global_batch = request.global_batch.value_or(0) / request.context_size;
+  if (point.purpose == Purpose::kInference) point.purpose = Purpose::kAdamW;
+  return point;
+}
+
+Point with_muon(Point point) {
+  point.purpose = Purpose::kMuon;
+  point.request.optimizer = "muon";
+  return point;
+}
+
+Point draw_for_experts(unsigned options, std::mt19937& random) {
+  return draw_with(options, random, {families()[0]});
+}
+
+TEST_F(PlannedMemory, HoldsWithExperts) {
+  expect_planned_peaks(3 + (case_count(10) / 3), [](std::mt19937& random, int number) {
+    return with_experts(draw_for_experts(0, random), random, number % 2 == 1);
+  });
+}
+
+TEST_F(PlannedMemory, IsTheMeanOfTheRanksWhereSharedExpertsGetUnevenLoads) {
+  expect_planned_peaks(2 + (case_count(10) / 10), [](std::mt19937& random, int number) {
+    auto point = with_experts(draw_for_experts(0, random), random, true);
+    point.config.num_experts_per_tok = 2 + (number % 2);
+    return point;
+  });
+}
+
+// Weights that small make all logits 0, and of equal logits the first expert's wins.
+TEST_F(PlannedMemory, HoldsForARankThatGetsAllTokens) {
+  expect_planned_peaks(2 + (case_count(10) / 10), [](std::mt19937& random, int /*number*/) {
+    auto point = with_experts(draw_for_experts(0, random), random, true);
+    point.config.num_experts_per_tok = 1;
+    point.config.moe_intermediate_size = 192;
+    point.config.initializer_range = 1e-30;
+    point.request.seq_len = 128;
+    point.purpose = Purpose::kAdamW;
+    point.expert_load = point.request.expert_size;
+    return point;
+  });
+}
+
+TEST_F(PlannedMemory, HoldsWithSplitSequences) {
+  expect_planned_peaks(3 + (case_count(10) / 5), [](std::mt19937& random, int number) {
+    return with_split_sequences(draw(random, number % 2 == 0 ? shapes() : families()));
+  });
+}
+
+TEST_F(PlannedMemory, HoldsWithMuon) {
+  expect_planned_peaks(2 + (case_count(10) / 5), [](std::mt19937& random, int number) {
+    return with_muon(draw_with(number % 2 == 0 ? 0 : kOffload, random));
+  });
+}
+
+TEST_F(PlannedMemory, HoldsWithExpertsSplitSequencesMuonAndTheOtherOptions) {
+  const auto all = tunings();
+  expect_planned_peaks(3 + (case_count(10) / 3), [&](std::mt19937& random, int number) {
+    auto point =
+        with_experts(draw_for_experts(random() % (2 * kEmbeddingUnits), random), random, true);
+    if (number % 3 == 2) point.tuning = all[number % 2 == 0 ? 0 : 3];
+    return with_split_sequences(number % 2 == 0 ? with_muon(point) : point);
+  });
 }
 
 // Each set of two or more in turn. Some points have another family, or are fine-tuned.

@@ -189,6 +189,93 @@ TEST(Simulator, RecomputationPassesOverUnitsThatAreNeverRecomputed) {
   EXPECT_EQ(more_flops(kUnits), kUnits - 2);
 }
 
+// Each forward has an all-to-all of 0.25 s, after `opening` seconds of compute.
+detail::cost::Workload stack_with_all_to_alls(double opening) {
+  auto workload = stack();
+  for (auto& call : workload.calls) {
+    call.training.forward.work.in_context = {1, kUnitBytes / 2};
+    call.training.forward.opening.flops = opening;
+  }
+  return workload;
+}
+
+TEST(Simulator, AnAllToAllIsExposedAndWaitsForTheGatherThatWasQueuedBeforeIt) {
+  Job job = kPair;
+  job.context_size = 2;
+  const auto exposed = [&](double opening) {
+    const auto step = simulate_step(stack_with_all_to_alls(opening), job, linked(0.5));
+    EXPECT_DOUBLE_EQ(step.all_to_all_seconds, 0.25 * kUnits);
+    EXPECT_DOUBLE_EQ(step.compute_seconds, 3 * kUnits);
+    return step.exposed_seconds() - simulate_step(stack(), kPair, linked(0.5)).exposed_seconds();
+  };
+  EXPECT_DOUBLE_EQ(exposed(0.75), 0.25 * kUnits);
+  // The last unit has none to prefetch.
+  EXPECT_DOUBLE_EQ(exposed(0.125), (0.25 * kUnits) + (0.375 * (kUnits - 1)));
+}
+
+TEST(Simulator, AfterAWaitForTheDeviceTheHostsLeadIsGone) {
+  Cluster cluster = linked(1);
+  cluster.launch_seconds = 1e-3;
+  auto workload = stack();
+  auto& last = workload.calls.back().training.forward.work;
+  last.launches = 3000;
+  EXPECT_NEAR(simulate_step(workload, {}, cluster).seconds, 3 * kUnits, 1e-9);
+  last.host_waits = 1;
+  EXPECT_NEAR(simulate_step(workload, {}, cluster).seconds, (3 * kUnits) + 2, 1e-9);
+}
+
+detail::cost::Workload stack_of_experts() {
+  auto workload = stack();
+  for (auto& unit : workload.units) unit = {.counts = {kElements, 4 * kElements}, .experts = {1}};
+  return workload;
+}
+
+TEST(Simulator, ExpertsTravelOnlyAmongTheRanksThatHaveTheSameOnes) {
+  const auto reduced = [](int expert_size) {
+    const Job job{.ranks = 4, .shard_size = 4, .expert_size = expert_size};
+    return simulate_step(stack_of_experts(), job, linked(1)).reduced / kUnitBytes / kUnits;
+  };
+  EXPECT_DOUBLE_EQ(reduced(1), 5 * 0.75);
+  EXPECT_DOUBLE_EQ(reduced(2), 0.75 + (2 * 0.5));
+  EXPECT_DOUBLE_EQ(reduced(4), 0.75);
+}
+
+TEST(MemoryPlan, AnExpertSizeShrinksTheBuffersAndLeavesTheShards) {
+  const auto plan = [](int expert_size, int width) {
+    const Job job{.ranks = 4, .shard_size = 4, .width = width, .expert_size = expert_size};
+    return state_memory(stack_of_experts(), job, Purpose::kAdamW);
+  };
+  EXPECT_EQ(plan(4, 4).weights, plan(1, 4).weights);
+  EXPECT_EQ(plan(2, 4).optimizer, plan(1, 4).optimizer);
+  EXPECT_EQ(plan(1, 4).buffers, 4 * 5 * kUnitBytes);
+  EXPECT_EQ(plan(2, 4).buffers, 4 * 3 * kUnitBytes);
+  EXPECT_EQ(plan(4, 4).buffers, 4 * kUnitBytes);
+  EXPECT_EQ(plan(4, 2).buffers, (2 + 2) * kUnitBytes);  // a rank's own experts are cast
+}
+
+detail::cost::Workload stack_of_matrices() {
+  auto workload = stack();
+  for (auto& unit : workload.units) unit.matrices[0] = {{8, 8}, 64};
+  return workload;
+}
+
+TEST(Simulator, MuonsMatricesAreEachOrthogonalisedOnceAndReplicasShareThem) {
+  const auto update = [](int ranks) {
+    return simulate_step(stack_of_matrices(), {.ranks = ranks, .muon = true}, linked(1e-9))
+        .update_seconds;
+  };
+  const double iteration = (2 * 2 * 8 * 8 * 64) + (2 * 8 * 8 * 8);
+  EXPECT_DOUBLE_EQ(update(1), 2 * kUnits * 5 * iteration);
+  EXPECT_NEAR(update(4), update(1) / 4, 1e-3);
+}
+
+TEST(Simulator, OffloadedMuonMovesAMomentAndAWeightForEachElement) {
+  const Job job{.offloads = true, .muon = true};
+  EXPECT_DOUBLE_EQ(simulate_step(stack_of_matrices(), job, linked(1)).uploaded,
+                   2 * kUnits * kUnitBytes);
+  EXPECT_EQ(state_memory(stack_of_matrices(), job, Purpose::kMuon).host, 2 * kUnits * kUnitBytes);
+}
+
 TEST(MemoryPlan, WhatACpuRankOffloadsStillTakesItsMemory) {
   Cluster cluster = linked(1);
   const auto plan = sharded_memory(stack(), {.offloads = true}, cluster, Purpose::kAdamW);

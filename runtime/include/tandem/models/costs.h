@@ -20,7 +20,7 @@ ModelCosts read_costs(const std::filesystem::path& file, std::int64_t seq_len = 
 
 /// The model FLOPs of forward and backward: matrix products and the attention scores that are not
 /// masked, without recomputation. A multiplication and an addition count as two. A frozen weight
-/// has no product for its gradient.
+/// has no product for its gradient, and of the experts only those count that a token goes to.
 double flops_per_token(const DecoderConfig& config, std::int64_t seq_len,
                        const Tuning& tuning = {});
 
