@@ -133,8 +133,9 @@ def known_flags():
     known["tandem checkpoint inspect"] = known["tandem checkpoint verify"] = set()
     for script in (ROOT / "benchmarks").glob("*.py"):
         source = read(script)
-        if "Cluster.add_arguments" in source:
-            source += read(script.with_name("cluster.py"))
+        for owner in ("text_run", "Cluster"):  # the first calls the second
+            if f"{owner}.add_arguments" in source:
+                source += read(script.with_name(f"{owner.lower()}.py"))
         flags = set(re.findall(rf'"({FLAG})"', source))
         known[f"benchmarks/{script.name}"] = known[f"benchmarks/{script.stem}"] = flags
     return known
