@@ -212,7 +212,7 @@ TEST(ExpertStorage, VerifyNamesExpertsWhoseGradientIsScaledByTheGroupsSize) {
 }
 
 TEST(ExpertStorage, VerifyPassesExpertsOnSplitSequences) {
-  const SequenceSplit split{ProcessGroup(world(), world().size()), (4 * world().size()) - 1};
+  const SequenceSplit split{ProcessGroup(world(), world().size()), (3 * world().size()) + 1};
   const auto attend = [split](LayerImpl& self, const Tensors& in) {
     const auto heads = torch::linear(in[0], self["heads"]).view({1, 4, -1, 8}).transpose(1, 2);
     const auto mixed = nn::attention(heads, heads, heads, {.split = split})[0].transpose(0, 1);
