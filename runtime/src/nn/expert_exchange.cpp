@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include <numeric>
-
 #include "device/all_to_all.h"
+#include "engine/routed_rows.h"
+#include "nn/node.h"
 #include "tandem/error.h"
 
 namespace tandem::detail {
@@ -34,15 +34,14 @@ ExpertExchange::ExpertExchange(const ProcessGroup& group, const kernels::Table& 
     for (std::int64_t i = 0; i < std::ssize(own_ends_); ++i)
       own_ends_[i] += ends[first + i + 1] - ends[first];
   }
+  group.state()->shared<RoutedRows>().count += own_ends_.back();
 }
 
 kernels::ExpertRanges ExpertExchange::own_experts() const {
   return {.count = std::ssize(own_ends_), .first = group_.rank() * std::ssize(own_ends_)};
 }
 
-std::int64_t ExpertExchange::rows_sent() const {
-  return std::reduce(send_rows_.begin(), send_rows_.end());
-}
+std::int64_t ExpertExchange::rows_sent() const { return c10::sum_integers(send_rows_); }
 
 bool ExpertExchange::any_has_gradient(bool has_gradient) const {
   std::uint8_t any = has_gradient ? 1 : 0;
@@ -51,11 +50,34 @@ bool ExpertExchange::any_has_gradient(bool has_gradient) const {
 }
 
 at::Tensor ExpertExchange::send(std::string_view operation, const at::Tensor& rows) const {
-  return unchecked_all_to_all(group_, operation, rows, send_rows_, receive_rows_);
+  return exchange(operation, rows, false);
 }
 
 at::Tensor ExpertExchange::send_back(std::string_view operation, const at::Tensor& rows) const {
-  return unchecked_all_to_all(group_, operation, rows, receive_rows_, send_rows_);
+  return exchange(operation, rows, true);
+}
+
+// The all-to-all's own derivative would give zeros even if no rank had a gradient, and the experts
+// would then decay where those of one process do not.
+at::Tensor ExpertExchange::exchange(std::string_view operation, const at::Tensor& rows,
+                                    bool goes_back) const {
+  const auto forward = [&] {
+    return unchecked_all_to_all(group_, operation, rows, goes_back ? receive_rows_ : send_rows_,
+                                goes_back ? send_rows_ : receive_rows_);
+  };
+  if (!at::GradMode::is_enabled()) return forward();
+  const auto backward = [*this, goes_back, name = concat("gradient of the ", operation),
+                         width = rows.size(1), options = rows.options()](
+                            const Tensors& /*saved*/, const Tensors& gradients, const auto&) {
+    auto gradient = gradients[0];
+    if (!any_has_gradient(gradient.defined())) return Tensors(1);
+    const auto& counts = goes_back ? send_rows_ : receive_rows_;
+    if (!gradient.defined()) gradient = at::zeros({c10::sum_integers(counts), width}, options);
+    return Tensors{exchange(name, gradient, !goes_back)};
+  };
+  return as_one_node(
+      "plain_experts", {rows}, {}, [&] { return Tensors{forward()}; }, backward,
+      NodeKind::kCollective)[0];
 }
 
 at::Tensor ExpertExchange::pack(const kernels::Routes& routes) {

@@ -43,6 +43,8 @@ class ExpertExchange {
   static kernels::Routes unpack(const at::Tensor& rows);
 
  private:
+  at::Tensor exchange(std::string_view operation, const at::Tensor& rows, bool goes_back) const;
+
   ProcessGroup group_;
   std::vector<std::int64_t> send_rows_;
   std::vector<std::int64_t> receive_rows_;

@@ -32,6 +32,16 @@ at::Tensor padded_for_groups(const at::Tensor& x, std::int64_t dimensions) {
   return padded;
 }
 
+/// The memory of `weights`, for as long as those live. On CUDA `_grouped_mm` asks for a writable
+/// pointer to its operands, after which a unit would take checksums of its own storage.
+at::Tensor unwatched(const at::Tensor& weights) {
+  return at::for_blob(const_cast<void*>(weights.const_data_ptr()), weights.sizes())
+      .strides(weights.strides())
+      .options(weights.options())
+      .target_device(weights.device())
+      .make_tensor();
+}
+
 /// Calls `use(group, first row, rows)` for each group.
 template <typename Use>
 void for_each_group(const std::vector<std::int64_t>& ends, const Use& use) {
@@ -48,7 +58,7 @@ at::Tensor multiply_groups(const GroupedProducts& groups, const at::Tensor& x,
   };
   const auto columns = weights.size(transposes ? 1 : 2);
   if (groups.host_ends.empty() && x.size(0) > 0) {
-    return at::_grouped_mm(padded_for_groups(x, 1), turn(padded_for_groups(weights, 2)),
+    return at::_grouped_mm(padded_for_groups(x, 1), turn(padded_for_groups(unwatched(weights), 2)),
                            groups.ends)
         .narrow(1, 0, columns)
         .contiguous();

@@ -1,7 +1,10 @@
 // The experts in an engine, at every expert size, beside a twin that runs each expert on all
 // tokens.
+#include <ATen/record_function.h>
 #include <torch/utils.h>
 
+#include "engine/hooks.h"
+#include "engine/unit.h"
 #include "runtime/nn/plain_experts.h"
 #include "support/twins.h"
 #include "tandem/collectives.h"
@@ -119,7 +122,8 @@ TEST_F(SharedExperts, ARankWhoseLossHasOnlyTheLogitsStillServesTheOthers) {
     const auto results = pass.net.call(0, {pass.net.input()});
     pass.backward(score(results[pass.rank == 1 ? 1 : 0]));
   };
-  at_each_size({}, {}, [&](Twins& twins) { twins.train(pass_with, 1); });
+  for (const bool is_plain : {false, true})
+    at_each_size({.is_plain = is_plain}, {}, [&](Twins& twins) { twins.train(pass_with, 1); });
 }
 
 TEST_F(SharedExperts, GetNoGradientAndDoNotDecayIfNoRankUsesTheirOutput) {
@@ -152,6 +156,26 @@ TEST_F(SharedExperts, WriteHalfPrecisionGradientsIntoTheEnginesBuffers) {
   at_each_size({.options = {.top_k = kExpertCount}},
                {.engine = {.compute_dtype = torch::kBFloat16}, .tolerance = 0x1p-4},
                [&](Twins& twins) { twins.train(pass_with, 2); });
+}
+
+// The callback does what `_grouped_mm` does on CUDA. These widths take no padded copies.
+TEST_F(SharedExperts, GroupedProductsDoNotMakeAUnitTakeChecksums) {
+  Engine engine(world(), {.compute_dtype = torch::kBFloat16});
+  torch::nn::Module model;
+  const auto unit = engine.shard(nn::Experts(8, 8, 4));
+  model.register_module("mlp", unit);
+  engine.attach(model);
+  const auto handle = at::addThreadLocalCallback(
+      at::RecordFunctionCallback([](const at::RecordFunction& call)
+                                     -> std::unique_ptr<at::ObserverContext> {
+        if (std::string_view(call.name()) == "aten::_grouped_mm")
+          call.inputs()[1].toTensor().mutable_data_ptr();
+        return nullptr;
+      }).needsInputs(true));
+  const auto x = torch::randn({5, 8}).to(engine.device(), torch::kBFloat16).requires_grad_();
+  engine.backward(score(std::get<0>(unit(x))));
+  at::removeCallback(handle);
+  EXPECT_FALSE(detail::owner_of(unit->weights().down)->takes_checksums());
 }
 
 TEST_F(SharedExperts, RanksThatWouldDifferInBackwardAreRefused) {
