@@ -1,5 +1,6 @@
 """usage: predictions.py. Rewrites the planner's figures in the manual, from the built `tandem`."""
 
+import functools
 import json
 import os
 import re
@@ -10,14 +11,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PLANNING = ROOT / "docs" / "speed-and-memory.md"
 PRECISION = ROOT / "docs" / "precision-and-offloading.md"
+EXPERTS = ROOT / "docs" / "experts-and-long-sequences.md"
+MUON = ROOT / "docs" / "muon.md"
 TANDEM = Path(os.environ.get("TANDEM_BIN", ROOT / "build" / "bin")) / "tandem"
 SAMPLE = re.compile(r"(build/bin/tandem plan (.*)\n```\n\n```text\n)[^`]*")
 
+H100_FLOPS = 989e12
 MODELS = {
     "A quarter of Llama 3 8B": ROOT / "benchmarks" / "quarter-8b.json",
     "Llama 3 8B": "llama3-8b",
     "Llama 3 70B": "llama3-70b",
     "Llama 3.2 1B": "llama3-1b",
+    "Qwen3-30B-A3B": "qwen3-30b-a3b",
     "SmolLM2-135M": "135m",
 }
 SIZES = (
@@ -83,10 +88,13 @@ def a100_row(cells, _text):
     ]
 
 
+def flags_in(cell):
+    """It has them in backticks, or else says that there are none."""
+    return "".join(re.findall(r"`(.*)`", cell)).split()
+
+
 def one_h100_row(cells, _text):
-    """The first cell has the flags in backticks, or else says that there are none."""
-    flags = "".join(re.findall(r"`(.*)`", cells[0])).split()
-    job = ["--gpu", "h100", "--seq-len", 4096, "--micro-batch", 1, *flags]
+    job = ["--gpu", "h100", "--seq-len", 4096, "--micro-batch", 1, *flags_in(cells[0])]
     fewest = predict("Llama 3 8B", *job)["fewest_recomputed"]
     job += ["--recompute", fewest or 0]
     one, many = (predict("Llama 3 8B", *job, "--global-batch", count) for count in (1, 32))
@@ -99,10 +107,57 @@ def one_h100_row(cells, _text):
     ]
 
 
+def with_fewest_recomputed(model, *flags):
+    """On H100s. If no number of recomputed layers fits, all are."""
+    fewest = predict(model, "--gpu", "h100", *flags)["fewest_recomputed"]
+    return predict(
+        model, "--gpu", "h100", *flags, "--recompute", "all" if fewest is None else fewest
+    )
+
+
+def layout_row(model, job, cells, _text):
+    result = with_fewest_recomputed(model, "--ranks", 8, *job.split(), *flags_in(cells[0]))
+    seconds = result["step_seconds"]
+    speed = [
+        f"{result['tokens_per_second'] / 8:,.0f}",
+        f"{result['model_flops'] / seconds / H100_FLOPS:.0%}",
+        f"{result['all_to_all_seconds'] / seconds:.0%}",
+    ]
+    return [
+        cells[0],
+        str(result["job"]["recompute"]) if result["fits"] else "does not fit",
+        f"{result['total_bytes'] / 2**30:.1f}",
+        *(speed if result["fits"] else [""] * len(speed)),
+    ]
+
+
+def muon_row(cells, _text):
+    """Steps of 64k tokens a rank."""
+    model, ranks = cells[0], int(cells[1])
+    job = ["--ranks", ranks, "--seq-len", 4096, "--global-batch", 16 * ranks, *flags_in(cells[2])]
+    result = with_fewest_recomputed(model, *job, "--optimizer", "muon")
+    return [
+        *cells[:3],
+        str(result["job"]["recompute"]),
+        f"{result['step_seconds']:.2f}",
+        f"{1000 * result['update_seconds']:.0f}",
+        f"{result['muon_cost']:.1%}",
+    ]
+
+
 # Each page's tables, by the heading of one column.
 TABLES = {
     PLANNING: {"Predicted on an H200, ms": h200_row, "Published, s": a100_row},
     PRECISION: {"Llama 3 8B on one H100": one_h100_row},
+    EXPERTS: {
+        "Qwen3-30B-A3B on 8 H100s": functools.partial(
+            layout_row, "Qwen3-30B-A3B", "--seq-len 4096 --micro-batch 4"
+        ),
+        "Llama 3 8B at 128k tokens on 8 H100s": functools.partial(
+            layout_row, "Llama 3 8B", "--seq-len 131072 --micro-batch 1 --global-batch 8"
+        ),
+    },
+    MUON: {"Muon adds": muon_row},
 }
 
 
