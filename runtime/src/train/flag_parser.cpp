@@ -92,8 +92,8 @@ DeviceKind parse_device(const std::string& name) {
 struct FlagParser::State {
   State(const std::string& program, const std::string& description) : app(description, program) {}
 
-  /// Whether `flag` is to be added.
-  bool takes(const std::string& flag) const {
+  /// Whether `flag` is to be added. If so, a default one of that name makes room.
+  bool takes(const std::string& flag) {
     const auto is_allowed = [](unsigned char letter) {
       return letter == '-' || std::isalnum(letter) != 0;
     };
@@ -102,8 +102,10 @@ struct FlagParser::State {
       throw Error("[FlagParser] cannot add '", flag,
                   "'; use two dashes and then letters, digits and dashes, as in --seq-len");
     }
-    if (app.get_option_no_throw(flag) == nullptr) return true;
-    if (adds_missing) return false;
+    auto* existing = app.get_option_no_throw(flag);
+    if (existing == nullptr && adds_missing) defaults.insert(flag);
+    if (existing == nullptr || adds_missing) return existing == nullptr;
+    if (defaults.erase(flag) > 0) return app.remove_option(existing);
     throw Error("[FlagParser] ", flag, " has been added already; use another name");
   }
 
@@ -116,6 +118,8 @@ struct FlagParser::State {
   std::vector<std::function<void()>> checks;
   std::set<const CLI::Option*> from_file;
   bool adds_missing = false;
+  /// The flags from `add_missing`.
+  std::set<std::string> defaults;
 };
 
 FlagParser::FlagParser(const std::string& program, const std::string& description)

@@ -18,17 +18,18 @@ bool has_saved_best(World& world, const std::string& out) {
 
 }  // namespace
 
-// No flag allows this change, since the one has no use for the other's state. AdamW leaves no
-// setting.
+// No flag allows this change, since the one has no use for the other's state. Only Muon leaves a
+// setting, so runs with AdamW or a program's own optimizer have none.
 void TrainingRun::keep_optimizer() {
-  constexpr const char* kSetting = "--optimizer";
+  constexpr const char* kSetting = "tandem/optimizer";
   if (flags_.eval_only) return;
-  if (flags_.optimizer != "adamw") options_.settings[kSetting] = flags_.optimizer;
+  const bool has_muon = flags_.optimizer == "muon";
+  if (has_muon) options_.settings[kSetting] = flags_.optimizer;
   world_.state()->host().all_or_none("resume", [&] {
     if (world_.rank() != 0 || saved_kind(flags_.out, "optimizer").empty()) return;
-    auto saved = saved_setting(flags_.out, kSetting);
-    if (saved.empty()) saved = "adamw";
-    if (saved == flags_.optimizer) return;
+    const bool had_muon = saved_setting(flags_.out, kSetting) == "muon";
+    if (had_muon == has_muon) return;
+    const char* saved = had_muon ? "muon" : "adamw";
     throw Error("--optimizer is ", flags_.optimizer, ", but the run in '", flags_.out,
                 "' has the state of ", saved, ". Resume with --optimizer ", saved,
                 "; or export its weights, and start a new run from those");

@@ -224,6 +224,20 @@ TEST(Flags, AProgramsDefaultsAreShownAndItsOwnFlagTakesThePlaceOfTandems) {
   EXPECT_TRUE(refuses([&] { parser.path("width", own_seed, ""); }, {"'width'", "two dashes"}));
 }
 
+TEST(Flags, AProgramsOwnFlagAlsoWinsIfItComesAfterTandems) {
+  train::Flags flags;
+  std::string own;
+  train::FlagParser parser("own");
+  train::add_flags(parser, flags);
+  parser.text("--optimizer", own, "Any word");
+  train::add_flags(parser, flags);  // as `start` does
+  EXPECT_TRUE(parse_words(parser, {"--optimizer", "lion"}));
+  EXPECT_EQ(own, "lion");
+  EXPECT_EQ(flags.optimizer, "adamw");
+  EXPECT_THAT(parser.help(), testing::Not(testing::HasSubstr("muon")));
+  EXPECT_TRUE(refuses([&] { parser.text("--optimizer", own, ""); }, {"added already"}));
+}
+
 TEST(Flags, ARequiredFlagMayComeFromTheFileAndHelpNeedsNone) {
   const Folder folder;
   const auto parse = [](const std::vector<std::string>& words) {

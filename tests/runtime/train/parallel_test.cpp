@@ -114,6 +114,21 @@ TEST_F(Training, TheFlagGivesAProgramMuonAndARunKeepsItsOptimizer) {
   start();
 }
 
+TEST_F(Training, AProgramsOwnOptimizerSettingStaysItsOwn) {
+  const auto run = [&](const char* name) {
+    train::Trainer trainer(world(), flags, {Numbers(30)}, {.settings = {{"--optimizer", name}}});
+    const auto net = make_net(trainer);
+    const auto own = [](Engine& engine) { return std::make_shared<AdamW>(engine.parameters()); };
+    trainer.fit(*net, [&](const Batch& batch) { return net->through(batch["row"]).square(); },
+                {.optimizer = own});
+  };
+  run("lion");
+  flags.steps = 5;
+  EXPECT_TRUE(refuses([&] { run("sgd"); }, {"--optimizer was 'lion' and is now 'sgd'"}));
+  run("lion");
+  EXPECT_EQ(written("loss").size(), 5);
+}
+
 TEST_F(Training, MuonNeedsHostMemoryForOneMomentOfEachMatrix) {
   auto config = models::find_model("llama3-70b").config;
   config.intermediate_size *= 256;

@@ -93,7 +93,7 @@ class FlagParser {
   void require(const std::string& flag);
   /// Has `parse` end with `function`, which may throw on flags that contradict each other.
   void check(std::function<void()> function);
-  /// Has `add_defaults` add flags. Those that the parser has already are left as they are.
+  /// Has `add_defaults` add flags. The program's own of the same name win, added before or after.
   void add_missing(const std::function<void()>& add_defaults);
 
   /// Stores the values. False if the user asked for help instead.

@@ -35,7 +35,7 @@ void set_default_lr(World& world, Flags& flags, double from_scratch,
 
 /// With betas 0.9 and 0.95. Only parameters of two or more dimensions decay. Local.
 AdamW make_optimizer(const Engine& engine, double weight_decay);
-/// That, or Muon, as --optimizer and --weight-decay say. Local.
+/// That, or Muon, as --optimizer and --weight-decay say. All ranks call it.
 std::shared_ptr<torch::optim::Optimizer> make_optimizer(const Engine& engine, const Flags& flags);
 
 /// Throws now if --trace, --profile or an export cannot be written, or if an output would
