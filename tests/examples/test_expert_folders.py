@@ -1,4 +1,4 @@
-"""Qwen3-MoE and Mixtral in and out of Hugging Face's folders, with their experts in both layouts."""
+"""Qwen3-MoE and Mixtral in and out of Hugging Face's folders, in both layouts of the experts."""
 
 import json
 import shutil

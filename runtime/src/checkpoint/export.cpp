@@ -116,6 +116,7 @@ std::vector<ExportedTensor> frozen_tensors(const Manifest::Base& base,
     const auto own_parts = parts_of(parts, name, frozen.shape);
     const auto found = take_stored(stored, stored.contains(frozen.name) ? frozen.name : name,
                                    at::kFloat, frozen.shape, own_parts);
+    for (const auto& part : found) stored.emplace(part.name, part);  // others may have read it too
     if (found.empty() && frozen.name.empty() && !frozen.path.empty() && own_parts.empty()) {
       throw Error("the frozen '", name, "' was read in parts that only its program knows. ",
                   own_export);

@@ -326,5 +326,27 @@ TEST_F(ExpertFiles, FrozenExpertsAreTheSameBaseInEitherLayoutAndAtAnySize) {
   }
 }
 
+TEST_F(ExpertFiles, TwoFrozenParametersMayComeFromOneStoredTensor) {
+  const auto base = write("base", {{"gain", stacked["layer0.gain"]}});
+  Engine engine(world());
+  Net net(&engine, false, engine.compute_dtype());
+  net.add("trained", {kWidth});
+  for (const auto* name : {"first", "second"}) freeze(net.add(name, {kWidth}));
+  engine.attach(net);
+  for (const std::string name : {"first", "second"}) {
+    import_weights(engine, base,
+                   {.rename = [&](const std::string&) { return name; },
+                    .keep = [&](const std::string& other) { return other != name; }});
+  }
+  {
+    Checkpoints checkpoints(world(), folder.path() / "run");
+    checkpoints.track("model", engine);
+    checkpoints.save(1);
+  }
+  auto exported = export_saved(folder.path() / "run", {});
+  EXPECT_TRUE(exported["first"].equal(stacked["layer0.gain"]));
+  EXPECT_TRUE(exported["second"].equal(stacked["layer0.gain"]));
+}
+
 }  // namespace
 }  // namespace tandem::test::stacked_experts

@@ -1,12 +1,13 @@
 """Checkpoints across processes: other numbers of ranks, kills, signals and slow disks."""
 
+import os
 import shutil
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import BIN, read_checkpoint, run_alone, run_job
+from conftest import BIN, read_checkpoint, read_metrics, run_alone, run_job
 from safetensors.numpy import load_file, save_file
 
 STORED = Path(__file__).parent / "stored"
@@ -176,6 +177,37 @@ def test_the_stored_checkpoint_of_format_2_opens_on_other_ranks_without_its_base
     shown = run_alone(BIN / "tandem", "checkpoint", "inspect", stored).out
     assert "frozen/layer5.weight: [17, 17]" in shown
     assert "adapter/layer5.weight: scale 0.5" in shown
+
+
+def train_sparse(ranks, folder, *flags):
+    """The run that wrote the stored checkpoint of format 3, on 4 ranks with an expert size of 2."""
+    data = folder / "data.bin"
+    (np.arange(400) ** 2 % 13).astype("<u2").tofile(data)
+    os.utime(data, (0, 0))
+    outcome = run_job(
+        ranks,
+        *("tandem-lm", "--device", "cpu", "--out", folder, "--data", data, "--val-data", data),
+        *("--model", STORED / "format-3" / "step-00000002" / "files" / "config.json"),
+        *("--seq-len", 8, "--global-batch", 12, "--lr", 0.05, "--schedule", "constant"),
+        *("--warmup", 0, *flags),
+    )
+    assert outcome.status == 0, outcome.err
+    return read_metrics(folder)
+
+
+def test_the_stored_checkpoint_of_format_3_opens_at_other_expert_sizes(tmp_path):
+    stored = STORED / "format-3" / "step-00000002"
+    manifest = read_checkpoint(stored)[0]
+    ranges = manifest["tensors"]["model/weight/model.layers.0.mlp.experts.gate_up_proj"]["ranges"]
+    assert (manifest["version"], manifest["ranks"]) == (3, 4)
+    assert sorted(ranges, key=lambda each: each[1]) != ranges
+    for ranks in (1, 3):
+        folder = tmp_path / str(ranks)
+        shutil.copytree(stored, folder / "checkpoints" / stored.name)
+        lines = train_sparse(ranks, folder, "--expert-size", ranks, "--steps", 4)
+        # What the run that wrote it did next.
+        assert [line["step"] for line in lines] == [3, 4]
+        assert [line["loss"] for line in lines] == pytest.approx([1.8581558, 1.5863355], rel=1e-5)
 
 
 def test_the_tool_merges_adapters_into_the_base_that_it_is_given_and_no_other(tmp_path):
