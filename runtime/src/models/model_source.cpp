@@ -15,6 +15,7 @@
 #include "io/text.h"
 #include "models/family_fields.h"
 #include "models/model_files.h"
+#include "models/presets.h"
 #include "tandem/error.h"
 #include "tandem/models/hub_cache.h"
 
@@ -31,16 +32,6 @@ constexpr const char* kGeneration = "generation_config.json";
 constexpr const char* kStart = "bos_token_id";
 constexpr const char* kEnd = "eos_token_id";
 constexpr const char* kByteLevel = "tandem_byte_level";
-
-std::vector<std::pair<std::string, DecoderConfig>> presets() {
-  // vocabulary, width, feed-forward, layers, heads, key-value heads, head size, eps, theta
-  return {{"tiny", {256, 128, 352, 4, 4, 2, 32}},
-          {"30m", {4096, 512, 1408, 8, 8, 8, 64}},
-          {"135m", {49152, 576, 1536, 30, 9, 3, 64, 1e-5, 1e5, std::nullopt, true}},
-          {"llama3-1b", {128256, 2048, 8192, 16, 32, 8, 64, 1e-5, 5e5, RopeScaling{32}, true}},
-          {"llama3-8b", {128256, 4096, 14336, 32, 32, 8, 128, 1e-5, 5e5}},
-          {"llama3-70b", {128256, 8192, 28672, 80, 64, 8, 128, 1e-5, 5e5}}};
-}
 
 bool has_vocabulary(const Texts& files) {
   return std::ranges::any_of(files, [](const auto& file) { return holds_vocabulary(file.first); });
