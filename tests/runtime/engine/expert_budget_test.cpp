@@ -51,8 +51,8 @@ SteeredStep steered_step(std::int64_t budget, std::int64_t to_first) {
   std::vector<Sharded<SteeredBlock>> blocks;
   blocks.reserve(kRoutedBlocks);
   for (int i = 0; i < kRoutedBlocks; ++i) {
-    blocks.push_back(model.register_module(std::to_string(i),
-                                           engine.shard(std::make_shared<SteeredBlock>(calls))));
+    blocks.emplace_back(model.register_module(std::to_string(i),
+                                              engine.shard(std::make_shared<SteeredBlock>(calls))));
   }
   engine.attach(model);
   SGD optimizer(engine.parameters(), {.lr = 0});
