@@ -37,7 +37,8 @@ Layer random_layer(Dice& dice, bool may_drop) {
   return layer;
 }
 
-// The fused kernels take a width of 16, and not 17.
+// The fused kernels take a width of 16, and not 17. Experts are quadratic in their input, so
+// without the tanh repeated calls would blow it up.
 Layer random_expert_layer(Dice& dice, bool sharded) {
   const auto width = kWidth - dice.below(2);
   const int count = world().size() * ((world().size() < 3 ? 3 : 1) + dice.below(2));
@@ -45,7 +46,7 @@ Layer random_expert_layer(Dice& dice, bool sharded) {
   const nn::Experts experts(width, 8, count, options);
   auto layer = make_layer([=, experts = experts.ptr()](LayerImpl&, const Tensors& in) {
     const auto result = (sharded ? nn::experts : nn::plain_experts)(
-        in[0].narrow(1, 0, width).contiguous(), experts->weights(), options);
+        in[0].narrow(1, 0, width).tanh(), experts->weights(), options);
     return Tensors{in[0] + torch::pad(result.output, {0, kWidth - width}),
                    score(result.router_logits)};
   });
@@ -162,7 +163,9 @@ void build_at_random(Net& net, std::uint64_t seed, const ModelKind& kind) {
   net.add("entry", {kWidth, kWidth});
   if (freezes) freeze_for_good(net, frost);
   net.add("exit", {kWidth, 1 + dice.below(9)});
-  for (int count = 1 + dice.below(7); count > 0; --count) {
+  // These layers round otherwise than the reference's, and every later layer magnifies that.
+  const int most = splits || kind.has_experts ? 3 : 7;
+  for (int count = 1 + dice.below(most); count > 0; --count) {
     if (splits && (count == 1 || extras.one_in(5)))
       push(random_attention_layer(extras, net.is_sharded(), kind.context_size), extras);
     if (kind.has_experts && (count == 1 || extras.one_in(5)))
