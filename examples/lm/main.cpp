@@ -118,6 +118,10 @@ int train_decoder(tandem::World& world, Settings& settings) {
   auto& flags = settings.run;
   auto source = models::find_model(settings.model);
   const auto config = train::decoder_config(world, flags, source.config);
+  const bool is_sparse = config.num_experts > 0 &&
+                         std::ranges::count(config.sparse_layers, false) < config.num_hidden_layers;
+  // The Trainer states the coefficient in force, also where that is the model's own.
+  flags.aux_loss = is_sparse ? std::optional(config.router_aux_loss_coef) : std::nullopt;
   const auto data = train::open_token_data(world, flags, settings.tokens, source);
   const double scratch_lr = std::min(3e-3, 0.4 / static_cast<double>(config.hidden_size));
   const double tuning_lr = flags.lora_rank > 0 ? 2e-4 : 2e-5;

@@ -115,7 +115,7 @@ def test_a_run_moves_between_sizes_and_its_checkpoint_exports_what_it_does(tmp_p
     sparse.run(1, *flags, "--out", straight, "--steps", 3)
     flags += ("--out", run)
     shown = sparse.run(4, *flags, "--steps", 1, "--expert-size", 2, "--context-size", 2).out
-    sparse.run(3, *flags, "--steps", 2, "--expert-size", 3)
+    resumed = sparse.run(3, *flags, "--steps", 2, "--expert-size", 3).out
     sparse.run(4, *flags, "--steps", 3, "--expert-size", 2, "--export", final)
 
     lines, expected = read_metrics(run), read_metrics(straight)
@@ -136,6 +136,8 @@ def test_a_run_moves_between_sizes_and_its_checkpoint_exports_what_it_does(tmp_p
     assert "shared out among 2 ranks, and each share is sharded over 2" in shown
     assert "each sequence is split over 2 ranks" in shown
     assert "aux_loss" in shown and "expert_load_max" in shown
+    assert "the auxiliary loss is weighted by 0.001\n" in resumed
+    assert "the auxiliary loss was" not in resumed and "max_position_embeddings" not in resumed
 
     separate = sparse.export(run, "tool separate")
     stacked = sparse.export(run, "tool stacked", "--experts", "stacked")
@@ -199,6 +201,24 @@ def test_muon_is_described_and_stays_while_the_auxiliary_loss_may_change(tmp_pat
     sparse.run(3, *run, "--steps", 2, "--optimizer", "muon", "--aux-loss", 0, "--export", final)
     assert ["aux_loss" in line for line in read_metrics(tmp_path / "run")] == [True, False]
     assert load(final).config.router_aux_loss_coef == 0.001
+
+
+def test_a_run_states_its_auxiliary_loss_and_a_length_beyond_the_pretrained_context(tmp_path):
+    sparse = Sparse(tmp_path, "mixtral")
+    config = sparse.separate / "config.json"
+    short = {"max_position_embeddings": LENGTH - 1}
+    config.write_text(json.dumps(json.loads(config.read_text()) | short))
+    run = ("--out", tmp_path / "run", *STEADY)
+    shown = sparse.run(2, *run, "--steps", 1, "--aux-loss", 0).out
+    assert "the auxiliary loss is off\n" in shown
+    assert shown.count(f"{LENGTH} tokens exceed the model's max_position_embeddings, 8;") == 1
+    shown = sparse.run(1, *run, "--steps", 2).out
+    assert "the auxiliary loss was off; it is now weighted by 0.001\n" in shown
+
+    # Random weights have no context to exceed. This job ends where it would make the optimizer.
+    refusal = sparse.run(1, "--freeze", "layers", "--optimizer", "muon", model=config, status=1)
+    assert "max_position_embeddings" not in refusal.out
+    assert "narrow --freeze, or use --optimizer adamw" in refusal.err
 
 
 def test_a_missing_expert_is_named_as_the_files_name_it(tmp_path):

@@ -106,8 +106,13 @@ def test_our_kernels_on_an_emulated_gpu_follow_transformers(qwen, tmp_path, rank
 @pytest.mark.parametrize(
     ("ranks", "flags", "message"),
     [
-        (3, "--expert-size 2", "use 1 or 3"),
-        (4, "--expert-size 4", "use 1 or 2"),
+        (3, "--expert-size 2", "use 1 or 3, or run on a multiple of 2 ranks"),
+        (4, "--expert-size 4", "use 1 or 2\n"),  # no number of ranks would help
+        (
+            4,
+            "--context-size 2 --global-batch 3 --no-packing",
+            "2 of the 4 ranks, which leaves 2 groups to share the batch; use 2 or 4",
+        ),
     ],
 )
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(mixtral, ranks, flags, message):

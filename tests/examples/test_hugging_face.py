@@ -221,7 +221,11 @@ def test_what_does_not_fit_is_named(tmp_path, job):
     for more, words in [
         ({}, "no tensor 'model.norm.weight'"),
         ({"model.norm.weight": norm, "score.weight": norm}, "'score.weight' that the model lacks"),
-        ({"model.norm.weight": norm[:5]}, "has shape [5], but the model's is [48]"),
+        (
+            {"model.norm.weight": norm[:5]},
+            "has shape [5], but the model's is [48]; "
+            f"check that the sizes in '{source / 'config.json'}'",
+        ),
     ]:
         save_file(weights | more, source / "model.safetensors")
         assert words in message("--data", tmp_path / "data.bin")

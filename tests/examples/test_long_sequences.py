@@ -58,7 +58,7 @@ def test_any_split_follows_transformers(references, train, name, ranks, flags):
 
 @pytest.mark.parametrize(
     ("name", "ranks", "size", "message"),
-    [("llama", 3, 2, "use 1 or 3"), full("llama", 5, 5, "use 1")],
+    [("llama", 3, 2, "use 1 or 3, or run on a multiple of 2 ranks"), full("llama", 5, 5, "use 1")],
 )
 def test_a_size_that_does_not_divide_is_refused(references, name, ranks, size, message):
     flags = (*references(name).flags, "--device", "cpu", "--context-size", size)

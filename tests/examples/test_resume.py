@@ -207,7 +207,8 @@ def test_other_starting_weights_are_a_changed_model(runs, tmp_path):
     for seed in (1, 2):
         runs.run(1, 1, "--no-save", "--seed", seed, "--export", tmp_path / f"model{seed}")
     runs.run(1, 1, "--model", tmp_path / "model1")
-    assert "starting weights" in runs.run(1, 2, "--model", tmp_path / "model2", status=1).err
+    message = runs.run(1, 2, "--model", tmp_path / "model2", status=1).err
+    assert "starting weights were '" in message and "' and are now '" in message
 
 
 def test_an_export_replaces_neither_the_starting_model_nor_trained_weights_with_new_ones(

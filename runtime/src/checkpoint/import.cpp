@@ -146,7 +146,14 @@ void import_weights(Engine& engine, const std::filesystem::path& path,
   std::vector<Transfer> transfers;
   state.world().host().all_or_none("import_weights", [&] {
     const auto paused = state.world().pause_timeout();
-    transfers = plan_import(state, path, options);
+    try {
+      transfers = plan_import(state, path, options);
+    } catch (const detail::ShapeError& error) {
+      const auto config = path / "config.json";
+      if (std::error_code absent; !std::filesystem::exists(config, absent)) throw;
+      throw Error(error.what(), "; check that the sizes in '", config.string(),
+                  "' are those of these weights and of the model");
+    }
   });
   state.write("import_weights", [&] {
     const auto paused = state.world().pause_timeout();

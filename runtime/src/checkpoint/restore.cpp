@@ -82,7 +82,10 @@ std::string Restore::bytes_of(const std::string& name, int rank) const {
 }
 
 void Restore::compare(const std::string& name, const std::string& saved, const std::string& now) {
-  if (saved != now) changes_[name] = concat(name, " was '", saved, "' and is now '", now, "'");
+  if (saved == now) return;
+  const bool is_plural = name.ends_with(" weights");
+  changes_[name] = concat(name, is_plural ? " were '" : " was '", saved, "' and ",
+                          is_plural ? "are" : "is", " now '", now, "'");
 }
 
 std::string Restore::changes() const {

@@ -44,8 +44,8 @@ void check_fits(const TensorSpec& stored, const std::string& source, at::ScalarT
                 at::IntArrayRef shape) {
   const auto where = concat("'", stored.name, "' in '", source, "'");
   if (shape != stored.shape) {
-    throw Error(where, " has shape ", at::IntArrayRef(stored.shape), ", but the model's is ",
-                shape);
+    throw ShapeError(where, " has shape ", at::IntArrayRef(stored.shape), ", but the model's is ",
+                     shape);
   }
   const auto type = dtype_of(stored);
   const bool both_whole = c10::isIntegralType(type, true) && c10::isIntegralType(dtype, true);

@@ -7,9 +7,15 @@
 #include <string>
 
 #include "io/safetensors.h"
+#include "tandem/error.h"
 
 // Converts between libtorch's tensors and stored ones.
 namespace tandem::detail {
+
+/// From `check_fits`, so that a caller can say where the model's shape came from.
+struct ShapeError : Error {
+  using Error::Error;
+};
 
 /// The most elements that are staged at once.
 constexpr std::int64_t kStagedElements = 1 << 20;

@@ -82,8 +82,11 @@ void check_options(const Dataset& dataset, const LoaderOptions& options, int wor
   if (const auto below = batch - (batch % ranks);
       below != batch && !options.uneven_shares && !options.pack) {
     throw Error("[DataLoader] global_batch ", batch, " is not a multiple of ", ranks,
-                context == 1 ? " ranks" : concat(" groups of context_size ", context), "; use ",
-                below > 0 ? concat(below, " or ") : "", below + ranks);
+                context == 1
+                    ? " ranks"
+                    : concat(": each sequence is split over ", context, " of the ", world_size,
+                             " ranks, which leaves ", ranks, " groups to share the batch"),
+                "; use ", below > 0 ? concat(below, " or ") : "", below + ranks);
   }
   if (options.float_dtype && !c10::isFloatingType(*options.float_dtype)) {
     throw Error("[DataLoader] float_dtype is ", *options.float_dtype,

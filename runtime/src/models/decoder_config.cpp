@@ -46,12 +46,18 @@ void check_experts(const DecoderConfig& config) {
 
 // `size` must divide both a count of the model's and one of ranks.
 void check_divides(const char* flag, std::int64_t size, std::int64_t count, const char* counted,
-                   std::int64_t ranks, const char* which_ranks) {
+                   std::int64_t ranks, bool of_shard_group) {
   const auto most = std::gcd(count, ranks);
   if (size >= 1 && most % size == 0) return;
+  const auto other_ranks =
+      size >= 1 && count % size == 0
+          ? detail::concat(", or ", of_shard_group ? "shard groups of " : "run on ",
+                           "a multiple of ", size, " ranks")
+          : "";
   throw Error(flag, " is ", size, ", but it must divide the model's ", count, " ", counted,
-              " and the ", ranks, ranks == 1 ? " rank" : " ranks", which_ranks, "; use ",
-              detail::divisors_text(most));
+              " and the ", ranks, ranks == 1 ? " rank" : " ranks",
+              of_shard_group ? " of a shard group" : "", "; use ", detail::divisors_text(most),
+              other_ranks);
 }
 
 }  // namespace
@@ -101,14 +107,13 @@ void check_parallel_sizes(const DecoderConfig& config, const ParallelSizes& size
   if (sparse_layer_count(config) > 0) {
     const bool has_replicas = sizes.shard_group > 0 && sizes.shard_group < sizes.ranks;
     check_divides("--expert-size", sizes.expert_size, config.num_experts, "experts",
-                  has_replicas ? sizes.shard_group : sizes.ranks,
-                  has_replicas ? " of a shard group" : "");
+                  has_replicas ? sizes.shard_group : sizes.ranks, has_replicas);
   } else if (sizes.expert_size != 1) {
     throw Error("--expert-size is ", sizes.expert_size,
                 ", but the model has no experts; leave it out");
   }
   check_divides("--context-size", sizes.context_size, config.num_attention_heads, "query heads",
-                sizes.ranks, "");
+                sizes.ranks, /*of_shard_group=*/false);
 }
 
 bool is_sparse(const DecoderConfig& config, std::int64_t number) {

@@ -18,12 +18,6 @@ constexpr const char* kEraseLine = "\r\x1b[K";
 // the bar and is not itself replaced. And Open MPI 5 passes on only whole lines.
 constexpr const char* kBackToLineStart = "\x1b[A\r\n";
 
-void write_to_stdout(const std::string& text) {
-  const std::filesystem::path stream = "/dev/stdout";
-  const DiskCall call("write", stream);
-  std::cout << text << std::flush;
-}
-
 std::string as_clock(double seconds) {
   const auto whole = static_cast<std::int64_t>(seconds);
   const auto two_digits = [](std::int64_t value) { return concat(value / 10, value % 10); };
@@ -57,6 +51,12 @@ std::string validation_figures(const train::Metrics& metrics) {
 }
 
 }  // namespace
+
+void write_to_stdout(const std::string& text) {
+  const std::filesystem::path stream = "/dev/stdout";
+  const DiskCall call("write", stream);
+  std::cout << text << std::flush;
+}
 
 Console::Console(const train::ReportOptions& options)
     : steps_(options.steps),

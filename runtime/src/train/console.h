@@ -10,6 +10,9 @@
 
 namespace tandem::detail {
 
+/// For text that comes before a run has its Console.
+void write_to_stdout(const std::string& text);
+
 /// What a run shows on standard output: a line every few seconds, or else a progress bar. Either
 /// way a validation, a skipped step and the last step get lines that stay.
 class Console {

@@ -96,6 +96,11 @@ std::string describe_muon(const MuonCounts& counts) {
 
 }  // namespace
 
+std::string describe_aux_loss(std::optional<double> coefficient) {
+  if (!coefficient) return "as the model sets it";
+  return *coefficient == 0 ? "off" : concat("weighted by ", *coefficient);
+}
+
 std::string describe_run(World& world, const Engine& engine, const RunTraits& traits) {
   const auto hosts = torch::tensor({world.local_rank() == 0 ? 1 : 0});
   all_reduce(world, hosts);
@@ -123,6 +128,8 @@ std::string describe_run(World& world, const Engine& engine, const RunTraits& tr
   }
   if (engine.options().expert_size > 1)
     lines.push_back(describe_expert_layout(world, engine.options()));
+  if (traits.aux_loss)
+    lines.push_back("the auxiliary loss is " + describe_aux_loss(traits.aux_loss));
   if (traits.context_size > 1)
     lines.push_back(concat("each sequence is split over ", traits.context_size, " ranks"));
   const auto* muon = dynamic_cast<const Muon*>(traits.optimizer);

@@ -2,6 +2,7 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <optional>
 #include <string>
 
 #include "tandem/engine.h"
@@ -17,7 +18,11 @@ struct RunTraits {
   /// For the parameters that a token uses.
   ModelCosts costs;
   int context_size = 1;
+  std::optional<double> aux_loss;
 };
+
+/// What follows "the auxiliary loss is".
+std::string describe_aux_loss(std::optional<double> coefficient);
 
 /// All ranks call it.
 std::string describe_run(World& world, const Engine& engine, const RunTraits& traits);

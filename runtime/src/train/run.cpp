@@ -182,7 +182,8 @@ void TrainingRun::set_up_updates() {
                              {.moments = make_own ? 0 : 2,
                               .optimizer = optimizer_.get(),
                               .costs = options_.costs,
-                              .context_size = flags_.context_size}));
+                              .context_size = flags_.context_size,
+                              .aux_loss = flags_.aux_loss}));
   }
   if (!flags_.eval_only && !task_.callbacks.learning_rate && flags_.warmup > flags_.steps &&
       world_.rank() == 0) {

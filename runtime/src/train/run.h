@@ -54,7 +54,8 @@ class TrainingRun {
   /// These go on from the newest checkpoint in --out, and say whether there was one.
   bool load_and_resume();
   bool resume();
-  void announce_resume(bool resumed, const std::string& earlier_schedule);
+  void announce_resume(bool resumed, const std::string& earlier_schedule,
+                       const std::string& earlier_aux_loss);
 
   /// False if the job must now exit as pre-empted.
   bool take_steps(StepProbes& probes);
@@ -82,6 +83,8 @@ class TrainingRun {
   train::TrainerOptions options_;
   train::LearningRate learning_rate_;
   std::string schedule_;
+  /// The coefficient in words, as checkpoints hold it.
+  std::string aux_loss_;
   BestValidation best_;
   /// Null without --out.
   std::unique_ptr<Checkpoints> checkpoints_;

@@ -4,6 +4,7 @@
 
 #include "io/text.h"
 #include "tandem/log.h"
+#include "train/description.h"
 #include "train/run.h"
 #include "train/saved_run.h"
 #include "world_state.h"
@@ -11,8 +12,10 @@
 namespace tandem::detail {
 namespace {
 
-bool has_saved_best(World& world, const std::string& out) {
-  const auto kind = world.rank() == 0 ? saved_kind(out, BestValidation::kEntry) : "";
+constexpr const char* kAuxLossEntry = "aux-loss";
+
+bool has_saved(World& world, const std::string& out, const char* entry) {
+  const auto kind = world.rank() == 0 ? saved_kind(out, entry) : "";
   return !world.state()->host().broadcast("resume", kind).empty();
 }
 
@@ -50,27 +53,33 @@ bool TrainingRun::resume() {
   const auto schedule =
       task_.callbacks.learning_rate ? "the program's own" : learning_rate_.describe();
   schedule_ = schedule;
+  const auto aux_loss = describe_aux_loss(flags_.aux_loss);
+  aux_loss_ = aux_loss;
   if (!checkpoints_) return false;
   checkpoints_->track("model", engine_);
   checkpoints_->track("optimizer", *optimizer_);
   checkpoints_->track("loader", loaders_.training);
   checkpoints_->track("schedule", schedule_);
+  if (flags_.aux_loss || has_saved(world_, flags_.out, kAuxLossEntry))
+    checkpoints_->track(kAuxLossEntry, aux_loss_);
   if (ema_) ema_->track(*checkpoints_, kEmaEntry);
   // A job without --keep-best hands the record on, for a later one that has it again.
-  if (flags_.keep_best || has_saved_best(world_, flags_.out))
+  if (flags_.keep_best || has_saved(world_, flags_.out, BestValidation::kEntry))
     checkpoints_->track(BestValidation::kEntry, best_.record());
   if (task_.callbacks.track) task_.callbacks.track(*checkpoints_);
   const bool takes_best = flags_.keep_best && flags_.eval_only;
-  const auto saved = checkpoints_->resume({.weights_only = flags_.eval_only,
-                                           .allow_changes = flags_.allow_changes,
-                                           .rollback = flags_.rollback,
-                                           .optional = {kEmaEntry, BestValidation::kEntry},
-                                           .best = takes_best});
+  const auto saved =
+      checkpoints_->resume({.weights_only = flags_.eval_only,
+                            .allow_changes = flags_.allow_changes,
+                            .rollback = flags_.rollback,
+                            .optional = {kEmaEntry, BestValidation::kEntry, kAuxLossEntry},
+                            .best = takes_best});
   step_ = saved.value_or(0);
   if (takes_best) earlier_step_ = saved;
   if (!flags_.eval_only) {
     report_.start_after(step_, checkpoints_->rolled_back());
-    announce_resume(saved.has_value(), std::exchange(schedule_, schedule));
+    announce_resume(saved.has_value(), std::exchange(schedule_, schedule),
+                    std::exchange(aux_loss_, aux_loss));
   } else if (saved) {
     // This job's own files follow from its data, on which the weights were not trained.
     options_.files = checkpoints_->resumed_files();
@@ -86,7 +95,8 @@ bool TrainingRun::resume() {
   return saved.has_value();
 }
 
-void TrainingRun::announce_resume(bool resumed, const std::string& earlier_schedule) {
+void TrainingRun::announce_resume(bool resumed, const std::string& earlier_schedule,
+                                  const std::string& earlier_aux_loss) {
   if (step_ >= flags_.steps) {
     report_.say(concat("the run is at step ", step_, " already; raise ",
                        flags_.epochs ? "--epochs" : "--steps", " to go on"));
@@ -98,6 +108,8 @@ void TrainingRun::announce_resume(bool resumed, const std::string& earlier_sched
     report_.say(concat("resuming after step ", step_));
     if (earlier_schedule != schedule_)
       report_.say("the learning rate was " + earlier_schedule + "; it is now " + schedule_);
+    if (earlier_aux_loss != aux_loss_)
+      report_.say("the auxiliary loss was " + earlier_aux_loss + "; it is now " + aux_loss_);
   }
   if (flags_.keep_best && best_.forget_if_incomparable())
     report_.say("the validation has changed, so the next one counts as the best so far");

@@ -5,10 +5,25 @@
 #include <memory>
 #include <vector>
 
+#include "engine/engine_state.h"
+#include "muon/as_matrices.h"
 #include "tandem/muon.h"
 #include "train/step_log.h"
 
 namespace tandem::train {
+namespace {
+
+void check_freeze_leaves_matrices(const Engine& engine, const Flags& flags) {
+  if (flags.freeze.empty() || !engine.is_attached()) return;
+  for (const auto* parameter : engine.state().model().parameters()) {
+    if (detail::as_matrices(*parameter)) return;
+  }
+  throw Error(
+      "--optimizer is muon, but --freeze leaves it no matrix of the layers to train; narrow "
+      "--freeze, or use --optimizer adamw");
+}
+
+}  // namespace
 
 at::ScalarType dtype_named(const std::string& name) {
   if (name == "bf16") return torch::kBFloat16;
@@ -52,8 +67,10 @@ AdamW make_optimizer(const Engine& engine, double weight_decay) {
 }
 
 std::shared_ptr<torch::optim::Optimizer> make_optimizer(const Engine& engine, const Flags& flags) {
-  if (flags.optimizer == "muon")
+  if (flags.optimizer == "muon") {
+    check_freeze_leaves_matrices(engine, flags);
     return std::make_shared<Muon>(engine, MuonOptions{.weight_decay = flags.weight_decay});
+  }
   if (flags.optimizer == "adamw")
     return std::make_shared<AdamW>(make_optimizer(engine, flags.weight_decay));
   throw Error("[make_optimizer] the optimizer is '", flags.optimizer, "'; use adamw or muon");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tandem/mixture.h"
+#include "train/console.h"
 #include "train/model_context.h"
 #include "train/token_opener.h"
 
@@ -129,6 +130,17 @@ TokenData open_all(const World& world, const Flags& flags, const TokenFlags& tok
           opener.seq_len()};
 }
 
+// Conversations may all be shorter than --seq-len, so the data's own limit counts.
+void announce_longer_context(const Dataset& training, std::optional<std::int64_t> context) {
+  const auto length = training.fields().front().shape.front();
+  if (!context || length <= *context) return;
+  detail::write_to_stdout(detail::concat("sequences of up to ", length,
+                                         " tokens exceed the model's max_position_embeddings, ",
+                                         *context,
+                                         "; to extend its context, set rope_scaling or rope_theta, "
+                                         "and max_position_embeddings, in config.json\n"));
+}
+
 }  // namespace
 
 TokenData open_token_data(const World& world, const Flags& flags, const TokenFlags& tokens,
@@ -140,10 +152,11 @@ TokenData open_token_data(const World& world, const Flags& flags, const TokenFla
 
 TokenData open_token_data(const World& world, const Flags& flags, const TokenFlags& tokens,
                           models::ModelSource& model) {
+  const auto context = detail::context_length(model.files.at("config.json"));
   auto data = open_all(world, flags, tokens,
                        {.vocab_size = model.config.vocab_size,
                         .has_own_tokens = model.has_own_tokens(),
-                        .context = detail::context_length(model.files.at("config.json"))});
+                        .context = context});
   const auto trained_on = detail::folders_of({data.training});
   const auto all = detail::folders_of({data.training, data.validation});
   // A model without a tokenizer gets that of its training data.
@@ -151,6 +164,8 @@ TokenData open_token_data(const World& world, const Flags& flags, const TokenFla
   if (!model.files.contains("tokenizer.json")) with_tokenizer.use_tokens_of(trained_on);
   with_tokenizer.check_tokens(all);
   models::check_alike(all);
+  if (model.weights && !flags.eval_only && world.rank() == 0)
+    announce_longer_context(*data.training, context);
 
   if (data.is_text) {
     model.use_byte_tokens();

@@ -209,7 +209,7 @@ TEST(SplitLoader, RefusesWhatItCannotSplit) {
   if (ranks == 1) return;
   if (ranks == 4) {
     EXPECT_TRUE(refuses(first_batch(dialogues, {.global_batch = 3, .context_size = 2}),
-                        {"2 groups of context_size 2", "use 2 or 4"}));
+                        {"which leaves 2 groups", "use 2 or 4"}));
   }
   const Folder folder;
   const TokenDataset text(folder.write("a.txt", "abcdefghijklmn"), {.seq_len = 13});
