@@ -32,6 +32,9 @@ std::string remedy_line(const Remedy& remedy, const Cluster& cluster, const Comm
   std::vector<std::string> notes = {format_bytes(remedy.memory.needed(cluster))};
   if (remedy.memory.host > 0 && !cluster.memory_is_hosts)
     notes[0] += concat(" and ", format_bytes(remedy.memory.host), " of host memory for each rank");
+  if (const double busiest = remedy.busiest_memory.needed(cluster);
+      busiest > remedy.memory.needed(cluster))
+    notes.push_back(format_bytes(busiest) + " with twice a rank's even share of tokens");
   if (command.is_plan && remedy.seconds > 0)
     notes.push_back(format_fixed(remedy.seconds, 2) + " s a step");
   if (remedy.changes_arithmetic) {
@@ -55,7 +58,7 @@ std::string lora_text(const Model& model, const Job& job, const Cluster& cluster
          remedy_line(remedies[0], cluster, command);
 }
 
-// The fastest few, but the last gives way if all of them would change the arithmetic.
+// The best few, but the last gives way if all of them would change the arithmetic.
 std::vector<Remedy> shown_remedies(std::vector<Remedy> remedies) {
   if (remedies.size() <= kRemediesShown) return remedies;
   const auto exact = std::ranges::find(remedies, false, &Remedy::changes_arithmetic);
@@ -65,6 +68,24 @@ std::vector<Remedy> shown_remedies(std::vector<Remedy> remedies) {
   return remedies;
 }
 
+std::string fastest_first(std::vector<Remedy> remedies, const Cluster& cluster,
+                          const Command& command) {
+  std::ranges::stable_sort(remedies, {}, &Remedy::seconds);
+  std::string text;
+  for (const auto& remedy : remedies) text += remedy_line(remedy, cluster, command);
+  return text;
+}
+
+// Only a plan has rates that are good enough to recommend a flag for its speed.
+std::string left_out_text(const Model& model, const Job& job, const Cluster& cluster,
+                          const Command& command, const std::vector<Remedy>& shown) {
+  if (!command.is_plan || shown.empty()) return "";
+  const auto faster = find_faster_remedies(model, job, cluster, command, shown);
+  return concat(
+      "\nThat leaves out FP8, a bf16 state and offloading where the other flags are enough.",
+      faster.empty() ? "" : " Faster, with more flags:", fastest_first(faster, cluster, command));
+}
+
 }  // namespace
 
 std::string remedies_text(const Model& model, const Job& job, const Cluster& cluster,
@@ -72,7 +93,8 @@ std::string remedies_text(const Model& model, const Job& job, const Cluster& clu
   const auto remedies = shown_remedies(find_remedies(model, job, cluster, command));
   std::string text = remedies.size() > 1 ? "It would fit with any of these, the fastest first:"
                                          : "It would fit with:";
-  for (const auto& remedy : remedies) text += remedy_line(remedy, cluster, command);
+  text += fastest_first(remedies, cluster, command);
+  text += left_out_text(model, job, cluster, command, remedies);
   if (!std::ranges::all_of(remedies, &Remedy::changes_arithmetic)) return text;
 
   if (const auto larger = find_more_ranks(model, job, cluster, command)) {
@@ -97,7 +119,13 @@ std::string advise(const Model& model, const Job& job, Cluster cluster, const Co
   const auto memory =
       sharded_memory(model.workload(job, cluster.cuda), job, cluster, training(job));
   auto text = "By the planner, " + need_text(memory, cluster);
-  if (memory.fits(cluster)) {
+  const auto busiest = sharded_memory(model.workload(on_busiest_rank(job), cluster.cuda), job,
+                                      cluster, training(job));
+  if (memory.fits(cluster) && !busiest.fits(cluster)) {
+    text +=
+        concat("That is with even routing. A rank whose experts get twice their even share needs ",
+               format_bytes(busiest.needed(cluster)), ", and what follows leaves room for that.\n");
+  } else if (memory.fits(cluster)) {
     if (job.expert_size > 1)
       text += "That is with even routing; a rank whose experts get more tokens needs more.\n";
     text +=

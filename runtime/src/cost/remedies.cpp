@@ -3,21 +3,21 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstddef>
+#include <cstdint>
 #include <numeric>
 #include <set>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
+#include "cost/candidates.h"
 #include "cost/simulator.h"
-#include "io/divisors.h"
 #include "io/text.h"
 #include "schedule/layout.h"
 
 namespace tandem::detail::cost {
 namespace {
 
-constexpr int kMostRanksTried = 1 << 16;
 constexpr int kUsualGpusPerNode = 8;
 // The simulator is slow with more, and they hardly change its answer.
 constexpr int kMostBuffersTimed = 64;
@@ -27,109 +27,11 @@ constexpr double kLeastSpeedup = 1.03;
 constexpr auto kFlagsOnlyIfNeeded = std::to_array<std::string_view>(
     {"--dtype", "--offload", "--shard-embeddings", "--state-dtype"});
 
-// Adds a copy of each job with `choice` set to `value`, unless the first has that already.
-template <typename Value>
-void also_try(std::vector<Job>& jobs, Value Job::* choice, Value value) {
-  if (jobs[0].*choice == value) return;
-  for (std::size_t i = 0, count = jobs.size(); i < count; ++i) {
-    auto other = jobs[i];
-    other.*choice = value;
-    jobs.push_back(other);
-  }
-}
-
-// The sizes of groups among `ranks` that share out `count` experts or heads, from 1 up.
-std::vector<int> group_sizes(std::int64_t count, int ranks = 0) {
-  std::vector<int> sizes;
-  for (const auto size : divisors_of(std::gcd(count, ranks))) {
-    if (size <= kMostRanksTried) sizes.push_back(static_cast<int>(size));
-  }
-  return sizes;
-}
-
-// `job`, and `job` with each set of its choices that cost memory taken back. The last has none
-// left.
-std::vector<Job> leaner_jobs(const Job& job) {
-  std::vector<Job> jobs = {job};
-  also_try(jobs, &Job::shard_size, job.ranks);
-  also_try(jobs, &Job::weight_buffers, 2);
-  also_try(jobs, &Job::reduces_in_bf16, false);
-  also_try(jobs, &Job::by_layer, false);
-  also_try(jobs, &Job::plain_layers, false);
-  return jobs;
-}
-
-// Adds copies with the embedding and the head where the first job does not have them, if the model
-// has that choice.
-void also_try_other_units(std::vector<Job>& jobs, const Model& model, const Cluster& cluster) {
-  const auto units = model.workload(jobs[0], cluster.cuda).units.size();
-  for (const bool are_units : {true, false}) {
-    auto other = jobs[0];
-    other.embedding_units = are_units;
-    if (model.workload(other, cluster.cuda).units.size() != units)
-      also_try(jobs, &Job::embedding_units, other.embedding_units);
-  }
-}
-
-bool gains_fp8_layers(const Model& model, Job job, const Cluster& cluster) {
-  if (!cluster.has_fp8 || job.width != kBFloat16 || job.fp16) return false;
-  job.fp8 = true;
-  job.plain_layers = false;
-  return model.workload(job, cluster.cuda).fp8_layers.in_fp8 > 0;
-}
-
-// Adds copies with the expert sizes that send no token, that send none out of a node, and that
-// have the smallest buffers.
-void also_try_expert_sizes(std::vector<Job>& jobs, const Model& model, const Cluster& cluster) {
-  for (std::size_t i = 0, count = jobs.size(); i < count; ++i) {
-    auto other = jobs[i];
-    const auto largest = std::gcd(model.experts, other.shard_size);
-    for (const auto size :
-         std::set<std::int64_t>{1, std::gcd(largest, cluster.ranks_per_node), largest}) {
-      other.expert_size = static_cast<int>(size);
-      if (other.expert_size != jobs[0].expert_size) jobs.push_back(other);
-    }
-  }
-}
-
-// Those, with each set of the options that shrink the state or move it.
-std::vector<Job> candidate_jobs(const Model& model, const Job& job, const Cluster& cluster) {
-  auto jobs = leaner_jobs(job);
-  also_try(jobs, &Job::offloads, true);
-  also_try(jobs, &Job::state_width, 2);
-  // A measured step has the dtype and the units that it had.
-  if (model.measurement) return jobs;
-  // FP8 has smaller buffers than bf16, but a compute shard.
-  if (job.fp8 || gains_fp8_layers(model, job, cluster)) also_try(jobs, &Job::fp8, !job.fp8);
-  std::erase_if(jobs, [](const Job& each) { return each.fp8 && each.plain_layers; });
-  also_try_other_units(jobs, model, cluster);
-  also_try_expert_sizes(jobs, model, cluster);
-  return jobs;
-}
-
-std::int64_t global_batch(const Job& job) { return std::llround(job.share()) * job.data_size(); }
-
-// Halves the micro-batch, or splits its one sequence over more ranks. False if it can do neither.
-bool shrink_micro_batch(Job& job, const Model& model) {
-  const auto samples = global_batch(job);
-  if (job.micro_batch == 1) {
-    const auto sizes = group_sizes(model.heads, job.ranks);
-    const auto next = std::ranges::find_if(sizes, [&](int size) {
-      return size > job.context_size && samples % (job.ranks / size) == 0;
-    });
-    if (next == sizes.end()) return false;
-    job.context_size = *next;
-  }
-  job.split(samples / job.data_size(), (job.micro_batch + 1) / 2);
-  return true;
-}
-
 Remedy remedy_for(const Job& old, const Job& job, const Workload& workload,
-                  const MemoryPlan& memory, const Command& command) {
+                  const Command& command) {
   Remedy remedy{.job = job,
                 .changes_arithmetic = job.fp8 != old.fp8 || job.state_width != old.state_width,
-                .moves_embeddings = job.embedding_units != old.embedding_units,
-                .memory = memory};
+                .moves_embeddings = job.embedding_units != old.embedding_units};
   const auto note = [&](bool differs, const auto&... words) {
     if (!differs) return;
     const auto& change = remedy.changes.emplace_back(concat(words...));
@@ -180,37 +82,84 @@ bool has_needless_flag(const Remedy& remedy, const std::vector<Remedy>& others) 
   });
 }
 
+// A job's workloads with even routing, and on its busiest rank.
+class RankLoads {
+ public:
+  RankLoads(const Model& model, const Job& job, const Cluster& cluster)
+      : even_(model.workload(job, cluster.cuda)) {
+    if (job.expert_size > 1) busiest_ = model.workload(on_busiest_rank(job), cluster.cuda);
+  }
+  const Workload& even() const { return even_; }
+  const Workload& busiest() const { return busiest_ ? *busiest_ : even_; }
+
+ private:
+  Workload even_;
+  std::optional<Workload> busiest_;
+};
+
+// It is not timed.
+std::optional<Remedy> remedy_if_it_fits(const Job& old, const Job& job, const RankLoads& loads,
+                                        const Cluster& cluster, const Command& command) {
+  const auto busiest = sharded_memory(loads.busiest(), job, cluster, training(job));
+  if (!busiest.fits(cluster)) return std::nullopt;
+  auto remedy = remedy_for(old, job, loads.even(), command);
+  remedy.memory = sharded_memory(loads.even(), job, cluster, training(job));
+  remedy.busiest_memory = busiest;
+  return remedy;
+}
+
+enum class NeedlessFlags : std::uint8_t { kLeftOut, kKept };
+
 // For each candidate, the largest micro-batch that fits, and each larger one that does with more
 // recomputation.
 std::vector<Remedy> fitting_jobs(const Model& model, const Job& job, const Cluster& cluster,
-                                 const Command& command) {
+                                 const Command& command, const std::vector<Job>& candidates,
+                                 NeedlessFlags needless) {
   std::vector<Remedy> found;
-  const auto keep_if_it_fits = [&](const Workload& workload, Job other) {
-    const auto memory = sharded_memory(workload, other, cluster, training(other));
-    if (!memory.fits(cluster)) return false;
-    auto remedy = remedy_for(job, other, workload, memory, command);
-    if (has_needless_flag(remedy, found)) return true;
-    found.push_back(std::move(remedy));
+  const auto is_left_out = [&](const Remedy& remedy) {
+    return needless == NeedlessFlags::kLeftOut && has_needless_flag(remedy, found);
+  };
+  const auto keep_if_it_fits = [&](const RankLoads& loads, Job other) {
+    auto remedy = remedy_if_it_fits(job, other, loads, cluster, command);
+    if (!remedy) return false;
+    if (is_left_out(*remedy)) return true;
+    found.push_back(std::move(*remedy));
     other.weight_buffers = std::min(other.weight_buffers, kMostBuffersTimed);
-    found.back().seconds = simulate_step(workload, other, cluster).seconds;
+    found.back().seconds = simulate_step(loads.even(), other, cluster).seconds;
     return true;
   };
-  for (auto other : candidate_jobs(model, job, cluster)) {
+  for (auto other : candidates) {
     // A smaller micro-batch only adds flags, so one that is needless stays so.
-    while (!has_needless_flag(remedy_for(job, other, {}, {}, command), found)) {
-      const auto workload = model.workload(other, cluster.cuda);
-      if (!state_memory(workload, other, training(other)).fits(cluster)) break;
-      if (keep_if_it_fits(workload, other)) break;
-      if (const auto fewest = fewest_recomputed(workload, other, cluster);
+    while (!is_left_out(remedy_for(job, other, {}, command))) {
+      const RankLoads loads(model, other, cluster);
+      if (!state_memory(loads.even(), other, training(other)).fits(cluster)) break;
+      if (keep_if_it_fits(loads, other)) break;
+      if (const auto fewest = fewest_recomputed(loads.busiest(), other, cluster);
           fewest && *fewest > job.recompute) {
         auto recomputing = other;
         recomputing.recompute = *fewest;
-        keep_if_it_fits(workload, recomputing);
+        keep_if_it_fits(loads, recomputing);
       }
       if (!shrink_micro_batch(other, model)) break;
     }
   }
   return found;
+}
+
+// Of those that are as fast, or nearly, the simplest comes first.
+void sort_best_first(std::vector<Remedy>& remedies) {
+  std::ranges::stable_sort(remedies, {}, [](const Remedy& remedy) {
+    const auto changes = std::ssize(remedy.changes) + (remedy.changes_arithmetic ? 1 : 0);
+    return std::pair(remedy.seconds * (1 + (0.01 * real(changes))), changes);
+  });
+}
+
+void complete_for_output(Remedy& remedy, const Model& model, const Job& job, const Cluster& cluster,
+                         const Command& command) {
+  pin_global_batch(remedy, job, command);
+  // A plan shows the time, and has checked that so many buffers can be simulated.
+  if (const auto& other = remedy.job; command.is_plan && other.weight_buffers > kMostBuffersTimed)
+    remedy.seconds = simulate_step(model.workload(other, cluster.cuda), other, cluster).seconds;
 }
 
 // A trainer on one node may use only some of its GPUs.
@@ -255,26 +204,27 @@ std::optional<Remedy> fitting_job_on(int ranks, GroupSizes sizes, const Model& m
   also_try_other_units(jobs, model, cluster);
   also_try(jobs, &Job::offloads, true);
   for (auto& lean : jobs) {
-    const auto workload = model.workload(lean, cluster.cuda);
-    const auto fewest = fewest_recomputed(workload, lean, cluster);
+    const RankLoads loads(model, lean, cluster);
+    const auto fewest = fewest_recomputed(loads.busiest(), lean, cluster);
     if (!fewest) continue;
     lean.recompute = std::max(*fewest, job.recompute);
-    const auto memory = sharded_memory(workload, lean, cluster, training(lean));
-    if (memory.fits(cluster)) return remedy_for(job, lean, workload, memory, command);
+    if (auto remedy = remedy_if_it_fits(job, lean, loads, cluster, command)) return remedy;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
+Job on_busiest_rank(Job job) {
+  job.expert_load = std::min(2, job.expert_size);
+  return job;
+}
+
 std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster,
                                   const Command& command) {
-  auto found = fitting_jobs(model, job, cluster, command);
-  // Of those that are as fast, or nearly, the simplest comes first.
-  std::ranges::stable_sort(found, {}, [](const Remedy& remedy) {
-    const auto changes = std::ssize(remedy.changes) + (remedy.changes_arithmetic ? 1 : 0);
-    return std::pair(remedy.seconds * (1 + (0.01 * real(changes))), changes);
-  });
+  auto found = fitting_jobs(model, job, cluster, command, candidate_jobs(model, job, cluster),
+                            NeedlessFlags::kLeftOut);
+  sort_best_first(found);
   std::vector<Remedy> remedies;
   for (const auto& remedy : found) {
     const auto is_enough = [&](const Remedy& faster) {
@@ -283,13 +233,36 @@ std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Clus
     if (std::ranges::none_of(remedies, is_enough) && !has_needless_flag(remedy, found))
       remedies.push_back(remedy);
   }
-  for (auto& remedy : remedies) {
-    pin_global_batch(remedy, job, command);
-    // A plan shows the time, and has checked that so many buffers can be simulated.
-    if (const auto& other = remedy.job; command.is_plan && other.weight_buffers > kMostBuffersTimed)
-      remedy.seconds = simulate_step(model.workload(other, cluster.cuda), other, cluster).seconds;
-  }
+  for (auto& remedy : remedies) complete_for_output(remedy, model, job, cluster, command);
   return remedies;
+}
+
+std::vector<Remedy> find_faster_remedies(const Model& model, const Job& job, const Cluster& cluster,
+                                         const Command& command, const std::vector<Remedy>& named) {
+  if (named.empty()) return {};
+  // To keep the search short, the other choices are those of one that is named.
+  const auto exact = std::ranges::find(named, false, &Remedy::changes_arithmetic);
+  const auto& like = (exact == named.end() ? named.front() : *exact).job;
+  const auto choices = [](const Job& each) {
+    return std::tie(each.shard_size, each.weight_buffers, each.reduces_in_bf16, each.by_layer,
+                    each.plain_layers, each.fp8, each.embedding_units);
+  };
+  auto candidates = candidate_jobs(model, job, cluster);
+  std::erase_if(candidates, [&](const Job& each) { return choices(each) != choices(like); });
+  auto found = fitting_jobs(model, job, cluster, command, candidates, NeedlessFlags::kKept);
+  sort_best_first(found);
+
+  std::vector<Remedy> faster;
+  for (auto& remedy : found) {
+    const auto is_as_good = [&](const Remedy& other) {
+      return other.seconds <= kLeastSpeedup * remedy.seconds &&
+             (remedy.changes_arithmetic || !other.changes_arithmetic);
+    };
+    if (std::ranges::none_of(named, is_as_good) && std::ranges::none_of(faster, is_as_good))
+      faster.push_back(std::move(remedy));
+  }
+  for (auto& remedy : faster) complete_for_output(remedy, model, job, cluster, command);
+  return faster;
 }
 
 std::optional<Remedy> find_faster_expert_size(const Model& model, const Job& job,
@@ -301,12 +274,13 @@ std::optional<Remedy> find_faster_expert_size(const Model& model, const Job& job
       simulate_step(model.workload(job, cluster.cuda), job, cluster).seconds / kLeastSpeedup;
   for (auto other = job; const int size : sizes) {
     other.expert_size = size;
-    const auto workload = model.workload(other, cluster.cuda);
-    const auto memory = sharded_memory(workload, other, cluster, training(other));
-    const double seconds = simulate_step(workload, other, cluster).seconds;
-    if (seconds >= to_beat || !memory.fits(cluster)) continue;
-    fastest = remedy_for(job, other, workload, memory, {});
-    fastest->seconds = to_beat = seconds;
+    const RankLoads loads(model, other, cluster);
+    auto remedy = remedy_if_it_fits(job, other, loads, cluster, {});
+    if (!remedy) continue;
+    remedy->seconds = simulate_step(loads.even(), other, cluster).seconds;
+    if (remedy->seconds >= to_beat) continue;
+    to_beat = remedy->seconds;
+    fastest = std::move(remedy);
   }
   return fastest;
 }

@@ -26,6 +26,10 @@ struct Command {
   bool has_micro_batch = true;
 };
 
+/// `job` on a rank whose experts get twice their even share of tokens in every layer. All flags
+/// that the planner chooses leave room for that.
+Job on_busiest_rank(Job job);
+
 /// A job that trains on the same samples in each step as the one that did not fit.
 struct Remedy {
   Job job;
@@ -40,14 +44,22 @@ struct Remedy {
   /// As predicted, for one rank and step.
   MemoryPlan memory;
   double seconds = 0;
+  /// See `on_busiest_rank`.
+  MemoryPlan busiest_memory;
 };
 
-/// The jobs on the same ranks that fit, the fastest first. They split sequences further only where
-/// a micro-batch of one does not fit as it is. None changes all the flags
-/// that a faster one does and more. None changes the dtypes, offloading or the embedding's units if
-/// its other flags are enough.
+/// The jobs on the same ranks that fit, the best first: by their time, with a hundredth more for
+/// each change. They split sequences further only where a micro-batch of one does not fit as it is.
+/// None changes all the flags that a better one does and more. None changes the dtypes, offloading
+/// or the embedding's units if its other flags are enough.
 std::vector<Remedy> find_remedies(const Model& model, const Job& job, const Cluster& cluster,
                                   const Command& command = {});
+
+/// What `named` leave out: the fastest job that fits, also with a bf16 state, offloading or sizes
+/// that it does not need, and then the fastest that keeps the arithmetic. Each only if it is
+/// clearly faster than those of `named` that it could replace.
+std::vector<Remedy> find_faster_remedies(const Model& model, const Job& job, const Cluster& cluster,
+                                         const Command& command, const std::vector<Remedy>& named);
 
 /// `job` with the expert size that fits and is fastest, if that is clearly faster than its own.
 std::optional<Remedy> find_faster_expert_size(const Model& model, const Job& job,

@@ -1,17 +1,11 @@
 #include "cost/simulator.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstddef>
-#include <map>
-#include <numeric>
-#include <utility>
 #include <vector>
 
-#include "cost/unit_sizes.h"
-#include "cost/update_costs.h"
-#include "schedule/schedule.h"
+#include "cost/step_simulator.h"
 
 namespace tandem::detail::cost {
 namespace {
@@ -30,73 +24,7 @@ Route shard_route(const Cluster& cluster, const Job& job, int stride, bool is_pa
           cluster.cuda && !is_packed ? Route::Pattern::kRing : Route::Pattern::kDirect};
 }
 
-class Simulator {
- public:
-  Simulator(const Workload& workload, const Job& job, const Cluster& cluster);
-
-  /// Plays a step and returns what it cost.
-  StepPlan step(double micro_batches);
-
- private:
-  using Kind = Operation::Kind;
-  using Pattern = Route::Pattern;
-  /// Only Muon has the first.
-  enum class Sweep : std::uint8_t { kMomentum, kWeights };
-
-  void micro_batch(double share);
-  void update();
-  /// One pass over all shards, on the device or through the offload buffers.
-  void sweep(Sweep kind);
-  /// The current sweep's work on so many elements, of which `in_matrices` are Muon's.
-  Work sweep_work(double elements, double in_matrices) const;
-  void orthogonalise();
-  void run(const Pass& pass, double share);
-  void all_to_all(const Route& route, const AllToAlls& calls);
-  void compute(const Work& work, double share = 1);
-  void move(double bytes) { compute(dense_kernel(bytes)); }
-  void communicate(const Route& route, double bytes, double StepPlan::* total);
-  void gather(const Operation& operation);
-  void reduce(const ArraySize& size);
-  void store(const ArraySize& size, bool adds);
-  /// Plays an upload, a download, or the update between them.
-  void pass_chunk(const Operation& operation);
-  /// Plays a pass over this rank's parts of all FP8 matrices, which writes `width` bytes for each
-  /// element.
-  void scan_fp8(double width);
-  double part_of(double whole) const { return whole / job_.shard_size; }
-  /// Plays what the schedule has decided.
-  void play();
-  void play(const Operation& operation);
-  double& clock(Lane lane) { return clocks_[static_cast<int>(lane)]; }
-
-  const Workload& workload_;
-  const Job& job_;
-  const Cluster& cluster_;
-  int units_;
-  std::vector<UnitSize> sizes_;
-  std::vector<const Passes*> passes_;
-  /// The elements of all this rank's shards, and of a chunk of offloaded state.
-  double elements_;
-  double chunk_;
-  Route gather_;
-  Route reduce_;
-  Route replicas_;
-  /// Among the ranks of a shard group that have the same experts.
-  Route expert_gather_;
-  Route expert_reduce_;
-  Route to_experts_;
-  Route in_context_;
-  /// The part of each unit's shard that is Muon's, and its rounds.
-  std::vector<double> in_matrices_;
-  std::vector<RoundLoad> rounds_;
-  Sweep sweep_ = Sweep::kWeights;
-  Schedule schedule_;
-  std::array<double, kLanes> clocks_{};
-  /// When the host has queued all so far. It waits for the device only for offloaded state.
-  double host_clock_ = 0;
-  std::map<std::pair<Signal, int>, double> events_;
-  StepPlan plan_;
-};
+}  // namespace
 
 Simulator::Simulator(const Workload& workload, const Job& job, const Cluster& cluster)
     : workload_(workload),
@@ -177,50 +105,6 @@ void Simulator::micro_batch(double share) {
   run(workload_.before.training.backward, share);
   schedule_.end_backward();
   play();
-}
-
-void Simulator::update() {
-  compute(norm_work(elements_, units_ + 1, job_, cluster_));
-  if (job_.muon) {
-    sweep(Sweep::kMomentum);
-    orthogonalise();
-  }
-  sweep(Sweep::kWeights);
-}
-
-Work Simulator::sweep_work(double elements, double in_matrices) const {
-  if (sweep_ == Sweep::kMomentum) return momentum_work(in_matrices, job_);
-  const auto rest = adamw_work(elements - in_matrices, job_, cluster_);
-  return in_matrices > 0 ? rest + apply_work(in_matrices, job_) : rest;
-}
-
-// A round's traffic is that of its busiest rank, without what that keeps.
-void Simulator::orthogonalise() {
-  const Route out(cluster_, job_.ranks, job_.shard_size, 1, Pattern::kDirect);
-  const Route back(cluster_, job_.ranks, job_.ranks, 1, Pattern::kDirect);
-  const auto send = [&](const Route& route, std::int64_t elements) {
-    if (elements > 0) all_to_all(route, {1, kBFloat16 * real(elements) / route.sent(1)});
-  };
-  for (const auto& round : rounds_) {
-    send(out, round.traffic_out);
-    compute(round_work(round, job_, cluster_));
-    send(back, round.traffic_back);
-  }
-}
-
-void Simulator::sweep(Sweep kind) {
-  sweep_ = kind;
-  if (!job_.offloads)
-    return compute(sweep_work(elements_, std::reduce(in_matrices_.begin(), in_matrices_.end())));
-  std::vector<int> chunks(sizes_.size());
-  for (std::size_t unit = 0; unit < sizes_.size(); ++unit) {
-    if (kind == Sweep::kMomentum ? in_matrices_[unit] > 0 : sizes_[unit].is_trained)
-      chunks[unit] = static_cast<int>(std::ceil(sizes_[unit].mastered.part / chunk_));
-  }
-  const double idle = clock(Lane::kCompute) - plan_.compute_seconds;
-  schedule_.update_offloaded(chunks);
-  play();
-  plan_.offload_seconds += clock(Lane::kCompute) - plan_.compute_seconds - idle;
 }
 
 // The first all-to-all waits for all that was queued on its lane. From then on the two lanes take
@@ -305,25 +189,6 @@ void Simulator::store(const ArraySize& size, bool adds) {
   move(read + (local * kFloat) + ((adds ? 2 : 1) * (part + local) * job_.state_width));
 }
 
-// Muon's moment travels in the first sweep. The weights and AdamW's two moments do in the last.
-void Simulator::pass_chunk(const Operation& operation) {
-  const double part = sizes_[operation.unit].mastered.part;
-  const double elements = std::min(chunk_, part - (operation.chunk * chunk_));
-  const double in_matrices = elements * in_matrices_[operation.unit] / part;
-  const bool is_last = sweep_ == Sweep::kWeights;
-  if (operation.kind == Kind::kUpdateChunk) {
-    compute(sweep_work(elements, in_matrices));
-    if (is_last) move(elements * (job_.state_width + job_.width));
-    return;
-  }
-  const double bytes =
-      job_.state_width * (is_last ? (3 * elements) - (2 * in_matrices) : in_matrices);
-  host_clock_ += (is_last ? 3 : 1) * cluster_.launch_seconds;
-  double& now = clock(operation.lane);
-  now = std::max(now, host_clock_) + (bytes / cluster_.host_bandwidth);
-  if (operation.kind == Kind::kUpload) plan_.uploaded += bytes;
-}
-
 void Simulator::scan_fp8(double width) {
   const double read = job_.offloads ? kBFloat16 : job_.state_width;
   move(part_of(total_of(sizes_, &ArraySize::fp8_elements)) * (read + width));
@@ -378,8 +243,6 @@ void Simulator::play(const Operation& operation) {
     case Kind::kClose: break;
   }
 }
-
-}  // namespace
 
 StepPlan simulate_step(const Workload& workload, const Job& job, const Cluster& cluster) {
   Simulator simulator(workload, job, cluster);

@@ -159,14 +159,33 @@ void tabulate_memory(std::ostream& out, const Plan& plan) {
   row("  fits", fits, false);
 }
 
+MemoryPlan busiest_memory(const Plan& plan) {
+  return plan.memory_with_load(on_busiest_rank(plan.job).expert_load);
+}
+
 void describe_uneven_routing(std::ostream& out, const Plan& plan) {
   const auto most = plan.most_expert_load();
   if (!most) return;
+  const auto busiest = busiest_memory(plan);
+  const bool has_room = busiest.fits(plan.cluster);
+  if (!has_room)
+    out << "But it fits only with " << (*most > 1 ? "fairly " : "") << "even routing. ";
   out << "A rank whose experts get twice their even share in every layer needs "
-      << format_bytes(plan.memory_with_load(2).needed(plan.cluster)) << "; "
-      << (*most < plan.job.expert_size
-              ? "up to " + format_fixed(*most, 1) + " times that share fits.\n"
-              : "any routing fits.\n");
+      << format_bytes(busiest.needed(plan.cluster));
+  if (*most >= plan.job.expert_size) {
+    out << "; any routing fits";
+  } else if (*most > 1) {
+    out << "; up to " << format_fixed(*most, 1) << " times that share fits";
+  }
+  out << ".\n";
+  if (!has_room && plan.fewest_recomputed)
+    out << "Use --recompute " << *plan.fewest_recomputed << " to leave room for such a rank.\n";
+}
+
+// A job that fits needs them if not even recomputation leaves room for its busiest rank.
+bool needs_remedies(const Plan& plan) {
+  return !plan.memory(training(plan.job)).fits(plan.cluster) ||
+         (!plan.fewest_recomputed && !busiest_memory(plan).fits(plan.cluster));
 }
 
 void give_verdict(std::ostream& out, const Plan& plan) {
@@ -184,12 +203,15 @@ void give_verdict(std::ostream& out, const Plan& plan) {
         << " of host memory for each rank, and "
         << format_bytes(plan.host_bytes_by_node(training(plan.job))) << " on a node.\n";
   }
+  const char* room =
+      plan.has_uneven_loads() ? ", with room for twice a rank's even share of tokens" : "";
   if (plan.fewest_recomputed) {
-    out << "The fewest recomputed layers that fit: " << *plan.fewest_recomputed << ".\n";
+    out << "The fewest recomputed layers that fit" << room << ": " << *plan.fewest_recomputed
+        << ".\n";
   } else {
-    out << "No number of recomputed layers fits.\n";
+    out << "No number of recomputed layers fits" << room << ".\n";
   }
-  if (memory.fits(plan.cluster)) {
+  if (!needs_remedies(plan)) {
     out << faster_text(plan.model, plan.job, plan.cluster, plan.command);
   } else {
     out << remedies_text(plan.model, plan.job, plan.cluster, plan.command) << '\n';
@@ -219,8 +241,10 @@ void describe_step(std::ostream& out, const Plan& plan) {
     out << "  all-to-alls take " << duration(step.all_to_all_seconds)
         << ", and compute waits for them\n";
   if (plan.job.muon) {
+    const double cost = plan.muon_cost();
     out << "  the update takes " << duration(step.update_seconds) << "; Muon makes the step "
-        << format_fixed(100 * plan.muon_cost(), 1) << "% longer than AdamW does\n";
+        << format_fixed(100 * std::abs(cost), 1) << (cost < 0 ? "% shorter" : "% longer")
+        << " than AdamW does\n";
   }
   if (plan.job.offloads) {
     out << "  offloaded state: " << format_bytes(step.uploaded)
@@ -243,10 +267,10 @@ OrderedJson memory_json(const Plan& plan, bool sharded) {
   return json;
 }
 
-OrderedJson remedies_json(const Plan& plan) {
+OrderedJson remedies_json(std::vector<Remedy> remedies) {
+  std::ranges::stable_sort(remedies, {}, &Remedy::seconds);
   auto json = OrderedJson::array();
-  if (plan.memory(training(plan.job)).fits(plan.cluster)) return json;
-  for (const auto& remedy : find_remedies(plan.model, plan.job, plan.cluster, plan.command)) {
+  for (const auto& remedy : remedies) {
     json.push_back({{"flags", join(remedy.changes, " ")},
                     {"changes_arithmetic", remedy.changes_arithmetic},
                     {"total_bytes", std::llround(remedy.memory.total())},
@@ -278,6 +302,8 @@ std::string plan_json(const Plan& plan) {
   const auto& [request, command, model, workload, job, cluster, step, fewest, model_flops] = plan;
   const auto memory = plan.memory(training(plan.job));
   const auto most_load = plan.most_expert_load();
+  const auto remedies =
+      needs_remedies(plan) ? find_remedies(model, job, cluster, command) : std::vector<Remedy>();
   const OrderedJson json = {
       {"kind", "prediction"},
       {"peak_bytes", std::llround(memory.tensors())},
@@ -287,7 +313,9 @@ std::string plan_json(const Plan& plan) {
       {"fits", memory.fits(cluster)},
       {"fewest_recomputed", fewest ? OrderedJson(*fewest) : OrderedJson()},
       {"most_expert_load", most_load ? OrderedJson(*most_load) : OrderedJson()},
-      {"remedies", remedies_json(plan)},
+      {"remedies", remedies_json(remedies)},
+      {"faster_remedies",
+       remedies_json(find_faster_remedies(model, job, cluster, command, remedies))},
       {"step_seconds", step.seconds},
       {"compute_seconds", step.compute_seconds},
       {"communication_seconds", step.communication_seconds},

@@ -281,8 +281,7 @@ MemoryPlan Plan::memory_with_load(double expert_load) const {
 }
 
 std::optional<double> Plan::most_expert_load() const {
-  if (job.expert_size == 1 || model.measurement || !memory(training(job)).fits(cluster))
-    return std::nullopt;
+  if (!has_uneven_loads() || !memory(training(job)).fits(cluster)) return std::nullopt;
   const auto tenths = std::views::iota(10, (10 * job.expert_size) + 1);
   const auto fitting = std::ranges::partition_point(
       tenths, [&](int load) { return memory_with_load(load / 10.0).fits(cluster); });
@@ -324,7 +323,8 @@ Plan make_plan(PlanRequest request) {
     throw Error("this job would hold or send ", most, " bytes, and the planner counts up to ",
                 kMostBytes, "; lower --seq-len, --micro-batch or --global-batch");
   }
-  plan.fewest_recomputed = fewest_recomputed(plan.workload, plan.job, plan.cluster);
+  plan.fewest_recomputed = fewest_recomputed(
+      plan.model.workload(on_busiest_rank(plan.job), plan.cluster.cuda), plan.job, plan.cluster);
   plan.model_flops = flops_per_sample(plan.model) * real(global_batch / plan.job.data_size()) /
                      plan.job.context_size;
   plan.request = std::move(request);

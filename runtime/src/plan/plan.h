@@ -20,6 +20,7 @@ struct Plan {
   Job job;
   Cluster cluster;
   StepPlan step;
+  /// With room for the busiest rank.
   std::optional<int> fewest_recomputed;
   /// Of one rank's step, without recomputation.
   double model_flops = 0;
@@ -29,7 +30,9 @@ struct Plan {
   MemoryPlan memory(Purpose purpose, bool sharded = true) const;
   /// Of training, on a rank with that `Job::expert_load`.
   MemoryPlan memory_with_load(double expert_load) const;
-  /// The highest such load that fits, rounded down to tenths. Empty if the job does not fit, or no
+  /// Whether ranks can get different loads, and the planner can tell what those take.
+  bool has_uneven_loads() const { return job.expert_size > 1 && !model.measurement; }
+  /// The highest load that fits, rounded down to tenths. Empty if the job does not fit, or no
   /// rank's load can differ.
   std::optional<double> most_expert_load() const;
   /// What a rank sends in a step of plain data parallelism: one all-reduce of the gradients.

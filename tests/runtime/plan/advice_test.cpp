@@ -216,6 +216,26 @@ TEST(Advice, ARunThatShouldHaveFittedIsToldSoAndGetsFlagsThatSaveATenth) {
       testing::AllOf(testing::HasSubstr("another process"), testing::HasSubstr("--recompute ")));
 }
 
+TEST(Advice, ARunThatFitsOnlyWithEvenRoutingGetsFlagsThatLeaveRoomForTwiceTheLoad) {
+  auto request = on_h100s("qwen3-30b-a3b", 8, 2);
+  request.expert_size = 8;
+  auto plan = make_plan(request);
+  request.recompute = fewest_recomputed(plan.workload, plan.job, plan.cluster).value_or(0);
+  ASSERT_TRUE(plan_fits(request));
+  plan = make_plan(request);
+  EXPECT_THAT(advise(plan.model, plan.job, plan.cluster),
+              testing::AllOf(testing::HasSubstr("what follows leaves room for that"),
+                             testing::Not(testing::HasSubstr("another process"))));
+  const auto remedies = find_remedies(plan.model, plan.job, plan.cluster);
+  ASSERT_FALSE(remedies.empty());
+  for (const auto& remedy : remedies) {
+    const auto changed = make_plan(with_flags(request, remedy.changes));
+    EXPECT_TRUE(
+        changed.memory_with_load(changed.job.expert_size == 1 ? 1 : 2).fits(changed.cluster))
+        << detail::join(remedy.changes, " ");
+  }
+}
+
 TEST(Advice, AGpusMemoryIsThatInLibtorchsMessageOrElseThePublishedOne) {
   const auto gib = [](const char* name, const char* message) {
     return detail::cost::exhausted_gpu(name, message, true, 8).memory / (1 << 30);

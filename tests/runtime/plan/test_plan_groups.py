@@ -4,11 +4,12 @@ import math
 import re
 
 import pytest
-from conftest import BIN, run_alone, run_job
+from conftest import BIN, ROOT, run_alone, run_job
 from test_plan import write_tokens
 from test_plan_options import PARAMETERS_8B, advice_in, plan, text_of
 
 QWEN = "--model qwen3-30b-a3b --ranks 8 --gpu h100 --seq-len 4096 --micro-batch 4"
+QWEN_LONG = f"{QWEN} --seq-len 131072 --micro-batch 1"
 LLAMA = "--model llama3-8b --ranks 8 --gpu h100 --micro-batch 1"
 LONG = f"{LLAMA} --seq-len 131072"
 
@@ -58,6 +59,91 @@ def test_a_layout_says_how_much_uneven_routing_it_has_room_for():
     assert f"up to {most:.1f} times that share fits" in text_of(tighter)
     assert "any routing fits" in text_of(f"{job} --gpu h200")
     assert plan(f"{QWEN} --recompute all")["most_expert_load"] is None
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        QWEN_LONG,
+        f"{QWEN} --micro-batch 1",
+        f"{QWEN} --expert-size 8",
+        f"{QWEN_LONG} --ranks 2 --expert-size 2 --memory 30GiB",
+    ],
+)
+def test_chosen_flags_leave_room_for_twice_the_even_share_and_say_so(job):
+    changed = [(plan(f"{job} {flags}"), notes) for flags, notes in advice_in(text_of(job))]
+    sharing = [(each, notes) for each, notes in changed if each["job"]["expert_size"] > 1]
+    assert sharing
+    for each, notes in sharing:
+        assert each["most_expert_load"] >= 2
+        assert "with twice a rank's even share" in notes
+
+
+def test_the_fewest_recomputed_layers_leave_room_for_twice_the_even_share():
+    job = f"{QWEN} --expert-size 8"
+    fewest = plan(job)["fewest_recomputed"]
+    loads = [plan(job, "--recompute", count)["most_expert_load"] for count in (fewest - 1, fewest)]
+    assert loads[0] < 2 <= loads[1]
+    text = text_of(job, "--recompute", fewest)
+    assert f"with room for twice a rank's even share of tokens: {fewest}." in text
+    assert "fits only" not in text
+
+
+def test_flags_that_fit_only_with_even_routing_are_told_what_leaves_room():
+    job = f"{QWEN} --expert-size 8 --recompute 41"
+    text = text_of(job)
+    assert "fits only with even routing" in text
+    assert "times that share" not in text
+    assert f"Use --recompute {plan(job)['fewest_recomputed']} to leave room" in text
+    tight = f"{job} --recompute all"
+    tight += f" --memory {plan(tight)['total_bytes'] + 1}"
+    assert plan(tight)["fits"]
+    assert "fits only with even routing" in text_of(tight)
+    assert advice_in(text_of(tight))
+
+
+@pytest.mark.parametrize("job", [QWEN, QWEN_LONG])
+def test_the_fastest_flags_come_first(job):
+    for part in text_of(job).split("Faster, with more flags"):
+        seconds = [float(each) for each in re.findall(r"([\d.]+) s a step", part)]
+        assert seconds
+        assert seconds == sorted(seconds)
+
+
+@pytest.mark.parametrize(
+    ("job", "flags"),
+    [
+        (QWEN, "--state-dtype bf16 --recompute 11"),
+        (QWEN_LONG, "--context-size 8 --global-batch 8 --offload optimizer --recompute 10"),
+    ],
+)
+def test_a_clearly_faster_set_is_named_though_it_has_more_flags_than_it_needs(job, flags):
+    known = plan(f"{job} {flags}")
+    assert known["fits"]
+    named = {each: plan(f"{job} {each}") for each, _ in advice_in(text_of(job))}
+    assert all(each["fits"] for each in named.values())
+    as_exact = [named[each] for each in named if "dtype" in flags or "dtype" not in each]
+    assert min(each["step_seconds"] for each in as_exact) <= 1.03 * known["step_seconds"]
+    faster = {each["flags"] for each in plan(job)["faster_remedies"]}
+    assert faster
+    assert faster < named.keys()
+
+
+def test_muon_is_said_to_shorten_a_step_where_it_has_less_state_to_offload():
+    job = f"{QWEN} --recompute all --optimizer muon"
+    for flags, word in ((job, "longer"), (f"{job} --offload optimizer", "shorter")):
+        assert f"step {abs(plan(flags)['muon_cost']):.1%} {word} than AdamW" in text_of(flags)
+
+
+def test_the_manuals_commands_fit_and_print_rows_of_its_tables():
+    page = (ROOT / "docs" / "experts-and-long-sequences.md").read_text(encoding="utf-8")
+    commands = re.findall(r"build/bin/tandem plan (.*)", page.replace("\\\n", ""))
+    assert commands
+    for command in commands:
+        result = plan(command)
+        assert result["fits"], command
+        recomputed, gib = result["job"]["recompute"], result["total_bytes"] / 2**30
+        assert f"| {recomputed} | {gib:.1f} | {result['tokens_per_second'] / 8:,.0f} |" in page
 
 
 def test_a_token_goes_once_to_each_rank_that_has_any_of_its_experts():
