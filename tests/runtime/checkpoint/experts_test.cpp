@@ -333,7 +333,7 @@ TEST_F(ExpertFiles, TwoFrozenParametersMayComeFromOneStoredTensor) {
   net.add("trained", {kWidth});
   for (const auto* name : {"first", "second"}) freeze(net.add(name, {kWidth}));
   engine.attach(net);
-  for (const std::string name : {"first", "second"}) {
+  for (const auto* name : {"first", "second"}) {
     import_weights(engine, base,
                    {.rename = [&](const std::string&) { return name; },
                     .keep = [&](const std::string& other) { return other != name; }});

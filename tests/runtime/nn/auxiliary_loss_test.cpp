@@ -48,7 +48,7 @@ class AuxiliaryLoss : public testing::Test {
   Tensors with_gradients(const Tensor& sum, const Tensor& load) const {
     sum.backward();
     Tensors all = {sum.detach(), load};
-    for (auto layer : layers) all.push_back(std::exchange(layer.mutable_grad(), {}));
+    for (const auto& layer : layers) all.push_back(std::exchange(layer.mutable_grad(), {}));
     return all;
   }
 

@@ -278,7 +278,7 @@ TEST_F(Experts, ApplyTheRoutersAdapter) {
   const auto gradients = [&](const nn::ExpertResult& result) {
     score(both_results(result)).backward();
     Tensors all;
-    for (auto each : {in[0], layer.lora_a, layer.lora_b})
+    for (const auto& each : {in[0], layer.lora_a, layer.lora_b})
       all.push_back(std::exchange(each.mutable_grad(), {}));
     return all;
   };
