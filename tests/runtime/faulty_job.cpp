@@ -95,7 +95,7 @@ class Job {
     int signal = 0;
     if (strikes(("pairs-kill-" + pass).c_str())) signal = SIGKILL;
     if (strikes(("pairs-stop-" + pass).c_str())) signal = SIGSTOP;
-    if (fault_ == "pairs-stop-both-" + pass && step_ == 3 && pairs_->member(0) > 0)
+    if (fault_ == "pairs-stop-both-" + pass && step_ == 3 && pairs_ && pairs_->member(0) > 0)
       signal = SIGSTOP;
     auto& backend = world().state()->backend();
     backend.call(backend.communication_stream(), [signal] { signal_at_next_send = signal; });

@@ -48,6 +48,7 @@ Tensor padded_to(const Tensor& row, std::int64_t length, std::int64_t padding) {
 
 MicroBatch as_padded_rows(const std::vector<TokenSequence>& sequences) {
   std::vector<std::int64_t> lengths;
+  lengths.reserve(sequences.size());
   for (const auto& each : sequences) lengths.push_back(each.tokens.size(0));
   const auto longest = std::ranges::max(lengths);
   Tensors tokens;

@@ -73,6 +73,7 @@ TEST(MatrixOwners, EachMatrixHasOneOwnerAndItsPartsAreWhereTheLayoutPutsThem) {
     const auto model = laid_out(block, 3, shard_size, expert_size);
     const MatrixOwners owners(model.weights, ranks, shard_size, 1);
     std::vector<std::vector<int>> visits;
+    visits.reserve(model.weights.size());
     for (const auto& weight : model.weights) visits.emplace_back(weight.elements());
     for (const auto& round : owners.rounds()) {
       for (const auto& matrix : round) {

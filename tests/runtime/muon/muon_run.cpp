@@ -170,11 +170,12 @@ Tensors MuonRun::weights() {
 
 Tensors MuonRun::state() const {
   Tensors all;
-  const auto codec = detail::state_codec(*optimizer).value();
+  const auto codec = detail::state_codec(*optimizer);
+  if (!codec) throw Error("the optimizer does not name its state");
   for (const auto& slice : engine.parameters()) {
     const auto found = optimizer->state().find(slice.unsafeGetTensorImpl());
     if (found == optimizer->state().end()) continue;
-    auto [tensors, count] = codec.read(*found->second);
+    auto [tensors, count] = codec->read(*found->second);
     tensors.push_back(count);
     for (const auto& each : tensors) {
       if (each.defined()) all.push_back(each.to(at::kCPU, at::kFloat, false, true));
