@@ -19,9 +19,9 @@ namespace tandem::detail::report {
 namespace {
 
 constexpr std::uintmax_t kMostMib = 32;
-constexpr std::array kKinds = {"forward", "backward",  "update", "chunk",  "refresh",
-                               "wait",    "gather",    "reduce", "collective", "upload", "download",
-                               "load",    "data-wait", "step"};
+constexpr std::array kKinds = {"forward",  "backward", "update",    "chunk",      "refresh",
+                               "wait",     "gather",   "reduce",    "collective", "upload",
+                               "download", "load",     "data-wait", "step"};
 
 struct Span {
   double end() const { return start + length; }
@@ -99,7 +99,8 @@ void start_backward_after_waits(StepTimeline& timeline) {
   std::map<double, double> ends_of_waits;
   for (const auto& [place, row] : timeline.rows) {
     for (const auto& span : row.spans) {
-      if (span.kind == "wait" && span.name == "for a reduction") ends_of_waits[span.start] = span.end();
+      if (span.kind == "wait" && span.name == "for a reduction")
+        ends_of_waits[span.start] = span.end();
     }
   }
   for (auto& [place, row] : timeline.rows) {
