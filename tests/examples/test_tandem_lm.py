@@ -95,7 +95,7 @@ def test_an_earlier_runs_metrics_are_kept(job, tmp_path):
 def test_help_is_printed_once(job):
     outcome = job(2, "tandem-lm", "--help")
     assert outcome.status == 0
-    assert outcome.out.count("--weight-decay") == 1
+    assert outcome.out.count("\n  --weight-decay ") == 1
 
 
 @pytest.mark.parametrize(
