@@ -26,7 +26,8 @@ from tokenizing.tokenizer_files import TOKENIZER_FILES
 
 HERE = Path(__file__).parent
 # tandem-lm takes these for presets, even beside a folder of the same name.
-PRESETS = ("tiny", "30m", "135m", "llama3-1b", "llama3-8b", "llama3-70b")
+PRESETS: tuple[str, ...] = ("tiny", "30m", "135m", "llama3-1b", "llama3-8b", "llama3-70b")
+PRESETS += ("tiny-moe", "qwen3-30b-a3b", "mixtral-8x7b")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "tekken.json")
 
 
